@@ -1,0 +1,38 @@
+# Language level, warnings, and where the products go.
+if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+
+# Every target of ours links this.
+add_library(hushring_options INTERFACE)
+set(warnings -Wall -Wextra -Wshadow -Wformat=2 -Wno-missing-field-initializers)
+if(HUSHRING_WERROR)
+  list(APPEND warnings -Werror)
+  target_compile_options(hushring_options INTERFACE $<$<COMPILE_LANGUAGE:CUDA>:--Werror=all-warnings>)
+endif()
+list(JOIN warnings "," host_warnings)
+target_compile_options(hushring_options INTERFACE
+  "$<$<COMPILE_LANGUAGE:C,CXX>:${warnings}>" "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=${host_warnings}>")
+target_include_directories(hushring_options INTERFACE ${PROJECT_SOURCE_DIR}/src)
+target_compile_definitions(hushring_options INTERFACE HUSHRING_VERSION="${PROJECT_VERSION}")
+if(HUSHRING_SANITIZE)
+  target_compile_options(hushring_options INTERFACE
+    "$<$<COMPILE_LANGUAGE:C,CXX>:-fsanitize=${HUSHRING_SANITIZE};-fno-sanitize-recover=all;-g>")
+  target_link_options(hushring_options INTERFACE -fsanitize=${HUSHRING_SANITIZE})
+endif()
+
+# hushring_layer(NAME SOURCES...): the static library hushring_NAME, for one folder of src/.
+function(hushring_layer name)
+  add_library(hushring_${name} STATIC ${ARGN})
+  target_link_libraries(hushring_${name} PUBLIC hushring_options)
+  set_target_properties(hushring_${name} PROPERTIES
+    CXX_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
+endfunction()

@@ -1,0 +1,10 @@
+# Libraries that the product needs. scripts/setup.sh installs them on Debian and Ubuntu.
+find_path(GCRYPT_INCLUDE_DIR gcrypt.h REQUIRED)
+find_library(GCRYPT_LIBRARY gcrypt REQUIRED)
+find_path(NVTX_INCLUDE_DIR nvtx3/nvToolsExt.h HINTS ${CUDAToolkit_INCLUDE_DIRS} REQUIRED)
+find_package(nlohmann_json 3.10 REQUIRED)
+find_package(CLI11 2 REQUIRED)
+if(HUSHRING_IPSEC_MB)
+  find_path(IPSEC_MB_INCLUDE_DIR intel-ipsec-mb.h)
+  find_library(IPSEC_MB_LIBRARY IPSec_MB)
+endif()

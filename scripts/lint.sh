@@ -1,0 +1,32 @@
+#!/usr/bin/env bash
+# lint.sh [--format] [PATH...]: runs every linter on the project's files, or those under PATH. With --format it
+# rewrites their layout instead. clang-tidy reads the compile commands in build/.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+PATH=$PWD/.deps/venv/bin:$PATH
+
+format=false
+if [[ ${1-} == --format ]]; then
+  format=true
+  shift
+fi
+paths=("$@")
+
+# on PATTERN COMMAND...: runs the command on the files whose names match, if there are any.
+on() {
+  git ls-files -z --cached --others --exclude-standard -- "${paths[@]}" | { grep -zP "$1" || true; } | xargs -0r "${@:2}"
+}
+
+if $format; then
+  on '\.(c|cc|cu|cuh|h|hpp)$' clang-format -i
+  on '\.py$' ruff format --quiet
+  exit
+fi
+
+on '\.(c|cc|cu|cuh|h|hpp)$' clang-format --dry-run --Werror
+on '\.sh$|^\.ci/run$' shellcheck
+on '\.py$' ruff format --quiet --check
+on '\.py$' ruff check --quiet
+on '^(?!tests/).*\.py$' mypy
+on '^(?!tests/softgpu/).*\.(c|cc)$' -n1 -P"$(nproc)" clang-tidy -p build --quiet
+echo "lint: clean"

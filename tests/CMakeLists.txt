@@ -1,0 +1,25 @@
+find_package(GTest REQUIRED)
+include(GoogleTest)
+find_package(Python3 3.10 REQUIRED)
+find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${NCCL_ROOT} PATH_SUFFIXES include REQUIRED)
+find_library(NCCL_LIBRARY libnccl.so.2 HINTS ${NCCL_ROOT} PATH_SUFFIXES lib REQUIRED)
+add_library(hushring_nccl SHARED IMPORTED GLOBAL)
+set_target_properties(hushring_nccl PROPERTIES
+  IMPORTED_LOCATION ${NCCL_LIBRARY} INTERFACE_INCLUDE_DIRECTORIES ${NCCL_INCLUDE_DIR})
+
+# build/bin holds only what users run.
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/lib)
+
+set(SOFTGPU_TESTS ON)
+add_subdirectory(softgpu)
+
+# `on-gpu [SOFTGPU SWITCHES] -- PROGRAM...` runs a CUDA program on the real GPU if there is one, else on softgpu.
+set(ON_GPU ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/on-gpu)
+file(MAKE_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
+file(COPY_FILE ${CMAKE_CURRENT_SOURCE_DIR}/support/on-gpu.sh ${ON_GPU})
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS support/on-gpu.sh)
+
+foreach(folder support host kernels escort plugin nccl cli)
+  add_subdirectory(${folder})
+endforeach()
