@@ -1,0 +1,46 @@
+// The process's counters and HUSHRING_STATS_FILE. Their names are a stable interface: see docs/settings.md.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+namespace hushring {
+
+// X(enumerator, name in the JSON). Byte counters count payload, except the two of the wire.
+#define HUSHRING_COUNTERS(X)                   \
+  X(kSealedBytesDevice, "sealed_bytes_device") \
+  X(kSealedBytesHost, "sealed_bytes_host")     \
+  X(kOpenedBytesDevice, "opened_bytes_device") \
+  X(kOpenedBytesHost, "opened_bytes_host")     \
+  X(kMaskedBytes, "masked_bytes")              \
+  X(kCollnetAllreduces, "collnet_allreduces")  \
+  X(kWireBytesSent, "wire_bytes_sent")         \
+  X(kWireBytesReceived, "wire_bytes_received") \
+  X(kMessagesSent, "messages_sent")            \
+  X(kMessagesReceived, "messages_received")    \
+  X(kConnections, "connections")               \
+  X(kStrangers, "strangers")                   \
+  X(kRekeys, "rekeys")                         \
+  X(kAuthFailures, "auth_failures")
+
+enum class Counter {
+#define HUSHRING_ENUMERATOR(enumerator, name) enumerator,
+  HUSHRING_COUNTERS(HUSHRING_ENUMERATOR)
+#undef HUSHRING_ENUMERATOR
+};
+
+void count(Counter counter, uint64_t amount = 1) noexcept;
+uint64_t counted(Counter counter) noexcept;
+
+// A text that stands beside the counters, such as "engine".
+void setStatsLabel(std::string_view name, std::string_view value);
+
+std::string statsJson();
+
+// From now on writeStatsFile writes there, and so does this process's exit. %h is the host and %p the process.
+void setStatsFile(std::string_view pattern);
+// Only warns if it cannot.
+void writeStatsFile() noexcept;
+
+}  // namespace hushring

@@ -1,0 +1,154 @@
+#include "base/settings.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <charconv>
+#include <cstdlib>
+#include <initializer_list>
+
+#include "base/error.h"
+#include "base/log.h"
+
+namespace hushring {
+namespace {
+
+using Value = std::string_view;
+
+template <class T>
+bool keyword(Value value, T& into, std::initializer_list<std::pair<Value, T>> choices) {
+  const auto choice = std::ranges::find(choices, Value(lowercase(value)), &std::pair<Value, T>::first);
+  if (choice == choices.end()) return false;
+  into = choice->second;
+  return true;
+}
+
+template <class T>
+bool within(std::optional<uint64_t> number, T& into, uint64_t least, uint64_t most) {
+  if (!number || *number < least || *number > most) return false;
+  into = static_cast<T>(*number);
+  return true;
+}
+
+bool countOrAuto(Value value, unsigned& into, unsigned most) {
+  return lowercase(value) == "auto" || within(parseCount(value), into, 1, most);
+}
+
+bool path(Value value, std::string& into) {
+  into = value;
+  return true;
+}
+
+bool portRange(Value value, PortRange& into) {
+  if (lowercase(value) == "any") return true;
+  const size_t dash = value.find('-');
+  const Value first = trim(value.substr(0, dash));
+  const Value last = dash == Value::npos ? first : trim(value.substr(dash + 1));
+  return within(parseCount(first), into.first, 1, 65535) && within(parseCount(last), into.last, into.first, 65535);
+}
+
+bool duration(Value value, std::chrono::milliseconds& into) {
+  if (value.ends_with('s') || value.ends_with('S')) value = trim(value.substr(0, value.size() - 1));
+  double seconds = 0;
+  const auto [end, error] = std::from_chars(value.begin(), value.end(), seconds, std::chars_format::fixed);
+  if (error != std::errc() || end != value.end() || !(seconds >= 0.1 && seconds <= 1e6)) return false;
+  into = std::chrono::round<std::chrono::milliseconds>(std::chrono::duration<double>(seconds));
+  return true;
+}
+
+struct Variable {
+  Value name;
+  Value accepts;
+  bool (*parse)(Value, Settings&);
+};
+
+const Variable kVariables[] = {
+    {"HUSHRING_KEY_FILE", "a path", [](Value v, Settings& s) { return path(v, s.keyFile); }},
+    {"HUSHRING_KEY", "a key", [](Value, Settings& s) { return s.keyInEnvironment = true; }},
+    {"HUSHRING_ENGINE", "auto, device or host",
+     [](Value v, Settings& s) {
+       using enum EngineChoice;
+       return keyword(v, s.engine, {{"auto", kAuto}, {"device", kDevice}, {"host", kHost}});
+     }},
+    {"HUSHRING_CIPHER", "aes128-gcm or aes256-gcm",
+     [](Value v, Settings& s) {
+       using enum Cipher;
+       return keyword(v, s.cipher, {{cipherName(kAes128Gcm), kAes128Gcm}, {cipherName(kAes256Gcm), kAes256Gcm}});
+     }},
+    {"HUSHRING_TRANSPORT", "auto or tcp",
+     [](Value v, Settings& s) {
+       return keyword(v, s.transport, {{"auto", TransportChoice::kAuto}, {"tcp", TransportChoice::kTcp}});
+     }},
+    {"HUSHRING_PROFILE", "a path", [](Value v, Settings& s) { return path(v, s.profile); }},
+    {"HUSHRING_PORTS", "any, a port, or a range such as 40000-40999",
+     [](Value v, Settings& s) { return portRange(v, s.ports); }},
+    {"HUSHRING_TIMEOUT", "seconds, from 0.1 to 1000000", [](Value v, Settings& s) { return duration(v, s.timeout); }},
+    {"HUSHRING_REKEY_BYTES", "a size from 32K to 64G",
+     [](Value v, Settings& s) { return within(parseSize(v), s.rekeyBytes, kMinRekeyBytes, kMaxRekeyBytes); }},
+    {"HUSHRING_POOL_BYTES", "a size from 1M to 2G",
+     [](Value v, Settings& s) { return within(parseSize(v), s.poolBytes, 1 << 20, uint64_t{2} << 30); }},
+    {"HUSHRING_THREADS", "auto, or a count from 1 to 64",
+     [](Value v, Settings& s) { return countOrAuto(v, s.threads, kMaxThreads); }},
+    {"HUSHRING_SOCKETS", "auto, or a count from 1 to 8",
+     [](Value v, Settings& s) { return countOrAuto(v, s.sockets, kMaxSockets); }},
+    {"HUSHRING_STATS_FILE", "a path", [](Value v, Settings& s) { return path(v, s.statsFile); }},
+};
+
+constexpr Value kPrefix = "HUSHRING_";
+
+std::map<std::string, Value> ourEnvironment() {
+  std::map<std::string, Value> variables;
+  for (char** entry = environ; entry && *entry; ++entry) {
+    const Value text = *entry;
+    const size_t equals = text.find('=');
+    if (text.starts_with(kPrefix) && equals != Value::npos) {
+      variables.emplace(text.substr(0, equals), text.substr(equals + 1));
+    }
+  }
+  return variables;
+}
+
+}  // namespace
+
+std::string_view cipherName(Cipher cipher) {
+  switch (cipher) {
+    case Cipher::kAes128Gcm:
+      return "aes128-gcm";
+    case Cipher::kAes256Gcm:
+      return "aes256-gcm";
+  }
+  return "an unknown cipher";
+}
+
+Settings Settings::parse(const std::map<std::string, Value>& environment) {
+  Settings parsed;
+  for (const auto& [name, untrimmed] : environment) {
+    const Value value = trim(untrimmed);
+    const auto* variable = std::ranges::find(kVariables, Value(name), &Variable::name);
+    if (variable == std::end(kVariables)) {
+      if (name.starts_with(kPrefix)) logWarning(printable(name), " is not a setting of this release and is ignored");
+    } else if (!value.empty() && !variable->parse(value, parsed)) {
+      throw Error(Error::kUsage, name, " is \"", printable(value), "\", but must be ", variable->accepts);
+    }
+  }
+  return parsed;
+}
+
+std::vector<std::string_view> Settings::variableNames() {
+  std::vector<Value> names;
+  for (const Variable& variable : kVariables) names.push_back(variable.name);
+  return names;
+}
+
+const Settings& settings() {
+  // Never destroyed, like all state that our threads and exit handlers use.
+  static const auto* const instance = new Settings(Settings::parse(ourEnvironment()));
+  return *instance;
+}
+
+std::string_view environmentValue(const char* name) {
+  const char* value = std::getenv(name);
+  return value ? trim(value) : Value();
+}
+
+}  // namespace hushring

@@ -1,0 +1,54 @@
+// Every HUSHRING_ variable, parsed strictly. docs/settings.md describes them for users.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace hushring {
+
+enum class EngineChoice { kAuto, kDevice, kHost };
+enum class TransportChoice { kAuto, kTcp };
+enum class Cipher : uint8_t { kAes128Gcm = 1, kAes256Gcm = 2 };  // the numbers are on the wire
+
+std::string_view cipherName(Cipher cipher);
+
+struct PortRange {
+  uint16_t first = 0, last = 0;  // zeros: any
+};
+
+inline constexpr uint64_t kMinRekeyBytes = 32 << 10;  // one segment
+inline constexpr uint64_t kMaxRekeyBytes = uint64_t{1} << 36;
+inline constexpr unsigned kMaxSockets = 8;
+inline constexpr unsigned kMaxThreads = 64;
+
+struct Settings {
+  std::string keyFile;
+  bool keyInEnvironment = false;  // HUSHRING_KEY is read where it is used, so that no copy of it stays behind
+  EngineChoice engine = EngineChoice::kAuto;
+  Cipher cipher = Cipher::kAes128Gcm;
+  TransportChoice transport = TransportChoice::kAuto;
+  std::string profile;
+  PortRange ports;
+  std::chrono::milliseconds timeout = std::chrono::seconds(60);
+  uint64_t rekeyBytes = kMaxRekeyBytes;
+  uint64_t poolBytes = 256 << 20;
+  unsigned threads = 0;  // 0: auto
+  unsigned sockets = 0;  // 0: auto
+  std::string statsFile;
+
+  // Throws for a bad value and warns of an unknown HUSHRING_ name. An empty value counts as unset.
+  static Settings parse(const std::map<std::string, std::string_view>& environment);
+  static std::vector<std::string_view> variableNames();
+};
+
+// The process's settings, read once. While they are bad, every call throws.
+const Settings& settings();
+
+// The trimmed value of any variable, or empty.
+std::string_view environmentValue(const char* name);
+
+}  // namespace hushring

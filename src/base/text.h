@@ -1,0 +1,36 @@
+// Building and taking apart the strings of messages and settings.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <sstream>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/bytes.h"
+
+namespace hushring {
+
+template <class... Parts>
+std::string concat(const Parts&... parts) {
+  std::ostringstream text;
+  text.imbue(std::locale::classic());  // the host process's locale may group digits
+  (text << ... << parts);
+  return std::move(text).str();
+}
+
+std::string_view trim(std::string_view text);
+std::string lowercase(std::string_view text);
+// The trimmed parts between separators, empty ones left out.
+std::vector<std::string_view> split(std::string_view text, char separator);
+std::string hex(ConstBytes bytes);
+// Replaces what a terminal or a log might act on.
+std::string printable(std::string_view text);
+
+// Decimal digits and nothing else.
+std::optional<uint64_t> parseCount(std::string_view text);
+// A count with an optional K, M or G (powers of 1024), which "B" or "iB" may follow.
+std::optional<uint64_t> parseSize(std::string_view text);
+
+}  // namespace hushring

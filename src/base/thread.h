@@ -1,0 +1,20 @@
+// The library's own threads, and waiting without the kernel.
+#pragma once
+
+#include <functional>
+#include <thread>
+
+namespace hushring {
+
+// Starts a thread that takes none of the host process's signals. An exception that leaves `body` is logged.
+std::thread startThread(const char* name, std::function<void()> body);
+
+inline void cpuRelax() noexcept {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+}  // namespace hushring

@@ -1,0 +1,151 @@
+#include "crypto/gcm.h"
+
+#include <gcrypt.h>
+
+#include <mutex>
+#include <vector>
+
+#include "base/error.h"
+#include "crypto/primitives.h"
+
+#ifdef HUSHRING_HAVE_IPSEC_MB
+#include <intel-ipsec-mb.h>
+#endif
+
+namespace hushring {
+namespace {
+
+// A libgcrypt handle holds the state of one operation, so each thread at work borrows its own.
+class GcryptGcm final : public Gcm {
+ public:
+  explicit GcryptGcm(ConstBytes key) : keyBytes_(key.size()) {
+    requireGcrypt();
+    Writer(key_).bytes(key);
+    giveBack(borrow());
+  }
+
+  void seal(const Nonce& nonce, ConstBytes associated, ConstBytes in, uint8_t* out, uint8_t* tag) const override {
+    run(gcry_cipher_encrypt, nonce, associated, in, out, tag);
+  }
+
+  bool open(const Nonce& nonce, ConstBytes associated, ConstBytes in, uint8_t* out, const uint8_t* tag) const override {
+    SecretBytes<kTagBytes> expected;
+    run(gcry_cipher_decrypt, nonce, associated, in, out, expected.data());
+    return equalInConstantTime(expected, {tag, kTagBytes});
+  }
+
+ private:
+  struct Close {
+    void operator()(gcry_cipher_hd_t handle) const noexcept { gcry_cipher_close(handle); }  // which wipes it
+  };
+  using Handle = std::unique_ptr<gcry_cipher_handle, Close>;
+
+  void run(decltype(&gcry_cipher_encrypt) transform, const Nonce& nonce, ConstBytes associated, ConstBytes in,
+           uint8_t* out, uint8_t* tag) const {
+    Handle handle = borrow();
+    checkGcrypt(gcry_cipher_setiv(handle.get(), nonce.data(), nonce.size()), "AES-GCM");
+    if (!associated.empty()) {
+      checkGcrypt(gcry_cipher_authenticate(handle.get(), associated.data(), associated.size()), "AES-GCM");
+    }
+    if (!in.empty()) checkGcrypt(transform(handle.get(), out, in.size(), in.data(), in.size()), "AES-GCM");
+    checkGcrypt(gcry_cipher_gettag(handle.get(), tag, kTagBytes), "AES-GCM");
+    giveBack(std::move(handle));
+  }
+
+  Handle borrow() const {
+    if (const std::lock_guard lock(mutex_); !idle_.empty()) {
+      Handle handle = std::move(idle_.back());
+      idle_.pop_back();
+      return handle;
+    }
+    gcry_cipher_hd_t opened = nullptr;
+    const int algorithm = keyBytes_ == 16 ? GCRY_CIPHER_AES128 : GCRY_CIPHER_AES256;
+    checkGcrypt(gcry_cipher_open(&opened, algorithm, GCRY_CIPHER_MODE_GCM, 0), "AES-GCM");
+    Handle handle(opened);
+    checkGcrypt(gcry_cipher_setkey(opened, key_.data(), keyBytes_), "AES-GCM");
+    return handle;
+  }
+
+  void giveBack(Handle handle) const {
+    const std::lock_guard lock(mutex_);
+    idle_.push_back(std::move(handle));
+  }
+
+  size_t keyBytes_;
+  Secret key_;
+  mutable std::mutex mutex_;
+  mutable std::vector<Handle> idle_;
+};
+
+#ifdef HUSHRING_HAVE_IPSEC_MB
+
+// Only its table of functions is used, and they keep no state in it. Null on a CPU without AES instructions.
+const IMB_MGR* ipsecMb() {
+  static const IMB_MGR* const manager = []() -> IMB_MGR* {
+    if (!__builtin_cpu_supports("aes") || !__builtin_cpu_supports("pclmul")) return nullptr;
+    IMB_MGR* fresh = alloc_mb_mgr(0);
+    if (fresh) init_mb_mgr_auto(fresh, nullptr);
+    return fresh && imb_get_errno(fresh) == 0 ? fresh : nullptr;
+  }();
+  return manager;
+}
+
+class IpsecMbGcm final : public Gcm {
+ public:
+  IpsecMbGcm(const IMB_MGR& manager, ConstBytes key)
+      : encrypt_(key.size() == 16 ? manager.gcm128_enc : manager.gcm256_enc),
+        decrypt_(key.size() == 16 ? manager.gcm128_dec : manager.gcm256_dec) {
+    (key.size() == 16 ? manager.gcm128_pre : manager.gcm256_pre)(key.data(), &key_);
+  }
+  ~IpsecMbGcm() override { wipe(&key_, sizeof key_); }
+
+  void seal(const Nonce& nonce, ConstBytes associated, ConstBytes in, uint8_t* out, uint8_t* tag) const override {
+    run(encrypt_, nonce, associated, in, out, tag);
+  }
+
+  bool open(const Nonce& nonce, ConstBytes associated, ConstBytes in, uint8_t* out, const uint8_t* tag) const override {
+    SecretBytes<kTagBytes> expected;
+    run(decrypt_, nonce, associated, in, out, expected.data());
+    return equalInConstantTime(expected, {tag, kTagBytes});
+  }
+
+ private:
+  void run(aes_gcm_enc_dec_t transform, const Nonce& nonce, ConstBytes associated, ConstBytes in, uint8_t* out,
+           uint8_t* tag) const {
+    // ipsec-mb answers a null buffer by doing nothing, which would leave an expected tag of zeros.
+    if (!in.empty() && (!in.data() || !out)) throw Error(Error::kUsage, "a buffer's address is null");
+    gcm_context_data context;
+    transform(&key_, &context, out, in.data(), in.size(), nonce.data(), associated.data(), associated.size(), tag,
+              kTagBytes);
+    wipe(&context, sizeof context);
+  }
+
+  aes_gcm_enc_dec_t encrypt_, decrypt_;
+  alignas(64) gcm_key_data key_{};
+};
+
+#endif
+
+}  // namespace
+
+GcmLibrary fastestGcmLibrary() {
+#ifdef HUSHRING_HAVE_IPSEC_MB
+  if (ipsecMb()) return GcmLibrary::kIpsecMb;
+#endif
+  return GcmLibrary::kGcrypt;
+}
+
+std::string_view gcmLibraryName(GcmLibrary library) {
+  return library == GcmLibrary::kIpsecMb ? "ipsec-mb" : "libgcrypt";
+}
+
+std::unique_ptr<Gcm> Gcm::create(ConstBytes key, GcmLibrary library) {
+  if (key.size() != 16 && key.size() != 32) throw Error(Error::kInternal, "an AES key of ", key.size(), " bytes");
+  if (library == GcmLibrary::kGcrypt) return std::make_unique<GcryptGcm>(key);
+#ifdef HUSHRING_HAVE_IPSEC_MB
+  if (ipsecMb()) return std::make_unique<IpsecMbGcm>(*ipsecMb(), key);
+#endif
+  throw Error(Error::kUsage, "ipsec-mb is not available in this build or on this CPU");
+}
+
+}  // namespace hushring

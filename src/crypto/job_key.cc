@@ -1,0 +1,152 @@
+#include "crypto/job_key.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/file.h"
+#include "base/log.h"
+#include "crypto/primitives.h"
+
+namespace hushring {
+namespace {
+
+constexpr size_t kDigits = 43;  // and one '='
+constexpr size_t kMaxFileBytes = 4096;
+constexpr std::string_view kAdvice = "; `hushring keygen FILE` makes a key";
+
+// Base64 by arithmetic, since a table would be indexed by the key. libgcrypt has none before 1.11.
+constexpr struct {
+  int first, last, value;
+} kRuns[] = {{'A', 'Z', 0}, {'a', 'z', 26}, {'0', '9', 52}, {'+', '+', 62}, {'/', '/', 63}};
+
+int maskIfWithin(int x, int first, int last) { return ((first - 1 - x) & (x - last - 1)) >> 31; }
+
+// Negative for a character that is no digit.
+int digitValue(int character) {
+  int value = -1;
+  for (const auto& run : kRuns)
+    value += maskIfWithin(character, run.first, run.last) & (character - run.first + run.value + 1);
+  return value;
+}
+
+uint8_t digitCharacter(int value) {
+  int character = 0;
+  for (const auto& run : kRuns) {
+    character |= maskIfWithin(value, run.value, run.value + run.last - run.first) & (value - run.value + run.first);
+  }
+  return character;
+}
+
+// Windows editors put a byte order mark first, and PowerShell's `>` writes UTF-16.
+std::string_view toAscii(ConstBytes text, Bytes scratch) {
+  if (asText(text).starts_with("\xEF\xBB\xBF")) return asText(text.subspan(3));
+  const bool little = asText(text).starts_with("\xFF\xFE");
+  if (!(little || asText(text).starts_with("\xFE\xFF")) || text.size() % 2 != 0) return asText(text);
+  const size_t count = text.size() / 2 - 1;
+  for (size_t i = 0; i < count; ++i) scratch[i] = text[2 * i + 2 + little] ? 0xFF : text[2 * i + 3 - little];
+  return asText(scratch.first(count));
+}
+
+// A key pasted where a path belongs must not end up in a log.
+bool looksLikeKey(std::string_view text) {
+  return text.size() == kDigits + 1 && text.back() == '=' &&
+         std::ranges::all_of(text.substr(0, kDigits), [](char c) { return digitValue(c) >= 0; });
+}
+
+}  // namespace
+
+JobKey JobKey::generate() {
+  JobKey key;
+  fillRandom(key.secret_);
+  return key;
+}
+
+JobKey JobKey::parse(ConstBytes text, std::string_view source) {
+  const auto refuse = [&](const auto&... why) { return Error(Error::kUsage, source, ' ', why..., kAdvice); };
+  if (text.size() > kMaxFileBytes) throw refuse("is far too long for a key");
+  SecretBytes<kMaxFileBytes / 2> scratch;
+  std::string_view digits = trim(toAscii(text, scratch));
+  if (digits.empty()) throw refuse("is empty");
+  if (digits.find_first_of("\r\n") != std::string_view::npos) throw refuse("has more than one line, and a key is one");
+  const size_t length = digits.size();
+  if (digits.back() == '=') digits.remove_suffix(1);
+  for (size_t i = 0; i < digits.size(); ++i) {
+    const bool padding = digits.find_first_not_of('=', i) == std::string_view::npos && digits.size() != kDigits;
+    if (digitValue(digits[i]) < 0 && !padding) throw refuse("is malformed: character ", i + 1, " is not base64");
+  }
+  if (length != kDigits + 1 || digits.size() != kDigits) {
+    throw refuse(length <= kDigits ? "is too short" : "is too long", ": it has ", length,
+                 " characters, and a key is 32 bytes as 44 characters of base64 that end in '='");
+  }
+
+  JobKey key;
+  unsigned bits = 0, held = 0, next = 0;
+  for (const char digit : digits) {
+    bits = bits << 6 | digitValue(digit);
+    if ((held += 6) >= 8) key.secret_[next++] = bits >> (held -= 8);
+  }
+  if (bits & 3) throw refuse("is malformed: no key has that digit before its '='");
+  if (equalInConstantTime(key.secret_, Secret())) throw refuse("is all zeros, which is no secret");
+  return key;
+}
+
+JobKey JobKey::read(const std::string& path) {
+  if (looksLikeKey(path) && access(path.c_str(), F_OK) != 0) {
+    throw Error(Error::kUsage, "the key file's name looks like a key; give a path, or put the key in HUSHRING_KEY");
+  }
+  const std::string source = "the key file " + path;
+  const Descriptor file(TEMP_FAILURE_RETRY(open(path.c_str(), O_RDONLY | O_CLOEXEC)));
+  if (!file) throw Error(Error::kUsage, "cannot open ", source, ": ", describeErrno(), kAdvice);
+  SecretBytes<kMaxFileBytes + 1> text;
+  const JobKey key = parse(ConstBytes(text).first(readAll(file, text, source)), source);
+  struct stat status{};
+  if (fstat(file.get(), &status) == 0 && S_ISREG(status.st_mode) && (status.st_mode & (S_IRGRP | S_IROTH))) {
+    logWarning("other users can read ", source, "; run `chmod 600 ", path, '`');
+  }
+  return key;
+}
+
+JobKey JobKey::fromSettings(const Settings& settings) {
+  if (settings.keyInEnvironment && !settings.keyFile.empty()) {
+    throw Error(Error::kUsage, "both HUSHRING_KEY and HUSHRING_KEY_FILE are set; unset one");
+  }
+  if (settings.keyInEnvironment) return parse(asBytes(environmentValue("HUSHRING_KEY")), "HUSHRING_KEY");
+  if (settings.keyFile.empty()) throw Error(Error::kUsage, "no key: set HUSHRING_KEY_FILE or HUSHRING_KEY", kAdvice);
+  return read(settings.keyFile);
+}
+
+SecretBytes<45> JobKey::line() const {
+  SecretBytes<45> line;
+  for (size_t i = 0; i < kDigits; ++i) {
+    const size_t byte = i * 6 / 8;
+    const int pair = secret_[byte] << 8 | (byte + 1 < secret_.size() ? secret_[byte + 1] : 0);
+    line[i] = digitCharacter(pair >> (10 - i * 6 % 8) & 63);
+  }
+  line[kDigits] = '=';
+  line[kDigits + 1] = '\n';
+  return line;
+}
+
+void JobKey::write(const std::string& path) const {
+  const Descriptor file(open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600));
+  if (!file && errno == EEXIST) throw Error(Error::kUsage, path, " exists, and a key file is never overwritten");
+  if (!file) throw Error(Error::kSystem, "cannot create ", path, ": ", describeErrno());
+  try {
+    writeAll(file, line(), path);
+    if (fsync(file.get()) != 0) throw Error(Error::kSystem, "cannot write ", path, ": ", describeErrno());
+  } catch (const Error&) {
+    unlink(path.c_str());
+    throw;
+  }
+}
+
+Fingerprint JobKey::fingerprint() const {
+  Fingerprint fingerprint;
+  hkdfExpand(secret_, asBytes("hushring fingerprint"), fingerprint);
+  return fingerprint;
+}
+
+}  // namespace hushring

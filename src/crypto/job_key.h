@@ -1,0 +1,39 @@
+// The job key: 32 random bytes, stored as one line of base64.
+#pragma once
+
+#include <string>
+
+#include "base/settings.h"
+#include "crypto/secret.h"
+
+namespace hushring {
+
+using Fingerprint = std::array<uint8_t, 8>;
+
+// No error message holds any part of a key.
+class JobKey {
+ public:
+  static JobKey generate();
+  // `source` names where the text came from.
+  static JobKey parse(ConstBytes text, std::string_view source);
+  // Reads once, so a pipe will do. Warns if others may read the file.
+  static JobKey read(const std::string& path);
+  // From HUSHRING_KEY_FILE or HUSHRING_KEY; exactly one must be set.
+  static JobKey fromSettings(const Settings& settings);
+
+  // Base64 and a line feed.
+  SecretBytes<45> line() const;
+  // Creates the file with mode 0600, and refuses to replace one.
+  void write(const std::string& path) const;
+
+  const Secret& secret() const { return secret_; }
+  // Public: it tells keys apart and reveals nothing about them.
+  Fingerprint fingerprint() const;
+
+ private:
+  JobKey() = default;
+
+  Secret secret_;
+};
+
+}  // namespace hushring

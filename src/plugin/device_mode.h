@@ -1,0 +1,36 @@
+// Whether this process uses the device engine under NCCL, and each GPU's share of it.
+#pragma once
+
+#include <string>
+
+#include "base/settings.h"
+#include "crypto/engine.h"
+
+namespace hushring::plugin {
+
+struct EngineDecision {
+  bool device = false;
+  std::string reason;  // for the log: which condition failed, or that all hold
+};
+
+// Called once, from the first net init. `abi` is the version of the table that NCCL chose. For the device engine it
+// also sets the NCCL variables that the escort needs. Throws if HUSHRING_ENGINE=device cannot be met.
+EngineDecision decideEngine(const Settings& settings, int abi);
+
+// Lives as long as the process.
+struct Gpu {
+  Engine& engine;
+  Bytes staging;  // pinned, in cells of kCellBytes
+};
+
+// The calling thread's current GPU, which the first call sets up and tests. Only from net init, after a decision for
+// the device engine.
+const Gpu& currentGpu(const Settings& settings);
+
+// Throws unless NCCL has taken our profiler table for this GPU. No CUDA call.
+void requireEscort(const Gpu& gpu);
+
+// How many GPUs the driver shows, or 0 without one.
+unsigned visibleGpus() noexcept;
+
+}  // namespace hushring::plugin
