@@ -1,0 +1,37 @@
+// The NCCL variables that load the plugin and close the ways around it. docs/nccl.md explains them for users.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace hushring::plugin {
+
+inline constexpr const char* kNetworkName = "hushring";
+
+struct NcclVariable {
+  // When NCCL first reads it. The plugin can set only those that come after its init.
+  enum Read { kBeforeInit, kAfterInit };
+
+  const char* name;
+  std::string value;
+  Read read;
+  std::string_view reason;
+
+  // A sentence for the log if the environment holds another value, else empty.
+  std::string describeOverride() const;
+};
+
+// The whole table, for this process's environment.
+std::vector<NcclVariable> ncclVariables();
+
+// An NCCL_PROTO in which LL128 is on only where it is named. NCCL turns it on for any "^" list that omits it.
+std::string withoutImpliedLl128(std::string_view protocols);
+
+void warnIfLl128IsForced();
+
+// Called once, from net init: sets what NCCL has yet to read, and warns of what it is too late for. Does nothing if
+// NCCL_NET names another network, since older releases initialise the plugin even then.
+void closeBypasses();
+
+}  // namespace hushring::plugin
