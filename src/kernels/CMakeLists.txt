@@ -1,0 +1,2 @@
+add_library(hushring_kernels INTERFACE)
+target_link_libraries(hushring_kernels INTERFACE hushring_crypto hushring_cudart)

@@ -1,0 +1,77 @@
+// The engine that seals and opens in a kernel. Jobs wait in a mailbox in pinned memory until a worker takes them, and
+// whoever owns the engine sees to it that one runs. docs/kernels.md has the design.
+#pragma once
+
+#include <chrono>
+
+#include "crypto/engine.h"
+#include "kernels/cuda_handles.h"
+
+namespace hushring {
+
+// Tells a worker when it may leave. It lies in pinned memory, starts as zeros, and outlives the worker.
+struct EndWord {
+  uint32_t ended;     // set to 1 by a release store, a host function or cuStreamWriteValue32
+  uint32_t departed;  // the worker's own
+};
+
+// Positions in the mailbox's sequence of jobs. None ever falls or wraps, and finished <= claimed <= posted.
+struct MailboxActivity {
+  uint64_t posted = 0;
+  uint64_t claimed = 0;   // workers have taken every job before this one
+  uint64_t finished = 0;  // and have finished every job before this one
+
+  bool waiting() const { return claimed < posted; }
+  bool idle() const { return finished == posted; }
+};
+
+// One for each GPU. Only the constructor, the destructor, selfTest and the three launches call CUDA.
+class DeviceEngine final : public Engine {
+ public:
+  // Allocates all that it will ever need, then loads the kernel and runs it once. Staging has poolBytes / kCellBytes
+  // cells, at most 65535. A worker has `blocks` blocks; 0 chooses an eighth of the multiprocessors.
+  DeviceEngine(int device, size_t poolBytes, unsigned blocks = 0);
+  // Every key must have ended, and every worker must have been told to.
+  ~DeviceEngine() override;
+
+  // The end of a key that has been used posts a job, which wipes it from the GPU.
+  std::unique_ptr<Key> prepare(const TrafficKey& key) override;
+  std::optional<Ticket> start(Operation operation, const Key& key, const Chunk& chunk, unsigned ways) override;
+  [[nodiscard]] Outcome poll(Ticket ticket) override;
+  bool cancel(Ticket ticket) noexcept override;
+  unsigned width() const override;
+
+  int device() const;
+  Bytes staging() const;
+
+  // Throws unless the kernel agrees with the host's AES-GCM and refuses a forgery. It launches its own workers,
+  // allocates, and overwrites the first cells, so call it before staging is handed out.
+  void selfTest();
+
+  // Each launch is one CUDA call, on a stream of the engine's device, which must be current. Any number of workers
+  // may be alive, and any of them takes any job.
+
+  // Leaves once `end` is set and no job is left to claim.
+  void launchWorker(cudaStream_t stream, EndWord& end);
+  // The same, but its last block to leave clears `end`, so that a graph can replay it. One at a time for each word.
+  void launchRearmingWorker(cudaStream_t stream, EndWord& end);
+  // Leaves once it has found no job for `linger`. Returns false, and launches nothing, while sweeping().
+  bool launchSweeper(cudaStream_t stream, std::chrono::microseconds linger = std::chrono::microseconds(200));
+  // From the start of launchSweeper until that worker's last block leaves.
+  bool sweeping() const noexcept;
+
+  MailboxActivity activity() const noexcept;
+  // Sleeps until activity().posted exceeds `posted`, or wake is called. For one thread at a time.
+  void waitForPost(uint64_t posted) noexcept;
+  // Ends the current waitForPost, or else the next.
+  void wake() noexcept;
+
+  // From now on start and poll throw `error`, or the one of an earlier call. cancel goes on working.
+  void fail(const Error& error) noexcept;
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace hushring
