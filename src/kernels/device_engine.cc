@@ -1,0 +1,294 @@
+#include "kernels/device_engine.h"
+
+#include <condition_variable>
+#include <mutex>
+#include <numeric>
+#include <thread>
+#include <utility>
+
+#include "kernels/key_table.h"
+
+namespace hushring {
+namespace {
+
+constexpr size_t kMinCells = 4, kMaxCells = 65535;
+constexpr size_t kSpareKeys = 16;
+// Jobs that may wait at once, at the least. Many times what the widest worker can run.
+constexpr size_t kMinQueuedJobs = 256;
+// By the model in docs/kernels.md, 20 multiprocessors seal and open 400 Gb/s at once.
+constexpr unsigned kMaxDefaultBlocks = 20;
+// A started job takes microseconds, but the GPU may be lent to another process for a while.
+constexpr auto kCancelLimit = std::chrono::seconds(5);
+
+size_t cellsOf(size_t poolBytes) {
+  if (poolBytes < kMinCells * kCellBytes) {
+    throw Error(Error::kUsage, "the device engine needs a pool of at least ", kMinCells * kCellBytes, " bytes, not ",
+                poolBytes);
+  }
+  return std::min(poolBytes / kCellBytes, kMaxCells);
+}
+
+unsigned defaultBlocks(int device) {
+  int multiprocessors = 0;
+  checkCuda(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device), "counting SMs");
+  return std::clamp<unsigned>(multiprocessors / 8, 1, kMaxDefaultBlocks);
+}
+
+// Segments `first` to `last` - 1 of the chunk.
+Job jobFor(const Chunk& chunk, uint32_t first, uint32_t last) {
+  Job job{.plain = chunk.plain + first * kSegmentBytes,
+          .message = chunk.message,
+          .bytes = static_cast<uint32_t>((last - 1 - first) * kSegmentBytes + chunk.segmentBytes(last - 1)),
+          .position = (chunk.firstSegment + first) | (chunk.position(last - 1) & kLastSegmentBit)};
+  std::copy(chunk.cells.begin() + first, chunk.cells.begin() + last, job.cells);
+  return job;
+}
+
+}  // namespace
+
+struct DeviceEngine::State {
+  // Takes a slot only when first used, so that prepare never has to wait for a wipe job.
+  struct DeviceKey final : Key {
+    DeviceKey(State& owner, const TrafficKey& traffic) : state(owner), key(traffic) {}
+    ~DeviceKey() override {
+      const std::lock_guard lock(state.mutex);
+      --state.liveKeys;
+      if (!slot) return;
+      state.keys.release(*slot);
+      state.posting.notify_one();
+    }
+
+    State& state;
+    const TrafficKey key;
+    mutable std::optional<uint16_t> slot;  // under the mutex
+  };
+
+  // What a ticket stands for.
+  struct Request {
+    uint64_t firstJob = 0, endJob = 0;
+    uint16_t key = 0;
+  };
+
+  State(int ordinal, size_t poolBytes, unsigned width)
+      : device(ordinal),
+        blocks(width ? width : defaultBlocks(device)),
+        cells(cellsOf(poolBytes)),
+        staging(allocatePinned<uint8_t>(cells * kCellBytes)),
+        forged(allocatePinned<uint32_t>(cells)),
+        sweeping(allocatePinned<uint32_t>(1)),
+        claims(allocateOnDevice<Claims>(1)),
+        mailbox(keySlots() + kMinQueuedJobs),
+        keys(keySlots(), mailbox),
+        requests(cells),
+        freeTickets(cells) {
+    std::iota(freeTickets.rbegin(), freeTickets.rend(), 0);
+    memory = {.forged = forged.get(), .staging = staging.get(), .claims = claims.get()};
+    mailbox.describe(memory);
+    keys.describe(memory);
+  }
+
+  // Two keys for each connection, which needs four cells.
+  size_t keySlots() const { return cells / 4 * 2 + kSpareKeys; }
+
+  void check(const Chunk& chunk) const {
+    if (chunk.bytes == 0 || chunk.segments() > kMaxChunkSegments) {
+      throw Error(Error::kInternal, "a chunk of ", chunk.bytes, " bytes is outside the engine's limits");
+    }
+    for (uint32_t i = 0; i < chunk.segments(); ++i) {
+      if (chunk.cells[i] >= cells) throw Error(Error::kInternal, "cell ", chunk.cells[i], " is outside staging");
+    }
+  }
+
+  void throwIfFailed() const {
+    if (failed.load(std::memory_order_acquire) && failure) throw Error(*failure);
+  }
+
+  void launch(const WorkerExit& exit, cudaStream_t stream) const {
+    checkCuda(launchWorkerKernel(memory, exit, blocks, stream), "launching the worker");
+  }
+
+  const int device;
+  const unsigned blocks;
+  const size_t cells;
+  const PinnedMemory<uint8_t> staging;
+  const PinnedMemory<uint32_t> forged, sweeping;
+  const DeviceMemory<Claims> claims;
+  const Error stuck{Error::kCuda, "GPU ", device,
+                    " did not finish a job that it had started"};  // cancel cannot allocate
+  WorkerMemory memory{};
+
+  std::mutex mutex;  // for what follows; never held across a CUDA call or a wait
+  Mailbox mailbox;
+  KeyTable keys;
+  size_t liveKeys = 0;
+  std::vector<Request> requests;  // as many as cells, since each has one; a ticket's holder reads its own freely
+  std::vector<uint16_t> freeTickets;
+  std::condition_variable posting;
+  bool woken = false;
+  std::optional<Error> failure;  // constant once `failed` is set
+  std::atomic<bool> failed = false;
+};
+
+DeviceEngine::DeviceEngine(int device, size_t poolBytes, unsigned blocks) {
+  const RelaxedCaptureGuard relaxed;
+  const CudaDeviceGuard onDevice(device);
+  checkCuda(loadWorkerKernel(), "loading the worker kernel");
+  state_ = std::make_unique<State>(device, poolBytes, blocks);
+
+  // The first launch may load code or grow the context, and so wait for the whole device. Let that be now.
+  const CudaStream stream = makeUrgentStream();
+  checkCuda(cudaMemsetAsync(state_->claims.get(), 0, sizeof(Claims), stream.get()), "clearing the worker's state");
+  launchSweeper(stream.get(), {});
+  checkCuda(cudaStreamSynchronize(stream.get()), "running the worker");
+}
+
+DeviceEngine::~DeviceEngine() {
+  try {
+    const RelaxedCaptureGuard relaxed;
+    const CudaDeviceGuard onDevice(state_->device);
+    state_.reset();
+  } catch (const std::exception&) {
+    state_.reset();  // the runtime is unloading, but the host's copies of keys can still be wiped
+  }
+}
+
+std::unique_ptr<Engine::Key> DeviceEngine::prepare(const TrafficKey& key) {
+  State& s = *state_;
+  const std::lock_guard lock(s.mutex);
+  if (s.liveKeys == s.keys.size()) {
+    throw Error(Error::kSystem, "GPU ", s.device, " has room for ", s.keys.size(), " keys; raise HUSHRING_POOL_BYTES");
+  }
+  auto prepared = std::make_unique<State::DeviceKey>(s, key);
+  ++s.liveKeys;
+  return prepared;
+}
+
+std::optional<Engine::Ticket> DeviceEngine::start(Operation operation, const Key& key, const Chunk& chunk,
+                                                  unsigned ways) {
+  State& s = *state_;
+  s.throwIfFailed();
+  s.check(chunk);
+  const auto& ours = static_cast<const State::DeviceKey&>(key);
+  const uint32_t segments = chunk.segments();
+  const uint32_t count = std::min(std::clamp(ways, 1U, segments) * kGroupsPerBlock, segments);
+
+  const std::lock_guard lock(s.mutex);
+  // The end of a key cannot wait or fail, so the ring keeps room for every slot's wipe job.
+  if (s.freeTickets.empty() || !s.mailbox.hasRoom(count + s.keys.size())) return std::nullopt;
+  if (!ours.slot) ours.slot = s.keys.take(ours.key);
+  if (!ours.slot) return std::nullopt;
+  const uint16_t slot = *ours.slot, ticket = s.freeTickets.back();
+  s.freeTickets.pop_back();
+
+  std::array<Job, kMaxChunkSegments> jobs;
+  for (uint32_t i = 0; i < count; ++i) {
+    Job& job = jobs[i] = jobFor(chunk, segments * i / count, segments * (i + 1) / count);
+    job.key = slot;
+    job.ticket = ticket;
+    job.kind = operation == Operation::kSeal ? Job::kSeal : Job::kOpen;
+    job.keyIsCached = s.keys.isCached(slot);
+  }
+  s.forged[ticket] = 0;
+  s.requests[ticket] = {s.mailbox.posted(), s.mailbox.posted() + count, slot};
+  s.mailbox.post(std::span(jobs).first(count));
+  s.posting.notify_one();  // no system call unless a thread sleeps
+  return ticket;
+}
+
+Engine::Outcome DeviceEngine::poll(Ticket ticket) {
+  State& s = *state_;
+  s.throwIfFailed();
+  const State::Request request = s.requests[ticket];
+  // The last job tends to finish last.
+  for (uint64_t job = request.endJob; job-- > request.firstJob;) {
+    if (!s.mailbox.hasFinished(job)) return Outcome::kPending;
+  }
+  const Outcome outcome = s.forged[ticket] ? Outcome::kForged : Outcome::kDone;
+  const std::lock_guard lock(s.mutex);
+  s.keys.noteCached(request.key);
+  s.freeTickets.push_back(ticket);
+  return outcome;
+}
+
+bool DeviceEngine::cancel(Ticket ticket) noexcept {
+  State& s = *state_;
+  const State::Request request = s.requests[ticket];
+  std::unique_lock lock(s.mutex);
+  for (uint64_t job = request.firstJob; job < request.endJob; ++job) s.mailbox.cancel(job);
+  lock.unlock();
+
+  const auto deadline = std::chrono::steady_clock::now() + kCancelLimit;
+  bool stopped = true;
+  for (uint64_t job = request.firstJob; job < request.endJob; ++job) {
+    while (stopped && s.mailbox.hasStarted(job) && !s.mailbox.hasFinished(job)) {
+      stopped = std::chrono::steady_clock::now() < deadline;
+      std::this_thread::yield();
+    }
+  }
+
+  lock.lock();
+  if (stopped) {
+    s.freeTickets.push_back(ticket);
+  } else {
+    s.keys.keepForever(request.key);
+    lock.unlock();
+    fail(s.stuck);
+  }
+  return stopped;
+}
+
+unsigned DeviceEngine::width() const { return state_->blocks; }
+
+int DeviceEngine::device() const { return state_->device; }
+
+Bytes DeviceEngine::staging() const { return {state_->staging.get(), state_->cells * kCellBytes}; }
+
+void DeviceEngine::launchWorker(cudaStream_t stream, EndWord& end) { state_->launch({.end = &end.ended}, stream); }
+
+void DeviceEngine::launchRearmingWorker(cudaStream_t stream, EndWord& end) {
+  state_->launch({.end = &end.ended, .clear = &end.ended, .departed = &end.departed}, stream);
+}
+
+bool DeviceEngine::launchSweeper(cudaStream_t stream, std::chrono::microseconds linger) {
+  const State& s = *state_;
+  const std::atomic_ref sweeping(s.sweeping[0]);
+  if (sweeping.exchange(1)) return false;
+  try {
+    s.launch({.lingerNanoseconds = static_cast<uint64_t>(std::chrono::nanoseconds(linger).count()),
+              .clear = s.sweeping.get(),
+              .departed = &s.claims.get()->sweeperDeparted},
+             stream);
+  } catch (...) {
+    sweeping = 0;
+    throw;
+  }
+  return true;
+}
+
+bool DeviceEngine::sweeping() const noexcept { return std::atomic_ref(state_->sweeping[0]).load() != 0; }
+
+MailboxActivity DeviceEngine::activity() const noexcept {
+  const std::lock_guard lock(state_->mutex);
+  return state_->mailbox.activity();
+}
+
+void DeviceEngine::waitForPost(uint64_t posted) noexcept {
+  State& s = *state_;
+  std::unique_lock lock(s.mutex);
+  s.posting.wait(lock, [&] { return std::exchange(s.woken, false) || s.mailbox.posted() > posted; });
+}
+
+void DeviceEngine::wake() noexcept {
+  const std::lock_guard lock(state_->mutex);
+  state_->woken = true;
+  state_->posting.notify_one();
+}
+
+void DeviceEngine::fail(const Error& error) noexcept {
+  const std::lock_guard lock(state_->mutex);
+  if (state_->failure) return;
+  state_->failure = error;
+  state_->failed.store(true, std::memory_order_release);
+}
+
+}  // namespace hushring

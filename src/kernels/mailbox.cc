@@ -1,0 +1,43 @@
+#include "kernels/mailbox.h"
+
+#include <bit>
+
+namespace hushring {
+
+Mailbox::Mailbox(size_t jobs)
+    : size_(std::bit_ceil(jobs)),
+      doorbell_(allocatePinned<Doorbell>(1)),
+      ring_(allocatePinned<Job>(size_)),
+      progress_(allocatePinned<uint64_t>(size_)) {}
+
+void Mailbox::describe(WorkerMemory& memory) const {
+  memory.posted = &doorbell_[0].posted;
+  memory.ring = ring_.get();
+  memory.progress = progress_.get();
+  memory.ringMask = size_ - 1;
+}
+
+bool Mailbox::hasRoom(size_t jobs) {
+  const auto fits = [&] { return cursors_.posted + jobs <= cursors_.finished + size_; };
+  while (!fits() && !cursors_.idle() && hasFinished(cursors_.finished)) ++cursors_.finished;
+  return fits();
+}
+
+void Mailbox::post(std::span<const Job> jobs) {
+  for (const Job& job : jobs) ring_[cursors_.posted++ & (size_ - 1)] = job;
+  std::atomic_ref(doorbell_[0].posted).store(cursors_.posted, std::memory_order_release);
+}
+
+MailboxActivity Mailbox::activity() {
+  while (!cursors_.idle() && hasFinished(cursors_.finished)) ++cursors_.finished;
+  cursors_.claimed = std::max(cursors_.claimed, cursors_.finished);
+  while (cursors_.waiting() && hasStarted(cursors_.claimed)) ++cursors_.claimed;
+  return cursors_;
+}
+
+void Mailbox::cancel(uint64_t job) {
+  // A finished job's entry may already hold another's.
+  if (!hasFinished(job)) std::atomic_ref(ring_[job & (size_ - 1)].cancelled).store(1);
+}
+
+}  // namespace hushring

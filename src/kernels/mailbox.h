@@ -1,0 +1,50 @@
+// The host's side of the ring of jobs in pinned memory. claim.cuh is the worker's side.
+#pragma once
+
+#include <atomic>
+#include <span>
+
+#include "kernels/device_engine.h"
+#include "kernels/worker.h"
+
+namespace hushring {
+
+// An entry is reused only when its job and every earlier one have finished, whoever has polled for them. Callers
+// serialise all methods except hasStarted and hasFinished.
+class Mailbox {
+ public:
+  // Holds at least so many unfinished jobs.
+  explicit Mailbox(size_t jobs);
+
+  // Fills in where the ring is.
+  void describe(WorkerMemory& memory) const;
+
+  // The number that the next job gets.
+  uint64_t posted() const { return cursors_.posted; }
+  // Whether so many jobs may be posted.
+  bool hasRoom(size_t jobs);
+  void post(std::span<const Job> jobs);
+  MailboxActivity activity();
+
+  bool hasStarted(uint64_t job) const { return progress(job) >= startedMark(job); }
+  bool hasFinished(uint64_t job) const { return progress(job) >= finishedMark(job); }
+
+  // From now on, a job that has not started never will.
+  void cancel(uint64_t job);
+
+ private:
+  struct alignas(64) Doorbell {
+    uint64_t posted;
+  };
+
+  // Sequentially consistent for cancel's sake. It also acquires a finished job's results.
+  uint64_t progress(uint64_t job) const { return std::atomic_ref(progress_[job & (size_ - 1)]).load(); }
+
+  size_t size_;  // a power of two
+  PinnedMemory<Doorbell> doorbell_;
+  PinnedMemory<Job> ring_;
+  PinnedMemory<uint64_t> progress_;
+  MailboxActivity cursors_;  // `claimed` and `finished` lag until someone asks
+};
+
+}  // namespace hushring

@@ -1,0 +1,114 @@
+// DeviceEngine::selfTest: the kernel against the host's AES-GCM, on this very GPU and driver.
+#include <numeric>
+#include <vector>
+
+#include "kernels/device_engine.h"
+
+namespace hushring {
+namespace {
+
+// Two whole segments, so that one job has several, and a third that ends inside a block.
+constexpr uint32_t kTestBytes = 2 * kSegmentBytes + 4321;
+
+class SelfTest {
+ public:
+  SelfTest(DeviceEngine& engine, Cipher cipher) : engine_(engine) {
+    traffic_.cipher = cipher;
+    std::iota(traffic_.material.begin(), traffic_.material.end(), 0x41);
+    std::iota(traffic_.iv.begin(), traffic_.iv.end(), 0xc7);
+    key_ = engine.prepare(traffic_);
+    for (size_t i = 0; i < plain_.size(); ++i) plain_[i] = i * i >> 3;
+  }
+
+  void run() {
+    upload(plain_);
+    require(work(Engine::Operation::kSeal) == Engine::Outcome::kDone && sealedAsOnHost(), "sealed wrongly");
+
+    std::vector<uint8_t> expected(kTestBytes);
+    upload(expected);
+    require(work(Engine::Operation::kOpen) == Engine::Outcome::kDone && download() == plain_, "opened wrongly");
+
+    upload(expected);
+    cell(2)[kCellTagOffset + kTagBytes - 1] ^= 0x80;
+    std::copy_n(plain_.begin(), 2 * kSegmentBytes, expected.begin());
+    require(work(Engine::Operation::kOpen) == Engine::Outcome::kForged && download() == expected, "took a forgery");
+
+    key_.reset();
+    sweep();
+  }
+
+ private:
+  uint8_t* cell(uint32_t segment) const { return &engine_.staging()[chunk_.cells[segment] * kCellBytes]; }
+
+  void require(bool holds, const char* fault) const {
+    if (holds) return;
+    throw Error(Error::kCuda, "the ", cipherName(traffic_.cipher), " kernel ", fault, " in its self-test on GPU ",
+                engine_.device());
+  }
+
+  void copy(void* to, const void* from, cudaMemcpyKind kind) const {
+    checkCuda(cudaMemcpyAsync(to, from, kTestBytes, kind, stream_.get()), "copying for the self-test");
+    checkCuda(cudaStreamSynchronize(stream_.get()), "copying for the self-test");
+  }
+  void upload(const std::vector<uint8_t>& bytes) const { copy(buffer_.get(), bytes.data(), cudaMemcpyHostToDevice); }
+  std::vector<uint8_t> download() const {
+    std::vector<uint8_t> bytes(kTestBytes);
+    copy(bytes.data(), buffer_.get(), cudaMemcpyDeviceToHost);
+    return bytes;
+  }
+
+  void sweep() const {
+    end_[0].ended = 1;
+    engine_.launchWorker(stream_.get(), end_[0]);
+    checkCuda(cudaStreamSynchronize(stream_.get()), "running the self-test");
+  }
+
+  Engine::Outcome work(Engine::Operation operation) const {
+    const auto ticket = engine_.start(operation, *key_, chunk_, 1);
+    if (!ticket) throw Error(Error::kInternal, "the self-test needs an idle engine");
+    try {
+      sweep();
+      const Engine::Outcome outcome = engine_.poll(*ticket);
+      require(outcome != Engine::Outcome::kPending, "left a job undone");
+      return outcome;
+    } catch (...) {
+      engine_.cancel(*ticket);
+      throw;
+    }
+  }
+
+  bool sealedAsOnHost() const {
+    const auto gcm = Gcm::create(traffic_.key());
+    for (uint32_t i = 0; i < chunk_.segments(); ++i) {
+      const ConstBytes segment = ConstBytes(plain_).subspan(i * kSegmentBytes, chunk_.segmentBytes(i));
+      std::vector<uint8_t> sealed(kTagBytes + segment.size());
+      gcm->seal(traffic_.nonce(chunk_.message, chunk_.position(i)), {}, segment, &sealed[kTagBytes], sealed.data());
+      if (!std::equal(sealed.begin(), sealed.end(), cell(i) + kCellTagOffset)) return false;
+    }
+    return true;
+  }
+
+  DeviceEngine& engine_;
+  TrafficKey traffic_;
+  std::unique_ptr<Engine::Key> key_;
+  std::vector<uint8_t> plain_ = std::vector<uint8_t>(kTestBytes);
+  const CudaStream stream_ = makeUrgentStream();
+  const PinnedMemory<EndWord> end_ = allocatePinned<EndWord>(1);
+  const DeviceMemory<uint8_t> buffer_ = allocateOnDevice<uint8_t>(kTestBytes);
+  const Chunk chunk_{.plain = buffer_.get(),
+                     .bytes = kTestBytes,
+                     .message = 0x0123456789abcdef,
+                     .firstSegment = 0x01fffe,
+                     .endsMessage = true,
+                     .cells = {2, 0, 1}};
+};
+
+}  // namespace
+
+void DeviceEngine::selfTest() {
+  const RelaxedCaptureGuard relaxed;
+  const CudaDeviceGuard onDevice(device());
+  for (const Cipher cipher : {Cipher::kAes128Gcm, Cipher::kAes256Gcm}) SelfTest(*this, cipher).run();
+}
+
+}  // namespace hushring

@@ -1,0 +1,67 @@
+// The worker kernel: each group of each block takes jobs from the mailbox until it may leave.
+#include "kernels/claim.cuh"
+#include "kernels/gcm.cuh"
+#include "kernels/worker.h"
+
+#if !defined(HUSHRING_GHASH_TABLE) && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1303
+#include "kernels/ghash_clmad.cuh"
+using Ghash = hushring::device::ClmadGhash;
+#else
+#include "kernels/ghash_table.cuh"
+using Ghash = hushring::device::TableGhash;
+#endif
+
+namespace hushring {
+namespace device {
+
+using Cipher = GroupGcm<Ghash>::Cipher;
+
+struct SharedMemory {
+  Cipher::Tables aes;
+  GroupGcm<Ghash> gcm[kGroupsPerBlock];
+  Job jobs[kGroupsPerBlock];
+  uint64_t numbers[kGroupsPerBlock];
+};
+static_assert(sizeof(SharedMemory) <= 99 << 10, "the most that a block may have on every supported GPU");
+
+__global__ void __launch_bounds__(kBlockThreads, 1)
+    worker(const __grid_constant__ WorkerMemory memory, const __grid_constant__ WorkerExit exit) {
+  extern __shared__ SharedMemory shared[];
+  const Cipher aes = Cipher::setUp<kBlockThreads>(shared->aes);
+  const Claimant claimant(memory, exit);
+  GroupGcm<Ghash>& gcm = shared->gcm[Group::index()];
+  Job& job = shared->jobs[Group::index()];
+  uint64_t& number = shared->numbers[Group::index()];
+
+  for (;;) {
+    if (Group::leads()) number = claimant.take(job);
+    Group::sync();
+    if (number == kNoJob) break;
+    if (job.kind == Job::kWipeKey) {
+      wipeKey(memory.keys[job.key]);
+    } else {
+      gcm.run(aes, job, memory);
+    }
+    Group::sync();
+    gcm.wipe();
+    if (Group::leads()) claimant.finish(number);
+  }
+  if (Group::leads()) claimant.leave();
+}
+
+}  // namespace device
+
+cudaError_t loadWorkerKernel() {
+  return cudaFuncSetAttribute(device::worker, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                              sizeof(device::SharedMemory));
+}
+
+cudaError_t launchWorkerKernel(const WorkerMemory& memory, const WorkerExit& exit, unsigned blocks,
+                               cudaStream_t stream) {
+  void* arguments[] = {const_cast<WorkerMemory*>(&memory), const_cast<WorkerExit*>(&exit)};
+  return cudaLaunchKernel(device::worker, blocks, kBlockThreads, arguments, sizeof(device::SharedMemory), stream);
+}
+
+const char* ghashForm() { return Ghash::kName; }
+
+}  // namespace hushring

@@ -1,0 +1,99 @@
+// What the host and the worker kernel share: the layout of jobs and keys, and the launch.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+
+#include "crypto/segment.h"
+
+namespace hushring {
+
+// A block is two groups. They share the AES tables and nothing else, so one computes while the other waits for PCIe.
+inline constexpr unsigned kGroupThreads = 256;
+inline constexpr unsigned kGroupsPerBlock = 2;
+inline constexpr unsigned kBlockThreads = kGroupsPerBlock * kGroupThreads;
+
+// One group's share of a chunk. It is one cache line, so the worker fetches it in one round trip.
+struct alignas(64) Job {
+  enum Kind : uint8_t { kSeal, kOpen, kWipeKey };
+
+  uint8_t* plain;
+  uint64_t message;
+  uint32_t bytes;
+  uint32_t position;  // the first segment's index, plus kLastSegmentBit if the job ends the message
+  uint16_t key;       // a key slot
+  uint16_t ticket;    // where to report a forgery
+  Kind kind;
+  bool keyIsCached;
+  uint16_t cancelled;  // the one field that changes after posting
+  uint16_t cells[kMaxChunkSegments];
+};
+static_assert(sizeof(Job) == 64);
+
+// Jobs are numbered from 0 in 64 bits, which never wrap. A ring entry's progress word only rises, so a value from a
+// later lap also says that this job has finished.
+__host__ __device__ constexpr uint64_t startedMark(uint64_t job) { return 2 * job + 1; }
+__host__ __device__ constexpr uint64_t finishedMark(uint64_t job) { return 2 * job + 2; }
+
+// A key slot in pinned memory.
+struct alignas(16) KeyMaterial {
+  uint32_t key[8];
+  uint32_t iv[3];
+  uint32_t rounds;  // 10 or 14
+};
+
+struct KeySchedule {
+  uint4 roundKeys[15];
+  uint32_t iv[3];
+  uint32_t rounds;
+};
+
+// A key slot in device memory. Only workers touch it.
+struct CachedKey {
+  KeySchedule schedule;
+  uint4 powers[kGroupThreads];  // H^256 down to H^1
+};
+
+// In device memory, and common to all workers.
+struct alignas(16) Claims {
+  uint64_t posted;      // the highest count that any group has read from the host
+  uint64_t claimed;     // the next job to take
+  uint32_t departures;  // changes whenever a group leaves
+  uint32_t sweeperDeparted;
+};
+
+// The engine's memory, as a worker finds it.
+struct WorkerMemory {
+  // Pinned, and written by the host.
+  const uint64_t* posted;
+  const Job* ring;
+  const KeyMaterial* keyMaterial;
+  // Pinned, and written by workers.
+  uint64_t* progress;  // for each ring entry
+  uint32_t* forged;    // for each ticket
+  uint8_t* staging;
+  // On the device.
+  Claims* claims;
+  CachedKey* keys;
+
+  uint32_t ringMask;
+};
+
+// When a worker that has nothing to claim leaves, and what it does then.
+struct WorkerExit {
+  const uint32_t* end = nullptr;   // leave once this is set
+  uint64_t lingerNanoseconds = 0;  // with no `end`: once no job has been claimed for so long
+  uint32_t* clear = nullptr;       // if any, the last group to leave zeroes it
+  uint32_t* departed = nullptr;    // with `clear`: counts the groups, from zero and back to zero
+};
+
+// Loads the kernel on the current device and grants it its shared memory.
+cudaError_t loadWorkerKernel();
+cudaError_t launchWorkerKernel(const WorkerMemory& memory, const WorkerExit& exit, unsigned blocks,
+                               cudaStream_t stream);
+
+// How this build multiplies in GHASH's field: "clmad" or "table".
+const char* ghashForm();
+
+}  // namespace hushring
