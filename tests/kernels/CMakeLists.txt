@@ -1,0 +1,34 @@
+# The worker as a toolkit without clmad builds it. Linked ahead of hushring_kernels, it takes the shipped one's place.
+add_library(table_worker OBJECT ${PROJECT_SOURCE_DIR}/src/kernels/worker.cu)
+target_compile_definitions(table_worker PRIVATE HUSHRING_GHASH_TABLE)
+target_link_libraries(table_worker PRIVATE hushring_options)
+set_target_properties(table_worker PROPERTIES CUDA_ARCHITECTURES 80)
+
+add_library(kernel_test_cases OBJECT cipher_test.cc keys_test.cc mailbox_test.cc publish_test.cc rig.cc watcher.cu)
+target_link_libraries(kernel_test_cases PUBLIC hushring_kernels hushring_test_support GTest::gtest_main)
+set_target_properties(kernel_test_cases PROPERTIES CUDA_ARCHITECTURES 80)
+
+add_executable(kernel_tests)
+target_link_libraries(kernel_tests PRIVATE kernel_test_cases)
+add_executable(kernel_tests_table)
+target_link_libraries(kernel_tests_table PRIVATE table_worker kernel_test_cases)
+add_dependencies(kernel_tests softgpu)
+add_dependencies(kernel_tests_table softgpu)
+
+# add_kernel_test(NAME PROGRAM GHASH_FORM FILTER [SOFTGPU SWITCHES...])
+function(add_kernel_test name program form filter)
+  add_test(NAME kernels.${name}
+    COMMAND ${ON_GPU} --fatal-stall ${ARGN} -- $<TARGET_FILE:${program}> --gtest_filter=${filter})
+  set_tests_properties(kernels.${name} PROPERTIES LABELS kernels ENVIRONMENT EXPECTED_GHASH=${form})
+endfunction()
+
+set(shipped_form clmad)
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 13.3)
+  set(shipped_form table)
+endif()
+add_kernel_test(cipher kernel_tests ${shipped_form} *Cipher*)
+add_kernel_test(cipher_table kernel_tests_table table *Cipher*)
+add_kernel_test(engine kernel_tests ${shipped_form} -*Cipher*)
+foreach(seed 1 2)
+  add_kernel_test(shuffled_${seed} kernel_tests ${shipped_form} Races.*:Publishing.* --seed ${seed})
+endforeach()
