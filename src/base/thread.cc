@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 
+#include <atomic>
 #include <csignal>
 
 #include "base/log.h"
@@ -26,7 +27,16 @@ class SignalsBlocked {
   sigset_t previous_{};
 };
 
+std::atomic<unsigned> forks;
+
 }  // namespace
+
+ForkMark::ForkMark() : forks_(forks) {
+  static const int status = pthread_atfork(nullptr, nullptr, [] { ++forks; });
+  if (status != 0) throw std::bad_alloc();
+}
+
+bool ForkMark::inherited() const noexcept { return forks_ != forks.load(std::memory_order_relaxed); }
 
 std::thread startThread(const char* name, std::function<void()> body) {
   const SignalsBlocked blocked;

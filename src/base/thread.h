@@ -9,6 +9,17 @@ namespace hushring {
 // Starts a thread that takes none of the host process's signals. An exception that leaves `body` is logged.
 std::thread startThread(const char* name, std::function<void()> body);
 
+// Tells whether this process is a forked copy of the one that made the mark. Such a copy has none of our threads, and
+// would repeat its parent's nonces.
+class ForkMark {
+ public:
+  ForkMark();
+  bool inherited() const noexcept;
+
+ private:
+  unsigned forks_;
+};
+
 inline void cpuRelax() noexcept {
 #if defined(__x86_64__)
   __builtin_ia32_pause();

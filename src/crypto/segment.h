@@ -11,8 +11,7 @@ inline constexpr size_t kSegmentBytes = 32 << 10;
 inline constexpr size_t kMaxChunkSegments = 16;
 
 // A cell of staging memory holds one sealed segment. The tag comes right before the ciphertext, as on the wire, and
-// the ciphertext starts on a 128-byte line, so that a warp's accesses over PCIe are whole lines. The bytes before the
-// tag belong to the channel, which puts a record's header there.
+// the ciphertext starts on a 128-byte line, so that a warp's accesses over PCIe are whole lines.
 inline constexpr size_t kCellTagOffset = 112;
 inline constexpr size_t kCellTextOffset = 128;
 inline constexpr size_t kCellBytes = kCellTextOffset + kSegmentBytes;

@@ -1,0 +1,36 @@
+// The engine that seals and opens on CPU threads. It makes no CUDA call.
+#pragma once
+
+#include <mutex>
+#include <vector>
+
+#include "base/crew.h"
+#include "crypto/engine.h"
+
+namespace hushring {
+
+class HostEngine final : public Engine {
+ public:
+  HostEngine(Bytes staging, Crew& crew, GcmLibrary library = fastestGcmLibrary());
+  ~HostEngine() override;
+
+  std::unique_ptr<Key> prepare(const TrafficKey& key) override;
+  std::optional<Ticket> start(Operation operation, const Key& key, const Chunk& chunk, unsigned ways) override;
+  Outcome poll(Ticket ticket) override;
+  bool cancel(Ticket ticket) noexcept override;
+  unsigned width() const override { return crew_.helpers() + 1; }
+
+ private:
+  class Job;
+
+  void recycle(Ticket ticket) noexcept;
+
+  Bytes staging_;
+  Crew& crew_;
+  GcmLibrary library_;
+  std::vector<Job> jobs_;
+  std::mutex mutex_;
+  std::vector<Ticket> idle_;
+};
+
+}  // namespace hushring
