@@ -1,0 +1,66 @@
+// One listening port, shared by all of an interface's listeners. It reads each new socket's opening bytes and hands the
+// socket to the listener that they name. Strangers get a bounded share of descriptors and none of anyone's time.
+#pragma once
+
+#include <list>
+#include <map>
+
+#include "base/error.h"
+#include "net/reactor.h"
+#include "net/tcp/socket.h"
+#include "net/wire.h"
+
+namespace hushring {
+
+class Acceptor {
+ public:
+  // Called under the reactor's lock. What one of the first two throws comes back to it through onFailure.
+  class Client {
+   public:
+    virtual void onHandshake(std::unique_ptr<Socket> socket, ConstBytes message) = 0;
+    virtual void onJoin(std::unique_ptr<Socket> socket, unsigned number, Bytes join) = 0;
+    virtual void onTick(Milliseconds elapsed) = 0;
+    // It must remove itself.
+    virtual void onFailure(const Error& error) = 0;
+
+   protected:
+    ~Client() = default;
+  };
+
+  Acceptor(Reactor& reactor, const Address& host, const Settings& settings);
+  ~Acceptor();
+
+  const Address& address() const { return socket_.address(); }
+
+  void add(const ListenerId& id, Client& client);
+  void remove(const ListenerId& id) noexcept;
+
+  static void refuse(Socket& socket, Verdict verdict) noexcept;
+
+ private:
+  // A socket whose opening is not yet whole.
+  struct Newcomer {
+    std::unique_ptr<Socket> socket;
+    std::array<uint8_t, Preamble::kBytes + std::max(kHandshakeMessageBytes, kJoinBytes)> bytes{};
+    size_t received = 0;
+    Milliseconds age{};
+    std::optional<Reactor::Watch> watch;
+  };
+  using Newcomers = std::list<Newcomer>;
+
+  void acceptSome();
+  void listenTo(Newcomers::iterator newcomer);
+  std::optional<Preamble> readOpening(Newcomer& newcomer);
+  void route(Newcomer& newcomer, const Preamble& preamble);
+  void dismiss(Newcomers::iterator stranger);
+  void tick(Milliseconds elapsed);
+
+  Reactor& reactor_;
+  Milliseconds timeout_;
+  ListeningSocket socket_;
+  std::map<ListenerId, Client*> clients_;
+  Newcomers newcomers_;  // oldest first
+  std::optional<Reactor::Watch> watch_;
+};
+
+}  // namespace hushring

@@ -1,0 +1,185 @@
+#include "net/channel.h"
+
+#include "base/counters.h"
+
+namespace hushring {
+namespace {
+
+// One call must not keep a caller with many connections from the others for long.
+constexpr int kMaxPasses = 4;
+
+StagingPool::Account openAccount(StagingPool& pool, Control& control) {
+  try {
+    return StagingPool::Account(pool);
+  } catch (const Error& error) {
+    throw control.fail(error);
+  }
+}
+
+}  // namespace
+
+Channel::Channel(Engine::Operation operation, Session& session, Workspace& workspace, const Profile& profile,
+                 const LinkCost& link)
+    : control_(std::move(session.control)),
+      workspace_(workspace),
+      keys_(session.payloadKeys),
+      operation_(operation),
+      hostChopper_(Chopper::Place::kHost, profile.host, link, workspace.host.width()),
+      deviceChopper_(Chopper::Place::kDevice, profile.device, link, workspace.device ? workspace.device->width() : 1),
+      cells_(openAccount(workspace.pool, *control_)) {}
+
+void Channel::requireUsable() const {
+  if (inherited()) throw Error(Error::kUsage, "a forked process cannot use its parent's connection");
+}
+
+Channel::Request* Channel::post(const Region& region, void* data, uint64_t bytes, uint32_t tag) {
+  requireUsable();
+  if (operation_ == Engine::Operation::kSeal && bytes > kMaxMessageBytes) {
+    throw Error(Error::kUsage, "a message of ", bytes, " bytes is over the limit of ", kMaxMessageBytes);
+  }
+  if (!data && bytes > 0) throw Error(Error::kUsage, "a buffer's address is null");
+  if (region.onDevice && !workspace_.device) throw Error(Error::kUsage, "device memory needs the device engine");
+
+  const std::lock_guard lock(mutex_);
+  Request* request = &requests_[requests_.size()];
+  if (request->state != Request::kFree) {
+    request = nullptr;
+  } else if (!control_->failed()) {
+    requests_.push() = {this, &region, static_cast<uint8_t*>(data), bytes, tag, Request::kActive};
+  }
+  progress();
+  return request;
+}
+
+std::optional<uint64_t> Channel::test(Request& request) {
+  requireUsable();
+  const std::lock_guard lock(mutex_);
+  if (request.state == Request::kFree) throw Error(Error::kUsage, "a request was tested after it had ended");
+  try {
+    if (request.state == Request::kActive) progress();
+  } catch (const Error&) {
+    if (request.state == Request::kActive) throw;  // else it ended before the failure, which the next call reports
+  }
+  if (request.state == Request::kActive) return std::nullopt;
+  request.state = Request::kFree;
+  return request.bytes;
+}
+
+void Channel::withdraw(const Region& region) {
+  if (inherited()) return;
+  const std::lock_guard lock(mutex_);
+  for (size_t i = 0; i < requests_.size(); ++i) {
+    if (requests_[i].region != &region) continue;
+    halt();
+    control_->fail({Error::kUsage, "a transfer was abandoned, as in an abort: its buffer was deregistered"});
+    return;
+  }
+}
+
+void Channel::progress() {
+  try {
+    if (control_->failed()) throw control_->failure();
+    bool moving = true;
+    for (int pass = 0; moving && pass < kMaxPasses; ++pass) moving = advance();
+    // The caller would only spin, so it takes a share of what waits for the crew.
+    if (!moving && !pieces_.empty()) workspace_.crew.help();
+  } catch (...) {
+    halt();
+    throw control_->fail(currentError());
+  }
+}
+
+Cut Channel::chooseCut() {
+  const Request& request = requests_[cut_];
+  return (request.region->onDevice ? deviceChopper_ : hostChopper_).choose(request.bytes, requests_.size());
+}
+
+Channel::Piece* Channel::cutPiece(unsigned segments, unsigned ways) {
+  if (pieces_.full()) return nullptr;
+  const Request& request = requests_[cut_];
+  Piece& piece = pieces_[pieces_.size()];
+  Chunk& chunk = piece.chunk;
+  if (segments > 0) {
+    // Rather wait for our own pieces' cells than go on in crumbs.
+    segments = cells_.take(std::span(chunk.cells).first(segments), pieces_.empty() ? 1 : segments);
+    if (segments == 0) return nullptr;
+  }
+  pieces_.push();
+  chunk.plain = request.data + offset_;
+  chunk.bytes = std::min<uint64_t>(bytesLeft(), segments * kSegmentBytes);
+  chunk.message = message_;
+  chunk.firstSegment = offset_ / kSegmentBytes;
+  chunk.endsMessage = chunk.bytes == bytesLeft();
+  piece.stage = Piece::Stage::kForEngine;
+  piece.onDevice = request.region->onDevice;
+  piece.ways = std::min(ways, segments);
+  piece.epoch = &keys_.use(chunk.bytes);
+
+  offset_ += chunk.bytes;
+  if (chunk.endsMessage) {
+    offset_ = 0;
+    ++cut_;
+    if (++message_ == 0) throw Error(Error::kInternal, "the connection has run out of message numbers");
+  }
+  return &piece;
+}
+
+bool Channel::runEngine(Piece& piece) {
+  const bool sealing = operation_ == Engine::Operation::kSeal;
+  if (piece.chunk.bytes > 0) {
+    Engine& engine = engineOf(piece);
+    if (piece.stage == Piece::Stage::kForEngine) {
+      auto& key = piece.onDevice ? piece.epoch->onDevice : piece.epoch->onHost;
+      if (!key) key = engine.prepare(piece.epoch->key);
+      piece.trace.start(sealing ? "seal" : "open");
+      const std::optional<Engine::Ticket> ticket = engine.start(operation_, *key, piece.chunk, piece.ways);
+      if (!ticket) return false;
+      piece.ticket = *ticket;
+      piece.stage = Piece::Stage::kInEngine;
+    }
+    const Engine::Outcome outcome = engine.poll(piece.ticket);
+    if (outcome == Engine::Outcome::kPending) return false;
+    piece.stage = Piece::Stage::kForSocket;
+    piece.trace.end();
+    if (outcome == Engine::Outcome::kForged) {
+      count(Counter::kAuthFailures);
+      throw Error(Error::kAuthentication, "message ", piece.chunk.message,
+                  " failed authentication: bytes were changed on the way");
+    }
+    using enum Counter;
+    count(piece.onDevice ? (sealing ? kSealedBytesDevice : kOpenedBytesDevice)
+                         : (sealing ? kSealedBytesHost : kOpenedBytesHost),
+          piece.chunk.bytes);
+  }
+  keys_.release(*std::exchange(piece.epoch, nullptr));
+  piece.stage = sealing ? Piece::Stage::kForSocket : Piece::Stage::kDone;
+  return true;
+}
+
+bool Channel::retire() {
+  const size_t before = pieces_.size();
+  for (; !pieces_.empty() && pieces_[0].stage == Piece::Stage::kDone; pieces_.pop()) {
+    const Chunk& chunk = pieces_[0].chunk;
+    cells_.give(std::span(chunk.cells).first(chunk.segments()));
+    if (!chunk.endsMessage) continue;
+    requests_[0].state = Request::kDone;
+    requests_.pop();
+    --cut_;
+    count(operation_ == Engine::Operation::kSeal ? Counter::kMessagesSent : Counter::kMessagesReceived);
+  }
+  return pieces_.size() < before;
+}
+
+void Channel::halt() noexcept {
+  stopLanes();
+  for (; !pieces_.empty(); pieces_.pop()) {
+    Piece& piece = pieces_[0];
+    piece.trace.end();
+    if (piece.stage != Piece::Stage::kInEngine || engineOf(piece).cancel(piece.ticket)) {
+      cells_.give(std::span(piece.chunk.cells).first(piece.chunk.segments()));
+    }
+    if (piece.epoch) keys_.release(*std::exchange(piece.epoch, nullptr));
+  }
+}
+
+}  // namespace hushring

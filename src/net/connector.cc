@@ -1,0 +1,145 @@
+#include "net/connector.h"
+
+#include "base/counters.h"
+
+namespace hushring {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr auto kRetryDelay = 100ms;
+// A listener that is flooded with strangers may drop a real peer among them.
+constexpr unsigned kMaxAttempts = 5;
+// With the wrong key we still knock, so that the listener does not wait for ever, but we do not try for long.
+constexpr auto kKnockTime = 1s;
+
+}  // namespace
+
+Connector::Connector(const Endpoint& endpoint, const Handle& handle, const Binding& binding, unsigned sockets)
+    : endpoint_(endpoint),
+      handle_(handle),
+      binding_(binding),
+      sockets_(sockets),
+      sameKey_(handle.key == endpoint.key.fingerprint()),
+      deadline_(Clock::now() +
+                std::min<Milliseconds>(endpoint.settings.timeout, sameKey_ ? Milliseconds::max() : kKnockTime)) {
+  beginHandshake();
+}
+
+std::optional<Session> Connector::poll() {
+  try {
+    std::optional<Session> session = advance();
+    if (!session && Clock::now() > deadline_) {
+      throw Error(Error::kRemote, "unreachable for ", describeTimeout(endpoint_.settings.timeout), ": ", obstacle_,
+                  "; check NCCL_SOCKET_IFNAME and any firewall (HUSHRING_PORTS)");
+    }
+    return session;
+  } catch (const Error& error) {
+    const Error cause = sameKey_ ? error : keyMismatch();
+    throw Error(cause.kind(), "cannot connect to ", handle_.address.text(), ": ", cause.what());
+  }
+}
+
+Error Connector::keyMismatch() const {
+  return {Error::kUsage,
+          "the keys differ: the peer's has fingerprint ",
+          hex(handle_.key),
+          " and ours ",
+          hex(endpoint_.key.fingerprint()),
+          "; every rank needs the same key"};
+}
+
+std::optional<Session> Connector::advance() {
+  if (!keys_) {
+    if (!deliver(control_)) return std::nullopt;
+    if (!sameKey_) throw keyMismatch();
+    if (!readReply()) return std::nullopt;
+    beginJoins();
+  }
+  bool joined = true;
+  for (Opening& join : joins_) joined &= deliver(join);
+  if (!joined || !keys_) return std::nullopt;
+  for (unsigned i = 0; i < sockets_; ++i) data_[i].stream = std::move(joins_[i].socket);
+  return keys_->establish(std::move(control_.socket), std::move(data_));
+}
+
+Connector::Opening Connector::opening(uint8_t socket, size_t bodyBytes) const {
+  Opening fresh{.bytes = std::vector<uint8_t>(Preamble::kBytes + bodyBytes)};
+  Preamble{handle_.listener, socket}.encode(fresh.bytes);
+  return fresh;
+}
+
+void Connector::beginHandshake() {
+  control_ = opening(0, kHandshakeMessageBytes);
+  if (attempts_++ > 0) control_.notBefore = Clock::now() + kRetryDelay;
+  noise_.emplace(endpoint_.key.secret(), binding_.prologue(handle_.listener))
+      .write(Hello::ofThisProcess(endpoint_.settings, sockets_).encode(),
+             Bytes(control_.bytes).subspan(Preamble::kBytes));
+}
+
+bool Connector::deliver(Opening& opening) {
+  if (opening.written == opening.bytes.size()) return true;
+  if (!opening.socket) {
+    if (Clock::now() < opening.notBefore) return false;
+    opening.socket = Socket::connect(handle_.address);
+  }
+  const int status = opening.socket->connectStatus();
+  if (status == EINPROGRESS) return false;
+  if (status == ECONNREFUSED) {  // the listener was up before its handle went out, so waiting will not help
+    throw Error(Error::kRemote, describeErrno(status), ": the peer has gone, or a firewall rejects the port");
+  }
+  if (status != 0) {
+    obstacle_ = describeErrno(status);
+    opening.socket.reset();
+    opening.notBefore = Clock::now() + kRetryDelay;
+    return false;
+  }
+  opening.written += opening.socket->write(ConstBytes(opening.bytes).subspan(opening.written));
+  return opening.written == opening.bytes.size();
+}
+
+bool Connector::readReply() {
+  try {
+    replyBytes_ += control_.socket->read(Bytes(reply_).subspan(replyBytes_));
+  } catch (const Error& error) {
+    if (replyBytes_ > 0 || attempts_ == kMaxAttempts) {
+      throw Error(Error::kRemote, "the peer hung up during the handshake: ", error.what());
+    }
+    beginHandshake();
+  }
+  if (replyBytes_ == 0) return false;
+  switch (static_cast<Verdict>(reply_[0])) {
+    case Verdict::kContinue:
+      return replyBytes_ == reply_.size();
+    case Verdict::kUnknownListener:
+      throw Error(Error::kRemote, "the peer does not know the handle: it is stale, or has been used");
+    case Verdict::kBadHandshake:
+      throw Error(Error::kAuthentication,
+                  "the peer refused the handshake: the handle is another communicator's, or bytes were changed");
+  }
+  throw Error(Error::kRemote, "what listens there is not Hushring");
+}
+
+void Connector::beginJoins() {
+  if (!noise_) throw Error(Error::kInternal, "no handshake is under way");
+  Hello::Encoded hello;
+  try {
+    noise_->read(ConstBytes(reply_).subspan(1), hello);
+  } catch (const Error&) {
+    count(Counter::kAuthFailures);
+    throw;
+  }
+  const SessionKeys& keys =
+      keys_.emplace(endpoint_, SessionKeys::Role::kInitiator, noise_->split(), Hello::decode(hello));
+  noise_.reset();
+  keys.requireAgreement();
+
+  for (unsigned socket = 1; socket <= sockets_; ++socket) {
+    Writer body(Bytes(joins_.emplace_back(opening(socket, kJoinBytes)).bytes).subspan(Preamble::kBytes));
+    body.bytes(keys.handshakeHash());
+    data_.push_back({nullptr, keys.dataHeaders(socket)});
+    data_.back().headers.seal({.kind = RecordKind::kJoin}, body.rest());
+  }
+}
+
+}  // namespace hushring

@@ -1,0 +1,55 @@
+// The connecting side of the handshake.
+#pragma once
+
+#include "base/trace.h"
+#include "net/session.h"
+
+namespace hushring {
+
+// Never blocks: its owner polls until there is a session or an error, which comes within the time-out.
+class Connector {
+ public:
+  Connector(const Endpoint& endpoint, const Handle& handle, const Binding& binding, unsigned sockets);
+
+  std::optional<Session> poll();
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  // A socket on its way up, and the first bytes to write to it.
+  struct Opening {
+    std::unique_ptr<Socket> socket;
+    std::vector<uint8_t> bytes;
+    size_t written = 0;
+    Clock::time_point notBefore;
+  };
+
+  std::optional<Session> advance();
+  void beginHandshake();
+  bool deliver(Opening& opening);
+  bool readReply();
+  void beginJoins();
+  Opening opening(uint8_t socket, size_t bodyBytes) const;
+  Error keyMismatch() const;
+
+  Endpoint endpoint_;
+  Handle handle_;
+  Binding binding_;
+  unsigned sockets_;
+  bool sameKey_;
+  Clock::time_point deadline_;
+  TraceRange trace_{"handshake"};
+  std::string obstacle_ = "no answer";
+  unsigned attempts_ = 0;
+
+  Opening control_;
+  std::optional<NoiseHandshake> noise_;
+  std::array<uint8_t, 1 + kHandshakeMessageBytes> reply_{};
+  size_t replyBytes_ = 0;
+
+  std::optional<SessionKeys> keys_;
+  std::vector<Opening> joins_;
+  std::vector<DataSocket> data_;
+};
+
+}  // namespace hushring

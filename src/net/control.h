@@ -1,0 +1,84 @@
+// A connection's control socket: keep-alives, the clean close, and the cause of a failure, in both directions.
+//
+// It is apart from the data sockets so that it is heard while they are full, and so that they carry bytes one way
+// only: TCP would answer a keep-alive to a closed sender with a reset, and drop the data still in its buffer.
+#pragma once
+
+#include <atomic>
+#include <optional>
+
+#include "base/error.h"
+#include "crypto/record.h"
+#include "net/reactor.h"
+#include "net/tcp/socket.h"
+
+namespace hushring {
+
+// Safe from any thread. The queries are single loads, for the data path.
+class Control {
+ public:
+  struct Timeouts {
+    Milliseconds ours, peers;
+  };
+
+  // `description` begins every error message, as in "connection to node7 pid 42 (10.0.0.7)".
+  Control(Reactor& reactor, std::unique_ptr<Socket> socket, HeaderStream out, HeaderStream in, Timeouts timeouts,
+          std::string description);
+  // Tells the peer that the close is clean.
+  ~Control();
+
+  // Makes the first failure final and tells the peer. Returns that first failure.
+  Error fail(const Error& cause);
+  bool failed() const { return failed_.load(std::memory_order_acquire); }
+  Error failure();
+
+  // The peer has closed or gone. That is no failure until something is needed of it: what it sent may still arrive.
+  bool peerLeft() const { return peerLeft_.load(std::memory_order_acquire); }
+  // To be called when a data socket broke with `symptom`, or the peer has left: the best account of why.
+  Error explain(const Error& symptom);
+
+  // Keep-alives say how much has been written to the data sockets, which lets the receiver tell loss from idleness.
+  void setBytesSent(uint64_t total) { bytesSent_.store(total, std::memory_order_relaxed); }
+  uint64_t peerBytesSent() const { return peerBytesSent_.load(std::memory_order_relaxed); }
+
+  // A coarse clock that stands still while this process is stopped.
+  Milliseconds age() const { return age_.load(std::memory_order_relaxed); }
+  Milliseconds timeout() const { return timeouts_.ours; }
+
+ private:
+  static constexpr size_t kRecordBytes = 256;
+  using Record = std::array<uint8_t, kRecordBytes>;
+
+  // All under the mutex.
+  void send(RecordKind kind, std::string_view text = {}) noexcept;
+  void receive();
+  void handle(const Header& header);
+  void settle(const Error& cause, bool tellPeer);
+  void tick(Milliseconds elapsed);
+  template <class Step>
+  void inBackground(Step step);
+
+  Reactor& reactor_;
+  const std::unique_ptr<Socket> socket_;
+  const Timeouts timeouts_;
+  const std::string description_;
+
+  std::mutex mutex_;
+  HeaderStream out_, in_;
+  Record incoming_{};
+  size_t incomingBytes_ = 0;
+  bool canSend_ = true, peerClosed_ = false;
+  Milliseconds sinceHeard_{}, sinceSent_{};
+  std::optional<Error> failure_;
+
+  std::atomic<bool> failed_ = false, peerLeft_ = false;
+  std::atomic<uint64_t> bytesSent_ = 0, peerBytesSent_ = 0;
+  std::atomic<Milliseconds> age_{};
+
+  std::optional<Reactor::Watch> watch_;
+};
+
+// "1.5 s (HUSHRING_TIMEOUT)"
+std::string describeTimeout(Milliseconds timeout);
+
+}  // namespace hushring

@@ -1,0 +1,112 @@
+#include "net/listener.h"
+
+#include <algorithm>
+
+#include "base/counters.h"
+#include "base/log.h"
+
+namespace hushring {
+namespace {
+
+// Only replays of the real peer's first message can add to its own.
+constexpr size_t kMaxCandidates = 16;
+
+}  // namespace
+
+Listener::Listener(const Endpoint& endpoint, std::shared_ptr<Acceptor> acceptor, const Binding& binding)
+    : endpoint_(endpoint),
+      acceptor_(std::move(acceptor)),
+      binding_(binding),
+      handle_{.address = acceptor_->address(), .key = endpoint.key.fingerprint()} {
+  fillRandom(handle_.listener);
+  acceptor_->add(handle_.listener, *this);
+}
+
+Listener::~Listener() { acceptor_->remove(handle_.listener); }
+
+std::optional<Session> Listener::poll() {
+  awaited_ = true;
+  if (!concluded_) return std::nullopt;  // callers spin on this, and must not keep the lock from the reactor
+  const auto lock = endpoint_.reactor.lock();
+  if (failure_) throw Error(failure_->kind(), "cannot accept on ", handle_.address.text(), ": ", failure_->what());
+  if (!session_) throw Error(Error::kUsage, "a listener serves one connection, and this one has been accepted");
+  return std::exchange(session_, std::nullopt);
+}
+
+void Listener::onHandshake(std::unique_ptr<Socket> socket, ConstBytes message) {
+  const std::string host = socket->peer().host();
+  NoiseHandshake noise(endpoint_.key.secret(), binding_.prologue(handle_.listener));
+  Hello::Encoded encoded;
+  try {
+    noise.read(message, encoded);
+  } catch (const Error&) {
+    count(Counter::kAuthFailures);
+    suspicion_.emplace(Error::kAuthentication, "a handshake from ", host,
+                       " failed authentication: the keys differ (ours has ", "fingerprint ", hex(handle_.key),
+                       "), it is another communicator's, or bytes were changed");
+    return Acceptor::refuse(*socket, Verdict::kBadHandshake);
+  }
+  if (candidates_.size() == kMaxCandidates) return;  // the earliest is the likeliest to be real
+
+  const Hello peer = Hello::decode(encoded);
+  std::array<uint8_t, 1 + kHandshakeMessageBytes> reply{static_cast<uint8_t>(Verdict::kContinue)};
+  noise.write(Hello::ofThisProcess(endpoint_.settings, peer.sockets).encode(), Bytes(reply).subspan(1));
+  const SessionKeys keys(endpoint_, SessionKeys::Role::kResponder, noise.split(), peer);
+  suspicion_.emplace(Error::kRemote, peer.name, " (", host, ") began a handshake and did not finish it within ",
+                     describeTimeout(endpoint_.settings.timeout));
+  bool answered = false;
+  try {
+    answered = socket->write(ConstBytes(reply)) == reply.size();  // a new socket has room for this much
+  } catch (const Error&) {
+    count(Counter::kStrangers);
+  }
+  keys.requireAgreement();  // after the answer, so that the peer can name both values too
+  if (answered) candidates_.emplace_back(std::move(socket), keys);
+}
+
+void Listener::onJoin(std::unique_ptr<Socket> socket, unsigned number, Bytes join) {
+  const auto candidate = std::ranges::find_if(candidates_, [&](const Candidate& each) {
+    return std::ranges::equal(each.keys.handshakeHash(), join.first(sizeof(Digest)));
+  });
+  if (candidate == candidates_.end() || number > candidate->data.size() || candidate->data[number - 1]) {
+    return count(Counter::kStrangers);
+  }
+  HeaderStream headers = candidate->keys.dataHeaders(number);
+  try {
+    if (headers.open(join.subspan(sizeof(Digest))).kind != RecordKind::kJoin) return;
+  } catch (const Error&) {
+    return;  // the real socket may still come
+  }
+  candidate->data[number - 1] = DataSocket{std::move(socket), std::move(headers)};
+  if (!std::ranges::all_of(candidate->data, [](const auto& each) { return each.has_value(); })) return;
+
+  std::vector<DataSocket> sockets;
+  for (auto& each : candidate->data) {
+    if (each) sockets.push_back(std::move(*each));
+  }
+  session_ = candidate->keys.establish(std::move(candidate->control), std::move(sockets));
+  conclude();
+}
+
+void Listener::onTick(Milliseconds elapsed) {
+  const Milliseconds timeout = endpoint_.settings.timeout;
+  if (suspicion_) {
+    if ((suspectedFor_ += elapsed) >= timeout) onFailure(*suspicion_);
+  } else if (awaited_ && awaitedFor_ < timeout && (awaitedFor_ += elapsed) >= timeout) {
+    logWarning("no peer has connected to ", handle_.address.text(), " for ", describeTimeout(timeout),
+               "; still waiting, since it may only be late");
+  }
+}
+
+void Listener::onFailure(const Error& error) {
+  failure_ = error;
+  conclude();
+}
+
+void Listener::conclude() {
+  acceptor_->remove(handle_.listener);
+  candidates_.clear();
+  concluded_ = true;
+}
+
+}  // namespace hushring

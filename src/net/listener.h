@@ -1,0 +1,55 @@
+// The listening side of the handshake. It runs on the reactor, so a peer is answered however late our own caller is.
+#pragma once
+
+#include <list>
+
+#include "base/trace.h"
+#include "net/acceptor.h"
+#include "net/session.h"
+
+namespace hushring {
+
+// Serves one connection.
+class Listener final : private Acceptor::Client {
+ public:
+  Listener(const Endpoint& endpoint, std::shared_ptr<Acceptor> acceptor, const Binding& binding);
+  ~Listener();
+
+  const Handle& handle() const { return handle_; }
+
+  // A peer that has not been heard from may just be late, so that is never an error. One that has tried and failed
+  // becomes an error after the time-out, unless the real peer arrives first.
+  std::optional<Session> poll();
+
+ private:
+  // A handshake that we have answered. Its first message may be a replay, until every data socket has joined.
+  struct Candidate {
+    Candidate(std::unique_ptr<Socket> socket, const SessionKeys& derived)
+        : control(std::move(socket)), keys(derived), data(derived.peer().sockets) {}
+
+    std::unique_ptr<Socket> control;
+    SessionKeys keys;
+    std::vector<std::optional<DataSocket>> data;
+    TraceRange trace{"handshake"};
+  };
+
+  void onHandshake(std::unique_ptr<Socket> socket, ConstBytes message) override;
+  void onJoin(std::unique_ptr<Socket> socket, unsigned number, Bytes join) override;
+  void onTick(Milliseconds elapsed) override;
+  void onFailure(const Error& error) override;
+  void conclude();
+
+  Endpoint endpoint_;
+  std::shared_ptr<Acceptor> acceptor_;
+  Binding binding_;
+  Handle handle_;
+
+  // Under the reactor's lock.
+  std::list<Candidate> candidates_;
+  std::optional<Error> suspicion_, failure_;
+  std::optional<Session> session_;
+  Milliseconds suspectedFor_{}, awaitedFor_{};
+  std::atomic<bool> awaited_ = false, concluded_ = false;
+};
+
+}  // namespace hushring

@@ -1,0 +1,58 @@
+// The parameters of the chopping model: the defaults, or what `hushring tune` measured. docs/tuning.md has the format.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <string>
+
+namespace hushring {
+
+// Rates are in GB/s, and times in microseconds.
+
+// t threads or blocks seal s bytes in a + s / (A + B (t - 1)).
+struct SealCost {
+  double setUp = 0;      // a
+  double firstRate = 1;  // A
+  double addedRate = 0;  // B
+
+  double microseconds(double bytes, unsigned ways) const {
+    return setUp + bytes / (1e3 * (firstRate + addedRate * (ways - 1)));
+  }
+};
+
+// Fitted separately for small, medium and large chunks.
+struct EngineCost {
+  static constexpr std::array<const char*, 3> kClassNames = {"small", "medium", "large"};
+  static constexpr size_t classOf(uint64_t bytes) { return bytes <= 64 << 10 ? 0 : bytes <= 256 << 10 ? 1 : 2; }
+
+  std::array<SealCost, 3> classes;
+
+  double microseconds(uint64_t bytes, unsigned ways) const { return classes[classOf(bytes)].microseconds(bytes, ways); }
+};
+
+// s bytes arrive after alpha + beta s.
+struct LinkCost {
+  double latency = 0;  // alpha
+  double rate = 1;     // 1 / beta
+};
+
+struct Profile {
+  static constexpr int kVersion = 1;
+
+  // One core with VAES. The set-up includes a record's system calls.
+  EngineCost host{{{{3, 12, 6}, {4, 12, 8}, {5, 12, 9}}}};
+  // Modelled, for an H100, with a round trip through the mailbox as the set-up.
+  EngineCost device{{{{8, 3.4, 3.4}, {8, 5.4, 5}, {8, 5.4, 5}}}};
+  // Without one, the interface's speed stands in.
+  std::optional<LinkCost> link;
+  // What one TCP socket carries when a thread at each end does nothing else.
+  double socketRate = 4;
+
+  // Entries that are left out keep their defaults. Throws, naming `source` and the entry, for anything wrong.
+  static Profile parse(std::string_view json, std::string_view source);
+  static Profile load(const std::string& path);
+  std::string json() const;
+};
+
+}  // namespace hushring

@@ -1,0 +1,113 @@
+#include "net/receiver.h"
+
+#include "base/counters.h"
+
+namespace hushring {
+
+Receiver::Receiver(Session session, Workspace& workspace, const Profile& profile, const LinkCost& link)
+    : Channel(Engine::Operation::kOpen, session, workspace, profile, link) {
+  for (DataSocket& socket : session.sockets) lanes_.emplace_back(std::move(socket), workspace.crew);
+}
+
+void Receiver::stopLanes() noexcept {
+  for (ReceiveLane& lane : lanes_) lane.stop();
+}
+
+bool Receiver::advance() {
+  using enum Piece::Stage;
+  starved_ = false;
+  bool moved = cutNext();
+  for (size_t i = 0; i < pieces_.size(); ++i) {
+    Piece& piece = pieces_[i];
+    if (piece.stage == kInSocket) {
+      if (!onSocket([&] { return lanes_[piece.lane].pump(); })) {
+        starved_ = true;
+        continue;
+      }
+      piece.stage = kForEngine;
+      busyLanes_ &= ~(1U << piece.lane);
+      moved = true;
+    }
+    if (piece.stage != kDone) moved |= runEngine(piece);
+  }
+  watchForLoss();
+  return retire() || moved;
+}
+
+bool Receiver::cutNext() {
+  Request* request = current();
+  if (!request || busyLanes_ >> lane_ & 1) return false;
+  ReceiveLane& lane = lanes_[lane_];
+  if (!record_) {
+    try {
+      starved_ = !onSocket([&] { return lane.awaitHeader(); });
+    } catch (const Error&) {
+      // A sender may close once it has written its last message, and a later receive must not take that one with it.
+      if (!pieces_.empty()) return false;
+      throw;
+    }
+    if (starved_) return false;
+    accept(record_.emplace(lane.takeHeader()), *request);
+  }
+  if (record_->newPayloadKey && !keys_.advance()) return false;
+  record_->newPayloadKey = false;
+  if (!keys_.fits(std::min(bytesLeft(), record_->segments * kSegmentBytes), kMaxRekeyBytes)) {
+    throw Error(Error::kRemote, "the peer used a payload key for too long");
+  }
+
+  // A record may be taken in several pieces, when cells are short.
+  const Cut cut = chooseCut();
+  Piece* piece = cutPiece(record_->segments, cut.ways);
+  if (!piece) return false;
+  piece->trace.start("receive");
+  piece->stage = Piece::Stage::kInSocket;
+  piece->lane = lane_;
+  busyLanes_ |= 1U << lane_;
+  lane.begin(piece->chunk, workspace_.pool);
+  record_->segments -= piece->chunk.segments();
+  if (record_->segments == 0) {
+    record_.reset();
+    lane_ = (lane_ + 1) % lanes_.size();
+  }
+  return true;
+}
+
+void Receiver::accept(const Header& header, Request& request) {
+  ++records_;
+  if (header.kind != RecordKind::kData) {
+    throw Error(Error::kRemote, "the peer sent a record of kind ", static_cast<int>(header.kind), " among its data");
+  }
+  if (header.tag != request.tag) {
+    count(Counter::kAuthFailures);
+    throw Error(Error::kAuthentication, "a message has tag ", static_cast<int32_t>(header.tag), " and its receive ",
+                static_cast<int32_t>(request.tag), ": it comes from another rank than the expected one");
+  }
+  if (atMessageStart()) {
+    if (header.bytes > std::min(request.bytes, kMaxMessageBytes)) {
+      throw Error(Error::kUsage, "a message of ", header.bytes, " bytes is larger than its receive of ", request.bytes,
+                  "; the ranks disagree on an operation's size or on NCCL's settings");
+    }
+    request.bytes = header.bytes;
+  }
+  const uint64_t most = std::min<uint64_t>(divideRoundingUp<uint64_t>(bytesLeft(), kSegmentBytes), kMaxChunkSegments);
+  if (header.bytes != request.bytes || header.segments > most || (header.segments == 0 && most > 0)) {
+    throw Error(Error::kRemote, "the peer sent a record that does not fit its message");
+  }
+}
+
+// Keep-alives prove that the peer lives, not that its data gets through. Progress is counted in whole segments and
+// verified headers, so that a trickle cannot hold a receive for ever.
+void Receiver::watchForLoss() {
+  uint64_t received = 0;
+  for (const ReceiveLane& lane : lanes_) received += lane.bytesMoved();
+  const uint64_t progress = records_ + received / kSegmentBytes;
+  const bool owed = starved_ && (control_->peerBytesSent() > received || control_->peerLeft());
+  if (std::exchange(lastProgress_, progress) != progress || !owed) return owedSince_.reset();
+  if (!owedSince_) owedSince_ = control_->age();
+  if (control_->age() - *owedSince_ >= control_->timeout() * 3 / 4) {
+    throw control_->explain(
+        {Error::kRemote, "bytes that the peer sent did not arrive within ", describeTimeout(control_->timeout())});
+  }
+}
+
+}  // namespace hushring

@@ -1,0 +1,34 @@
+// The receiving end of a channel: read, open, publish.
+#pragma once
+
+#include <deque>
+
+#include "net/channel.h"
+#include "net/lane.h"
+
+namespace hushring {
+
+// It reads only for receives that are posted, so an early message waits in the sockets and holds no staging.
+class Receiver final : public Channel {
+ public:
+  Receiver(Session session, Workspace& workspace, const Profile& profile, const LinkCost& link);
+  ~Receiver() override { halt(); }
+
+ private:
+  bool advance() override;
+  void stopLanes() noexcept override;
+  bool cutNext();
+  void accept(const Header& header, Request& request);
+  void watchForLoss();
+
+  std::deque<ReceiveLane> lanes_;
+  size_t lane_ = 0;               // where the current record is, or the next
+  std::optional<Header> record_;  // with what is left of it
+  unsigned busyLanes_ = 0;        // a bit for each
+  bool starved_ = false;          // this pass wanted bytes that have not come
+
+  uint64_t records_ = 0, lastProgress_ = 0;
+  std::optional<Milliseconds> owedSince_;
+};
+
+}  // namespace hushring

@@ -1,0 +1,50 @@
+// Staging memory, in cells of one sealed segment, shared between connections.
+#pragma once
+
+#include <mutex>
+#include <vector>
+
+#include "base/bytes.h"
+#include "crypto/segment.h"
+
+namespace hushring {
+
+// A connection may sit on cells for minutes while its peer is late. So a quarter of the cells are homes, one for each
+// connection, with which it can always move on; the rest are lent, and less readily the fewer are left.
+class StagingPool {
+ public:
+  using Cell = uint16_t;
+
+  // One connection's use of the pool.
+  class Account {
+   public:
+    // Throws if the pool has as many connections as homes.
+    explicit Account(StagingPool& pool);
+    Account(const Account&) = delete;
+    Account& operator=(const Account&) = delete;
+    ~Account();
+
+    // Fills a prefix of `cells` and returns its length: as many as can be had, or none if that is under `least`.
+    size_t take(std::span<Cell> cells, size_t least);
+    // Cells that are not given back stay out of use for good.
+    void give(std::span<const Cell> cells) noexcept;
+
+   private:
+    StagingPool& pool_;
+    Cell home_ = 0;
+    bool homeFree_ = true;
+    size_t borrowed_ = 0;
+  };
+
+  explicit StagingPool(Bytes memory);
+
+  uint8_t* address(Cell cell) const { return &memory_[cell * kCellBytes]; }
+
+ private:
+  Bytes memory_;
+  size_t homeCount_;
+  std::mutex mutex_;
+  std::vector<Cell> homes_, loans_;  // stacks, so that the same few cells stay in the cache
+};
+
+}  // namespace hushring

@@ -1,0 +1,134 @@
+#include "net/tcp/socket.h"
+
+#include <netinet/tcp.h>
+#include <poll.h>
+#include <sys/socket.h>
+
+#include "base/error.h"
+
+namespace hushring {
+namespace {
+
+// How long the kernel keeps a connection that has sent nothing from taking a descriptor.
+constexpr int kSilentSeconds = 30;
+
+Descriptor openSocket(const Address& address) {
+  Descriptor descriptor(socket(address.ipv6 ? AF_INET6 : AF_INET, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+  if (!descriptor) throw Error(Error::kSystem, "cannot open a socket: ", describeErrno());
+  return descriptor;
+}
+
+// Every option that we set is an optimisation, so a refusal is no error.
+void setOption(const Descriptor& descriptor, int level, int name, int value) {
+  setsockopt(descriptor.get(), level, name, &value, sizeof value);
+}
+
+bool ready(const Descriptor& descriptor, short event) {
+  pollfd entry{descriptor.get(), event, 0};
+  return poll(&entry, 1, 0) > 0;
+}
+
+size_t bytesMoved(ssize_t result) {
+  if (result >= 0) return result;
+  if (errno == EAGAIN || errno == EINTR) return 0;
+  throw Error(Error::kRemote, describeErrno());
+}
+
+msghdr messageOf(std::span<const iovec> parts) {
+  return {.msg_iov = const_cast<iovec*>(parts.data()), .msg_iovlen = parts.size()};
+}
+
+}  // namespace
+
+Socket::Socket(Descriptor descriptor, const Address& peer) : descriptor_(std::move(descriptor)), peer_(peer) {
+  setOption(descriptor_, IPPROTO_TCP, TCP_NODELAY, 1);
+}
+
+// Closing alone would tell the peer nothing while a forked child holds a copy of the descriptor.
+Socket::~Socket() { shutdown(descriptor_.get(), SHUT_RDWR); }
+
+std::unique_ptr<Socket> Socket::connect(const Address& peer) {
+  auto socket = std::make_unique<Socket>(openSocket(peer), peer);
+  sockaddr_storage storage{};
+  const socklen_t size = peer.to(storage);
+  if (::connect(socket->descriptor(), reinterpret_cast<sockaddr*>(&storage), size) != 0 && errno != EINPROGRESS) {
+    socket->connectError_ = errno;
+  }
+  return socket;
+}
+
+int Socket::connectStatus() {
+  if (connectError_ != 0) return connectError_;
+  if (!writable()) return EINPROGRESS;
+  socklen_t size = sizeof connectError_;
+  if (getsockopt(descriptor(), SOL_SOCKET, SO_ERROR, &connectError_, &size) != 0) connectError_ = errno;
+  return connectError_;
+}
+
+size_t Socket::write(std::span<const iovec> parts) {
+  if (parts.size() == 1) return bytesMoved(send(descriptor(), parts[0].iov_base, parts[0].iov_len, MSG_NOSIGNAL));
+  const msghdr message = messageOf(parts);
+  return bytesMoved(sendmsg(descriptor(), &message, MSG_NOSIGNAL));
+}
+
+size_t Socket::read(std::span<const iovec> parts) {
+  msghdr message = messageOf(parts);
+  const ssize_t result = parts.size() == 1 ? recv(descriptor(), parts[0].iov_base, parts[0].iov_len, 0)
+                                           : recvmsg(descriptor(), &message, 0);
+  if (result == 0) throw Error(Error::kRemote, "the stream ended");
+  return bytesMoved(result);
+}
+
+size_t Socket::write(ConstBytes bytes) {
+  const iovec part{const_cast<uint8_t*>(bytes.data()), bytes.size()};
+  return write({&part, 1});
+}
+
+size_t Socket::read(Bytes bytes) {
+  const iovec part{bytes.data(), bytes.size()};
+  return read({&part, 1});
+}
+
+bool Socket::writable() { return ready(descriptor_, POLLOUT); }
+bool Socket::readable() { return ready(descriptor_, POLLIN); }
+
+ListeningSocket::ListeningSocket(const Address& host, PortRange ports) : address_(host) {
+  for (unsigned port = ports.first; port <= ports.last; ++port) {
+    if (tryPort(port)) return;
+  }
+  throw Error(Error::kSystem, "cannot listen on ", host.host(), ": every port",
+              ports.first ? concat(" of HUSHRING_PORTS=", ports.first, '-', ports.last) : "", " is in use");
+}
+
+bool ListeningSocket::tryPort(uint16_t port) {
+  descriptor_ = openSocket(address_);
+  if (port != 0) setOption(descriptor_, SOL_SOCKET, SO_REUSEADDR, 1);
+  setOption(descriptor_, IPPROTO_TCP, TCP_DEFER_ACCEPT, kSilentSeconds);
+  address_.port = port;
+  sockaddr_storage storage{};
+  socklen_t size = address_.to(storage);
+  auto* raw = reinterpret_cast<sockaddr*>(&storage);
+  if (bind(descriptor(), raw, size) != 0 || listen(descriptor(), SOMAXCONN) != 0 ||
+      getsockname(descriptor(), raw, &size) != 0) {
+    const int number = errno;
+    if (number == EADDRINUSE) return false;
+    throw Error(Error::kSystem, "cannot listen on ", address_.text(), ": ", describeErrno(number));
+  }
+  address_ = Address::from(*raw).value_or(address_);
+  return true;
+}
+
+std::unique_ptr<Socket> ListeningSocket::accept() {
+  sockaddr_storage storage{};
+  socklen_t size = sizeof storage;
+  auto* raw = reinterpret_cast<sockaddr*>(&storage);
+  Descriptor accepted(accept4(descriptor(), raw, &size, SOCK_NONBLOCK | SOCK_CLOEXEC));
+  if (accepted) return std::make_unique<Socket>(std::move(accepted), Address::from(*raw).value_or(Address()));
+  // Anything else is the trouble of one connection, which has gone.
+  if (errno == EMFILE || errno == ENFILE || errno == ENOBUFS || errno == ENOMEM) {
+    throw Error(Error::kSystem, "cannot accept a connection: ", describeErrno());
+  }
+  return nullptr;
+}
+
+}  // namespace hushring

@@ -1,0 +1,75 @@
+// The layout of all that precedes a connection's records. docs/protocol.md is the specification.
+#pragma once
+
+#include <chrono>
+#include <optional>
+
+#include "crypto/job_key.h"
+#include "crypto/noise.h"
+#include "crypto/record.h"
+#include "net/tcp/address.h"
+
+namespace hushring {
+
+inline constexpr uint16_t kProtocolVersion = 1;
+
+using ListenerId = std::array<uint8_t, 16>;
+
+// What a connection is for. Both ends must say the same, or the handshake fails.
+struct Binding {
+  enum class Purpose : uint8_t { kNcclNet = 1 };
+
+  Purpose purpose = Purpose::kNcclNet;
+  uint64_t communicator = 0;  // NCCL's commId, where its ABI has one
+
+  using Prologue = std::array<uint8_t, 35>;
+  Prologue prologue(const ListenerId& listener) const;
+};
+
+// How to reach a listener. Public, and not to be trusted.
+struct Handle {
+  using Encoded = std::array<uint8_t, 64>;
+
+  Address address;
+  ListenerId listener{};
+  Fingerprint key{};
+
+  Encoded encode() const;
+  // Throws for a handle that is foreign, garbled, or of another protocol version.
+  static Handle decode(const Encoded& bytes);
+};
+
+// The first bytes on every socket, in clear.
+struct Preamble {
+  static constexpr size_t kBytes = 27;
+
+  ListenerId listener{};
+  uint8_t socket = 0;  // 0 is the control socket, and data sockets count from 1
+
+  void encode(Bytes bytes) const;
+  static std::optional<Preamble> decode(ConstBytes bytes);
+};
+
+// The payload of both handshake messages.
+struct Hello {
+  using Encoded = std::array<uint8_t, 64>;
+
+  Cipher cipher{};
+  uint8_t sockets = 0;  // for data; the initiator chooses
+  std::chrono::milliseconds timeout{};
+  std::string name;  // host and process, for messages
+
+  static Hello ofThisProcess(const Settings& settings, unsigned sockets);
+  Encoded encode() const;
+  // Throws for a field that is out of range.
+  static Hello decode(const Encoded& bytes);
+};
+
+// The listener's first byte on a control socket. It is not authenticated, so it can only explain a failure.
+enum class Verdict : uint8_t { kContinue = 1, kUnknownListener = 2, kBadHandshake = 3 };
+
+inline constexpr size_t kHandshakeMessageBytes = sizeof(Hello::Encoded) + kNoiseOverhead;
+// After the preamble, a data socket names its handshake by the hash and proves that it has the keys.
+inline constexpr size_t kJoinBytes = sizeof(Digest) + kHeaderBytes;
+
+}  // namespace hushring
