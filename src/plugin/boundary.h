@@ -1,0 +1,23 @@
+// Where NCCL's C meets our C++: its logger takes our messages, and exceptions become its result codes.
+#pragma once
+
+#include "plugin/nccl_abi.h"
+
+namespace hushring::plugin {
+
+void logThrough(nccl::Logger logger) noexcept;
+
+// Logs the exception being handled, unless this thread has just logged the same.
+nccl::Result reportCurrentError() noexcept;
+
+template <class Body>
+nccl::Result guarded(Body&& body) noexcept {
+  try {
+    body();
+    return nccl::Result::kSuccess;
+  } catch (...) {
+    return reportCurrentError();
+  }
+}
+
+}  // namespace hushring::plugin

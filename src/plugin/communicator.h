@@ -1,0 +1,51 @@
+// The connections of one NCCL communicator, while they are being made. Before ABI 11 all communicators share one.
+#pragma once
+
+#include <list>
+
+#include "plugin/process.h"
+
+namespace hushring::plugin {
+
+// What NCCL knows as a sendComm or a recvComm. It may outlive its communicator.
+struct Connection {
+  std::unique_ptr<Channel> channel;
+  const Gpu* gpu;
+};
+
+// Its end reclaims the listeners and connectors that NCCL abandons in an abort.
+class Communicator {
+ public:
+  struct Listening {
+    Communicator& owner;
+    size_t device;
+    std::unique_ptr<Listener> listener;
+  };
+
+  // Like the process's, an error in setting up is kept for the calls below.
+  Communicator(Process& process, uint64_t id);
+
+  Listening& listen(int device);
+  void close(Listening& listening);
+  // Both return null until the connection is up.
+  std::unique_ptr<Connection> connect(int device, const Handle::Encoded& encoded);
+  std::unique_ptr<Connection> accept(Listening& listening);
+
+  bool inherited() const { return mark_.inherited(); }
+
+ private:
+  Network& networkFor(int device);
+
+  Process& process_;
+  const Binding binding_;
+  const ForkMark mark_;
+  const Gpu* gpu_ = nullptr;
+  Workspace* workspace_ = nullptr;
+  std::optional<Error> error_;
+
+  std::mutex mutex_;
+  std::list<Listening> listeners_;
+  std::map<ListenerId, std::unique_ptr<Connector>> connectors_;  // not in NCCL's handle, which came off the network
+};
+
+}  // namespace hushring::plugin

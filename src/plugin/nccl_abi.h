@@ -1,0 +1,114 @@
+// NCCL's net plugin ABI, versions 6 to 12, on 64-bit Linux. Only layouts and values matter, so the names are ours.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+
+namespace hushring::nccl {
+
+enum class Result : int {
+  kSuccess = 0,
+  kCudaError = 1,
+  kSystemError = 2,
+  kInternalError = 3,
+  kInvalidArgument = 4,
+  kInvalidUsage = 5,
+  kRemoteError = 6,
+};
+
+enum class LogLevel : int { kWarn = 2, kInfo = 3 };
+inline constexpr unsigned long kSubsystemInit = 0x1, kSubsystemNet = 0x10, kSubsystemAll = ~0UL;
+using Logger = void (*)(LogLevel level, unsigned long subsystems, const char* file, int line, const char* format, ...);
+
+inline constexpr int kHostPointer = 1, kDevicePointer = 2;
+inline constexpr size_t kHandleBytes = 128;
+
+// Takes the place of a member that a version lacks. Each needs a type of its own to take no room.
+template <int kId>
+struct Absent {
+  constexpr Absent() = default;
+  template <class T>
+  constexpr Absent(const T&) {}
+};
+template <bool kPresent, class T, int kId>
+using If = std::conditional_t<kPresent, T, Absent<kId>>;
+
+template <int kVersion>
+struct Properties {
+  struct Members {
+    int count;
+    int devices[kVersion >= 12 ? 8 : 4];
+  };
+
+  const char* name;
+  const char* pciPath;
+  uint64_t guid;
+  int pointerSupport;
+  [[no_unique_address]] If<kVersion >= 8, int, 0> registrationIsGlobal;
+  [[no_unique_address]] If<kVersion >= 9, int, 1> forceFlush;
+  int megabits;
+  int port;
+  float latency;
+  int maxConnections;
+  int maxGroupedReceives;
+  [[no_unique_address]] If<kVersion >= 7, int, 2> deviceType;
+  [[no_unique_address]] If<kVersion >= 7, int, 3> deviceVersion;
+  [[no_unique_address]] If<kVersion >= 9, Members, 4> members;
+  [[no_unique_address]] If<kVersion >= 9, size_t, 5> maxPointToPointBytes;
+  [[no_unique_address]] If<kVersion >= 9, size_t, 6> maxCollectiveBytes;
+  [[no_unique_address]] If<kVersion >= 11, int, 7> maxMultiRequests;
+  [[no_unique_address]] If<kVersion >= 12, int16_t, 8> rail;
+  [[no_unique_address]] If<kVersion >= 12, int16_t, 9> plane;
+};
+static_assert(sizeof(Properties<6>) == 48 && sizeof(Properties<7>) == 56 && sizeof(Properties<8>) == 64);
+static_assert(sizeof(Properties<9>) == 104 && sizeof(Properties<10>) == 104);
+static_assert(sizeof(Properties<11>) == 112 && sizeof(Properties<12>) == 128);
+
+template <class... Parameters>
+using Call = Result (*)(Parameters...);
+
+// What we never read: the profiler callback and handles, the traffic class, and the device handle.
+using Unused = void*;
+
+template <int kVersion>
+struct NetTable {
+  template <int kSince, class New, class Old>
+  using Since = std::conditional_t<kVersion >= kSince, New, Old>;
+  using Size = Since<9, size_t, int>;
+
+  const char* name;
+  Since<11, Call<void** /*context*/, uint64_t /*commId*/, Unused, Logger, Unused>,
+        Since<10, Call<Logger, Unused>, Call<Logger>>>
+      init;
+  Call<int*> devices;
+  Call<int, Properties<kVersion>*> getProperties;
+  Since<11, Call<void* /*context*/, int, void*, void**>, Call<int /*device*/, void* /*handle*/, void**>> listen;
+  Since<11, Call<void* /*context*/, int, void*, void**, Unused>,
+        Since<10, Call<int, Unused, void*, void**, Unused>,
+              Since<7, Call<int, void*, void**, Unused>, Call<int /*device*/, void* /*handle*/, void**>>>>
+      connect;
+  Since<7, Call<void*, void**, Unused>, Call<void* /*listener*/, void**>> accept;
+  Call<void* /*connection*/, void*, Since<8, size_t, int>, int /*pointer type*/, void** /*region*/> regMr;
+  Unused regMrDmaBuf;
+  Call<void* /*connection*/, void* /*region*/> deregMr;
+  Since<10, Call<void*, void*, Size, int, void*, Unused, void**>,
+        Call<void* /*connection*/, void*, Size, int /*tag*/, void* /*region*/, void** /*request*/>>
+      isend;
+  Since<10, Call<void*, int, void**, Size*, int*, void**, Unused, void**>,
+        Call<void* /*connection*/, int /*count*/, void**, Size*, int* /*tags*/, void** /*regions*/, void**>>
+      irecv;
+  Call<void* /*connection*/, int /*count*/, void**, int*, void** /*regions*/, void** /*request*/> iflush;
+  Call<void* /*request*/, int* /*done*/, int* /*sizes*/> test;
+  Call<void*> closeSend, closeRecv, closeListen;
+  [[no_unique_address]] If<kVersion >= 7, Unused, 0> getDeviceMr;
+  [[no_unique_address]] If<kVersion >= 7, Unused, 1> irecvConsumed;
+  [[no_unique_address]] If<kVersion >= 9, Unused, 2> makeVDevice;
+  [[no_unique_address]] If<kVersion >= 11, Call<void* /*context*/>, 3> finalize;
+  [[no_unique_address]] If<kVersion >= 11, Unused, 4> setNetAttr;
+};
+static_assert(sizeof(NetTable<6>) == 136 && sizeof(NetTable<7>) == 152 && sizeof(NetTable<8>) == 152);
+static_assert(sizeof(NetTable<9>) == 160 && sizeof(NetTable<10>) == 160);
+static_assert(sizeof(NetTable<11>) == 176 && sizeof(NetTable<12>) == 176);
+
+}  // namespace hushring::nccl

@@ -1,0 +1,179 @@
+#include "plugin/net.h"
+
+#include <climits>
+
+#include "base/counters.h"
+#include "plugin/boundary.h"
+#include "plugin/communicator.h"
+
+namespace hushring::plugin::net {
+namespace {
+
+constexpr int64_t kMaxBytes = INT_MAX;  // test() reports sizes as int
+
+std::atomic<Communicator*> sharedCommunicator;
+std::atomic<int> openConnections;
+
+template <class T>
+T& objectAt(void* pointer) {
+  if (!pointer) throw Error(Error::kUsage, "the plugin was handed a null object");
+  return *static_cast<T*>(pointer);
+}
+
+Communicator& communicatorOf(void* context) {
+  return objectAt<Communicator>(context ? context : sharedCommunicator.load());
+}
+
+void* handOver(std::unique_ptr<Connection> connection) {
+  if (connection) ++openConnections;
+  return connection.release();
+}
+
+void* post(void* connection, void* data, int64_t bytes, int tag, void* region) {
+  static const Region kUnregistered;
+  if (bytes < 0 || bytes > kMaxBytes) {
+    throw Error(Error::kUsage, "a message of ", bytes, " bytes is outside the limits of 0 and ", kMaxBytes);
+  }
+  return objectAt<Connection>(connection)
+      .channel->post(region ? *static_cast<Region*>(region) : kUnregistered, data, bytes, tag);
+}
+
+}  // namespace
+
+Result init(int abi, void** context, uint64_t commId, nccl::Logger logger) {
+  logThrough(logger);
+  if (context) *context = nullptr;
+  // Even out of memory this succeeds, and every later call fails: NCCL answers a failure here by sending in clear.
+  guarded([&] {
+    Process& process = Process::start(abi);
+    if (context) {
+      *context = new Communicator(process, commId);
+      return;
+    }
+    static std::mutex mutex;
+    const std::lock_guard lock(mutex);
+    if (!sharedCommunicator || sharedCommunicator.load()->inherited())
+      sharedCommunicator = new Communicator(process, 0);
+  });
+  return Result::kSuccess;
+}
+
+Result finalize(void* context) {
+  auto* communicator = static_cast<Communicator*>(context);
+  if (communicator && !communicator->inherited()) delete communicator;
+  writeStatsFile();
+  return Result::kSuccess;
+}
+
+Result devices(int* count) {
+  *count = 1;
+  guarded([&] { *count = static_cast<int>(Process::get().devices().size()); });
+  return Result::kSuccess;
+}
+
+Result describe(int device, DeviceFacts* facts) {
+  constexpr int kAssumedMegabits = 10'000;
+  *facts = {"hushring-none", nullptr, kAssumedMegabits, nccl::kHostPointer};
+  const Result result = guarded([&] {
+    const Process& process = Process::get();
+    if (device < 0 || static_cast<size_t>(device) >= process.devices().size()) {
+      throw Error(Error::kUsage, "there is no network device ", device);
+    }
+    const Device& found = process.devices()[device];
+    *facts = {found.name.c_str(), found.pciPath.empty() ? nullptr : found.pciPath.c_str(),
+              found.megabits ? static_cast<int>(found.megabits) : kAssumedMegabits,
+              nccl::kHostPointer | (process.takesDevicePointers() ? nccl::kDevicePointer : 0)};
+  });
+  return device == 0 ? Result::kSuccess : result;  // as for init
+}
+
+Result listen(void* context, int device, void* handle, void** listener) {
+  *listener = nullptr;
+  return guarded([&] {
+    Communicator::Listening& listening = communicatorOf(context).listen(device);
+    *listener = &listening;
+    static_assert(sizeof(Handle::Encoded) <= nccl::kHandleBytes);
+    objectAt<Handle::Encoded>(handle) = listening.listener->handle().encode();
+  });
+}
+
+Result connect(void* context, int device, void* handle, void** connection) {
+  *connection = nullptr;
+  return guarded(
+      [&] { *connection = handOver(communicatorOf(context).connect(device, objectAt<Handle::Encoded>(handle))); });
+}
+
+Result accept(void* listener, void** connection) {
+  *connection = nullptr;
+  return guarded([&] {
+    auto& listening = objectAt<Communicator::Listening>(listener);
+    *connection = handOver(listening.owner.accept(listening));
+  });
+}
+
+Result closeListener(void* listener) {
+  auto* listening = static_cast<Communicator::Listening*>(listener);
+  return guarded([&] {
+    if (listening) listening->owner.close(*listening);
+  });
+}
+
+Result closeConnection(void* connection) {
+  auto* closing = static_cast<Connection*>(connection);  // null after a failed connect or accept
+  if (!closing || closing->channel->inherited()) return Result::kSuccess;
+  delete closing;
+  if (--openConnections == 0) writeStatsFile();  // the old versions have no finalize
+  return Result::kSuccess;
+}
+
+Result registerRegion(void* connection, int pointerType, void** region) {
+  *region = nullptr;
+  return guarded([&] {
+    const Gpu* gpu = objectAt<Connection>(connection).gpu;
+    if (pointerType == nccl::kDevicePointer && gpu) {
+      requireEscort(*gpu);
+    } else if (pointerType != nccl::kHostPointer) {
+      throw Error(Error::kUsage, "memory of type ", pointerType, " was registered, which this engine does not take");
+    }
+    *region = new Region{.onDevice = pointerType == nccl::kDevicePointer};
+  });
+}
+
+Result deregisterRegion(void* connection, void* region) {
+  return guarded([&] {
+    const std::unique_ptr<Region> ending(static_cast<Region*>(region));
+    if (connection && ending) objectAt<Connection>(connection).channel->withdraw(*ending);
+  });
+}
+
+Result send(void* connection, void* data, int64_t bytes, int tag, void* region, void** request) {
+  *request = nullptr;
+  return guarded([&] { *request = post(connection, data, bytes, tag, region); });
+}
+
+// On entry *request may offer to let the receive complete early. We decline, since that would hide a forgery.
+Result receive(void* connection, int count, void* data, int64_t capacity, int tag, void* region, void** request) {
+  *request = nullptr;
+  return guarded([&] {
+    if (count != 1) throw Error(Error::kUsage, "a grouped receive of ", count, " buffers is over the limit of 1");
+    *request = post(connection, data, std::min(capacity, kMaxBytes), tag, region);
+  });
+}
+
+// A receive is done only once its data is visible to the GPU.
+Result flush(void*, int, void**, int*, void**, void** request) {
+  *request = nullptr;
+  return Result::kSuccess;
+}
+
+Result test(void* request, int* done, int* bytes) {
+  *done = 0;
+  return guarded([&] {
+    auto& pending = objectAt<Channel::Request>(request);
+    const std::optional<uint64_t> size = pending.channel->test(pending);
+    if (size && bytes) *bytes = static_cast<int>(*size);
+    *done = size.has_value();
+  });
+}
+
+}  // namespace hushring::plugin::net

@@ -1,0 +1,88 @@
+#include "plugin/process.h"
+
+#include "base/counters.h"
+#include "base/log.h"
+#include "base/machine.h"
+#include "plugin/nccl_environment.h"
+
+namespace hushring::plugin {
+namespace {
+
+std::atomic<Process*> instance;  // never destroyed: NCCL's threads may outlive the static destructors
+
+// Unlike any name of NCCL's own networks, with whose devices it would be merged.
+Device deviceFor(const Interface& interface) {
+  return {concat(kNetworkName, '-', interface.name), interface.pciPath, interface.megabits};
+}
+
+}  // namespace
+
+Process& Process::start(int abi) {
+  static std::mutex mutex;
+  const std::lock_guard lock(mutex);
+  if (!instance || instance.load()->mark_.inherited()) instance = new Process(abi);
+  return *instance;
+}
+
+Process& Process::get() {
+  Process* process = instance;
+  if (!process) throw Error(Error::kUsage, "the plugin was called before its init");
+  return *process;
+}
+
+Process::Process(int abi) {
+  try {
+    setUp(abi);
+  } catch (...) {
+    error_ = currentError();
+    logWarning(error_->what(), ". Nothing will be sent between nodes");
+  }
+  if (devices_.empty()) devices_.push_back(deviceFor({.name = "none"}));
+}
+
+void Process::setUp(int abi) {
+  closeBypasses();
+  const Settings& chosen = settings();
+  setStatsFile(chosen.statsFile);
+  setStatsLabel("engine", "none");
+  setStatsLabel("transport", "tcp");
+  setStatsLabel("cipher", cipherName(chosen.cipher));
+
+  const JobKey key = JobKey::fromSettings(chosen);
+  const std::vector<Interface> interfaces = configuredInterfaces();
+  const EngineDecision engine = decideEngine(chosen, abi);
+  const unsigned gpus = chosen.engine == EngineChoice::kHost ? 1 : visibleGpus();
+  const Network& network = network_.emplace(chosen, key, interfaces, CoreLimits::ofThisProcess(gpus).usable());
+  deviceEngine_ = engine.device;
+
+  std::string names;
+  for (const Interface& interface : network.interfaces()) {
+    devices_.push_back(deviceFor(interface));
+    names += concat(names.empty() ? "" : " ", interface.name, '=', interface.address.host());
+  }
+  const char* const engineName = engine.device ? "device" : "host";
+  setStatsLabel("engine", engineName);
+  setStatsLabel("key_fingerprint", hex(key.fingerprint()));
+  logInfo("version " HUSHRING_VERSION ", cipher ", cipherName(chosen.cipher), ", engine ", engineName, " (",
+          engine.reason, "), transport tcp (", names, "), key fingerprint ", hex(key.fingerprint()), ", host threads ",
+          network_->crew().helpers() + 1, " (", gcmLibraryName(fastestGcmLibrary()), ')');
+}
+
+Network& Process::network() {
+  if (error_ || !network_) throw error_.value_or(Error(Error::kInternal, "the network is not set up"));
+  if (mark_.inherited()) throw Error(Error::kUsage, "a forked process cannot use its parent's communicator");
+  return *network_;
+}
+
+const Gpu* Process::currentGpu() {
+  network();
+  return deviceEngine_ ? &plugin::currentGpu(settings()) : nullptr;
+}
+
+Workspace& Process::workspace(const Gpu* gpu) {
+  if (!gpu) return network().hostWorkspace();
+  const std::lock_guard lock(mutex_);
+  return workspaces_.try_emplace(gpu, gpu->staging, network().crew(), &gpu->engine).first->second;
+}
+
+}  // namespace hushring::plugin

@@ -1,0 +1,47 @@
+// What the plugin sets up once for each process.
+#pragma once
+
+#include <map>
+
+#include "net/network.h"
+#include "plugin/device_mode.h"
+
+namespace hushring::plugin {
+
+struct Device {
+  std::string name, pciPath;
+  unsigned megabits = 0;
+};
+
+// Setting up never fails, since NCCL would then fall back to a network that sends in clear. The error is kept instead,
+// and there is always a device, so that NCCL commits to us and meets the error when it first connects.
+class Process {
+ public:
+  // The first call sets up, and so does the first in a forked child. `abi` is the version of the table that NCCL took.
+  static Process& start(int abi);
+  // Throws before start().
+  static Process& get();
+
+  const std::vector<Device>& devices() const { return devices_; }
+  bool takesDevicePointers() const { return deviceEngine_; }
+
+  // These throw the kept error.
+  Network& network();
+  // The calling thread's GPU, or null with the host engine. Makes CUDA calls, so only for init.
+  const Gpu* currentGpu();
+  Workspace& workspace(const Gpu* gpu);
+
+ private:
+  explicit Process(int abi);
+  void setUp(int abi);
+
+  const ForkMark mark_;
+  std::optional<Error> error_;
+  std::optional<Network> network_;
+  std::vector<Device> devices_;
+  bool deviceEngine_ = false;
+  std::mutex mutex_;
+  std::map<const Gpu*, Workspace> workspaces_;
+};
+
+}  // namespace hushring::plugin
