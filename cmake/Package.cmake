@@ -1,2 +1,21 @@
-# find_package(hushring): the targets that src/ installs into the export set.
+# What `cmake --install` installs, and find_package(hushring). Every path is relative, so the prefix can move.
 include(CMakePackageConfigHelpers)
+
+set_target_properties(hushring_cli PROPERTIES EXPORT_NAME cli)
+install(TARGETS hushring_plugin hushring_cli EXPORT hushring LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
+install(FILES LICENSE TYPE DOC)
+
+# The folder that `hushring run` puts on LD_LIBRARY_PATH holds only a link to the plugin.
+set(plugin_folder hushring-nccl)
+set(plugin_file libnccl-net-hushring.so)
+file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/package/${plugin_folder})
+file(CREATE_LINK ../${plugin_file} ${PROJECT_BINARY_DIR}/package/${plugin_folder}/${plugin_file} SYMBOLIC)
+install(DIRECTORY ${PROJECT_BINARY_DIR}/package/${plugin_folder} DESTINATION ${CMAKE_INSTALL_LIBDIR})
+file(RELATIVE_PATH from_bin ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR}/${plugin_folder})
+target_compile_definitions(hushring_cli PRIVATE HUSHRING_PLUGIN_FOLDER="${from_bin}")
+
+set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/hushring)
+install(EXPORT hushring NAMESPACE hushring:: FILE hushringConfig.cmake DESTINATION ${package_folder})
+write_basic_package_version_file(${PROJECT_BINARY_DIR}/package/hushringConfigVersion.cmake
+  COMPATIBILITY SameMinorVersion)
+install(FILES ${PROJECT_BINARY_DIR}/package/hushringConfigVersion.cmake DESTINATION ${package_folder})

@@ -1,0 +1,16 @@
+// The subcommands, one file each. They throw on failure, and return the exit status otherwise.
+// Only main.cc knows the command line, since CLI11 is slow to compile.
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace hushring::cli {
+
+// "-" is standard output.
+int keygen(const std::string& path);
+// Returns only if the command could not be started.
+int run(const std::vector<std::string>& command);
+int env();
+
+}  // namespace hushring::cli

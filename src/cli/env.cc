@@ -1,0 +1,50 @@
+#include "base/error.h"
+#include "base/file.h"
+#include "base/log.h"
+#include "cli/commands.h"
+#include "cli/job_environment.h"
+#include "crypto/job_key.h"
+
+namespace hushring::cli {
+namespace {
+
+std::string exportLine(const Assignment& assignment) {
+  std::string line = "export " + assignment.name + "='";
+  for (const char c : assignment.value) line += c == '\'' ? R"('\'')" : std::string(1, c);
+  return line + "'\n";
+}
+
+// The key itself is never printed.
+std::string keyExports() {
+  const std::string& keyFile = settings().keyFile;
+  if (keyFile.empty() && !settings().keyInEnvironment) {
+    logWarning("no key yet: the job needs HUSHRING_KEY_FILE or HUSHRING_KEY");
+    return {};
+  }
+  if (!settings().keyInEnvironment && readableOnlyOnce(keyFile)) {
+    logWarning("the key is left unread in ", keyFile, ", where one process can read it; `hushring run` serves many");
+  } else {
+    JobKey::fromSettings(settings());
+  }
+  return keyFile.empty() ? "" : exportLine(keyFileAssignment(keyFile));
+}
+
+}  // namespace
+
+int env() {
+  const Descriptor output(STDOUT_FILENO);
+  const auto print = [&](const std::string& text) { writeAll(output, asBytes(text), "standard output"); };
+  // `eval "$(hushring env)"` ignores our status. So NCCL_NET goes out first, whatever follows, which stops NCCL from
+  // falling back to plaintext, and a last `false` hands the failure on.
+  try {
+    for (const Assignment& assignment : ncclAssignments()) print(exportLine(assignment));
+    print(exportLine(libraryPathAssignment()));
+    print(keyExports());
+  } catch (...) {
+    print("false\n");
+    throw;
+  }
+  return 0;
+}
+
+}  // namespace hushring::cli

@@ -1,0 +1,71 @@
+#include "cli/job_environment.h"
+
+#include <dlfcn.h>
+
+#include <cstdlib>
+#include <filesystem>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "plugin/nccl_environment.h"
+
+namespace hushring::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* kPluginFile = "libnccl-net-hushring.so";
+
+// An installation has a folder for the plugin alone, so that no other library of the prefix displaces one of the job's.
+fs::path findPluginFolder() {
+  const fs::path bin = fs::read_symlink("/proc/self/exe").parent_path();
+  const fs::path installed = (bin / HUSHRING_PLUGIN_FOLDER).lexically_normal();
+  const fs::path built = bin.parent_path() / "lib";
+  for (const fs::path& folder : {installed, built}) {
+    if (std::error_code ignored; fs::exists(folder / kPluginFile, ignored)) return folder;
+  }
+  throw Error(Error::kUsage, "cannot find the plugin: ", kPluginFile, " is in neither ", installed.string(), " nor ",
+              built.string());
+}
+
+// NCCL would only say at INFO level why it could not.
+void requireLoadable(const std::string& plugin) {
+  void* const library = dlopen(plugin.c_str(), RTLD_NOW | RTLD_LOCAL);
+  if (!library || !dlsym(library, "ncclNetPlugin_v6"))
+    throw Error(Error::kUsage, "cannot load the plugin: ", dlerror());
+}
+
+}  // namespace
+
+std::vector<Assignment> ncclAssignments() {
+  std::vector<Assignment> assignments;
+  for (const plugin::NcclVariable& variable : plugin::ncclVariables()) {
+    if (const std::string note = variable.describeOverride(); !note.empty()) logInfo(note);
+    assignments.push_back({variable.name, variable.value});
+  }
+  plugin::warnIfLl128IsForced();
+  return assignments;
+}
+
+Assignment libraryPathAssignment() {
+  const std::string folder = findPluginFolder();
+  if (folder.find_first_of(":;") != std::string::npos) {
+    throw Error(Error::kUsage, "LD_LIBRARY_PATH cannot hold the plugin's folder, ", folder,
+                ", as it has a : or ; in it");
+  }
+  requireLoadable(fs::path(folder) / kPluginFile);
+  const char* const old = std::getenv("LD_LIBRARY_PATH");
+  // An empty entry would mean the working directory.
+  if (!old || !*old) return {"LD_LIBRARY_PATH", folder};
+  return {"LD_LIBRARY_PATH", concat(old, ':').starts_with(folder + ':') ? old : concat(folder, ':', old)};
+}
+
+Assignment keyFileAssignment(const std::string& path) { return {"HUSHRING_KEY_FILE", fs::absolute(path)}; }
+
+bool readableOnlyOnce(const std::string& path) {
+  std::error_code ignored;
+  return path == "/dev/stdin" || path.starts_with("/dev/fd/") || path.starts_with("/proc/self/") ||
+         fs::is_other(path, ignored);
+}
+
+}  // namespace hushring::cli

@@ -1,0 +1,91 @@
+#include <CLI/CLI.hpp>
+#include <cstdio>
+#include <span>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "cli/commands.h"
+
+namespace hushring::cli {
+namespace {
+
+constexpr int kFailure = 1, kBadCommandLine = 2;
+
+// Standard output is for keys, exports and the job.
+void logToStandardError(LogLevel level, const char* message) noexcept {
+  std::fprintf(stderr, "hushring: %s%s\n", level == LogLevel::kWarning ? "warning: " : "", message);
+}
+
+void addKeygen(CLI::App& app, int& status) {
+  CLI::App* const command = app.add_subcommand("keygen", "Make a job key");
+  command->footer("Every rank of a job needs the same key. Use a new one for each job.");
+  auto* const file =
+      command->add_option("FILE", "Created with mode 0600, never replaced. Default, or -: standard output");
+  command->callback([file, &status] {
+    if (*file && file->as<std::string>().empty()) throw CLI::ValidationError("FILE", "the name is empty");
+    status = keygen(*file ? file->as<std::string>() : "-");
+  });
+}
+
+void addRun(CLI::App& app, int& status, std::span<char*> job) {
+  CLI::App* const command = app.add_subcommand("run", "Run a command whose NCCL traffic between nodes is encrypted");
+  command->footer(
+      "  hushring run -- COMMAND [ARGUMENT...]\n\n"
+      "Checks the key, the settings and the plugin, sets the variables that `hushring env` prints, and becomes "
+      "COMMAND.\n"
+      "Start it on every node. The status is COMMAND's; 1 if a check fails, 126 or 127 if COMMAND cannot start.");
+  command->callback([job, &status] {
+    if (job.empty()) throw CLI::RequiredError("A command, as in `hushring run -- python train.py`,");
+    status = run({job.begin(), job.end()});
+  });
+}
+
+void addEnv(CLI::App& app, int& status) {
+  CLI::App* const command = app.add_subcommand("env", "Print the variables that `run` sets, for a shell");
+  command->footer("Use it as: eval \"$(hushring env)\"");
+  command->callback([&status] { status = env(); });
+}
+
+// Where the job's own words begin. They bypass CLI11, which would give "--", "++" and "[a,b]" meanings of its own.
+size_t startOfJob(std::span<char*> words) {
+  if (words.size() < 3 || std::string_view(words[1]) != "run") return words.size();
+  if (std::string_view(words[2]) == "--") return 3;
+  return *words[2] == '-' ? words.size() : 2;
+}
+
+int dispatch(std::span<char*> words) {
+  CLI::App app("Hushring encrypts what GPU jobs send between nodes.", "hushring");
+  app.set_version_flag("--version", "hushring " HUSHRING_VERSION);
+  app.require_subcommand(0, 1);
+  app.footer(
+      "Example:\n"
+      "  hushring keygen job.key    # once; copy it to every node\n"
+      "  HUSHRING_KEY_FILE=job.key hushring run -- torchrun train.py");
+  int status = 0;
+  const size_t ours = startOfJob(words);
+  addKeygen(app, status);
+  addRun(app, status, words.subspan(ours));
+  addEnv(app, status);
+  try {
+    app.parse(static_cast<int>(ours), words.data());
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : kBadCommandLine;
+  }
+  if (!app.get_subcommands().empty()) return status;
+  std::fputs(app.help().c_str(), stderr);
+  return kBadCommandLine;
+}
+
+}  // namespace
+}  // namespace hushring::cli
+
+int main(int argc, char** argv) {
+  using namespace hushring;
+  setLogSink(cli::logToStandardError);
+  try {
+    return cli::dispatch({argv, static_cast<size_t>(argc)});
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "hushring: error: %s\n", error.what());
+    return cli::kFailure;
+  }
+}

@@ -1,0 +1,57 @@
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <filesystem>
+
+#include "base/error.h"
+#include "base/file.h"
+#include "cli/commands.h"
+#include "cli/job_environment.h"
+#include "crypto/job_key.h"
+
+namespace hushring::cli {
+namespace {
+
+constexpr int kCannotExecute = 126, kNotFound = 127;  // as in a shell
+constexpr int kLowestKeyDescriptor = 100;             // above those that scripts redirect
+
+// Keeps the key in an unnamed file that stays open across exec. Its path under /proc works for every descendant, even
+// one whose launcher closes descriptors, and the key reaches neither a disk nor the environment.
+std::string holdInMemory(const JobKey& key) {
+  const Descriptor file(memfd_create("hushring-key", MFD_CLOEXEC | MFD_ALLOW_SEALING));
+  const auto refuse = [] { return Error(Error::kSystem, "cannot keep the key in memory: ", describeErrno()); };
+  if (!file || fchmod(file.get(), S_IRUSR) != 0) throw refuse();
+  writeAll(file, key.line(), "the key to memory");
+  if (fcntl(file.get(), F_ADD_SEALS, F_SEAL_WRITE | F_SEAL_GROW | F_SEAL_SHRINK) != 0) throw refuse();
+  const int held = fcntl(file.get(), F_DUPFD, kLowestKeyDescriptor);
+  if (held < 0) throw refuse();
+  return concat("/proc/", std::filesystem::read_symlink("/proc/self").string(), "/fd/", held);
+}
+
+void assign(const Assignment& assignment) {
+  if (setenv(assignment.name.c_str(), assignment.value.c_str(), 1) != 0) {
+    throw Error(Error::kSystem, "cannot set ", assignment.name, ": ", describeErrno());
+  }
+}
+
+}  // namespace
+
+int run(const std::vector<std::string>& command) {
+  const std::string& keyFile = settings().keyFile;
+  assign(libraryPathAssignment());
+  const JobKey key = JobKey::fromSettings(settings());
+  if (!keyFile.empty()) assign(keyFileAssignment(readableOnlyOnce(keyFile) ? holdInMemory(key) : keyFile));
+  for (const Assignment& assignment : ncclAssignments()) assign(assignment);
+
+  std::vector<char*> words(command.size() + 1);
+  for (size_t i = 0; i < command.size(); ++i) words[i] = const_cast<char*>(command[i].c_str());
+  execvp(words[0], words.data());
+  const int cause = errno;
+  std::fprintf(stderr, "hushring: error: cannot run %s: %s\n", words[0], describeErrno(cause).c_str());
+  return cause == ENOENT ? kNotFound : kCannotExecute;
+}
+
+}  // namespace hushring::cli

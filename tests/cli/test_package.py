@@ -1,0 +1,45 @@
+"""`cmake --install`, and a project that finds the package after the prefix has moved."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+CMAKE = os.environ.get("CMAKE_COMMAND", "cmake")
+
+PROJECT = """
+cmake_minimum_required(VERSION 3.22)
+project(consumer C)
+find_package(hushring 0.1 REQUIRED)
+add_custom_target(job ALL VERBATIM
+  COMMAND hushring::cli keygen job.key
+  COMMAND ${CMAKE_COMMAND} -E env HUSHRING_KEY_FILE=job.key
+          $<TARGET_FILE:hushring::cli> run -- ${PYTHON} ${CMAKE_SOURCE_DIR}/job.py $<TARGET_FILE:hushring::plugin>)
+"""
+
+# It opens the plugin by the one name that every NCCL release tries.
+JOB = """
+import ctypes, os, sys
+plugin = ctypes.CDLL("libnccl-net-" + os.environ["NCCL_NET_PLUGIN"] + ".so")
+assert os.path.realpath(sys.argv[1]) in open("/proc/self/maps").read()
+assert os.listdir(os.environ["LD_LIBRARY_PATH"].split(":")[0]) == ["libnccl-net-hushring.so"]
+print("loaded", ctypes.c_char_p.in_dll(plugin, "ncclNetPlugin_v6").value.decode(), "from", sys.argv[1])
+"""
+
+
+def cmake(*arguments):
+    result = subprocess.run([CMAKE, *arguments], capture_output=True, text=True, timeout=120)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def test_a_moved_installation_is_found_and_runs(build, tmp_path):
+    cmake("--install", build, "--prefix", tmp_path / "first")
+    prefix = (tmp_path / "first").rename(tmp_path / "moved prefix")
+    assert [path.name for path in (prefix / "bin").iterdir()] == ["hushring"]
+    assert not [path for path in prefix.rglob("*") if "softgpu" in path.name or path.suffix == ".a"]
+
+    Path("CMakeLists.txt").write_text(PROJECT)
+    Path("job.py").write_text(JOB)
+    cmake("-S", ".", "-B", "consumer", f"-DCMAKE_PREFIX_PATH={prefix}", f"-DPYTHON={sys.executable}")
+    assert f"loaded hushring from {prefix}/" in cmake("--build", "consumer")
