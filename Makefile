@@ -1,5 +1,5 @@
 # Short names for the CMake presets. Each target first installs what is missing.
-.PHONY: build setup configure test lint format clean
+.PHONY: build setup configure test demo lint format clean
 
 build: configure
 	cmake --build --preset default
@@ -12,6 +12,9 @@ configure: setup
 
 test: build
 	ctest --preset default
+
+demo: configure
+	cmake --build --preset default --target demo
 
 lint: configure
 	scripts/lint.sh

@@ -23,3 +23,4 @@ set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS support/on-gpu.sh
 foreach(folder support host kernels escort plugin nccl cli)
   add_subdirectory(${folder})
 endforeach()
+add_subdirectory(${PROJECT_SOURCE_DIR}/examples/demo demo)
