@@ -1,0 +1,166 @@
+#include "nccl/operations.h"
+
+#include <algorithm>
+#include <cstring>
+#include <functional>
+#include <thread>
+
+#include "base/text.h"
+
+namespace hushring::test {
+namespace {
+
+using Data = std::vector<uint8_t>;
+
+constexpr size_t kGuardBytes = 256;
+constexpr uint8_t kUntouched = 0xEE;
+
+struct Call {
+  size_t block;  // bytes
+  int rank, ranks;
+  uint32_t seed;
+  ncclComm_t comm;
+  cudaStream_t stream;
+  uint8_t *input, *output;
+
+  int root() const { return static_cast<int>(seed % ranks); }
+  size_t words() const { return (block + 3) / 4; }
+};
+
+// Block `index` of a rank's input.
+std::vector<uint32_t> wordsOf(const Call& call, int rank, int index) {
+  std::vector<uint32_t> words(call.words());
+  uint64_t state = uint64_t{call.seed} << 32 | rank << 16 | index;
+  for (uint32_t& word : words) {
+    state = state * 6364136223846793005 + 1442695040888963407;
+    word = (state ^ state >> 29) * 0xBF58476D1CE4E5B9 >> 32;
+  }
+  return words;
+}
+
+Data bytesOf(const std::vector<uint32_t>& words, size_t count) {
+  const auto* const first = reinterpret_cast<const uint8_t*>(words.data());
+  return {first, first + count};
+}
+
+Data blockOf(const Call& call, int rank, int index = 0) { return bytesOf(wordsOf(call, rank, index), call.block); }
+
+Data sumOf(const Call& call, int index = 0) {
+  std::vector<uint32_t> sum(call.words());
+  for (int rank = 0; rank < call.ranks; ++rank) {
+    std::ranges::transform(sum, wordsOf(call, rank, index), sum.begin(), std::plus());
+  }
+  return bytesOf(sum, call.block);
+}
+
+Data joined(int count, const std::function<Data(int)>& block) {
+  Data all;
+  for (int i = 0; i < count; ++i) {
+    const Data next = block(i);
+    all.insert(all.end(), next.begin(), next.end());
+  }
+  return all;
+}
+
+void exchange(const Call& c, int to, size_t sendAt, int from, size_t receiveAt) {
+  check(ncclSend(c.input + sendAt, c.block, ncclUint8, to, c.comm, c.stream));
+  check(ncclRecv(c.output + receiveAt, c.block, ncclUint8, from, c.comm, c.stream));
+}
+
+struct Operation {
+  std::string_view name;
+  bool sums, blockForEachRank;
+  void (*enqueue)(const Call&);
+  Data (*expected)(const Call&);
+};
+
+const Operation kOperations[] = {
+    {"allreduce", true, false,
+     [](const Call& c) { check(ncclAllReduce(c.input, c.output, c.words(), ncclUint32, ncclSum, c.comm, c.stream)); },
+     [](const Call& c) { return sumOf(c); }},
+    {"reduce", true, false,
+     [](const Call& c) {
+       check(ncclReduce(c.input, c.output, c.words(), ncclUint32, ncclSum, c.root(), c.comm, c.stream));
+     },
+     [](const Call& c) { return c.rank == c.root() ? sumOf(c) : Data(); }},
+    {"reducescatter", true, true,
+     [](const Call& c) {
+       check(ncclReduceScatter(c.input, c.output, c.words(), ncclUint32, ncclSum, c.comm, c.stream));
+     },
+     [](const Call& c) { return sumOf(c, c.rank); }},
+    {"allgather", false, false,
+     [](const Call& c) { check(ncclAllGather(c.input, c.output, c.block, ncclUint8, c.comm, c.stream)); },
+     [](const Call& c) { return joined(c.ranks, [&](int rank) { return blockOf(c, rank); }); }},
+    {"broadcast", false, false,
+     [](const Call& c) { check(ncclBroadcast(c.input, c.output, c.block, ncclUint8, c.root(), c.comm, c.stream)); },
+     [](const Call& c) { return blockOf(c, c.root()); }},
+    {"sendrecv", false, false,
+     [](const Call& c) { exchange(c, (c.rank + 1) % c.ranks, 0, (c.rank + c.ranks - 1) % c.ranks, 0); },
+     [](const Call& c) { return blockOf(c, (c.rank + c.ranks - 1) % c.ranks); }},
+    {"alltoall", false, true,
+     [](const Call& c) {
+       for (int peer = 0; peer < c.ranks; ++peer) exchange(c, peer, peer * c.block, peer, peer * c.block);
+     },
+     [](const Call& c) { return joined(c.ranks, [&](int rank) { return blockOf(c, rank, c.rank); }); }},
+};
+
+void expectEqual(const char* what, const void* device, const Data& expected) {
+  Data actual(expected.size());
+  check(cudaMemcpy(actual.data(), device, actual.size(), cudaMemcpyDeviceToHost));
+  if (actual == expected) return;
+  const size_t at = std::ranges::mismatch(actual, expected).in1 - actual.begin();
+  throw std::runtime_error(concat("byte ", at, " of the ", what, " is ", +actual[at], ", not ", +expected[at]));
+}
+
+}  // namespace
+
+void check(ncclResult_t result) {
+  if (result != ncclSuccess) throw NcclError(ncclGetErrorString(result));
+}
+
+void check(cudaError_t result) {
+  if (result != cudaSuccess) throw std::runtime_error(cudaGetErrorString(result));
+}
+
+Operations::Operations() {
+  check(cudaStreamCreate(&stream_));
+  check(ncclMemAlloc(&input_, kBufferBytes));
+  check(ncclMemAlloc(&output_, kBufferBytes));
+}
+
+void Operations::runAndCheck(const std::string& name, size_t bytes, ncclComm_t comm) {
+  const auto* const operation = std::ranges::find(kOperations, name, &Operation::name);
+  if (operation == std::end(kOperations)) throw std::invalid_argument("no such operation");
+  Call call{bytes, 0, 0, ++calls_, comm, stream_, static_cast<uint8_t*>(input_), static_cast<uint8_t*>(output_)};
+  if (operation->sums) call.block = call.words() * 4;
+  check(ncclCommUserRank(comm, &call.rank));
+  check(ncclCommCount(comm, &call.ranks));
+
+  const Data input =
+      joined(operation->blockForEachRank ? call.ranks : 1, [&](int index) { return blockOf(call, call.rank, index); });
+  Data expected = operation->expected(call);
+  expected.resize(expected.size() + kGuardBytes, kUntouched);
+  if (std::max(input.size(), expected.size()) > kBufferBytes) throw std::invalid_argument("too large for the buffers");
+  check(cudaMemcpy(input_, input.data(), input.size(), cudaMemcpyHostToDevice));
+  check(cudaMemset(output_, kUntouched, expected.size()));
+
+  check(ncclGroupStart());
+  operation->enqueue(call);
+  check(ncclGroupEnd());
+  wait(comm);
+  expectEqual("result", output_, expected);
+  expectEqual("input", input_, input);
+}
+
+// After an error NCCL's kernel spins on, so a plain synchronisation would never return.
+void Operations::wait(ncclComm_t comm) const {
+  for (cudaError_t state = cudaErrorNotReady; state == cudaErrorNotReady; std::this_thread::sleep_for(kPause)) {
+    state = cudaStreamQuery(stream_);
+    if (state != cudaErrorNotReady) check(state);
+    ncclResult_t error = ncclSuccess;
+    check(ncclCommGetAsyncError(comm, &error));
+    check(error);
+  }
+}
+
+}  // namespace hushring::test

@@ -1,0 +1,45 @@
+// NCCL's operations on pseudo-random data, with every byte of each result checked.
+#pragma once
+
+#include <cuda_runtime.h>
+#include <nccl.h>
+
+#include <array>
+#include <chrono>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+namespace hushring::test {
+
+inline constexpr size_t kBufferBytes = 18 << 20;
+inline constexpr std::chrono::milliseconds kPause{2};
+
+struct NcclError : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+void check(ncclResult_t result);
+void check(cudaError_t result);
+
+class Operations {
+ public:
+  // On the current device. The buffers last as long as the process.
+  Operations();
+
+  // allreduce, reduce, reducescatter: sums of 32-bit words, so `bytes` is rounded up to a multiple of 4.
+  // allgather, broadcast, alltoall, sendrecv (to the next rank): any number of bytes.
+  // `bytes` is the size of one rank's block. No two calls use the same data.
+  void runAndCheck(const std::string& name, size_t bytes, ncclComm_t comm);
+
+  std::array<void*, 2> buffers() const { return {input_, output_}; }
+
+ private:
+  void wait(ncclComm_t comm) const;
+
+  cudaStream_t stream_ = nullptr;
+  void *input_ = nullptr, *output_ = nullptr;
+  uint32_t calls_ = 0;
+};
+
+}  // namespace hushring::test

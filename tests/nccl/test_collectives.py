@@ -1,0 +1,187 @@
+"""Real NCCL through the plugin. nccl_rank checks every byte of every result, and the counters show who sealed what."""
+
+import re
+import socket
+from dataclasses import dataclass, field
+
+import pytest
+from job import run
+
+MIB = 1 << 20
+SUMS = ["allreduce", "reduce", "reducescatter"]
+COLLECTIVES = [*SUMS, "allgather", "broadcast"]
+OPERATIONS = [*COLLECTIVES, "sendrecv", "alltoall"]
+SIZES = [0, 1, 1001, 70_003]  # the last spans several segments, and several of LL's slots
+
+
+def each(operations, sizes):
+    return [(operation, size) for operation in operations for size in sizes]
+
+
+@dataclass
+class Phase:
+    """Operations on a communicator of their own, as NCCL reads its algorithm and protocol when it creates one."""
+
+    algorithm: str
+    protocol: str
+    calls: list
+    before: list = field(default_factory=list)
+
+    @property
+    def name(self):
+        return "-".join([self.algorithm, self.protocol, *self.before])
+
+    def steps(self):
+        choice = [f"set:NCCL_ALGO={self.algorithm}", f"set:NCCL_PROTO={self.protocol}"]
+        calls = [f"{operation}:{size}" for operation, size in self.calls]
+        return [*choice, "create", *self.before, *calls, "destroy", f"mark:{self.name}"]
+
+    def payload(self, nodes):
+        """The bytes that must cross between so many nodes of one rank each."""
+        blocks = {"allreduce": 2 * (nodes - 1), "reduce": nodes - 1, "broadcast": nodes - 1, "sendrecv": nodes}
+        return sum(
+            blocks.get(operation, nodes * (nodes - 1)) * (size + -size % 4 if operation in SUMS else size)
+            for operation, size in self.calls
+        )
+
+
+RING_SIMPLE = Phase("Ring", "Simple", each(OPERATIONS, SIZES))
+EVERYTHING = [
+    RING_SIMPLE,
+    Phase("Ring", "LL", each(COLLECTIVES, SIZES)),  # between nodes, send and receive always use Simple
+    Phase("Tree", "Simple", each(["allreduce"], SIZES)),
+    Phase("Tree", "LL", each(["allreduce"], SIZES)),
+]
+
+
+def choices(log):
+    return set(re.findall(r"Bytes -> Algo (\w+) proto (\w+)", log))
+
+
+def total(counters, prefix):
+    return sum(n for rank in counters for name, n in rank.items() if name.startswith(prefix))
+
+
+def check_engine(counters, engine, protocol):
+    idle = "host" if engine == "device" else "device"
+    assert counters[f"opened_bytes_{engine}"] > 0 and counters[f"opened_bytes_{idle}"] == 0
+    if protocol == "LL":  # NCCL keeps LL's send buffers in host memory, whatever the network can do
+        engine, idle = "host", "device"
+    assert counters[f"sealed_bytes_{engine}"] > 0 and counters[f"sealed_bytes_{idle}"] == 0
+
+
+def run_phases(folder, nodes, phases, gpus=1, **options):
+    ranks = run(folder, nodes, [step for phase in phases for step in phase.steps()], gpus=gpus, **options)
+    engines = [node["HUSHRING_ENGINE"] for node in nodes]
+    assert [rank.stats()["engine"] for rank in ranks] == [engine for engine in engines for _ in range(gpus)]
+    for phase in phases:
+        logs, counters = zip(*(rank.phase(phase.name) for rank in ranks), strict=True)
+        assert f"nNodes {len(nodes)} localRanks {gpus}" in logs[0]
+        assert choices(logs[0]) == {(phase.algorithm.upper(), phase.protocol.upper())}
+        for index, engine in enumerate(engines):
+            node = counters[index * gpus : (index + 1) * gpus]
+            check_engine({name: sum(rank[name] for rank in node) for name in node[0]}, engine, phase.protocol)
+        sealed, payload = total(counters, "sealed_bytes"), phase.payload(len(nodes))
+        assert sealed == total(counters, "opened_bytes") and total(counters, "auth_failures") == 0
+        if phase.protocol == "Simple" and gpus == 1:
+            assert sealed == payload
+        else:
+            assert sealed > payload  # by the flags of LL, or the blocks of further ranks
+    return ranks
+
+
+def test_two_nodes_host(tmp_path, host):
+    run_phases(tmp_path, [host, host], EVERYTHING)
+
+
+def test_two_nodes_device(tmp_path, device):
+    run_phases(tmp_path, [device, device], EVERYTHING)
+
+
+def test_two_nodes_one_of_each(tmp_path, device, host):
+    run_phases(tmp_path, [device, host], EVERYTHING)
+
+
+def test_three_nodes_host(tmp_path, host):
+    run_phases(tmp_path, [host] * 3, EVERYTHING)
+
+
+def test_three_nodes_mixed(tmp_path, device, host):
+    run_phases(tmp_path, [device, device, host], EVERYTHING)
+
+
+def test_two_nodes_of_two_gpus_host(tmp_path, host):
+    run_phases(tmp_path, [host, host], EVERYTHING, gpus=2)
+
+
+def test_two_nodes_of_two_gpus_device(tmp_path, device):
+    run_phases(tmp_path, [device, device], EVERYTHING, gpus=2, switches=["--nvlink"])
+
+
+def test_8_mib_host(tmp_path, host):
+    large = [Phase("Ring", "Simple", each(OPERATIONS, [8 * MIB])), Phase("Tree", "LL", [("allreduce", MIB)])]
+    run_phases(tmp_path, [host, host], large)
+
+
+def test_8_mib_device(tmp_path, device):
+    run_phases(tmp_path, [device, device], [Phase("Ring", "Simple", [("allreduce", 8 * MIB)])])
+
+
+def test_aes256_with_frequent_rekeys(tmp_path, device, host):
+    settings = {"HUSHRING_CIPHER": "aes256-gcm", "HUSHRING_REKEY_BYTES": "64K"}
+    phase = Phase("Ring", "Simple", [("allreduce", MIB), ("sendrecv", 300_001)])
+    for rank in run_phases(tmp_path, [device | settings, host | settings], [phase]):
+        assert rank.lines("NCCL INFO", "aes256-gcm") and not rank.lines("aes128-gcm")
+        assert rank.stats()["rekeys"] >= MIB // (64 << 10)
+
+
+def test_registered_buffers_reach_the_plugin(tmp_path, device):
+    calls = each(["allreduce", "allgather", "broadcast", "sendrecv"], [1001, 300_001])
+    plain, registered = Phase("Ring", "Simple", calls), Phase("Ring", "Simple", calls, before=["register"])
+    for rank in run_phases(tmp_path, [device, device], [plain, registered]):
+        (plain_log, plain_counters), (log, counters) = rank.phase(plain.name), rank.phase(registered.name)
+        # NCCL says so only after the plugin's regMr has succeeded. It then sends whole buffers, not slots.
+        assert len(set(re.findall(r"NET register userbuff (0x\w+)", log))) >= 2
+        assert "register userbuff" not in plain_log
+        assert counters["messages_sent"] < plain_counters["messages_sent"]
+
+
+def test_registered_buffers_beside_a_host_engine(tmp_path, device, host):
+    phase = Phase("Ring", "Simple", each(["allreduce", "sendrecv"], [300_001]), before=["register"])
+    run_phases(tmp_path, [device, host], [phase])
+
+
+def test_ll128_is_exact_on_the_device_engine(tmp_path, device):
+    phases = [Phase("Ring", "LL128", each(COLLECTIVES, SIZES)), Phase("Tree", "LL128", each(["allreduce"], SIZES))]
+    run_phases(tmp_path, [device, device], phases)
+
+
+def test_ll128_stays_off_in_host_memory(tmp_path, device, host):
+    steps = ["create", *(f"allreduce:{4 << shift}" for shift in range(0, 17, 2)), "destroy"]
+    first = run(tmp_path, [device, host], steps)[0]
+    # NCCL's table has a latency and a bandwidth for LL, LL128 and Simple under each algorithm; 0 is off.
+    bandwidths = [float(n) for line in first.lines("AllReduce |") for n in re.findall(r"/ *([\d.]+) \|", line)]
+    assert any(bandwidths[0::3]) and not any(bandwidths[1::3]) and any(bandwidths[2::3])
+    assert {protocol for _, protocol in choices(first.log)} == {"LL", "SIMPLE"}
+
+
+def test_split(tmp_path, device, host):
+    work = ["allreduce:40001", "sendrecv:1001"]
+    steps = ["create", "split:010", *work, "destroy", "mark:own", "share:001", *work, "destroy", *work, "destroy"]
+    ranks = run(tmp_path, [device, device, host], ["set:NCCL_PROTO=Simple", *steps])
+    pair, trio = 2 * 40_004 + 2 * 1001, 4 * 40_004 + 3 * 1001
+    assert [total([rank.stats("own")], "sealed_bytes") for rank in ranks] == [pair // 2, 0, pair // 2]
+    assert total([rank.stats() for rank in ranks], "sealed_bytes") == 2 * pair + trio
+    for rank, engine in zip(ranks, ["device", "device", "host"], strict=True):
+        check_engine(rank.stats(), engine, "Simple")
+
+
+def test_ipv6(tmp_path, device, host):
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError as error:
+        pytest.skip(f"this machine has no IPv6 loopback: {error}")
+    family = {"NCCL_SOCKET_FAMILY": "AF_INET6"}
+    phase = Phase("Ring", "Simple", [("allreduce", 70_003)])
+    for rank in run_phases(tmp_path, [device | family, host | family], [phase]):
+        assert rank.lines("ushring", "::1") and not rank.lines("127.0.0.1")
