@@ -22,7 +22,11 @@ namespace hushring {
   X(kConnections, "connections")               \
   X(kStrangers, "strangers")                   \
   X(kRekeys, "rekeys")                         \
-  X(kAuthFailures, "auth_failures")
+  X(kAuthFailures, "auth_failures")            \
+  X(kEscortLaunches, "escort_launches")        \
+  X(kSweeperLaunches, "sweeper_launches")      \
+  X(kRescues, "rescues")                       \
+  X(kStalls, "stalls")
 
 enum class Counter {
 #define HUSHRING_ENUMERATOR(enumerator, name) enumerator,

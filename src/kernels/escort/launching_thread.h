@@ -1,0 +1,33 @@
+// Chooses, from the events that one of NCCL's threads reports, the moment to enqueue each worker's end signal.
+#pragma once
+
+#include "kernels/escort/escort.h"
+
+namespace hushring::escort {
+
+// The signal takes CUDA calls, which may block. So it waits until NCCL has given its proxies the kernel's work, and, if
+// the thread will say when it leaves NCCL, until then.
+class LaunchingThread {
+ public:
+  LaunchingThread() = default;
+  LaunchingThread(const LaunchingThread&) = delete;
+  LaunchingThread& operator=(const LaunchingThread&) = delete;
+  // A non-blocking communicator's thread ends without another event if its launch failed.
+  ~LaunchingThread() { signalEnds(); }
+
+  void entersApi() noexcept { inApi_ = true; }
+  void beforeLaunch(Lane& lane, cudaStream_t stream) noexcept;
+  void afterLaunch() noexcept;
+  // Also reported from inside CUDA host functions, whose thread owes no signal and so calls nothing.
+  void postedProxyWork() noexcept;
+  void leavesApi() noexcept;
+
+ private:
+  void signalEnds() noexcept;
+
+  bool inApi_ = false;
+  Lane* launching_ = nullptr;
+  Lane* owed_ = nullptr;  // the lanes, of any GPU, that await their signal
+};
+
+}  // namespace hushring::escort

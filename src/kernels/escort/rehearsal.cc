@@ -1,0 +1,142 @@
+#include "kernels/escort/rehearsal.h"
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <thread>
+
+#include "kernels/escort/stand_in.h"
+
+namespace hushring::escort {
+namespace {
+
+// NCCL's largest launch.
+constexpr unsigned kNcclBlocks = 64, kNcclThreads = 640;
+// With the escort's and NCCL's own streams, as many as CUDA has hardware queues by default. Beyond that an application
+// holds itself up in the same way whenever one of its streams waits for a collective.
+constexpr size_t kBystanders = 4;
+
+struct Stage {
+  StandInFlags gate, standIn, bystanders[kBystanders];
+  EndWord end;
+  uint8_t plain[16];
+};
+
+bool isSet(uint32_t& flag) { return std::atomic_ref(flag).load(std::memory_order_acquire) != 0; }
+void set(uint32_t& flag) { std::atomic_ref(flag).store(1, std::memory_order_release); }
+
+unsigned attribute(cudaDeviceAttr which, int device) {
+  int value = 0;
+  checkCuda(cudaDeviceGetAttribute(&value, which, device), "cudaDeviceGetAttribute");
+  return value;
+}
+
+class Rehearsal {
+ public:
+  Rehearsal(DeviceEngine& engine, Port& port, std::chrono::milliseconds patience)
+      : engine_(engine), port_(port), patience_(patience) {
+    for (CudaStream& stream : bystanderStreams_) stream = makeOrdinaryStream();
+  }
+  Rehearsal(const Rehearsal&) = delete;
+  Rehearsal& operator=(const Rehearsal&) = delete;
+
+  // Whatever went wrong, everything can end now.
+  ~Rehearsal() {
+    for (uint32_t* flag : {&stage_.gate.released, &stage_.standIn.released, &stage_.end.ended}) set(*flag);
+    if (ticket_) engine_.cancel(*ticket_);
+    for (const CudaStream* stream : {&ncclStream_, &workerStream_, &signalStream_})
+      cudaStreamSynchronize(stream->get());
+  }
+
+  void run() {
+    launchTogether();
+    await("the stand-in for NCCL's kernel does not start beside the worker",
+          [&] { return isSet(stage_.standIn.started); });
+    sealBeside();
+    runBystanders();
+    if (isSet(stage_.standIn.timedOut)) refuse("the GPU ran other kernels only after the stand-in for NCCL's gave up");
+    set(stage_.standIn.released);
+    await("the worker does not leave after NCCL's kernel", [&] {
+      const cudaError_t status = cudaStreamQuery(workerStream_.get());
+      if (status != cudaErrorNotReady) checkCuda(status, "running the worker");
+      return status == cudaSuccess;
+    });
+  }
+
+ private:
+  static CudaStream makeOrdinaryStream() {
+    cudaStream_t stream = nullptr;
+    checkCuda(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
+    return CudaStream(stream);
+  }
+
+  [[noreturn]] static void refuse(const char* finding) { throw Error(Error::kSystem, "in a rehearsal, ", finding); }
+
+  template <class Condition>
+  void await(const char* otherwise, Condition condition) const {
+    const auto deadline = std::chrono::steady_clock::now() + patience_;
+    for (bool late = false; !condition(); late = std::chrono::steady_clock::now() > deadline) {
+      if (late) refuse(otherwise);
+      std::this_thread::sleep_for(std::chrono::microseconds(100));
+    }
+  }
+
+  // Behind a gate, both kernels become ready at once, as they do behind an application's own work.
+  void launchTogether() {
+    const int device = engine_.device();
+    // A block to a multiprocessor, with no room for a worker's block beside it, but enough for a bystander.
+    const StandInShape filling = {std::min(kNcclBlocks, attribute(cudaDevAttrMultiProcessorCount, device)),
+                                  kNcclThreads, attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device) - (8 << 10)};
+    prepareStandIn(filling.sharedBytes);
+    launchStandIn(ncclStream_.get(), stage_.gate, {}, patience_);
+    // The worker does not time out, so this must be known before it is launched.
+    if (isSet(stage_.gate.timedOut)) refuse("a launch waits for its kernel, as under a debugger or a profiler");
+
+    port_.order(ncclStream_.get(), workerStream_.get(), event_.get());
+    port_.launchWorker(workerStream_.get(), stage_.end);
+    launchStandIn(ncclStream_.get(), stage_.standIn, filling, 2 * patience_);
+    port_.order(ncclStream_.get(), signalStream_.get(), event_.get());
+    port_.callOnHost(signalStream_.get(), [](void* end) { set(static_cast<EndWord*>(end)->ended); }, &stage_.end);
+    set(stage_.gate.released);
+  }
+
+  void sealBeside() {
+    key_ = engine_.prepare(TrafficKey());  // seals zeros that go nowhere
+    ticket_ = engine_.start(Engine::Operation::kSeal, *key_, {stage_.plain, sizeof stage_.plain}, 1);
+    if (!ticket_) refuse("the engine takes no job");
+    await("the worker does not run beside a stand-in for NCCL's kernel",
+          [&] { return engine_.poll(*ticket_) != Engine::Outcome::kPending; });
+    ticket_.reset();
+    key_.reset();  // while there is a worker to wipe it
+  }
+
+  void runBystanders() {
+    for (size_t i = 0; i < kBystanders; ++i) {
+      set(stage_.bystanders[i].released);
+      launchStandIn(bystanderStreams_[i].get(), stage_.bystanders[i], {}, patience_);
+    }
+    await("the worker's end signal holds up other streams (see CUDA_DEVICE_MAX_CONNECTIONS)", [&] {
+      return std::ranges::all_of(stage_.bystanders, [](StandInFlags& flags) { return isSet(flags.started); });
+    });
+  }
+
+  DeviceEngine& engine_;
+  Port& port_;
+  const std::chrono::milliseconds patience_;
+  const PinnedMemory<Stage> memory_ = allocatePinned<Stage>(1);
+  Stage& stage_ = memory_[0];
+  const CudaStream ncclStream_ = makeOrdinaryStream();
+  const CudaStream workerStream_ = makeUrgentStream(), signalStream_ = makeUrgentStream();
+  std::array<CudaStream, kBystanders> bystanderStreams_;
+  const CudaEvent event_ = makeEvent();
+  std::unique_ptr<Engine::Key> key_;
+  std::optional<Engine::Ticket> ticket_;
+};
+
+}  // namespace
+
+void rehearse(DeviceEngine& engine, Port& port, std::chrono::milliseconds patience) {
+  Rehearsal(engine, port, patience).run();
+}
+
+}  // namespace hushring::escort

@@ -1,0 +1,29 @@
+// Runs the rescue, and turns a stall into a message and an error. It never calls CUDA, so it cannot be held up itself.
+#pragma once
+
+#include <chrono>
+
+#include "kernels/escort/escort.h"
+
+namespace hushring::escort {
+
+// It counts its own ticks rather than time, so that a process that was stopped or starved does not look stuck.
+class Watchdog {
+ public:
+  static constexpr std::chrono::milliseconds kTick{25};
+
+  Watchdog(Escort& escort, std::chrono::milliseconds timeout);
+
+  // False if there is nothing to watch.
+  bool tick() noexcept;
+
+ private:
+  void report(const char* what) noexcept;
+
+  Escort& escort_;
+  const std::chrono::milliseconds timeout_;
+  const uint64_t patience_;  // in ticks
+  uint64_t progress_ = 0, stalledTicks_ = 0;
+};
+
+}  // namespace hushring::escort
