@@ -1,15 +1,47 @@
 #include "plugin/device_mode.h"
 
+#include <filesystem>
+
 #include "base/error.h"
+#include "plugin/device_conditions.h"
+#include "plugin/escorted_gpu.h"
 
 namespace hushring::plugin {
 
-EngineDecision decideEngine(const Settings& settings, int) {
-  if (settings.engine == EngineChoice::kDevice) throw Error(Error::kUsage, "this build has no device engine");
-  return {false, "this build has no device engine"};
+EngineDecision decideEngine(const Settings& settings, int abi) {
+  if (settings.engine == EngineChoice::kHost) return {false, "HUSHRING_ENGINE=host"};
+  const bool demanded = settings.engine == EngineChoice::kDevice;
+  try {
+    requireSuitableNccl(abi);
+    const std::optional<NcclRelease> release = callingNcclRelease();
+    if (!demanded) requireTestedRelease(release);
+    currentGpu(settings);
+    setEscortVariables();
+    return {true, concat("the self-test and the rehearsal passed, on NCCL ",
+                         release ? concat(*release) : "of unknown release")};
+  } catch (const Error& unmet) {
+    if (demanded) throw Error(unmet.kind(), "HUSHRING_ENGINE=device cannot be met: ", unmet.what());
+    return {false, unmet.what()};
+  }
 }
-const Gpu& currentGpu(const Settings&) { throw Error(Error::kUsage, "this build has no device engine"); }
-void requireEscort(const Gpu&) {}
-unsigned visibleGpus() noexcept { return 0; }
+
+const Gpu& currentGpu(const Settings& settings) { return escortGpu(requireSuitableGpu(), settings); }
+
+void requireEscort(const Gpu& gpu) {
+  if (static_cast<const EscortedGpu&>(gpu).escort.openLanes() > 0) return;
+  throw Error(Error::kUsage,
+              "NCCL has not loaded the profiler hook that launches the device engine's worker; unset "
+              "NCCL_PROFILER_PLUGIN or set HUSHRING_ENGINE=host");
+}
+
+// Not by asking CUDA, which the host engine never calls, and which would leave out other ranks' GPUs.
+unsigned visibleGpus() noexcept {
+  try {
+    const std::filesystem::directory_iterator gpus("/proc/driver/nvidia/gpus");
+    return std::distance(begin(gpus), end(gpus));
+  } catch (const std::exception&) {
+    return 0;
+  }
+}
 
 }  // namespace hushring::plugin

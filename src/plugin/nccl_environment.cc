@@ -24,6 +24,8 @@ struct ProtocolList {
   }
 };
 
+}  // namespace
+
 bool environmentPluginLoaded() {
   const std::string_view chosen = environmentValue("NCCL_ENV_PLUGIN");
   if (!chosen.empty()) return lowercase(chosen) != "none";
@@ -31,8 +33,6 @@ bool environmentPluginLoaded() {
   if (library) dlclose(library);
   return library;
 }
-
-}  // namespace
 
 std::string NcclVariable::describeOverride() const {
   const char* const old = std::getenv(name);

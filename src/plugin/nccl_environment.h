@@ -30,6 +30,9 @@ std::string withoutImpliedLl128(std::string_view protocols);
 
 void warnIfLl128IsForced();
 
+// If so, NCCL may not see what setenv changes.
+bool environmentPluginLoaded();
+
 // Called once, from net init: sets what NCCL has yet to read, and warns of what it is too late for. Does nothing if
 // NCCL_NET names another network, since older releases initialise the plugin even then.
 void closeBypasses();

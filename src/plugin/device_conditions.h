@@ -1,0 +1,24 @@
+// What must hold for the device engine to be safe under NCCL. Each check throws an Error that says what does not.
+#pragma once
+
+#include <optional>
+
+#include "plugin/nccl_release.h"
+
+namespace hushring::plugin {
+
+// The escort leans on the order of NCCL's profiler events, which no release promises. `make compat` tests these.
+inline constexpr int kOldestTestedMinor = 28, kNewestTestedMinor = 32;
+
+void requireTestedRelease(const std::optional<NcclRelease>& release);
+
+// NCCL will call our profiler table and hand over device pointers, and launches will not block. No CUDA call.
+void requireSuitableNccl(int abi);
+
+// Of the calling thread's current GPU, whose number it returns.
+int requireSuitableGpu();
+
+// Sets what the escort needs and NCCL has yet to read, and logs what that overrides.
+void setEscortVariables();
+
+}  // namespace hushring::plugin

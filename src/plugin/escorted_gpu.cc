@@ -1,0 +1,77 @@
+#include "plugin/escorted_gpu.h"
+
+#include <unistd.h>
+
+#include <cstdlib>
+#include <map>
+
+#include "kernels/escort/cuda_port.h"
+#include "kernels/escort/patrol.h"
+#include "kernels/escort/rehearsal.h"
+
+namespace hushring::plugin {
+namespace {
+
+// CUDA makes a launch wait at about 1,024 unfinished ones in each of at most 32 hardware queues.
+constexpr size_t kEndWords = 32 << 10;
+// A rehearsal that passes takes milliseconds. This leaves room for a GPU or a core that others are using.
+constexpr std::chrono::seconds kRehearsalPatience{5};
+
+struct Station {
+  Station(int device, const Settings& settings) : engine(device, settings.poolBytes) {
+    engine.selfTest();
+    escort::rehearse(engine, port, kRehearsalPatience);
+    patrol.emplace(escort, settings.timeout);
+  }
+
+  DeviceEngine engine;
+  escort::CudaPort port{engine};
+  PinnedMemory<EndWord> words = allocatePinned<EndWord>(kEndWords);
+  escort::Escort escort{port, {words.get(), kEndWords}};
+  std::optional<escort::Patrol> patrol;
+  const EscortedGpu gpu{{engine, engine.staging()}, escort};
+  const pid_t process = getpid();
+  Station* next = nullptr;
+};
+
+// A list that only grows, so that neither a look-up nor the exit waits for another GPU's set-up.
+std::atomic<Station*> stations;
+
+Station* findStation(int device) {
+  Station* station = stations;
+  while (station && station->engine.device() != device) station = station->next;
+  return station;
+}
+
+// Registered after the CUDA runtime's own exit handler, and so run before it. A forked child has none of the threads.
+void stopPatrols() {
+  for (Station* station = stations; station; station = station->next) {
+    if (station->process == getpid() && station->patrol) station->patrol->stop();
+  }
+}
+
+}  // namespace
+
+const EscortedGpu& escortGpu(int device, const Settings& settings) {
+  static std::mutex mutex;
+  const std::lock_guard lock(mutex);
+  if (const Station* known = findStation(device)) return known->gpu;
+  const RelaxedCaptureGuard relaxed;
+  auto* const station = new Station(device, settings);
+  station->next = stations;
+  stations = station;
+  std::atexit(stopPatrols);
+  return station->gpu;
+}
+
+escort::Escort* currentEscort() {
+  if (!anyGpuEscorted()) return nullptr;
+  int device = 0;
+  checkCuda(cudaGetDevice(&device), "cudaGetDevice");
+  Station* const station = findStation(device);
+  return station ? &station->escort : nullptr;
+}
+
+bool anyGpuEscorted() noexcept { return stations != nullptr; }
+
+}  // namespace hushring::plugin
