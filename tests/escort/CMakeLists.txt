@@ -1,0 +1,33 @@
+# The state machine, with neither NCCL nor a GPU.
+add_executable(escort_test launch_test.cc patrol_test.cc rescue_test.cc)
+target_link_libraries(escort_test PRIVATE hushring_escort GTest::gmock_main)
+gtest_discover_tests(escort_test TEST_PREFIX escort. PROPERTIES LABELS escort)
+
+add_library(fake_nccl_shared MODULE fake_nccl.cc)
+add_library(fake_nccl_hidden MODULE fake_nccl.cc)
+target_compile_definitions(fake_nccl_shared PRIVATE EXPORTS_VERSION)
+add_executable(nccl_release_test release_test.cc)
+target_compile_definitions(nccl_release_test PRIVATE
+  FAKE_NCCL_SHARED="$<TARGET_FILE:fake_nccl_shared>" FAKE_NCCL_HIDDEN="$<TARGET_FILE:fake_nccl_hidden>")
+target_link_libraries(nccl_release_test PRIVATE hushring_device_mode GTest::gmock_main)
+add_dependencies(nccl_release_test fake_nccl_shared fake_nccl_hidden)
+gtest_discover_tests(nccl_release_test TEST_PREFIX escort. PROPERTIES LABELS escort)
+
+add_executable(rehearsal_test rehearsal_test.cc)
+target_link_libraries(rehearsal_test PRIVATE hushring_escort GTest::gmock_main)
+add_dependencies(rehearsal_test softgpu)
+add_test(NAME escort.rehearsal COMMAND ${ON_GPU} -- $<TARGET_FILE:rehearsal_test> --gtest_filter=-*Queue)
+add_test(NAME escort.rehearsal_one_queue COMMAND ${ON_GPU} -- $<TARGET_FILE:rehearsal_test> --gtest_filter=*Queue)
+set_tests_properties(escort.rehearsal escort.rehearsal_one_queue PROPERTIES LABELS escort)
+set_tests_properties(escort.rehearsal_one_queue PROPERTIES ENVIRONMENT CUDA_DEVICE_MAX_CONNECTIONS=1)
+
+# Real NCCL.
+add_executable(hazards hazards/blocking.cc hazards/communicators.cc hazards/kernels.cu hazards/late_sends.cc
+  hazards/main.cc hazards/overlap.cc hazards/rank.cc hazards/taps.cc hazards/threads.cc)
+target_link_libraries(hazards PRIVATE hushring_options hushring_cudart hushring_nccl)
+add_dependencies(hazards softgpu hushring_plugin)
+configure_file(hazard_tests.cmake.in hazard_tests.cmake @ONLY)
+set_property(DIRECTORY APPEND PROPERTY TEST_INCLUDE_FILES ${CMAKE_CURRENT_BINARY_DIR}/hazard_tests.cmake)
+
+include(../support/pytest.cmake)
+pytest_each(escort test_engine_choice.py)

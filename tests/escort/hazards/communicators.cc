@@ -1,0 +1,96 @@
+// Several communicators, and the ways in which they and their processes begin and end.
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <thread>
+
+#include "scenario.h"
+
+namespace hazards {
+namespace {
+
+void oppositeOrders(Rank& r) {
+  ncclComm_t second = r.split();
+  r.warmUp([&] { r.allreduce(); });
+  r.warmUp([&] { r.allreduce(second, r.otherOut, r.otherStream); });
+  if (r.rank == 0) r.allreduce();
+  if (r.rank == 1) std::this_thread::sleep_for(kLateness);
+  r.allreduce(second, r.otherOut, r.otherStream);
+  if (r.rank == 1) r.allreduce();
+  r.copyAndExpectSum();
+  r.expect(r.otherOut, r.otherStream, 0, r.ranks);
+}
+
+void complete(const Rank& r, ncclResult_t status) {
+  for (; status == ncclInProgress; usleep(200)) OK(ncclCommGetAsyncError(r.world, &status));
+  OK(status);
+}
+
+void nonblocking(Rank& r) {
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  config.blocking = 0;
+  complete(r, ncclCommInitRankConfig(&r.world, r.ranks, r.newId(), r.rank, &config));
+  const auto allreduce = [&] { complete(r, ncclAllReduce(r.in, r.out, kCount, ncclInt, ncclSum, r.world, r.stream)); };
+  r.start(1, allreduce);
+  r.copyAndExpectSum();
+
+  // Behind a graph, NCCL's launching thread reports neither the API call nor the posting of proxy operations.
+  cudaGraph_t graph = nullptr;
+  cudaGraphExec_t executable = nullptr;
+  OK(cudaStreamBeginCapture(r.stream, cudaStreamCaptureModeRelaxed));
+  allreduce();
+  OK(cudaStreamEndCapture(r.stream, &graph));
+  OK(cudaGraphInstantiate(&executable, graph));
+  r.start(1, [&] {
+    for (int i = 0; i < 2; ++i) OK(cudaGraphLaunch(executable, r.stream));
+    allreduce();
+  });
+  r.copyAndExpectSum();
+  OK(cudaGraphExecDestroy(executable));
+  OK(cudaGraphDestroy(graph));
+  complete(r, ncclCommFinalize(r.world));
+  OK(ncclCommDestroy(r.world));
+}
+
+void abortWithoutPeer(Rank& r) {
+  r.warmUp([&] { r.allreduce(); });
+  r.comms.clear();
+  if (r.rank == 1) return;  // and exits with its communicator open
+  r.allreduce();
+  std::this_thread::sleep_for(kLateness);
+  OK(ncclCommAbort(r.world));
+  OK(cudaDeviceSynchronize());
+}
+
+// With its last communicator NCCL closes the plugin's library, and then opens it again.
+void createAgain(Rank& r) {
+  r.warmUp([&] { r.allreduce(); });
+  r.tearDown();
+  r.createWorld();
+  r.startAllreduce();
+  r.copyAndExpectSum();
+}
+
+// As a data loader does. The child has none of the plugin's threads, and must not wait for them when it exits.
+void forkChild(Rank& r) {
+  r.startAllreduce();
+  const pid_t child = fork();
+  CHECK(child >= 0);
+  if (child == 0) std::exit(0);
+  int status = -1;
+  CHECK(waitpid(child, &status, 0) == child && status == 0);
+  r.copyAndExpectSum();
+}
+
+}  // namespace
+
+Scenarios communicatorScenarios() {
+  return {
+      {"two_comms", oppositeOrders}, {"nonblocking_comm", nonblocking},
+      {"abort", abortWithoutPeer},   {"create_again", createAgain},
+      {"fork", forkChild},
+  };
+}
+
+}  // namespace hazards

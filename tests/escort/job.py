@@ -1,0 +1,65 @@
+"""Runs one scenario of the hazards program through the plugin, and gathers its log and each rank's counters."""
+
+import base64
+import json
+import os
+import signal
+import subprocess
+import tempfile
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+
+TIMEOUT_SECONDS = 120
+
+
+@dataclass
+class Outcome:
+    status: int | None  # None if the job was ended on seeing `until`
+    log: str
+    ranks: list[dict]
+
+    @property
+    def on_softgpu(self):
+        return "running on softgpu" in self.log
+
+    def total(self, counter):
+        return sum(rank[counter] for rank in self.ranks)
+
+
+def run(build, scenario, variables, switches=(), until=None):
+    """A variable whose value is None is unset. `until` is a text in the log at which to end a job that would hang."""
+    with tempfile.TemporaryDirectory() as folder:
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith(("NCCL_", "HUSHRING_"))}
+        environment = inherited | {
+            "LD_LIBRARY_PATH": os.pathsep.join(filter(None, [f"{build}/lib", os.environ.get("LD_LIBRARY_PATH")])),
+            "NCCL_NET": "hushring",
+            "NCCL_NET_PLUGIN": "hushring",
+            "NCCL_DEBUG": "INFO",
+            "NCCL_DEBUG_SUBSYS": "INIT,NET",
+            "HUSHRING_KEY": base64.b64encode(os.urandom(32)).decode(),
+            "HUSHRING_STATS_FILE": f"{folder}/%p.json",
+            "HUSHRING_POOL_BYTES": "32M",
+        }
+        environment = {name: value for name, value in (environment | variables).items() if value is not None}
+        command = [f"{build}/tests/bin/on-gpu", *switches, "--", f"{build}/tests/bin/hazards", scenario]
+        status, log = _watch(command, environment, until)
+        return Outcome(status, log, [json.loads(path.read_text()) for path in Path(folder).glob("*.json")])
+
+
+def _watch(command, environment, until):
+    # The ranks die with their parent.
+    with subprocess.Popen(
+        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
+    ) as job:
+        timer = threading.Timer(TIMEOUT_SECONDS, job.send_signal, [signal.SIGALRM])
+        timer.start()
+        log, seen = "", False
+        for line in job.stdout:
+            log += line
+            if until and until in line:
+                seen = True
+                job.kill()
+        timer.cancel()
+        status = job.wait()
+        return None if seen else status, log

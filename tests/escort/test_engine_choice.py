@@ -1,0 +1,86 @@
+"""Which engine a real NCCL job gets, and what the log says of why."""
+
+import os
+
+import job
+import pytest
+
+BUILD = os.environ["BUILD_DIR"]
+SOFTGPU = {"ON_GPU": "softgpu"}  # only it can pretend to be another GPU
+
+# Variables, softgpu's switches, and the reason.
+UNMET = {
+    "no_profiler": ({"NCCL_PROFILER_PLUGIN": "None"}, [], "NCCL_PROFILER_PLUGIN=none"),
+    "foreign_profiler": ({"NCCL_PROFILER_PLUGIN": f"{BUILD}/tests/lib/libfake_nccl_hidden.so"}, [], "in place of"),
+    "launch_blocking": ({"CUDA_LAUNCH_BLOCKING": "1"}, [], "CUDA_LAUNCH_BLOCKING"),
+    "no_gdr_read": ({"NCCL_NET_GDR_READ": "0"}, [], "NCCL_NET_GDR_READ=0"),
+    "gdr_level_off": ({"NCCL_NET_GDR_LEVEL": "LOC"}, [], "NCCL_NET_GDR_LEVEL=LOC"),
+    "environment_plugin": ({"NCCL_ENV_PLUGIN": "absent"}, [], "could hide NCCL_NET_GDR_LEVEL"),
+    "no_gdr": (SOFTGPU, ["--no-gdr"], "lacks GPUDirect RDMA"),
+    "few_multiprocessors": (SOFTGPU, ["--sms", "8"], "has 8 multiprocessors"),
+    "little_shared_memory": (SOFTGPU, ["--shared-kib", "96"], "96 KiB of shared memory"),
+}
+
+
+def run(variables, switches=()):
+    outcome = job.run(BUILD, "pageable_copy", {"NCCL_PROTO": "Simple"} | variables, switches)
+    print(outcome.log)
+    return outcome
+
+
+def assert_sealed_by(engine, outcome):
+    other = {"device": "host", "host": "device"}[engine]
+    assert outcome.status == 0
+    assert [rank["engine"] for rank in outcome.ranks] == [engine] * 2
+    assert outcome.total(f"sealed_bytes_{engine}") > 0
+    assert outcome.total(f"sealed_bytes_{other}") == 0
+    assert (outcome.total("escort_launches") > 0) == (engine == "device")
+
+
+def test_two_variables_and_a_key_get_the_device_engine():
+    outcome = run({})
+    assert_sealed_by("device", outcome)
+    assert "the self-test and the rehearsal passed, on NCCL 2." in outcome.log
+    assert "overriding" not in outcome.log
+
+
+def test_overrides_are_logged():
+    outcome = run({"NCCL_NET_GDR_LEVEL": "PIX", "NCCL_PXN_DISABLE": "0", "NCCL_PROFILER_PLUGIN": "absent"})
+    assert_sealed_by("device", outcome)
+    assert "overriding NCCL_NET_GDR_LEVEL=PIX with SYS" in outcome.log
+    assert "overriding NCCL_PXN_DISABLE=0 with 1" in outcome.log
+
+
+def test_our_own_library_may_be_named_as_the_profiler():
+    assert_sealed_by("device", run({"NCCL_PROFILER_PLUGIN": "libnccl-net-hushring.so"}))
+
+
+@pytest.mark.parametrize("condition", UNMET)
+def test_auto_takes_the_host_engine_and_says_why(condition):
+    variables, switches, reason = UNMET[condition]
+    outcome = run(variables, switches)
+    assert_sealed_by("host", outcome)
+    assert reason in outcome.log
+
+
+@pytest.mark.parametrize("condition", ["no_profiler", "no_gdr"])
+def test_device_makes_it_an_error(condition):
+    variables, switches, reason = UNMET[condition]
+    outcome = run(variables | {"HUSHRING_ENGINE": "device"}, switches)
+    assert outcome.status == 1
+    assert any("HUSHRING_ENGINE=device cannot be met" in line and reason in line for line in outcome.log.splitlines())
+    assert outcome.total("messages_sent") == 0
+
+
+def test_host_leaves_the_hook_off_and_nccl_variables_alone():
+    outcome = run({"HUSHRING_ENGINE": "host", "NCCL_PXN_DISABLE": "0"})
+    assert_sealed_by("host", outcome)
+    assert "Profiler event mask" not in outcome.log
+    assert "overriding" not in outcome.log
+
+
+def test_the_hook_is_harmless_beside_another_network():
+    outcome = run({"NCCL_NET": "Socket", "NCCL_NET_PLUGIN": "none", "NCCL_PROFILER_PLUGIN": "libnccl-net-hushring.so"})
+    assert outcome.status == 0
+    assert "Loaded hushring (v5)" in outcome.log
+    assert "Profiler event mask" not in outcome.log
