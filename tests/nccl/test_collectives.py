@@ -83,10 +83,10 @@ def run_phases(folder, nodes, phases, gpus=1, **options):
             check_engine({name: sum(rank[name] for rank in node) for name in node[0]}, engine, phase.protocol)
         sealed, payload = total(counters, "sealed_bytes"), phase.payload(len(nodes))
         assert sealed == total(counters, "opened_bytes") and total(counters, "auth_failures") == 0
-        if phase.protocol == "Simple" and gpus == 1:
+        if phase.protocol == "Simple" and (gpus == 1 or phase.algorithm == "Tree"):
             assert sealed == payload
         else:
-            assert sealed > payload  # by the flags of LL, or the blocks of further ranks
+            assert sealed > payload  # by the flags of LL, or the further ranks of a ring
     return ranks
 
 
