@@ -1,5 +1,6 @@
 // nccl_rank FOLDER RANK RANKS DEVICE STEP...: one rank of a job on real NCCL. Every rank runs the same steps.
 //
+//   bootstrap                   makes NCCL choose the interface of its own sockets now
 //   create, destroy             a communicator of all ranks, whose id goes through FOLDER
 //   split:COLORS, share:COLORS  a child in reverse rank order, with its own resources or its parent's; a digit a rank
 //   register                    ncclCommRegister for both buffers, until the communicator is destroyed
@@ -30,6 +31,7 @@ class Rank {
   void step(const std::string& text) {
     const size_t colon = text.find(':');
     const std::string verb = text.substr(0, colon), argument = colon == std::string::npos ? "" : text.substr(colon + 1);
+    if (verb == "bootstrap") return static_cast<void>(newId());
     if (verb == "create") return create();
     if (verb == "destroy") return destroy();
     if (verb == "split" || verb == "share") return split(argument, verb == "share");
@@ -54,11 +56,17 @@ class Rank {
 
   Communicator& newest() { return open_.at(open_.size() - 1); }
 
+  static ncclUniqueId newId() {
+    ncclUniqueId id;
+    check(ncclGetUniqueId(&id));
+    return id;
+  }
+
   ncclUniqueId shareId() {
     const fs::path file = folder_ / concat("id", created_++), draft = folder_ / "draft";
     ncclUniqueId id;
     if (rank_ == 0) {
-      check(ncclGetUniqueId(&id));
+      id = newId();
       std::ofstream(draft, std::ios::binary).write(id.internal, sizeof id);
       fs::rename(draft, file);
     }

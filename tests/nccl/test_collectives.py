@@ -181,7 +181,7 @@ def test_ipv6(tmp_path, device, host):
         socket.create_server(("::1", 0), family=socket.AF_INET6).close()
     except OSError as error:
         pytest.skip(f"this machine has no IPv6 loopback: {error}")
-    family = {"NCCL_SOCKET_FAMILY": "AF_INET6"}
-    phase = Phase("Ring", "Simple", [("allreduce", 70_003)])
-    for rank in run_phases(tmp_path, [device | family, host | family], [phase]):
-        assert rank.lines("ushring", "::1") and not rank.lines("127.0.0.1")
+    # NCCL's own sockets refuse ::1, so they settle on IPv4 before the plugin reads the variable.
+    steps = ["bootstrap", "set:NCCL_SOCKET_FAMILY=AF_INET6", "create", "allreduce:70000", "destroy"]
+    for rank, engine in zip(run(tmp_path, [device, host], steps), ["device", "host"], strict=True):
+        assert rank.lines("transport tcp (lo=::1)") and rank.stats()[f"opened_bytes_{engine}"] >= 70_000

@@ -35,7 +35,7 @@ def test_two_variables_and_a_key_are_enough(tmp_path, keyed):
         assert secret[:12] not in rank.log
         # The plugin picks the device engine by itself, and says so in one line.
         (summary,) = rank.lines(fingerprint(keyed["HUSHRING_KEY_FILE"]))
-        assert all(word in summary for word in ("NCCL INFO", "aes128-gcm", "device", "tcp"))
+        assert all(word in summary for word in ("NCCL INFO", "cipher aes128-gcm", "engine device", "transport tcp"))
         assert rank.stats()["opened_bytes_device"] >= 2 * 40_000
         # It closes the bypasses in time: NCCL itself reports the values.
         assert all(rank.lines(f"{name} set by environment to {value}") for name, value in CLOSED.items())
@@ -98,7 +98,7 @@ def test_two_ciphers_fail_closed(tmp_path, host):
 
 def test_a_peer_on_nccls_sockets_fails_closed(tmp_path, host):
     ours, _ = refused(tmp_path, [host, {"NCCL_NET": "Socket", "NCCL_NET_PLUGIN": "none"}])
-    assert ours.lines("NCCL WARN", "handle")
+    assert ours.lines("NCCL WARN", "the peer's handle is not Hushring's")
 
 
 def test_a_missing_plugin_fails_closed(tmp_path, keyed):
