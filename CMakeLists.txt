@@ -15,6 +15,7 @@ include(cmake/Dependencies.cmake)
 foreach(layer base crypto kernels net plugin cli)
   add_subdirectory(src/${layer})
 endforeach()
+add_subdirectory(perf)
 include(cmake/Package.cmake)
 
 if(HUSHRING_TESTS)

@@ -1,5 +1,5 @@
 # Short names for the CMake presets. Each target first installs what is missing.
-.PHONY: build setup configure test demo lint format clean
+.PHONY: build setup configure test demo bench bench-docs lint format clean
 
 build: configure
 	cmake --build --preset default
@@ -15,6 +15,16 @@ test: build
 
 demo: configure
 	cmake --build --preset default --target demo
+
+BENCH := PYTHONPATH=perf .deps/venv/bin/python -B -m bench
+
+# As in: make bench ARGS="stream --no-curves"
+bench: configure
+	cmake --build --preset default --target bench_programs
+	$(BENCH) $(ARGS)
+
+bench-docs: setup
+	$(BENCH) --publish docs/performance.md
 
 lint: configure
 	scripts/lint.sh

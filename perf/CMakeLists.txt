@@ -1,0 +1,6 @@
+# The programs behind `make bench`. build/bin holds only what users run.
+if(HUSHRING_TESTS)
+  set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/perf)
+  add_custom_target(bench_programs)
+  add_subdirectory(probes)
+endif()
