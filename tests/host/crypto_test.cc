@@ -1,0 +1,163 @@
+#include <numeric>
+#include <set>
+
+#include "crypto/host_engine.h"
+#include "crypto/primitives.h"
+#include "crypto/publish.h"
+#include "crypto/record.h"
+#include "host/helpers.h"
+#include "support/vectors.h"
+
+namespace hushring::testing {
+namespace {
+
+using Buffer = std::vector<uint8_t>;
+
+template <class Array>
+Array arrayOf(const Buffer& bytes) {
+  Array array;
+  Reader(bytes).bytes(array);
+  return array;
+}
+
+class EachLibrary : public ::testing::TestWithParam<GcmLibrary> {
+  void SetUp() override {
+    if (GetParam() == GcmLibrary::kIpsecMb && fastestGcmLibrary() != GetParam()) GTEST_SKIP() << "no ipsec-mb here";
+  }
+};
+INSTANTIATE_TEST_SUITE_P(Gcm, EachLibrary, ::testing::Values(GcmLibrary::kIpsecMb, GcmLibrary::kGcrypt),
+                         [](const auto& test) { return test.param == GcmLibrary::kGcrypt ? "libgcrypt" : "ipsec_mb"; });
+
+TEST_P(EachLibrary, MatchesNist) {
+  int accepted = 0, refused = 0;
+  for (const char* file : {"gcmEncryptExtIV128", "gcmEncryptExtIV256", "gcmDecrypt128", "gcmDecrypt256"}) {
+    for (const TestVector& vector : readVectors(concat("ciphers/AES/GCM/", file, ".rsp"))) {
+      if (vector.at("IVlen") != "96" || vector.at("Taglen") != "128") continue;
+      const auto gcm = Gcm::create(vector.bytes("Key"), GetParam());
+      const auto nonce = arrayOf<Nonce>(vector.bytes("IV"));
+      const Buffer associated = vector.bytes("AAD"), sealed = vector.bytes("CT"), tag = vector.bytes("Tag");
+      Buffer out(sealed.size()), outTag(kTagBytes);
+      const bool authentic = gcm->open(nonce, associated, sealed, out.data(), tag.data());
+      ASSERT_EQ(authentic, !vector.contains("FAIL")) << file << ' ' << vector.at("Key");
+      ++(authentic ? accepted : refused);
+      if (!authentic) continue;
+      ASSERT_EQ(out, vector.bytes("PT"));
+      gcm->seal(nonce, associated, out, out.data(), outTag.data());
+      ASSERT_EQ(out, sealed);
+      ASSERT_EQ(outTag, tag);
+    }
+  }
+  EXPECT_EQ(accepted + refused, 1500);
+  EXPECT_GT(refused, 300);
+}
+
+// One library seals and the other opens, at seeded lengths, alignments and thread counts.
+TEST_P(EachLibrary, OpensWhatTheOtherSealsAndPublishesOnlyVerifiedSegments) {
+  Buffer staging(kMaxChunkSegments * kCellBytes);
+  Crew crew(2);
+  HostEngine sealer(staging, crew, GetParam());
+  HostEngine opener(staging, crew, GetParam() == GcmLibrary::kGcrypt ? fastestGcmLibrary() : GcmLibrary::kGcrypt);
+  std::mt19937_64 random(1);
+  for (int round = 0; round < 120; ++round) {
+    const TrafficKey key =
+        KeyRatchet(arrayOf<Secret>(randomBytes(32, round)), "test", round % 2 ? Cipher::kAes128Gcm : Cipher::kAes256Gcm)
+            .next();
+    Chunk chunk{.bytes = static_cast<uint32_t>(1 + random() % (size_t{2} << random() % 19)),
+                .message = random(),
+                .firstSegment = static_cast<uint32_t>(random() % 1000),
+                .endsMessage = true};
+    std::iota(chunk.cells.begin(), chunk.cells.end(), 0);
+    std::shuffle(chunk.cells.begin(), chunk.cells.end(), random);
+    const auto run = [&](HostEngine& engine, Engine::Operation operation, uint8_t* plain) {
+      chunk.plain = plain;
+      const auto prepared = engine.prepare(key);
+      const auto ticket = engine.start(operation, *prepared, chunk, random() % (chunk.segments() + 1)).value_or(-1);
+      Engine::Outcome outcome{};
+      while ((outcome = engine.poll(ticket)) == Engine::Outcome::kPending) crew.help();
+      return outcome;
+    };
+
+    const size_t from = random() % 130, to = random() % 130;
+    Buffer source = randomBytes(from + chunk.bytes, round), target(to + chunk.bytes + 130), expected = target;
+    std::copy_n(&source[from], chunk.bytes, &expected[to]);
+    ASSERT_EQ(run(sealer, Engine::Operation::kSeal, &source[from]), Engine::Outcome::kDone);
+    ASSERT_EQ(run(opener, Engine::Operation::kOpen, &target[to]), Engine::Outcome::kDone);
+    ASSERT_TRUE(target == expected) << round;
+
+    const uint32_t victim = random() % chunk.segments(), bytes = chunk.segmentBytes(victim);
+    staging[chunk.cells[victim] * kCellBytes + kCellTagOffset + random() % (kTagBytes + bytes)] ^= 1 << random() % 8;
+    target.assign(target.size(), 0);
+    ASSERT_EQ(run(opener, Engine::Operation::kOpen, &target[to]), Engine::Outcome::kForged);
+    ASSERT_TRUE(std::memcmp(&target[to + victim * kSegmentBytes], Buffer(bytes).data(), bytes) == 0) << round;
+  }
+}
+
+TEST(Primitives, HkdfMatchesRfc5869) {
+  const auto vectors = readVectors("KDF/rfc-5869-HKDF-SHA256.txt");
+  ASSERT_EQ(vectors.size(), 3U);
+  for (const TestVector& vector : vectors) {
+    Buffer out(std::stoi(vector.at("L")));
+    hkdfExpand(hkdfExtract(vector.bytes("salt"), vector.bytes("IKM")), vector.bytes("info"), out);
+    EXPECT_EQ(out, vector.bytes("OKM"));
+  }
+}
+
+TEST(Primitives, X25519MatchesRfc7748AndRefusesSmallOrder) {
+  const auto vectors = readVectors("asymmetric/X25519/rfc7748.txt");
+  ASSERT_FALSE(vectors.empty());
+  for (const TestVector& vector : vectors) {
+    const auto scalar = arrayOf<Secret>(vector.bytes("INPUT_SCALAR"));
+    EXPECT_EQ(hex(x25519(scalar, arrayOf<PublicKey>(vector.bytes("INPUT_U")))), hex(vector.bytes("OUTPUT_U")));
+    for (const PublicKey& point : {PublicKey{0}, PublicKey{1}}) EXPECT_THROW(x25519(scalar, point), Error);
+  }
+}
+
+TEST(Publish, CopiesExactlyAtEveryAlignment) {
+  const Buffer source = randomBytes(400, 2);
+  for (size_t offset = 0; offset < 64; ++offset) {
+    for (size_t bytes = 0; bytes <= source.size(); bytes += 1 + bytes / 50) {
+      Buffer target(500), expected(500);
+      std::copy_n(source.begin(), bytes, &expected[offset]);
+      publish(&target[offset], {source.data(), bytes});
+      ASSERT_TRUE(target == expected) << offset << ' ' << bytes;
+    }
+  }
+}
+
+HeaderStream headerStream(std::string_view label = "test") {
+  return {KeyRatchet(Secret(), label, Cipher::kAes128Gcm), kMinRekeyBytes};
+}
+
+TEST(HeaderStream, NeverRepeatsItselfAcrossRekeys) {
+  HeaderStream out = headerStream(), in = headerStream();
+  std::set<std::string> seen;
+  for (uint64_t i = 0; i < 3 * kMinRekeyBytes / kHeaderFieldBytes; ++i) {
+    std::array<uint8_t, kHeaderBytes> record;
+    out.seal({RecordKind::kData, true, 3, 4, 5}, record);
+    ASSERT_TRUE(seen.insert(hex(record)).second);
+    const Header header = in.open(record);
+    ASSERT_TRUE(header.kind == RecordKind::kData && header.newPayloadKey && header.segments == 3 && header.tag == 4 &&
+                header.bytes == 5);
+  }
+}
+
+TEST(HeaderStream, RefusesEveryChangedBitAndEveryRecordOutOfPlace) {
+  HeaderStream out = headerStream();
+  std::array<uint8_t, kHeaderBytes> first, second;
+  out.seal({RecordKind::kData}, first);
+  out.seal({RecordKind::kData}, second);
+  const auto refuses = [](HeaderStream in, std::array<uint8_t, kHeaderBytes> record) {
+    return errorOf([&] { (void)in.open(record); }) != "no error";
+  };
+  EXPECT_FALSE(refuses(headerStream(), first));
+  EXPECT_TRUE(refuses(headerStream(), second));
+  EXPECT_TRUE(refuses(headerStream("other"), first));
+  for (size_t bit = 0; bit < 8 * kHeaderBytes; ++bit) {
+    auto changed = first;
+    changed[bit / 8] ^= 1 << bit % 8;
+    EXPECT_TRUE(refuses(headerStream(), changed)) << bit;
+  }
+}
+
+}  // namespace
+}  // namespace hushring::testing

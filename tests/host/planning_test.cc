@@ -1,0 +1,147 @@
+// What is decided before a byte moves: interfaces, cells, epochs and cuts.
+#include <deque>
+
+#include "host/helpers.h"
+#include "net/chopper.h"
+#include "net/payload_keys.h"
+#include "net/staging_pool.h"
+#include "net/tcp/interfaces.h"
+
+namespace hushring::testing {
+namespace {
+
+std::string chosen(std::string_view names, std::string_view family = "") {
+  const Address v4{.ip = {10, 0, 0, 1}}, v6{true, {0xfd}}, linkLocal{true, {0xfe, 0x80}};
+  const std::vector<Interface> all = {{"lo", v4},   {"eth1", linkLocal}, {"eth1", v6},        {"eth1", v4},
+                                      {"eth10", v6}, {"docker0", v4},     {"veth0", linkLocal}};
+  std::string text;
+  for (const Interface& each : chooseInterfaces(all, names, family)) text += each.name + '=' + each.address.host() + ' ';
+  return text;
+}
+
+TEST(Interfaces, FollowNcclsRules) {
+  EXPECT_EQ(chosen(""), "eth1=10.0.0.1 eth10=fd00:: ");
+  EXPECT_EQ(chosen("eth1"), "eth1=10.0.0.1 eth10=fd00:: ");
+  EXPECT_EQ(chosen("=eth1,lo"), "lo=10.0.0.1 eth1=10.0.0.1 ");
+  EXPECT_EQ(chosen("^eth, docker"), "lo=10.0.0.1 ");
+  EXPECT_EQ(chosen("^=eth1,lo,docker"), "eth10=fd00:: docker0=10.0.0.1 ");
+  EXPECT_EQ(chosen("=eth1", "AF_INET6"), "eth1=fd00:: ");
+  EXPECT_EQ(chosen("eth", "AF_INET"), "eth1=10.0.0.1 ");
+  EXPECT_EQ(chosen("veth"), "veth0=fe80:: ");
+  EXPECT_THAT(errorOf([] { chosen("=eth"); }), AllOf(HasSubstr("NCCL_SOCKET_IFNAME=\"=eth\""), HasSubstr("eth10")));
+  EXPECT_THAT(errorOf([] { chosen("", "ipv4"); }), HasSubstr("must be AF_INET or AF_INET6"));
+}
+
+TEST(StagingPool, StarvesNobodyAndLendsNoCellTwice) {
+  std::vector<uint8_t> memory(400 * kCellBytes);
+  StagingPool pool(memory);
+  std::deque<StagingPool::Account> accounts;
+  std::vector<std::deque<std::vector<StagingPool::Cell>>> held(100);
+  for (size_t i = 0; i < held.size(); ++i) accounts.emplace_back(pool);
+  EXPECT_THAT(errorOf([&] { accounts.emplace_back(pool); }), HasSubstr("limit of 100 connections"));
+
+  std::vector<bool> taken(400);
+  std::mt19937 random(3);
+  for (int step = 0; step < 20'000; ++step) {
+    const size_t who = random() % held.size();
+    if (random() % 3 == 0 && !held[who].empty()) {
+      for (const auto cell : held[who].front()) taken[cell] = false;
+      accounts[who].give(held[who].front());
+      held[who].pop_front();
+      continue;
+    }
+    std::vector<StagingPool::Cell> cells(1 + random() % kMaxChunkSegments);
+    cells.resize(accounts[who].take(cells, 1));
+    ASSERT_TRUE(!cells.empty() || !held[who].empty());
+    for (const auto cell : cells) {
+      ASSERT_FALSE(taken.at(cell));
+      taken[cell] = true;
+    }
+    if (!cells.empty()) held[who].push_back(cells);
+  }
+}
+
+TEST(PayloadKeys, KeepAnOldKeyOnlyWhileItIsInUse) {
+  PayloadKeys keys(KeyRatchet(Secret(), "test", Cipher::kAes256Gcm));
+  PayloadKeys::Epoch& first = keys.use(100);
+  const std::string material = hex(first.key.material);
+  EXPECT_TRUE(keys.fits(28, 128));
+  EXPECT_FALSE(keys.fits(29, 128));
+  ASSERT_TRUE(keys.advance());
+  EXPECT_FALSE(keys.advance());
+  EXPECT_EQ(hex(first.key.material), material);
+  keys.release(first);
+  EXPECT_EQ(hex(first.key.material), hex(Secret()));
+
+  PayloadKeys::Epoch& second = keys.use(1);
+  EXPECT_NE(hex(second.key.material), material);
+  second.segments = (uint64_t{1} << 32) - 1;
+  EXPECT_TRUE(keys.fits(kSegmentBytes, kMaxRekeyBytes));
+  EXPECT_FALSE(keys.fits(kSegmentBytes + 1, kMaxRekeyBytes));
+}
+
+constexpr EngineCost kEngine{{{{2, 10, 5}, {2, 10, 5}, {2, 10, 5}}}};
+
+TEST(Chopper, PredictsByTheFormula) {
+  // Four chunks of 131,072 bytes: sealing takes 2 + 8.738 us on two threads, and sending 26.214 or 2.621 us.
+  EXPECT_NEAR(predictMicroseconds(kEngine, {7, 5}, 512 << 10, {4, 2}), 2 * 10.738 + 3 * 26.214 + 7 + 26.214, 0.01);
+  EXPECT_NEAR(predictMicroseconds(kEngine, {7, 50}, 512 << 10, {4, 2}), 2 * 10.738 + 3 * 10.738 + 7 + 2.621, 0.01);
+}
+
+TEST(Chopper, ChoosesNearTheModelsBestWithinItsThreads) {
+  for (const double rate : {0.1, 1.25, 12.5, 50.0}) {
+    for (const unsigned width : {1, 2, 8}) {
+      const LinkCost link{10, rate};
+      const Chopper chopper(Chopper::Place::kDevice, kEngine, link, width);
+      for (uint64_t bytes = 32 << 10; bytes <= 64 << 20; bytes *= 2) {
+        const Cut cut = chopper.choose(bytes, 1);
+        ASSERT_TRUE(cut.ways >= 1 && cut.ways <= std::min(width, cut.segments));
+        for (unsigned segments = 1; segments <= std::min<uint64_t>(16, bytes >> 15); segments *= 2) {
+          ASSERT_LE(predictMicroseconds(kEngine, link, bytes, cut),
+                    1.03 * predictMicroseconds(kEngine, link, bytes, {segments, std::min(width, segments)}));
+        }
+      }
+    }
+  }
+}
+
+TEST(Chopper, SealsSmallMessagesInlineAndStopsSplittingUnderLoad) {
+  const Chopper chopper(Chopper::Place::kHost, kEngine, {10, 50}, 8);
+  EXPECT_EQ(chopper.choose(0, 1).ways, 0U);
+  EXPECT_EQ(chopper.choose(64 << 10, 8).ways, 0U);
+  EXPECT_GT(chopper.choose(4 << 20, 1).ways, 1U);
+  EXPECT_EQ(chopper.choose(4 << 20, 8), (Cut{kMaxChunkSegments, 1}));
+  EXPECT_EQ(Chopper(Chopper::Place::kHost, kEngine, {10, 50}, 1).choose(4 << 20, 1).ways, 0U);
+}
+
+TEST(Profile, SurvivesARoundTripAndKeepsDefaults) {
+  const Profile profile = Profile::parse(
+      "\xEF\xBB\xBF{\"version\": 1,\r\n \"link\": {\"gb_per_s\": 12.5}, \"host\": {\"large\": {\"setup_us\": 9}}}", "it");
+  EXPECT_EQ(profile.link.value_or(LinkCost()).rate, 12.5);
+  EXPECT_EQ(profile.host.classes[2].setUp, 9);
+  EXPECT_EQ(profile.host.classes[2].firstRate, Profile().host.classes[2].firstRate);
+  EXPECT_EQ(Profile::parse(profile.json(), "it").json(), profile.json());
+}
+
+TEST(Profile, ErrorsNameTheEntry) {
+  const std::pair<std::string, std::string> cases[] = {
+      {"", "not JSON"},
+      {"[1]", "not a JSON object"},
+      {std::string(100'000, '['), "nested too deeply"},
+      {"{}", "no \"version\""},
+      {R"({"version": 2})", "has version 2, and this release reads 1"},
+      {R"({"version": 1, "link": {"latency_us": 3}})", "/link needs gb_per_s"},
+      {R"({"version": 1, "link": {"gb_per_s": 0}})", "/link/gb_per_s is 0"},
+      {R"({"version": 1, "host": {"small": {"setup_us": "3"}}})", "/host/small/setup_us is \"3\""},
+  };
+  for (const auto& [text, cause] : cases) {
+    const std::string_view json = text;
+    EXPECT_THAT(errorOf([&] { Profile::parse(json, "it"); }), HasSubstr(cause));
+  }
+  CapturedLog log;
+  Profile::parse(R"({"version": 1, "hots": 3})", "it");
+  EXPECT_THAT(log.take(), HasSubstr("/hots"));
+}
+
+}  // namespace
+}  // namespace hushring::testing
