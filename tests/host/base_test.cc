@@ -45,7 +45,8 @@ TEST(Settings, NameTheVariableOfABadValue) {
   for (const auto& [name, values] : bad) {
     for (const std::string_view value : values) {
       const std::map<std::string, std::string_view> environment = {{name, value}};
-      EXPECT_THAT(errorOf([&] { Settings::parse(environment); }), HasSubstr(concat(name, " is \"", value, "\", but must")));
+      EXPECT_THAT(errorOf([&] { Settings::parse(environment); }),
+                  HasSubstr(concat(name, " is \"", value, "\", but must")));
     }
   }
 }

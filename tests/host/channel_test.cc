@@ -26,13 +26,13 @@ struct Shape {
 class Channels : public ::testing::TestWithParam<Shape> {};
 INSTANTIATE_TEST_SUITE_P(
     Shapes, Channels,
-    ::testing::Values(Shape{"defaults", {}}, Shape{"aes256", {.cipher = Cipher::kAes256Gcm}},
-                      Shape{"threads", {.threads = 4}}, Shape{"sockets", {.sockets = 8}},
-                      Shape{"threads_and_sockets", {.threads = 3, .sockets = 3}},
-                      Shape{"constant_rekeying", {.rekeyBytes = kMinRekeyBytes, .threads = 3, .sockets = 2}, {.threads = 3}},
-                      Shape{"odd_rekeying", {.rekeyBytes = 300'001}},
-                      Shape{"small_sending_pool", {.poolBytes = 1 << 20, .threads = 2}, {}},
-                      Shape{"small_receiving_pool", {.sockets = 2}, {.poolBytes = 1 << 20, .threads = 2}}),
+    ::testing::Values(
+        Shape{"defaults", {}}, Shape{"aes256", {.cipher = Cipher::kAes256Gcm}}, Shape{"threads", {.threads = 4}},
+        Shape{"sockets", {.sockets = 8}}, Shape{"threads_and_sockets", {.threads = 3, .sockets = 3}},
+        Shape{"constant_rekeying", {.rekeyBytes = kMinRekeyBytes, .threads = 3, .sockets = 2}, {.threads = 3}},
+        Shape{"odd_rekeying", {.rekeyBytes = 300'001}},
+        Shape{"small_sending_pool", {.poolBytes = 1 << 20, .threads = 2}, {}},
+        Shape{"small_receiving_pool", {.sockets = 2}, {.poolBytes = 1 << 20, .threads = 2}}),
     [](const auto& test) { return test.param.name; });
 
 TEST_P(Channels, DeliverSeededMessagesExactly) {
@@ -62,9 +62,12 @@ TEST(Channel, RunsOverIpv6) {
 TEST(Channel, PutsNoBlockOnTheWireTwice) {
   Buffer wire;
   const std::vector<Buffer> zeros(6, Buffer(3 * kSegmentBytes));
-  Link::connected({.sending = {.rekeyBytes = 5 * kSegmentBytes}, .meddler = [&](Relay::Passing& passing) {
-                     if (passing.socket == 1) wire.insert(wire.end(), passing.bytes.begin(), passing.bytes.end());
-                   }})->transfer(zeros);
+  Link::connected({.sending = {.rekeyBytes = 5 * kSegmentBytes},
+                   .meddler =
+                       [&](Relay::Passing& passing) {
+                         if (passing.socket == 1) wire.insert(wire.end(), passing.bytes.begin(), passing.bytes.end());
+                       }})
+      ->transfer(zeros);
   ASSERT_GT(wire.size(), 18 * kSegmentBytes);
   std::set<std::string_view> blocks;  // of zeros, the ciphertext is the keystream
   for (size_t i = kFirstRecord; i < wire.size(); i += 16) ASSERT_TRUE(blocks.insert(asText(wire).substr(i, 16)).second);

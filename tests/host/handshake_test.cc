@@ -23,8 +23,9 @@ TEST(Handshake, TwoKeysAreNamedByTheirFingerprints) {
   Link link({kImpatient, kImpatient});
   const JobKey other = JobKey::generate();
   Network stranger = loopbackNetwork({}, other);
-  EXPECT_THAT(outcomeOfPolling(*stranger.connect(0, link.handle, {})),
-              AllOf(HasSubstr("keys differ"), HasSubstr(hex(other.fingerprint())), HasSubstr(hex(link.key.fingerprint()))));
+  EXPECT_THAT(
+      outcomeOfPolling(*stranger.connect(0, link.handle, {})),
+      AllOf(HasSubstr("keys differ"), HasSubstr(hex(other.fingerprint())), HasSubstr(hex(link.key.fingerprint()))));
   EXPECT_THAT(outcomeOfPolling(*link.listener), HasSubstr("keys differ"));
 }
 
@@ -42,7 +43,8 @@ TEST(Handshake, AForgedFingerprintOrAnotherCommunicatorIsRefusedAndTheRealPeerIs
 
 TEST(Handshake, TwoCiphersAreNamedAtBothEnds) {
   Link link({{.cipher = Cipher::kAes256Gcm}, {}});
-  EXPECT_THAT(outcomeOfPolling(*link.sending.connect(0, link.handle, {})), HasSubstr("aes256-gcm here and aes128-gcm on"));
+  EXPECT_THAT(outcomeOfPolling(*link.sending.connect(0, link.handle, {})),
+              HasSubstr("aes256-gcm here and aes128-gcm on"));
   EXPECT_THAT(outcomeOfPolling(*link.listener), HasSubstr("aes128-gcm here and aes256-gcm on"));
 }
 
@@ -53,8 +55,9 @@ TEST(Handshake, EveryChangedBitOfAHandleIsRefused) {
   for (size_t bit = 0; bit < 8 * good.size(); ++bit) {
     Handle::Encoded bad = good;
     bad[bit / 8] ^= 1 << bit % 8;
-    EXPECT_THAT(errorOf([&] { Handle::decode(bad); }),
-                HasSubstr(bit < 64 ? "not Hushring's" : bit < 80 ? "protocol version" : "garbled"));
+    EXPECT_THAT(errorOf([&] { Handle::decode(bad); }), HasSubstr(bit < 64   ? "not Hushring's"
+                                                                 : bit < 80 ? "protocol version"
+                                                                            : "garbled"));
   }
 }
 
@@ -96,8 +99,8 @@ TEST(Handshake, StrangersAndReplaysNeitherStallNorUseUpAListener) {
   Buffer join(kFirstRecord);
   Preamble{link->handle.listener, 200}.encode(join);
   for (int i = 0; i < 80; ++i) {
-    for (const ConstBytes bytes : {asBytes(""), asBytes("hush"), asBytes("GET / HTTP/1.1\r\nHost: localhost\r\n\r\n"),
-                                   ConstBytes(join)}) {
+    for (const ConstBytes bytes :
+         {asBytes(""), asBytes("hush"), asBytes("GET / HTTP/1.1\r\nHost: localhost\r\n\r\n"), ConstBytes(join)}) {
       strangers.push_back(say(address, bytes));
     }
   }
@@ -110,7 +113,8 @@ TEST(Handshake, StrangersAndReplaysNeitherStallNorUseUpAListener) {
 TEST(Handshake, ListenersShareAPortFromTheRange) {
   const JobKey key = JobKey::generate();
   const uint16_t port = loopbackNetwork({}, key).listen(0, {})->handle().address.port;
-  Network network = loopbackNetwork({.ports = {port, port}}, key), other = loopbackNetwork({.ports = {port, port}}, key);
+  Network network = loopbackNetwork({.ports = {port, port}}, key),
+          other = loopbackNetwork({.ports = {port, port}}, key);
   const auto first = network.listen(0, {}), second = network.listen(0, {});
   EXPECT_EQ(first->handle().address.port, port);
   EXPECT_EQ(second->handle().address.port, port);

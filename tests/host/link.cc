@@ -37,7 +37,8 @@ void Link::connect() {
     return sender != nullptr;
   });
   waitUntil([&] {
-    if (auto session = listener->poll()) receiver = receiving.receiver(0, std::move(*session), receiving.hostWorkspace());
+    if (auto session = listener->poll())
+      receiver = receiving.receiver(0, std::move(*session), receiving.hostWorkspace());
     return receiver != nullptr;
   });
 }

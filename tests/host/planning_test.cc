@@ -12,10 +12,11 @@ namespace {
 
 std::string chosen(std::string_view names, std::string_view family = "") {
   const Address v4{.ip = {10, 0, 0, 1}}, v6{true, {0xfd}}, linkLocal{true, {0xfe, 0x80}};
-  const std::vector<Interface> all = {{"lo", v4},   {"eth1", linkLocal}, {"eth1", v6},        {"eth1", v4},
+  const std::vector<Interface> all = {{"lo", v4},    {"eth1", linkLocal}, {"eth1", v6},        {"eth1", v4},
                                       {"eth10", v6}, {"docker0", v4},     {"veth0", linkLocal}};
   std::string text;
-  for (const Interface& each : chooseInterfaces(all, names, family)) text += each.name + '=' + each.address.host() + ' ';
+  for (const Interface& each : chooseInterfaces(all, names, family))
+    text += each.name + '=' + each.address.host() + ' ';
   return text;
 }
 
@@ -116,7 +117,8 @@ TEST(Chopper, SealsSmallMessagesInlineAndStopsSplittingUnderLoad) {
 
 TEST(Profile, SurvivesARoundTripAndKeepsDefaults) {
   const Profile profile = Profile::parse(
-      "\xEF\xBB\xBF{\"version\": 1,\r\n \"link\": {\"gb_per_s\": 12.5}, \"host\": {\"large\": {\"setup_us\": 9}}}", "it");
+      "\xEF\xBB\xBF{\"version\": 1,\r\n \"link\": {\"gb_per_s\": 12.5}, \"host\": {\"large\": {\"setup_us\": 9}}}",
+      "it");
   EXPECT_EQ(profile.link.value_or(LinkCost()).rate, 12.5);
   EXPECT_EQ(profile.host.classes[2].setUp, 9);
   EXPECT_EQ(profile.host.classes[2].firstRate, Profile().host.classes[2].firstRate);
