@@ -34,7 +34,7 @@ bool countOrAuto(Value value, unsigned& into, unsigned most) {
   return lowercase(value) == "auto" || within(parseCount(value), into, 1, most);
 }
 
-bool path(Value value, std::string& into) {
+bool text(Value value, std::string& into) {
   into = value;
   return true;
 }
@@ -63,7 +63,7 @@ struct Variable {
 };
 
 const Variable kVariables[] = {
-    {"HUSHRING_KEY_FILE", "a path", [](Value v, Settings& s) { return path(v, s.keyFile); }},
+    {"HUSHRING_KEY_FILE", "a path", [](Value v, Settings& s) { return text(v, s.keyFile); }},
     {"HUSHRING_KEY", "a key", [](Value, Settings& s) { return s.keyInEnvironment = true; }},
     {"HUSHRING_ENGINE", "auto, device or host",
      [](Value v, Settings& s) {
@@ -79,7 +79,7 @@ const Variable kVariables[] = {
      [](Value v, Settings& s) {
        return keyword(v, s.transport, {{"auto", TransportChoice::kAuto}, {"tcp", TransportChoice::kTcp}});
      }},
-    {"HUSHRING_PROFILE", "a path", [](Value v, Settings& s) { return path(v, s.profile); }},
+    {"HUSHRING_PROFILE", "a path", [](Value v, Settings& s) { return text(v, s.profile); }},
     {"HUSHRING_PORTS", "any, a port, or a range such as 40000-40999",
      [](Value v, Settings& s) { return portRange(v, s.ports); }},
     {"HUSHRING_TIMEOUT", "seconds, from 0.1 to 1000000", [](Value v, Settings& s) { return duration(v, s.timeout); }},
@@ -91,7 +91,15 @@ const Variable kVariables[] = {
      [](Value v, Settings& s) { return countOrAuto(v, s.threads, kMaxThreads); }},
     {"HUSHRING_SOCKETS", "auto, or a count from 1 to 8",
      [](Value v, Settings& s) { return countOrAuto(v, s.sockets, kMaxSockets); }},
-    {"HUSHRING_STATS_FILE", "a path", [](Value v, Settings& s) { return path(v, s.statsFile); }},
+    {"HUSHRING_ALGO", "auto, rd, rs, ring, sl-rd, sl-rs, sl-a, ml-rd, ml-rs, ml-ring or bruck",
+     [](Value v, Settings& s) {
+       s.algorithm = algorithmNamed(v).value_or(Algorithm::kAuto);
+       return algorithmNamed(v).has_value();
+     }},
+    {"HUSHRING_HOSTID", "any text", [](Value v, Settings& s) { return text(v, s.hostId); }},
+    {"HUSHRING_RENDEZVOUS", "HOST:PORT",
+     [](Value v, Settings& s) { return parseHostAndPort(v) && text(v, s.rendezvous); }},
+    {"HUSHRING_STATS_FILE", "a path", [](Value v, Settings& s) { return text(v, s.statsFile); }},
 };
 
 constexpr Value kPrefix = "HUSHRING_";
@@ -109,6 +117,12 @@ std::map<std::string, Value> ourEnvironment() {
 }
 
 }  // namespace
+
+std::optional<Algorithm> algorithmNamed(std::string_view name) {
+  const auto* found = std::ranges::find(kAlgorithmNames, lowercase(trim(name)));
+  if (found == kAlgorithmNames.end()) return std::nullopt;
+  return static_cast<Algorithm>(found - kAlgorithmNames.begin());
+}
 
 std::string_view cipherName(Cipher cipher) {
   switch (cipher) {

@@ -1,9 +1,11 @@
 // Every HUSHRING_ variable, parsed strictly. docs/settings.md describes them for users.
 #pragma once
 
+#include <array>
 #include <chrono>
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -14,6 +16,13 @@ enum class EngineChoice { kAuto, kDevice, kHost };
 enum class TransportChoice { kAuto, kTcp };
 enum class Cipher : uint8_t { kAes128Gcm = 1, kAes256Gcm = 2 };  // the numbers are on the wire
 
+// Of allreduce. docs/algorithms.md describes them.
+enum class Algorithm : uint8_t { kAuto, kRd, kRs, kRing, kSlRd, kSlRs, kSlA, kMlRd, kMlRs, kMlRing, kBruck };
+inline constexpr std::array<std::string_view, 11> kAlgorithmNames = {
+    "auto", "rd", "rs", "ring", "sl-rd", "sl-rs", "sl-a", "ml-rd", "ml-rs", "ml-ring", "bruck"};
+
+std::optional<Algorithm> algorithmNamed(std::string_view name);
+inline std::string_view nameOf(Algorithm algorithm) { return kAlgorithmNames.at(static_cast<size_t>(algorithm)); }
 std::string_view cipherName(Cipher cipher);
 
 struct PortRange {
@@ -39,6 +48,9 @@ struct Settings {
   unsigned threads = 0;  // 0: auto
   unsigned sockets = 0;  // 0: auto
   std::string statsFile;
+  Algorithm algorithm = Algorithm::kAuto;
+  std::string hostId;
+  std::string rendezvous;
 
   // Throws for a bad value and warns of an unknown HUSHRING_ name. An empty value counts as unset.
   static Settings parse(const std::map<std::string, std::string_view>& environment);

@@ -66,4 +66,19 @@ std::optional<uint64_t> parseSize(std::string_view text) {
   return *count << shift;
 }
 
+std::optional<HostAndPort> parseHostAndPort(std::string_view text) {
+  text = trim(text);
+  const size_t colon = text.rfind(':');
+  if (colon == std::string_view::npos) return std::nullopt;
+  std::string_view host = text.substr(0, colon);
+  if (host.starts_with('[') && host.ends_with(']')) {
+    host = host.substr(1, host.size() - 2);
+  } else if (host.find_first_of(":[]/ ") != std::string_view::npos) {
+    return std::nullopt;
+  }
+  const std::optional<uint64_t> port = parseCount(text.substr(colon + 1));
+  if (host.empty() || !port || *port == 0 || *port > UINT16_MAX) return std::nullopt;
+  return HostAndPort{std::string(host), static_cast<uint16_t>(*port)};
+}
+
 }  // namespace hushring

@@ -33,4 +33,11 @@ std::optional<uint64_t> parseCount(std::string_view text);
 // A count with an optional K, M or G (powers of 1024), which "B" or "iB" may follow.
 std::optional<uint64_t> parseSize(std::string_view text);
 
+struct HostAndPort {
+  std::string host;
+  uint16_t port;
+};
+// "node7:29500", "10.0.0.7:29500" or "[fd00::7]:29500".
+std::optional<HostAndPort> parseHostAndPort(std::string_view text);
+
 }  // namespace hushring

@@ -1,0 +1,67 @@
+// Element-wise arithmetic on buffers, as the host and the kernels both do it, bit for bit.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace hushring {
+
+// NCCL's numbers.
+enum class DataType : uint8_t {
+  kInt8,
+  kUint8,
+  kInt32,
+  kUint32,
+  kInt64,
+  kUint64,
+  kFloat16,
+  kFloat32,
+  kFloat64,
+  kBfloat16
+};
+inline constexpr unsigned kDataTypes = 10;
+
+// The first five have NCCL's numbers. The bitwise ones are for integers only.
+enum class ReduceOp : uint8_t { kSum, kProd, kMax, kMin, kAvg, kAnd, kOr, kXor };
+inline constexpr unsigned kReduceOps = 8;
+
+constexpr size_t sizeOf(DataType type) {
+  constexpr uint8_t kSizes[kDataTypes] = {1, 1, 4, 4, 8, 8, 2, 4, 8, 2};
+  return kSizes[static_cast<unsigned>(type)];
+}
+constexpr bool isFloat(DataType type) { return type >= DataType::kFloat16; }
+
+constexpr const char* nameOf(DataType type) {
+  constexpr const char* kNames[kDataTypes] = {"int8",   "uint8",   "int32",   "uint32",  "int64",
+                                              "uint64", "float16", "float32", "float64", "bfloat16"};
+  return kNames[static_cast<unsigned>(type)];
+}
+constexpr const char* nameOf(ReduceOp op) {
+  constexpr const char* kNames[kReduceOps] = {"sum", "prod", "max", "min", "avg", "and", "or", "xor"};
+  return kNames[static_cast<unsigned>(op)];
+}
+
+// Integers wrap. Floats round to nearest even, keep subnormals whatever the thread's floating-point mode, and give
+// one canonical NaN; min and max pass a NaN on and put -0 below +0. So every operation commutes exactly.
+struct Arithmetic {
+  enum class Kind : uint8_t {
+    kCopy,     // to = left, at any alignment
+    kCombine,  // to = left op right, where avg adds
+    kDivide,   // to = left / divisor; integers round towards zero
+  };
+
+  Kind kind = Kind::kCopy;
+  DataType type = DataType::kUint8;
+  ReduceOp op = ReduceOp::kSum;
+  uint32_t divisor = 1;
+  // Aligned to the element. `to` may equal an operand, and otherwise does not overlap it.
+  uint8_t* to = nullptr;
+  const uint8_t* left = nullptr;
+  const uint8_t* right = nullptr;
+  size_t bytes = 0;
+};
+
+// On the calling thread.
+void computeOnHost(const Arithmetic& arithmetic) noexcept;
+
+}  // namespace hushring
