@@ -61,6 +61,10 @@ std::vector<NcclVariable> ncclVariables() {
       {"NCCL_GIN_ENABLE", "0", kAfterInit, kOneSided},
       {"NCCL_RMA_DISABLE", "1", kAfterInit, kOneSided},
   };
+  if (lowercase(environmentValue("HUSHRING_ENGINE")) != "host") {
+    variables.push_back({"NCCL_SET_STACK_SIZE", "1", kBeforeInit,
+                         "a launch by NCCL could wait for the device engine's worker, to resize local memory"});
+  }
   // Left to itself, NCCL keeps LL128 off wherever any rank's network buffers are in host memory, and on within a node.
   const std::string_view protocols = environmentValue("NCCL_PROTO");
   if (std::string safe = withoutImpliedLl128(protocols); safe != protocols) {
