@@ -17,4 +17,9 @@ void logMessage(LogLevel level, const char* message) noexcept {
   if (level == LogLevel::kWarning) std::fprintf(stderr, "hushring: warning: %s\n", message);
 }
 
+void logFatal(const char* message) noexcept {
+  std::fprintf(stderr, "hushring: error: %s\n", message);
+  if (const LogSink sink = installedSink) sink(LogLevel::kWarning, message);
+}
+
 }  // namespace hushring

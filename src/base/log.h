@@ -12,6 +12,10 @@ void setLogSink(LogSink sink) noexcept;
 
 void logMessage(LogLevel level, const char* message) noexcept;
 
+// A warning that also goes to standard error, for a failure after which the process may hang: NCCL's logger is off by
+// default, and buffers.
+void logFatal(const char* message) noexcept;
+
 template <class... Parts>
 void logParts(LogLevel level, const Parts&... parts) noexcept {
   try {

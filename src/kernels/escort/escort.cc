@@ -178,8 +178,8 @@ void Escort::fail(const Error& cause) noexcept {
   if (failed_.exchange(true)) return;
   try {
     const Error error(cause.kind(), "the device engine has failed: ", cause.what(),
-                      ". Abort the communicator; HUSHRING_ENGINE=host avoids this");
-    logWarning(error.what());
+                      ". HUSHRING_ENGINE=host avoids this");
+    logFatal(error.what());
     port_.fail(error);
   } catch (...) {
     port_.fail(cause);
