@@ -1,5 +1,5 @@
 # Short names for the CMake presets. Each target first installs what is missing.
-.PHONY: build setup configure test demo bench bench-docs lint format clean
+.PHONY: build setup configure test test-escort compat demo bench bench-docs lint format clean
 
 build: configure
 	cmake --build --preset default
@@ -12,6 +12,12 @@ configure: setup
 
 test: build
 	ctest --preset default
+
+test-escort: build
+	ctest --preset default -C full -L escort
+
+compat: build
+	scripts/compat.sh
 
 demo: configure
 	cmake --build --preset default --target demo

@@ -6,7 +6,7 @@ import sys
 
 import job
 
-WATCHDOG = "the device engine has failed: stalled"
+WATCHDOG = "hushring: error: the device engine has failed: stalled"
 SWEPT = {"send", "send_late_receiver", "broadcast", "broadcast_late_receiver"}
 RESCUED = {"free_before_launch", "free_after_launch"}
 GAP = "free_before_and_after_launch"
@@ -26,7 +26,7 @@ def check_counters(outcome, scenario, nodes, ranks, protocol):
     if nodes == 1:
         assert outcome.total("escort_launches") == outcome.total("messages_sent") == 0
         return
-    assert all(rank["escort_launches"] > 0 for rank in outcome.ranks)
+    assert all(rank["escort_launches"] > 0 for rank in outcome.ranks if rank["messages_sent"] > 0)
     assert outcome.total("opened_bytes_device") > 0
     assert outcome.total("opened_bytes_host") == 0
     if protocol == "Simple":  # under LL, NCCL keeps send buffers in host memory
@@ -40,7 +40,7 @@ def check_counters(outcome, scenario, nodes, ranks, protocol):
 def main(build, scenario, nodes, ranks_per_node, protocol):
     variables = {"HUSHRING_ENGINE": "device", "NCCL_PROTO": protocol}
     if scenario in MAY_HIT_THE_GAP:
-        variables["HUSHRING_TIMEOUT"] = "4"
+        variables |= {"HUSHRING_TIMEOUT": "4", "NCCL_DEBUG": "VERSION"}  # the message must not need NCCL's log
     outcome = job.run(build, scenario, variables, ["--gpus", ranks_per_node], until=WATCHDOG)
     print(outcome.log.partition("\n")[0])
     try:

@@ -18,7 +18,7 @@ UNMET = {
     "environment_plugin": ({"NCCL_ENV_PLUGIN": "absent"}, [], "could hide NCCL_NET_GDR_LEVEL"),
     "no_gdr": (SOFTGPU, ["--no-gdr"], "lacks GPUDirect RDMA"),
     "few_multiprocessors": (SOFTGPU, ["--sms", "8"], "has 8 multiprocessors"),
-    "little_shared_memory": (SOFTGPU, ["--shared-kib", "96"], "96 KiB of shared memory"),
+    "little_shared_memory": (SOFTGPU, ["--shared-kib", "98"], "98 KiB of shared memory"),
 }
 
 

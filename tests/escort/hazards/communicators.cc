@@ -3,7 +3,10 @@
 #include <unistd.h>
 
 #include <cstdlib>
+#include <filesystem>
+#include <fstream>
 #include <thread>
+#include <utility>
 
 #include "scenario.h"
 
@@ -63,7 +66,8 @@ void abortWithoutPeer(Rank& r) {
   OK(cudaDeviceSynchronize());
 }
 
-// With its last communicator NCCL closes the plugin's library, and then opens it again.
+// With its last communicator NCCL drops the profiler, and then looks for it again. 2.28 and 2.29 would also forget the
+// network, but for NCCL_NET_PLUGIN_REF_COUNT.
 void createAgain(Rank& r) {
   r.warmUp([&] { r.allreduce(); });
   r.tearDown();
@@ -83,13 +87,41 @@ void forkChild(Rank& r) {
   r.copyAndExpectSum();
 }
 
+// How often each of the escort's threads has been given a core.
+std::vector<uint64_t> escortWakeups() {
+  std::vector<uint64_t> wakeups;
+  for (const auto& task : std::filesystem::directory_iterator("/proc/self/task")) {
+    std::ifstream status(task.path() / "status");
+    std::string line;
+    std::getline(status, line);
+    if (!line.ends_with("hushring sweep") && !line.ends_with("hushring watch")) continue;
+    uint64_t& switches = wakeups.emplace_back();
+    while (std::getline(status, line)) {
+      if (line.find("ctxt_switches:") != std::string::npos) switches += std::stoull(line.substr(line.find(':') + 1));
+    }
+  }
+  return wakeups;
+}
+
+// Ends only once they have stopped waking.
+void idle(Rank& r) {
+  r.warmUp([&] { r.allreduce(); });
+  for (std::vector<uint64_t> before, now = escortWakeups(); now != before;
+       before = std::exchange(now, escortWakeups())) {
+    std::this_thread::sleep_for(2 * kLateness);
+  }
+  CHECK(escortWakeups().size() == 2);
+  r.allreduce();
+  r.copyAndExpectSum();
+}
+
 }  // namespace
 
 Scenarios communicatorScenarios() {
   return {
       {"two_comms", oppositeOrders}, {"nonblocking_comm", nonblocking},
-      {"abort", abortWithoutPeer},   {"create_again", createAgain},
-      {"fork", forkChild},
+      {"abort", abortWithoutPeer},   {"create_again", createAgain, {"NCCL_NET_PLUGIN_REF_COUNT=1"}},
+      {"fork", forkChild},           {"idle", idle},
   };
 }
 

@@ -18,6 +18,7 @@ namespace {
 void runRank(const Scenario& scenario, Rank rank) {
   OK(prctl(PR_SET_PDEATHSIG, SIGKILL));  // when one rank fails, the others would wait for it forever
   OK(setenv("NCCL_HOSTID", ("node" + std::to_string(rank.rank / rank.ranksPerNode)).c_str(), 1));
+  std::setvbuf(stdout, nullptr, _IOLBF, 0);  // keeps the lines of NCCL's log whole
   installTaps();
   rank.setUp();
   scenario.run(rank);

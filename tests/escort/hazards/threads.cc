@@ -3,6 +3,7 @@
 #include <array>
 #include <future>
 #include <thread>
+#include <utility>
 
 #include "scenario.h"
 #include "taps.h"
