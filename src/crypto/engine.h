@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 
+#include "crypto/reduce.h"
 #include "crypto/segment.h"
 #include "crypto/traffic_key.h"
 
@@ -28,7 +29,7 @@ struct Chunk {
 };
 
 // Every method may be called from any thread, NCCL's proxies among them, so none makes a CUDA call or waits for one.
-// start and poll neither allocate nor block.
+// start, compute and poll neither allocate nor block.
 class Engine {
  public:
   enum class Operation { kSeal, kOpen };
@@ -51,6 +52,11 @@ class Engine {
   // `ways` is how many threads or blocks should share the work, from 1 to the number of segments; with 0 the host
   // engine works on the calling thread. Returns nothing if the engine is full for now.
   virtual std::optional<Ticket> start(Operation operation, const Key& key, const Chunk& chunk, unsigned ways) = 0;
+
+  // Copies, combines or divides buffers that the engine can reach, and chooses how many threads or blocks share the
+  // work. Jobs run in any order. Throws if the arithmetic fails its check. Returns nothing if the engine is full for
+  // now.
+  virtual std::optional<Ticket> compute(const Arithmetic& arithmetic) = 0;
 
   // Any outcome but kPending ends the ticket, and kDone means that the results are visible to the host and the GPU.
   // Throws if the engine has failed or stalled; the ticket must then still be cancelled.

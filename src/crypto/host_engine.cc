@@ -12,6 +12,9 @@ namespace {
 constexpr Engine::Ticket kJobs = 4 * kMaxThreads;
 constexpr Engine::Ticket kDoneInline = kJobs, kForgedInline = kJobs + 1;
 
+// Some ten microseconds of arithmetic. Less is not worth another thread's time.
+constexpr size_t kMinPartBytes = 128 << 10;
+
 struct HostKey final : Engine::Key {
   HostKey(const TrafficKey& key, GcmLibrary library) : traffic(key), gcm(Gcm::create(key.key(), library)) {}
 
@@ -43,6 +46,7 @@ struct HostKey final : Engine::Key {
 
 class HostEngine::Job final : public Task {
  public:
+  std::optional<Arithmetic> arithmetic;  // in place of the next four
   Operation operation{};
   const HostKey* key = nullptr;
   Chunk chunk;
@@ -52,6 +56,7 @@ class HostEngine::Job final : public Task {
 
  private:
   void runPart(unsigned part) noexcept override {
+    if (arithmetic) return computeOnHost(arithmetic->part(part, ways));
     const uint32_t segments = chunk.segments();
     try {
       if (!transform(operation, *key, chunk, staging, segments * part / ways, segments * (part + 1) / ways)) {
@@ -80,17 +85,32 @@ std::optional<Engine::Ticket> HostEngine::start(Operation operation, const Key& 
   if (ways == 0)
     return transform(operation, hostKey, chunk, staging_, 0, chunk.segments()) ? kDoneInline : kForgedInline;
 
-  std::unique_lock lock(mutex_);
-  if (idle_.empty()) return std::nullopt;
-  const Ticket ticket = idle_.back();
-  idle_.pop_back();
-  lock.unlock();
-
-  Job& job = jobs_[ticket];
+  const std::optional<Ticket> ticket = takeIdle();
+  if (!ticket) return std::nullopt;
+  Job& job = jobs_[*ticket];
+  job.arithmetic.reset();
   job.operation = operation;
   job.key = &hostKey;
   job.chunk = chunk;
   job.staging = staging_;
+  job.ways = ways;
+  job.forged = job.broken = false;
+  crew_.submit(job, ways);
+  return ticket;
+}
+
+std::optional<Engine::Ticket> HostEngine::compute(const Arithmetic& arithmetic) {
+  arithmetic.check();
+  const unsigned ways = std::min<size_t>(arithmetic.bytes / kMinPartBytes, width());
+  if (ways < 2) {
+    computeOnHost(arithmetic);
+    return kDoneInline;
+  }
+
+  const std::optional<Ticket> ticket = takeIdle();
+  if (!ticket) return std::nullopt;
+  Job& job = jobs_[*ticket];
+  job.arithmetic = arithmetic;
   job.ways = ways;
   job.forged = job.broken = false;
   crew_.submit(job, ways);
@@ -113,6 +133,14 @@ bool HostEngine::cancel(Ticket ticket) noexcept {
     recycle(ticket);
   }
   return true;
+}
+
+std::optional<Engine::Ticket> HostEngine::takeIdle() {
+  const std::lock_guard lock(mutex_);
+  if (idle_.empty()) return std::nullopt;
+  const Ticket ticket = idle_.back();
+  idle_.pop_back();
+  return ticket;
 }
 
 void HostEngine::recycle(Ticket ticket) noexcept {

@@ -16,6 +16,7 @@ class HostEngine final : public Engine {
 
   std::unique_ptr<Key> prepare(const TrafficKey& key) override;
   std::optional<Ticket> start(Operation operation, const Key& key, const Chunk& chunk, unsigned ways) override;
+  std::optional<Ticket> compute(const Arithmetic& arithmetic) override;
   Outcome poll(Ticket ticket) override;
   bool cancel(Ticket ticket) noexcept override;
   unsigned width() const override { return crew_.helpers() + 1; }
@@ -23,6 +24,7 @@ class HostEngine final : public Engine {
  private:
   class Job;
 
+  std::optional<Ticket> takeIdle();
   void recycle(Ticket ticket) noexcept;
 
   Bytes staging_;

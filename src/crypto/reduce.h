@@ -43,6 +43,7 @@ constexpr const char* nameOf(ReduceOp op) {
 
 // Integers wrap. Floats round to nearest even, keep subnormals whatever the thread's floating-point mode, and give
 // one canonical NaN; min and max pass a NaN on and put -0 below +0. So every operation commutes exactly.
+// The 16-bit floats divide as float32, which for divisors up to 8,192 is the same as rounding once.
 struct Arithmetic {
   enum class Kind : uint8_t {
     kCopy,     // to = left, at any alignment
@@ -59,9 +60,18 @@ struct Arithmetic {
   const uint8_t* left = nullptr;
   const uint8_t* right = nullptr;
   size_t bytes = 0;
+
+  // Throws unless the rules above are kept, apart from the one on overlap.
+  void check() const;
+  // One of `parts` nearly equal pieces, which may be computed at the same time.
+  Arithmetic part(unsigned index, unsigned parts) const;
 };
 
-// On the calling thread.
+enum class VectorUnit : uint8_t { kBaseline, kAvx2, kAvx512 };
+VectorUnit widestVectorUnit() noexcept;
+
+// On the calling thread. The arithmetic must be one that passes its check.
 void computeOnHost(const Arithmetic& arithmetic) noexcept;
+void computeOnHost(const Arithmetic& arithmetic, VectorUnit unit) noexcept;
 
 }  // namespace hushring

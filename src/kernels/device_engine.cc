@@ -195,6 +195,10 @@ std::optional<Engine::Ticket> DeviceEngine::start(Operation operation, const Key
   return ticket;
 }
 
+std::optional<Engine::Ticket> DeviceEngine::compute(const Arithmetic&) {
+  throw Error(Error::kUsage, "the device engine has no arithmetic");
+}
+
 Engine::Outcome DeviceEngine::poll(Ticket ticket) {
   State& s = *state_;
   s.throwIfFailed();

@@ -37,6 +37,7 @@ class DeviceEngine final : public Engine {
   // The end of a key that has been used posts a job, which wipes it from the GPU.
   std::unique_ptr<Key> prepare(const TrafficKey& key) override;
   std::optional<Ticket> start(Operation operation, const Key& key, const Chunk& chunk, unsigned ways) override;
+  std::optional<Ticket> compute(const Arithmetic& arithmetic) override;
   [[nodiscard]] Outcome poll(Ticket ticket) override;
   bool cancel(Ticket ticket) noexcept override;
   unsigned width() const override;

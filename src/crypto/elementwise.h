@@ -1,0 +1,239 @@
+// What an Arithmetic does to one element, for the host's loops and the kernel's alike. Elements are passed as their
+// bits, and nothing branches, so that a compiler can vectorise the loop around it.
+#pragma once
+
+#include <cstring>
+#include <type_traits>
+
+#include "crypto/reduce.h"
+
+#ifdef __CUDACC__
+#define HUSHRING_ELEMENTWISE __device__ __forceinline__
+#else
+#define HUSHRING_ELEMENTWISE [[gnu::always_inline]] inline
+#endif
+
+namespace hushring {
+
+// An Arithmetic without its buffers.
+struct Formula {
+  static Formula of(const Arithmetic& a) {
+    const bool dividesIntegers = a.kind == Arithmetic::Kind::kDivide && !isFloat(a.type) && a.divisor != 0;
+    return {dividesIntegers ? ~uint64_t{0} / a.divisor : 0, a.divisor, a.kind, a.type, a.op};
+  }
+
+  uint64_t reciprocal;
+  uint32_t divisor;
+  Arithmetic::Kind kind;
+  DataType type;
+  ReduceOp op;
+};
+
+namespace elementwise {
+
+template <class To, class From>
+HUSHRING_ELEMENTWISE To bitCast(From from) {
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+// All bits but the sign. As a float of any width it is the canonical NaN, which is also the one that GPUs produce.
+template <class Bits>
+inline constexpr Bits kMagnitude = static_cast<Bits>(~Bits{0}) >> 1;
+
+template <class Word, class Real, Word kInfinityBits>
+struct NativeFloat {
+  using Bits = Word;
+  static constexpr Bits kInfinity = kInfinityBits;
+
+  HUSHRING_ELEMENTWISE static Real widen(Bits bits) { return bitCast<Real>(bits); }
+  HUSHRING_ELEMENTWISE static Bits narrow(Real x) { return x != x ? kMagnitude<Bits> : bitCast<Bits>(x); }
+};
+using Float32 = NativeFloat<uint32_t, float, 0x7f800000>;
+using Float64 = NativeFloat<uint64_t, double, 0x7ff0000000000000>;
+
+// The 16-bit floats are worked on as float32. That has over twice their precision, so rounding a sum or a product
+// twice gives the same as rounding it once.
+struct Float16 {
+  using Bits = uint16_t;
+  static constexpr Bits kInfinity = 0x7c00;
+
+#ifdef __CUDACC__
+  HUSHRING_ELEMENTWISE static float widen(Bits bits) {
+    float x;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+    return x;
+  }
+  HUSHRING_ELEMENTWISE static Bits narrow(float x) {
+    Bits bits;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+    return x != x ? kMagnitude<Bits> : bits;
+  }
+#else
+#ifdef __aarch64__
+  using Half = __fp16;
+#else
+  using Half = _Float16;
+#endif
+  HUSHRING_ELEMENTWISE static float widen(Bits bits) { return bitCast<Half>(bits); }
+  HUSHRING_ELEMENTWISE static Bits narrow(float x) {
+    const Half half = static_cast<Half>(x);
+    Bits bits;
+    memcpy(&bits, &half, sizeof bits);
+    return x != x ? kMagnitude<Bits> : bits;
+  }
+#endif
+};
+
+struct Bfloat16 {
+  using Bits = uint16_t;
+  static constexpr Bits kInfinity = 0x7f80;
+
+  HUSHRING_ELEMENTWISE static float widen(Bits bits) { return bitCast<float>(uint32_t{bits} << 16); }
+  HUSHRING_ELEMENTWISE static Bits narrow(float x) {
+    const auto bits = bitCast<uint32_t>(x);
+    return (x != x ? kMagnitude<uint32_t> : bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  }
+};
+
+// Sums, products and the bitwise operations do not depend on signedness.
+template <class Word, ReduceOp kOp>
+struct Wrapping {
+  using Bits = Word;
+  HUSHRING_ELEMENTWISE Bits operator()(Bits a, Bits b) const {
+    if constexpr (kOp == ReduceOp::kSum) return a + b;
+    if constexpr (kOp == ReduceOp::kProd) return a * b;
+    if constexpr (kOp == ReduceOp::kAnd) return a & b;
+    if constexpr (kOp == ReduceOp::kOr) return a | b;
+    return a ^ b;
+  }
+};
+
+template <class Integer, ReduceOp kOp>
+struct IntegerExtreme {
+  using Bits = std::make_unsigned_t<Integer>;
+  HUSHRING_ELEMENTWISE Bits operator()(Integer a, Integer b) const {
+    return kOp == ReduceOp::kMax ? (a < b ? b : a) : (a < b ? a : b);
+  }
+};
+
+// Multiplying by the reciprocal, which was rounded down, gives the quotient or one less.
+template <class Integer>
+struct IntegerQuotient {
+  using Bits = std::make_unsigned_t<Integer>;
+  using Word = std::conditional_t<sizeof(Integer) == 8, uint64_t, uint32_t>;
+
+  HUSHRING_ELEMENTWISE Bits operator()(Integer a, Integer) const {
+    Word sign = 0;
+    if constexpr (std::is_signed_v<Integer>) sign = a < 0 ? ~Word{0} : 0;
+    const Word magnitude = (static_cast<Word>(a) ^ sign) - sign;
+    const Word estimate = highProduct(magnitude, static_cast<Word>(reciprocal >> (64 - 8 * sizeof(Word))));
+    return ((estimate + (magnitude - estimate * divisor >= divisor)) ^ sign) - sign;
+  }
+
+  HUSHRING_ELEMENTWISE static uint32_t highProduct(uint32_t a, uint32_t b) { return uint64_t{a} * b >> 32; }
+  HUSHRING_ELEMENTWISE static uint64_t highProduct(uint64_t a, uint64_t b) { return __uint128_t{a} * b >> 64; }
+
+  uint64_t reciprocal;
+  uint32_t divisor;
+};
+
+template <class Float, ReduceOp kOp>
+struct Rounding {
+  using Bits = typename Float::Bits;
+  HUSHRING_ELEMENTWISE Bits operator()(Bits a, Bits b) const {
+    return Float::narrow(kOp == ReduceOp::kSum ? Float::widen(a) + Float::widen(b) : Float::widen(a) * Float::widen(b));
+  }
+};
+
+// As signed integers, floats are in order, except that two negative ones are the wrong way round.
+template <class Float, ReduceOp kOp>
+struct FloatExtreme {
+  using Bits = typename Float::Bits;
+  using Signed = std::make_signed_t<Bits>;
+
+  HUSHRING_ELEMENTWISE Bits operator()(Signed a, Signed b) const {
+    const Signed low = a < b ? a : b, high = a < b ? b : a;
+    const Bits chosen = kOp == ReduceOp::kMax ? (high < 0 ? low : high) : (high < 0 ? high : low);
+    return isNan(a) | isNan(b) ? kMagnitude<Bits> : chosen;
+  }
+  HUSHRING_ELEMENTWISE static int isNan(Signed x) {
+    return static_cast<Signed>(x & kMagnitude<Bits>) > static_cast<Signed>(Float::kInfinity);
+  }
+};
+
+template <class Float>
+struct FloatQuotient {
+  using Bits = typename Float::Bits;
+  HUSHRING_ELEMENTWISE Bits operator()(Bits a, Bits) const { return Float::narrow(Float::widen(a) / divisor); }
+
+  uint32_t divisor;
+};
+
+template <class Signed, class Body>
+HUSHRING_ELEMENTWISE void visitInteger(const Formula& formula, bool isSigned, Body& body) {
+  using Bits = std::make_unsigned_t<Signed>;
+  if (formula.kind == Arithmetic::Kind::kDivide) {
+    return isSigned ? body(IntegerQuotient<Signed>{formula.reciprocal, formula.divisor})
+                    : body(IntegerQuotient<Bits>{formula.reciprocal, formula.divisor});
+  }
+  switch (formula.op) {
+    case ReduceOp::kMax:
+      return isSigned ? body(IntegerExtreme<Signed, ReduceOp::kMax>{}) : body(IntegerExtreme<Bits, ReduceOp::kMax>{});
+    case ReduceOp::kMin:
+      return isSigned ? body(IntegerExtreme<Signed, ReduceOp::kMin>{}) : body(IntegerExtreme<Bits, ReduceOp::kMin>{});
+    case ReduceOp::kProd:
+      return body(Wrapping<Bits, ReduceOp::kProd>{});
+    default:
+      return body(Wrapping<Bits, ReduceOp::kSum>{});
+  }
+}
+
+template <class Float, class Body>
+HUSHRING_ELEMENTWISE void visitFloat(const Formula& formula, Body& body) {
+  if (formula.kind == Arithmetic::Kind::kDivide) return body(FloatQuotient<Float>{formula.divisor});
+  switch (formula.op) {
+    case ReduceOp::kMax:
+      return body(FloatExtreme<Float, ReduceOp::kMax>{});
+    case ReduceOp::kMin:
+      return body(FloatExtreme<Float, ReduceOp::kMin>{});
+    case ReduceOp::kProd:
+      return body(Rounding<Float, ReduceOp::kProd>{});
+    default:
+      return body(Rounding<Float, ReduceOp::kSum>{});
+  }
+}
+
+// Calls `body` with the function of two elements that combines or divides as the formula says. Its member Bits is the
+// elements' type, and for the bitwise operations that is `AnyBits`.
+template <class AnyBits, class Body>
+HUSHRING_ELEMENTWISE void visit(const Formula& formula, Body body) {
+  if (formula.kind == Arithmetic::Kind::kCombine && formula.op >= ReduceOp::kAnd) {
+    if (formula.op == ReduceOp::kAnd) return body(Wrapping<AnyBits, ReduceOp::kAnd>{});
+    if (formula.op == ReduceOp::kOr) return body(Wrapping<AnyBits, ReduceOp::kOr>{});
+    return body(Wrapping<AnyBits, ReduceOp::kXor>{});
+  }
+  switch (formula.type) {
+    case DataType::kInt8:
+    case DataType::kUint8:
+      return visitInteger<int8_t>(formula, formula.type == DataType::kInt8, body);
+    case DataType::kInt32:
+    case DataType::kUint32:
+      return visitInteger<int32_t>(formula, formula.type == DataType::kInt32, body);
+    case DataType::kInt64:
+    case DataType::kUint64:
+      return visitInteger<int64_t>(formula, formula.type == DataType::kInt64, body);
+    case DataType::kFloat16:
+      return visitFloat<Float16>(formula, body);
+    case DataType::kFloat32:
+      return visitFloat<Float32>(formula, body);
+    case DataType::kFloat64:
+      return visitFloat<Float64>(formula, body);
+    case DataType::kBfloat16:
+      return visitFloat<Bfloat16>(formula, body);
+  }
+}
+
+}  // namespace elementwise
+}  // namespace hushring
