@@ -129,10 +129,13 @@ void Connector::beginJoins() {
     count(Counter::kAuthFailures);
     throw;
   }
-  const SessionKeys& keys =
-      keys_.emplace(endpoint_, SessionKeys::Role::kInitiator, noise_->split(), Hello::decode(hello));
+  const Hello peer = Hello::decode(hello);
+  const SessionKeys& keys = keys_.emplace(endpoint_, SessionKeys::Role::kInitiator, noise_->split(), peer);
   noise_.reset();
   keys.requireAgreement();
+  if (peer.sockets != sockets_) {
+    throw Error(Error::kRemote, "the peer expects ", +peer.sockets, " sockets, and we asked for ", sockets_);
+  }
 
   for (unsigned socket = 1; socket <= sockets_; ++socket) {
     Writer body(Bytes(joins_.emplace_back(opening(socket, kJoinBytes)).bytes).subspan(Preamble::kBytes));
