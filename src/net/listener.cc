@@ -74,7 +74,8 @@ void Listener::onJoin(std::unique_ptr<Socket> socket, unsigned number, Bytes joi
   HeaderStream headers = candidate->keys.dataHeaders(number);
   try {
     if (headers.open(join.subspan(sizeof(Digest))).kind != RecordKind::kJoin) return;
-  } catch (const Error&) {
+  } catch (const Error& error) {
+    suspicion_ = error;
     return;  // the real socket may still come
   }
   candidate->data[number - 1] = DataSocket{std::move(socket), std::move(headers)};
