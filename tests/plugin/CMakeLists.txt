@@ -1,0 +1,13 @@
+add_library(plugin_logger SHARED logger.c)
+add_library(plugin_nvtx_recorder MODULE nvtx_recorder.c)
+add_executable(plugin_load load.c)
+target_include_directories(plugin_nvtx_recorder SYSTEM PRIVATE ${NVTX_INCLUDE_DIR})
+target_link_libraries(plugin_logger PRIVATE hushring_options)
+target_link_libraries(plugin_nvtx_recorder PRIVATE hushring_options)
+target_link_libraries(plugin_load PRIVATE hushring_options plugin_logger ${CMAKE_DL_LIBS})
+
+include(../support/pytest.cmake)
+foreach(topic library tables settings bad_input protocol broken_rules tampering)
+  add_test(NAME plugin.${topic} COMMAND ${PYTEST} ${CMAKE_CURRENT_SOURCE_DIR}/test_${topic}.py)
+  set_tests_properties(plugin.${topic} PROPERTIES LABELS plugin ENVIRONMENT CUDART=$<TARGET_FILE:CUDA::cudart>)
+endforeach()

@@ -1,0 +1,40 @@
+"""The shared library as the loader and a profiler see it."""
+
+import re
+import subprocess
+
+import abi
+from node import BUILD, PLUGIN, environment, payload
+
+
+def output(*command, **options):
+    return subprocess.run(command, check=True, text=True, stdout=subprocess.PIPE, timeout=60, **options).stdout
+
+
+def test_only_nccls_tables_are_exported():
+    symbols = [line.split() for line in output("nm", "-DP", "--defined-only", PLUGIN).splitlines()]
+    expected = {f"ncclNetPlugin_v{version}": size for version, size in abi.TABLE_BYTES.items()}
+    assert {name: int(size, 16) for name, _, _, size in symbols} == expected | {"ncclProfiler_v5": 48}
+
+
+def test_it_needs_no_cuda_library_and_is_never_unmapped():
+    dynamic = output("readelf", "-d", PLUGIN)
+    needed = re.findall(r"\(NEEDED\).*\[(.*)\]", dynamic)
+    assert needed and not [name for name in needed if re.match("lib(cu|nv|nccl|uc[mpst])", name)]
+    assert "NODELETE" in dynamic
+
+
+def test_a_c_program_loads_it_without_a_gpu():
+    variables = environment(HUSHRING_ENGINE=None, CUDA_VISIBLE_DEVICES="")
+    log = output(BUILD / "tests/bin/plugin_load", PLUGIN, env=variables, stderr=subprocess.STDOUT)
+    assert log.count("hushring has 1 device") == 2 and "engine host" in log and "WARN" not in log
+
+
+def test_nvtx_ranges(start):
+    node = start(NVTX_INJECTION64_PATH=BUILD / "tests/lib/libplugin_nvtx_recorder.so")
+    sending, receiving = node.connect_to_self()
+    source, target = node.buffer(sending, payload(1 << 20)), node.blank(receiving, 1 << 20)
+    node.wait(node.isend(sending, *source), node.irecv(receiving, *target))
+    starts, ends = ([line.split()[2:] for line in node.lines(f"NVTX {event}")] for event in ("start", "end"))
+    assert {name for _, _, name in starts} == {"handshake", "seal", "send", "receive", "open"}
+    assert sorted(ends) == sorted([number, "hushring"] for number, _, _ in starts)
