@@ -24,8 +24,7 @@ class Claimant {
       fenceSystemSequential();
       const uint4* from = vectors(&memory_.ring[number & memory_.ringMask]);
       const uint4 parts[] = {loadRelaxed(from), loadRelaxed(from + 1), loadRelaxed(from + 2), loadRelaxed(from + 3)};
-#pragma unroll
-      for (unsigned i = 0; i < 4; ++i) vectors(&job)[i] = parts[i];
+      memcpy(&job, parts, sizeof job);
       if (!job.cancelled) return number;
       finish(number);
     }

@@ -125,6 +125,7 @@ struct DeviceEngine::State {
   std::vector<uint16_t> freeTickets;
   std::condition_variable posting;
   bool woken = false;
+  std::chrono::seconds cancelLimit = kCancelLimit;
   std::optional<Error> failure;  // constant once `failed` is set
   std::atomic<bool> failed = false;
 };
@@ -219,9 +220,9 @@ bool DeviceEngine::cancel(Ticket ticket) noexcept {
   const State::Request request = s.requests[ticket];
   std::unique_lock lock(s.mutex);
   for (uint64_t job = request.firstJob; job < request.endJob; ++job) s.mailbox.cancel(job);
+  const auto deadline = std::chrono::steady_clock::now() + s.cancelLimit;
   lock.unlock();
 
-  const auto deadline = std::chrono::steady_clock::now() + kCancelLimit;
   bool stopped = true;
   for (uint64_t job = request.firstJob; job < request.endJob; ++job) {
     while (stopped && s.mailbox.hasStarted(job) && !s.mailbox.hasFinished(job)) {
@@ -235,6 +236,7 @@ bool DeviceEngine::cancel(Ticket ticket) noexcept {
     s.freeTickets.push_back(ticket);
   } else {
     s.keys.keepForever(request.key);
+    s.cancelLimit = {};  // a lost GPU is waited for once, not once for each ticket
     lock.unlock();
     fail(s.stuck);
   }

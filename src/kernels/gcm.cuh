@@ -11,9 +11,7 @@ namespace hushring::device {
 template <class Ghash>
 class GroupGcm {
  public:
-  using Cipher = Aes<Ghash::kAesTables>;
-
-  __device__ void run(Cipher aes, const Job& job, const WorkerMemory& memory) {
+  __device__ void run(Aes aes, const Job& job, const WorkerMemory& memory) {
     CachedKey& key = memory.keys[job.key];
     if (!job.keyIsCached) cacheKey(aes, memory.keyMaterial[job.key], key);
     const uint4 stride = loadRelaxed(&key.powers[0]);
@@ -30,21 +28,19 @@ class GroupGcm {
   }
 
  private:
-  using Keystream = typename Cipher::Keystream;
-
   // Several groups may do this for one key at once, while others already read it. All write the same final values, so
   // none has to wait for another.
-  __device__ void cacheKey(Cipher aes, const KeyMaterial& material, CachedKey& key) {
+  __device__ void cacheKey(Aes aes, const KeyMaterial& material, CachedKey& key) {
     if (Group::leads()) {
       const uint4* from = vectors(&material);
       const uint4 low = loadRelaxed(from), high = loadRelaxed(from + 1), ivAndRounds = loadRelaxed(from + 2);
-      schedule_ = {{low, high}, {ivAndRounds.x, ivAndRounds.y, ivAndRounds.z}, ivAndRounds.w};
+      schedule_ = {{{low, high}}, {ivAndRounds.x, ivAndRounds.y, ivAndRounds.z}, ivAndRounds.w};
       aes.expandKey(schedule_.roundKeys, schedule_.rounds);
     }
     Group::sync();
     Group::forEachVector<KeySchedule>([&](unsigned i) { storeRelaxed(vectors(&key) + i, vectors(&schedule_)[i]); });
 
-    const Element h = timesX(fromBlock(Keystream(aes, schedule_.roundKeys, schedule_.rounds, {}).block(0)));
+    const Element h = timesX(fromBlock(Aes::Keystream(aes, schedule_.roundKeys, schedule_.rounds, {}).block(0)));
     const unsigned exponent = kGroupThreads - Group::thread();
     Element power = one();
 #pragma unroll 1
@@ -58,58 +54,67 @@ class GroupGcm {
 
   // The loads go out first and the keystream is made while they fly. When opening, the ciphertext that was hashed is
   // the one that is decrypted, since it never leaves the registers.
-  __device__ void runSegment(Cipher aes, const Job& job, const WorkerMemory& memory, unsigned segment) {
+  __device__ void runSegment(Aes aes, const Job& job, const WorkerMemory& memory, unsigned segment) {
     const bool seals = job.kind == Job::kSeal;
     const unsigned rest = job.bytes - segment * kSegmentBytes, bytes = min(rest, unsigned{kSegmentBytes});
-    uint8_t* plain = job.plain + segment * kSegmentBytes;
-    uint8_t* cell = memory.staging + job.cells[segment] * kCellBytes;
+    // Worked out at each use, which spares four registers.
+    const auto plain = [&] { return job.plain + segment * kSegmentBytes; };
+    const auto cell = [&](size_t offset) { return memory.staging + job.cells[segment] * kCellBytes + offset; };
 
-    Share text(seals ? plain : cell + kCellTextOffset, bytes);
+    Share text(seals ? plain() : cell(kCellTextOffset), bytes);
     // The last thread's counters end in the byte 1, as the tag's does.
-    const bool minds = Group::thread() == kGroupThreads - 1;
-    uint4 tag = minds && !seals ? loadRelaxed(vectors(cell + kCellTagOffset)) : uint4{};
+    const bool ownsTag = Group::thread() == kGroupThreads - 1;
+    uint4 tag = ownsTag && !seals ? loadRelaxed(vectors(cell(kCellTagOffset))) : uint4{};
 
     const uint32_t position = (job.position & (rest == bytes ? ~0U : ~kLastSegmentBit)) + segment;
     const unsigned counter = Group::thread() + 2;
-    const Keystream keystream(aes, schedule_.roundKeys, schedule_.rounds,
-                              {schedule_.iv[0] ^ swapBytes(job.message >> 32), schedule_.iv[1] ^ swapBytes(job.message),
-                               schedule_.iv[2] ^ swapBytes(position), counter << 24});
+    const Aes::Keystream keystream(
+        aes, schedule_.roundKeys, schedule_.rounds,
+        {schedule_.iv[0] ^ swapBytes(job.message >> 32), schedule_.iv[1] ^ swapBytes(job.message),
+         schedule_.iv[2] ^ swapBytes(position), counter << 24});
     uint4 pads[kRows] = {};
     if (bytes > kRowBytes) {
-      keystream.template generate<kRows / 2>(counter >> 8, pads);
-      if (text.has(kRows / 2)) keystream.template generate<kRows / 2>((counter >> 8) + kRows / 2, pads + kRows / 2);
+      keystream.generate<kRows / 2>(counter >> 8, pads);
+      if (text.has(kRows / 2)) keystream.generate<kRows / 2>((counter >> 8) + kRows / 2, pads + kRows / 2);
     } else if (text.has(0)) {
       pads[0] = keystream.block(counter >> 8);
     }
-    if (minds) tag = tag ^ keystream.block(0);
+    if (ownsTag) tag = tag ^ keystream.block(0);
 
     if (seals) {
       text.add(pads);
-      text.storeAndPad(cell + kCellTextOffset);
+      text.storeAndPad(cell(kCellTextOffset));
     }
-    tag = Group::xorAll(tag ^ toBlock(hash(text, bytes, memory.keys[job.key])), sums_[segment % 2]);
+    const Element sum = hashRows(text);
+    if (!seals) text.add(pads);  // still in registers, and now the pads' are free
+    tag = Group::xorAll(tag ^ toBlock(finishHash(sum, bytes, memory.keys[job.key])), sums_[segment % 2]);
     if (seals) {
-      if (minds) storeRelaxed(vectors(cell + kCellTagOffset), tag);
+      if (ownsTag) storeRelaxed(vectors(cell(kCellTagOffset)), tag);
     } else if ((tag.x | tag.y | tag.z | tag.w) == 0) {
-      text.add(pads);
-      text.publish(plain);
-    } else if (minds) {
+      text.publish(plain());
+    } else if (ownsTag) {
       storeRelaxed(&memory.forged[job.ticket], 1);
     }
   }
 
-  // This thread's terms of the hash: Horner's rule in H^256, then the power that its last block still lacks. The
-  // length block follows the text, and goes to the thread whose turn it is.
-  __device__ Element hash(const Share& text, unsigned bytes, const CachedKey& key) const {
-    const unsigned lengthThread = (bytes + kAesBytes - 1) / kAesBytes % kGroupThreads;
-    const uint4 power = loadRelaxed(&key.powers[(Group::thread() - lengthThread - 1) % kGroupThreads]);
+  // Horner's rule in H^256 over this thread's blocks.
+  __device__ Element hashRows(const Share& text) const {
     Element sum = text.has(0) ? fromBlock(text[0]) : Element{};
 #pragma unroll
     for (unsigned row = 1; row < kRows; ++row) {
       if (!text.has(row)) break;
       sum = ghash_.timesStride(sum) ^ fromBlock(text[row]);
     }
-    if (Group::thread() == lengthThread) sum = ghash_.timesStride(sum) ^ Element { 8 * bytes, 0 };
+    return sum;
+  }
+
+  // The length block follows the text, and goes to the thread whose turn it is. Then each thread multiplies by the
+  // power of H that its last block still lacks.
+  __device__ Element finishHash(Element sum, unsigned bytes, const CachedKey& key) const {
+    const unsigned lengthThread = (bytes + kAesBytes - 1) / kAesBytes % kGroupThreads;
+    const uint4 power = loadRelaxed(&key.powers[(Group::thread() - lengthThread - 1) % kGroupThreads]);
+    const Element length = {8 * bytes, 0};
+    if (Group::thread() == lengthThread) sum = ghash_.timesStride(sum) ^ length;
     return Ghash::multiply(sum, unpack(power));
   }
 

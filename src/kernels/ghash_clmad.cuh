@@ -10,7 +10,6 @@ namespace hushring::device {
 class ClmadGhash {
  public:
   static constexpr const char* kName = "clmad";
-  static constexpr unsigned kAesTables = 2;  // that fit beside it
 
   // For the whole group, which must then synchronise.
   __device__ void setStride(Element stride) {

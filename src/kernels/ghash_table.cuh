@@ -14,7 +14,6 @@ namespace hushring::device {
 class alignas(128) TableGhash {
  public:
   static constexpr const char* kName = "table";
-  static constexpr unsigned kAesTables = 1;  // that fit beside it
 
   // For the whole group, which must then synchronise. Entry (v, p) becomes v x^(8p) * stride * x^-64.
   __device__ void setStride(Element stride) {
@@ -59,7 +58,7 @@ class alignas(128) TableGhash {
     uint4 sum = {};
 #pragma unroll
     for (unsigned k = 0; k < 8; k += 4) {
-      const uint32_t bytes = __byte_perm(word, word >> 32, order ^ k * 0x1111);
+      const uint32_t bytes = permute(word, word >> 32, order ^ k * 0x1111);
       sum = addPair<0>(sum, bytes, column ^ k * sizeof(Element));
       sum = addPair<2>(sum, bytes, column ^ k * sizeof(Element));
     }
@@ -77,7 +76,7 @@ class alignas(128) TableGhash {
     uint4 v;
     asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-                 : "r"(rowAddress<kByte>(bytes, column ^ kByte * sizeof(Element))));
+                 : "r"(__dp4a(bytes, rowSelector(kByte), column ^ kByte * sizeof(Element))));
     return v;
   }
 

@@ -64,18 +64,23 @@ __device__ inline uint32_t xor3(uint32_t a, uint32_t b, uint32_t c) {
   return result;
 }
 
+// Unlike __byte_perm, it spends nothing on masking a selector that is not constant.
+__device__ inline uint32_t permute(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t result;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
+  return result;
+}
+
 template <unsigned kBytes>
 __device__ inline uint32_t rotateLeft(uint32_t word) {
-  return kBytes == 0 ? word : __byte_perm(word, 0, 0x32103210 >> 4 * (4 - kBytes) & 0xffff);
+  return __byte_perm(word, 0, 0x32103210 >> 4 * (4 - kBytes) & 0xffff);
 }
 
 __device__ inline uint32_t swapBytes(uint32_t word) { return __byte_perm(word, 0, 0x0123); }
 
-// base + 128 * (byte kByte of word), in one instruction on the multiplier's pipe, which AES leaves idle.
-template <unsigned kByte>
-__device__ inline uint32_t rowAddress(uint32_t word, uint32_t base) {
-  return __dp4a(word, 128U << 8 * kByte, base);
-}
+// With this, __dp4a(word, selector, base) is the address of the 128-byte row that one byte of the word names. It is a
+// single instruction, on a pipe that table look-ups otherwise leave idle.
+__device__ constexpr uint32_t rowSelector(unsigned byte) { return 128U << 8 * byte; }
 
 __device__ inline uint4 operator^(uint4 a, uint4 b) { return {a.x ^ b.x, a.y ^ b.y, a.z ^ b.z, a.w ^ b.w}; }
 

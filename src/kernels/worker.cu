@@ -14,10 +14,8 @@ using Ghash = hushring::device::TableGhash;
 namespace hushring {
 namespace device {
 
-using Cipher = GroupGcm<Ghash>::Cipher;
-
 struct SharedMemory {
-  Cipher::Tables aes;
+  Aes::Table aes;
   GroupGcm<Ghash> gcm[kGroupsPerBlock];
   Job jobs[kGroupsPerBlock];
   uint64_t numbers[kGroupsPerBlock];
@@ -27,7 +25,7 @@ static_assert(sizeof(SharedMemory) <= 99 << 10, "the most that a block may have 
 __global__ void __launch_bounds__(kBlockThreads, 1)
     worker(const __grid_constant__ WorkerMemory memory, const __grid_constant__ WorkerExit exit) {
   extern __shared__ SharedMemory shared[];
-  const Cipher aes = Cipher::setUp<kBlockThreads>(shared->aes);
+  const Aes aes = Aes::setUp<kBlockThreads>(shared->aes);
   const Claimant claimant(memory, exit);
   GroupGcm<Ghash>& gcm = shared->gcm[Group::index()];
   Job& job = shared->jobs[Group::index()];
@@ -61,6 +59,8 @@ cudaError_t launchWorkerKernel(const WorkerMemory& memory, const WorkerExit& exi
   void* arguments[] = {const_cast<WorkerMemory*>(&memory), const_cast<WorkerExit*>(&exit)};
   return cudaLaunchKernel(device::worker, blocks, kBlockThreads, arguments, sizeof(device::SharedMemory), stream);
 }
+
+size_t workerSharedBytes() { return sizeof(device::SharedMemory); }
 
 const char* ghashForm() { return Ghash::kName; }
 

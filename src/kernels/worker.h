@@ -43,8 +43,10 @@ struct alignas(16) KeyMaterial {
   uint32_t rounds;  // 10 or 14
 };
 
+using RoundKeys = uint4[2][15];  // for each half of a warp, in the form that aes.cuh needs
+
 struct KeySchedule {
-  uint4 roundKeys[15];
+  RoundKeys roundKeys;
   uint32_t iv[3];
   uint32_t rounds;
 };
@@ -93,6 +95,7 @@ cudaError_t loadWorkerKernel();
 cudaError_t launchWorkerKernel(const WorkerMemory& memory, const WorkerExit& exit, unsigned blocks,
                                cudaStream_t stream);
 
+size_t workerSharedBytes();
 // How this build multiplies in GHASH's field: "clmad" or "table".
 const char* ghashForm();
 
