@@ -1,5 +1,5 @@
 # Short names for the CMake presets. Each target first installs what is missing.
-.PHONY: build setup configure test test-escort compat demo bench bench-docs lint format clean
+.PHONY: build setup configure test test-escort compat demo bench bench-docs kernel-report lint format clean
 
 build: configure
 	cmake --build --preset default
@@ -31,6 +31,10 @@ bench: configure
 
 bench-docs: setup
 	$(BENCH) --publish docs/performance.md
+
+kernel-report: configure
+	cmake --build --preset default --target kernel_profiles
+	.deps/venv/bin/python perf/kernel_report.py
 
 lint: configure
 	scripts/lint.sh

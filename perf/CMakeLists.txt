@@ -2,5 +2,6 @@
 if(HUSHRING_TESTS)
   set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/perf)
   add_custom_target(bench_programs)
+  add_subdirectory(kernels)
   add_subdirectory(probes)
 endif()

@@ -4,7 +4,8 @@ target_compile_definitions(table_worker PRIVATE HUSHRING_GHASH_TABLE)
 target_link_libraries(table_worker PRIVATE hushring_options)
 set_target_properties(table_worker PROPERTIES CUDA_ARCHITECTURES 80)
 
-add_library(kernel_test_cases OBJECT cipher_test.cc keys_test.cc mailbox_test.cc publish_test.cc rig.cc watcher.cu)
+add_library(kernel_test_cases OBJECT
+  cipher_test.cc keys_test.cc mailbox_test.cc publish_test.cc rig.cc watcher.cu lost_gpu_test.cc)
 target_link_libraries(kernel_test_cases PUBLIC hushring_kernels hushring_test_support GTest::gtest_main)
 set_target_properties(kernel_test_cases PROPERTIES CUDA_ARCHITECTURES 80)
 
@@ -19,7 +20,8 @@ add_dependencies(kernel_tests_table softgpu)
 function(add_kernel_test name program form filter)
   add_test(NAME kernels.${name}
     COMMAND ${ON_GPU} --fatal-stall ${ARGN} -- $<TARGET_FILE:${program}> --gtest_filter=${filter})
-  set_tests_properties(kernels.${name} PROPERTIES LABELS kernels ENVIRONMENT EXPECTED_GHASH=${form})
+  set_tests_properties(kernels.${name} PROPERTIES
+    LABELS kernels ENVIRONMENT EXPECTED_GHASH=${form} FAIL_REGULAR_EXPRESSION "Running 0 tests")
 endfunction()
 
 set(shipped_form clmad)
@@ -28,7 +30,19 @@ if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 13.3)
 endif()
 add_kernel_test(cipher kernel_tests ${shipped_form} *Cipher*)
 add_kernel_test(cipher_table kernel_tests_table table *Cipher*)
-add_kernel_test(engine kernel_tests ${shipped_form} -*Cipher*)
+add_kernel_test(engine kernel_tests ${shipped_form} -*Cipher*:LostGpu.*)
+add_kernel_test(lost_gpu kernel_tests ${shipped_form} LostGpu.*)
 foreach(seed 1 2)
   add_kernel_test(shuffled_${seed} kernel_tests ${shipped_form} Races.*:Publishing.* --seed ${seed})
 endforeach()
+
+add_test(NAME kernels.bench COMMAND ${ON_GPU} --fatal-stall -- $<TARGET_FILE:kernel-bench> --quick)
+set_tests_properties(kernels.bench PROPERTIES LABELS kernels PASS_REGULAR_EXPRESSION "\"staging\": \"pageable\"")
+
+# One architecture of `make kernel-report`. Its counts are exact, so they can be a test.
+if(shipped_form STREQUAL clmad)
+  add_dependencies(kernel_tests workload_clmad_90)
+  add_test(NAME kernels.budgets COMMAND ${Python3_EXECUTABLE} ${PROJECT_SOURCE_DIR}/perf/kernel_report.py
+    --build ${PROJECT_BINARY_DIR} --tools ${CUDAToolkit_BIN_DIR} --ghash clmad --arch 90)
+  set_tests_properties(kernels.budgets PROPERTIES LABELS kernels)
+endif()

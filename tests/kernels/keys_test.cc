@@ -83,12 +83,7 @@ TEST(Keys, OneTooManyIsRefused) {
   Rig rig(8);
   std::vector<std::unique_ptr<Engine::Key>> keys(kSlotsOfEightCells);
   for (auto& key : keys) key = rig.engine.prepare({});
-  try {
-    rig.engine.prepare({});
-    ADD_FAILURE() << "no error";
-  } catch (const Error& error) {
-    EXPECT_STREQ(error.what(), "GPU 0 has room for 20 keys; raise HUSHRING_POOL_BYTES");
-  }
+  EXPECT_EQ(errorOf([&] { rig.engine.prepare({}); }), "GPU 0 has room for 20 keys; raise HUSHRING_POOL_BYTES");
   keys.pop_back();
   EXPECT_NO_THROW(rig.engine.prepare({}));
   EXPECT_EQ(rig.engine.activity().posted, 0) << "an unused key needs no wipe job";

@@ -10,16 +10,6 @@ namespace {
 
 using namespace std::chrono_literals;
 
-template <class Body>
-std::string errorOf(Body body) {
-  try {
-    body();
-  } catch (const Error& error) {
-    return error.what();
-  }
-  return "no error";
-}
-
 // Plaintext is pinned here, since copies would wait for a live worker.
 class Jobs : public ::testing::Test {
  protected:

@@ -29,6 +29,15 @@ bool eventually(const std::function<bool()>& holds) {
   return true;
 }
 
+std::string errorOf(const std::function<void()>& body) {
+  try {
+    body();
+  } catch (const Error& error) {
+    return error.what();
+  }
+  return "no error";
+}
+
 void Rig::drain() {
   end[0].ended = 1;
   engine.launchWorker(stream.get(), end[0]);

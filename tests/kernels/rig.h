@@ -22,6 +22,8 @@ Buffer randomBytes(std::mt19937_64& random, size_t count);
 TrafficKey randomKey(std::mt19937_64& random, Cipher cipher);
 // Waits for a minute at most.
 bool eventually(const std::function<bool()>& holds);
+// The message of the Error that `body` throws.
+std::string errorOf(const std::function<void()>& body);
 
 struct Rig {
   explicit Rig(size_t cells = 32, unsigned blocks = 2) : engine(0, cells * kCellBytes, blocks) {}

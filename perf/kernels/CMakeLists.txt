@@ -1,0 +1,18 @@
+add_executable(kernel-bench bench.cc)
+target_link_libraries(kernel-bench PRIVATE hushring_kernels CLI11::CLI11 nlohmann_json::nlohmann_json)
+
+# For kernel_report.py: the workload, linked with the worker for one architecture and form, with line information.
+add_library(kernel_workload OBJECT EXCLUDE_FROM_ALL workload.cc)
+target_link_libraries(kernel_workload PUBLIC hushring_kernels CLI11::CLI11 nlohmann_json::nlohmann_json)
+add_custom_target(kernel_profiles DEPENDS softgpu)
+foreach(form clmad table)
+  foreach(architecture 80 90 100 120)
+    set(program workload_${form}_${architecture})
+    add_executable(${program} EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/src/kernels/worker.cu)
+    target_link_libraries(${program} PRIVATE kernel_workload)
+    target_compile_options(${program} PRIVATE -lineinfo)
+    target_compile_definitions(${program} PRIVATE $<$<STREQUAL:${form},table>:HUSHRING_GHASH_TABLE>)
+    set_target_properties(${program} PROPERTIES CUDA_ARCHITECTURES ${architecture})
+    add_dependencies(kernel_profiles ${program})
+  endforeach()
+endforeach()
