@@ -1,6 +1,4 @@
 hushring_layer(kernels device_engine.cc key_table.cc mailbox.cc self_test.cc worker.cu)
 target_link_libraries(hushring_kernels PUBLIC hushring_crypto hushring_cudart)
 
-if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/escort/CMakeLists.txt)
-  add_subdirectory(escort)
-endif()
+add_subdirectory(escort)

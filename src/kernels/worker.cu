@@ -57,7 +57,8 @@ cudaError_t loadWorkerKernel() {
 cudaError_t launchWorkerKernel(const WorkerMemory& memory, const WorkerExit& exit, unsigned blocks,
                                cudaStream_t stream) {
   void* arguments[] = {const_cast<WorkerMemory*>(&memory), const_cast<WorkerExit*>(&exit)};
-  return cudaLaunchKernel(device::worker, blocks, kBlockThreads, arguments, sizeof(device::SharedMemory), stream);
+  return cudaLaunchKernel(reinterpret_cast<const void*>(device::worker), blocks, kBlockThreads, arguments,
+                          sizeof(device::SharedMemory), stream);
 }
 
 size_t workerSharedBytes() { return sizeof(device::SharedMemory); }
