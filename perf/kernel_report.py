@@ -1,7 +1,8 @@
 """The worker kernel's cost per 16 bytes, held against its budgets. Nothing here is measured on a GPU.
 
 softgpu runs a workload and counts memory traffic and how often each line of PTX is issued. Line information ties each
-machine instruction to a line of PTX, which gives every basic block of the SASS its weight. docs/kernels.md has the model.
+machine instruction to a line of PTX, which gives every basic block of the SASS its weight.
+docs/kernels.md has the model.
 """
 
 import argparse
