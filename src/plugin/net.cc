@@ -11,6 +11,13 @@ namespace {
 
 constexpr int64_t kMaxBytes = INT_MAX;  // test() reports sizes as int
 
+// A peer on NCCL's Socket or IB network takes the start for its own address, counts and pointers. Zeros there make it
+// fail with an error, where other bytes can make it hang or crash.
+struct NcclHandle {
+  std::array<uint8_t, nccl::kHandleBytes - sizeof(Handle::Encoded)> zeros{};
+  Handle::Encoded ours;
+};
+
 std::atomic<Communicator*> sharedCommunicator;
 std::atomic<int> openConnections;
 
@@ -92,15 +99,14 @@ Result listen(void* context, int device, void* handle, void** listener) {
   return guarded([&] {
     Communicator::Listening& listening = communicatorOf(context).listen(device);
     *listener = &listening;
-    static_assert(sizeof(Handle::Encoded) <= nccl::kHandleBytes);
-    objectAt<Handle::Encoded>(handle) = listening.listener->handle().encode();
+    objectAt<NcclHandle>(handle) = {.ours = listening.listener->handle().encode()};
   });
 }
 
 Result connect(void* context, int device, void* handle, void** connection) {
   *connection = nullptr;
   return guarded(
-      [&] { *connection = handOver(communicatorOf(context).connect(device, objectAt<Handle::Encoded>(handle))); });
+      [&] { *connection = handOver(communicatorOf(context).connect(device, objectAt<NcclHandle>(handle).ours)); });
 }
 
 Result accept(void* listener, void** connection) {

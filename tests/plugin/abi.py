@@ -4,6 +4,7 @@ from ctypes import CFUNCTYPE, Structure, c_char_p, c_float, c_int, c_int16, c_si
 
 VERSIONS = range(6, 13)
 HANDLE_BYTES = 128
+HANDLE_PREFIX = bytes(64)  # before Hushring's part
 MAX_REQUESTS = 32
 OPTIONAL_COMPLETION = 0x1
 HOST, CUDA = 1, 2

@@ -130,10 +130,12 @@ class Tables:
         handle = ctypes.create_string_buffer(FILL * (abi.HANDLE_BYTES + GUARD))
         listener = self.create("listen", [*self.since(11, self.context), device, handle])
         assert handle.raw[abi.HANDLE_BYTES : -1] == FILL * GUARD, "listen wrote past the handle"
-        return handle.raw[: abi.HANDLE_BYTES], listener
+        assert handle.raw.startswith(abi.HANDLE_PREFIX)
+        return handle.raw[len(abi.HANDLE_PREFIX) : abi.HANDLE_BYTES], listener
 
     def try_connect(self, handle, device=0):
-        copy = self.handles.setdefault(handle, ctypes.create_string_buffer(handle))  # every retry gets the same one
+        # Every retry gets the same copy.
+        copy = self.handles.setdefault(handle, ctypes.create_string_buffer(abi.HANDLE_PREFIX + handle))
         config = [self.config] * (self.version == 10)
         return self.create("connect", [*self.since(11, self.context), device, *config, copy], self.since(7, None))
 

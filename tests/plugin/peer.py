@@ -62,13 +62,13 @@ class Handle:
     def parse(cls, data):
         _, version, address, *rest = cls.LAYOUT.unpack_from(data)
         handle = cls(str(ipaddress.ip_address(address[:4] if version == 4 else address)), *rest)
-        assert bytes(handle)[:64] == data[:64]
+        assert bytes(handle) == data
         return handle
 
     @staticmethod
     def finish(body):
-        """Adds the checksum, and pads to NCCL's size."""
-        return (body + hashlib.sha256(body).digest()[:8]).ljust(128, b"\0")
+        """Adds the checksum."""
+        return body + hashlib.sha256(body).digest()[:8]
 
     def __bytes__(self):
         address = ipaddress.ip_address(self.address)

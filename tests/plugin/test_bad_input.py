@@ -124,7 +124,7 @@ def test_foreign_and_garbled_handles(start, version):
 
     # The address always names a socket of this test, so that a plugin that missed the fault would reach no other.
     address = slice(10, 29)
-    for foreign in (bytes(128), b"\xff" * 128, payload(128)):
+    for foreign in (bytes(64), b"\xff" * 64, payload(64)):
         refused(foreign[: address.start] + good[address] + foreign[address.stop :], "NCCL_NET")
     with server() as elsewhere:
         moved = bytes(replace(Handle.parse(good), port=elsewhere.getsockname()[1]))
