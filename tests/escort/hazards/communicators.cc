@@ -2,6 +2,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <array>
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
@@ -54,6 +55,31 @@ void nonblocking(Rank& r) {
   OK(cudaGraphDestroy(graph));
   complete(r, ncclCommFinalize(r.world));
   OK(ncclCommDestroy(r.world));
+}
+
+// One thread on each node drives both of its GPUs, in the place of two ranks.
+void oneThreadTwoGpus(Rank& r) {
+  const ncclUniqueId id = r.newId();
+  if (r.rank % r.ranksPerNode != 0) return;
+  std::array<Rank, 2> gpus = {r, r};
+  const auto inOneGroup = [&](const std::function<void(Rank&)>& step) {
+    OK(ncclGroupStart());
+    for (const int device : {1, 0}) {
+      OK(cudaSetDevice(device));
+      step(gpus[device]);
+    }
+    OK(ncclGroupEnd());
+  };
+  OK(cudaSetDevice(1));
+  ++gpus[1].rank;
+  gpus[1].allocate();
+  inOneGroup([&](Rank& gpu) { OK(ncclCommInitRank(&gpu.world, r.ranks, id, gpu.rank)); });
+  for (int round = 0; round < 2; ++round) {
+    if (r.rank != 0) std::this_thread::sleep_for(kLateness);
+    inOneGroup([](Rank& gpu) { gpu.allreduce(); });
+    for (const Rank& gpu : gpus) gpu.copyAndExpectSum();
+  }
+  for (const Rank& gpu : gpus) r.comms.push_back(gpu.world);
 }
 
 void abortWithoutPeer(Rank& r) {
@@ -119,9 +145,13 @@ void idle(Rank& r) {
 
 Scenarios communicatorScenarios() {
   return {
-      {"two_comms", oppositeOrders}, {"nonblocking_comm", nonblocking},
-      {"abort", abortWithoutPeer},   {"create_again", createAgain, {"NCCL_NET_PLUGIN_REF_COUNT=1"}},
-      {"fork", forkChild},           {"idle", idle},
+      {"two_comms", oppositeOrders},
+      {"nonblocking_comm", nonblocking},
+      {"abort", abortWithoutPeer},
+      {"create_again", createAgain, {"NCCL_NET_PLUGIN_REF_COUNT=1"}},
+      {"fork", forkChild},
+      {"idle", idle},
+      {"one_thread_two_gpus", oneThreadTwoGpus, {}, 2, 2},
   };
 }
 

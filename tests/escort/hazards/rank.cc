@@ -29,6 +29,10 @@ int* allocateBuffer() {
 void Rank::setUp() {
   OK(cudaSetDevice(rank % ranksPerNode));
   createWorld();
+  allocate();
+}
+
+void Rank::allocate() {
   for (cudaStream_t* each : {&stream, &otherStream}) OK(cudaStreamCreateWithFlags(each, cudaStreamNonBlocking));
   for (int** buffer : {&in, &out, &otherOut}) *buffer = allocateBuffer();
   std::vector<int> values(kCount);

@@ -38,6 +38,7 @@ struct Rank {
   int barriers = 0;
 
   void setUp();
+  void allocate();  // the streams and buffers, on the current GPU
   void tearDown();
   void barrier();
   const ncclUniqueId& newId();
