@@ -79,7 +79,7 @@ class Saturated {
   static constexpr uint16_t kJobSegments = 2;
 
   void run(Job::Kind kind, uint16_t slot, Staging staging, unsigned blocks) {
-    for (uint16_t cell = 0; cell < plan_.cells; cell += kJobSegments) {
+    for (size_t cell = 0; cell < plan_.cells; cell += kJobSegments) {
       Job job{.plain = plain_.get() + cell * kSegmentBytes,
               .message = cell,
               .bytes = kJobSegments * kSegmentBytes,
