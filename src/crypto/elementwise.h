@@ -13,23 +13,7 @@
 #define HUSHRING_ELEMENTWISE [[gnu::always_inline]] inline
 #endif
 
-namespace hushring {
-
-// An Arithmetic without its buffers.
-struct Formula {
-  static Formula of(const Arithmetic& a) {
-    const bool dividesIntegers = a.kind == Arithmetic::Kind::kDivide && !isFloat(a.type) && a.divisor != 0;
-    return {dividesIntegers ? ~uint64_t{0} / a.divisor : 0, a.divisor, a.kind, a.type, a.op};
-  }
-
-  uint64_t reciprocal;
-  uint32_t divisor;
-  Arithmetic::Kind kind;
-  DataType type;
-  ReduceOp op;
-};
-
-namespace elementwise {
+namespace hushring::elementwise {
 
 template <class To, class From>
 HUSHRING_ELEMENTWISE To bitCast(From from) {
@@ -70,18 +54,33 @@ struct Float16 {
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
     return x != x ? kMagnitude<Bits> : bits;
   }
-#else
-#ifdef __aarch64__
-  using Half = __fp16;
-#else
-  using Half = _Float16;
-#endif
-  HUSHRING_ELEMENTWISE static float widen(Bits bits) { return bitCast<Half>(bits); }
+#elif defined(__aarch64__)
+  HUSHRING_ELEMENTWISE static float widen(Bits bits) {
+    __fp16 half;
+    memcpy(&half, &bits, sizeof half);
+    return half;
+  }
   HUSHRING_ELEMENTWISE static Bits narrow(float x) {
-    const Half half = static_cast<Half>(x);
+    const __fp16 half = x;
     Bits bits;
     memcpy(&bits, &half, sizeof bits);
     return x != x ? kMagnitude<Bits> : bits;
+  }
+#else
+  // Not _Float16: without F16C its conversions are calls, which are slow and can trap in the x87 unit.
+  HUSHRING_ELEMENTWISE static float widen(Bits bits) {
+    const int32_t magnitude = bits & kMagnitude<Bits>;
+    const auto rebiased = bitCast<uint32_t>(bitCast<float>(magnitude << 13) * 0x1p112F);
+    return bitCast<float>((bits & 0x8000U) << 16 | rebiased | (magnitude >= kInfinity ? Float32::kInfinity : 0));
+  }
+  HUSHRING_ELEMENTWISE static Bits narrow(float x) {
+    const auto bits = bitCast<uint32_t>(x);
+    const auto magnitude = bitCast<float>(bits & kMagnitude<uint32_t>);
+    const uint32_t normal = (bitCast<uint32_t>(magnitude) - (112 << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
+    // The last place of 0.5 is the least subnormal, so the sum does the rounding.
+    const uint32_t subnormal = bitCast<uint32_t>(magnitude + 0.5F) - bitCast<uint32_t>(0.5F);
+    const uint32_t rounded = magnitude < 0x1p-14F ? subnormal : magnitude < 0x1p16F ? normal : kInfinity;
+    return x != x ? kMagnitude<Bits> : (bits >> 16 & 0x8000) | rounded;
   }
 #endif
 };
@@ -235,5 +234,4 @@ HUSHRING_ELEMENTWISE void visit(const Formula& formula, Body body) {
   }
 }
 
-}  // namespace elementwise
-}  // namespace hushring
+}  // namespace hushring::elementwise

@@ -78,7 +78,7 @@ struct Loop {
   elementwise::visit<uint8_t>(formula, loop);
 }
 
-// Compilers do not vectorise the conversions of float16 on x86, so its sums, products and quotients are spelt out.
+// Compilers do not vectorise with F16C's conversions, so float16's sums, products and quotients are spelt out.
 [[gnu::target("avx2,f16c")]] inline void roundEightHalves(const Formula& formula, void* to, const void* left,
                                                           const void* right) {
   const __m256 a = _mm256_cvtph_ps(_mm_loadu_si128(static_cast<const __m128i*>(left)));

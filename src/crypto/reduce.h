@@ -67,6 +67,22 @@ struct Arithmetic {
   Arithmetic part(unsigned index, unsigned parts) const;
 };
 
+// An Arithmetic without its buffers, and with what is worked out once for all elements.
+struct Formula {
+  static Formula of(const Arithmetic& a) {
+    if (a.kind == Arithmetic::Kind::kCopy) return {.kind = a.kind, .elementBytes = 1};
+    const uint64_t reciprocal = a.kind == Arithmetic::Kind::kDivide && !isFloat(a.type) ? ~uint64_t{0} / a.divisor : 0;
+    return {reciprocal, a.divisor, a.kind, a.type, a.op, static_cast<uint8_t>(sizeOf(a.type))};
+  }
+
+  uint64_t reciprocal;
+  uint32_t divisor;
+  Arithmetic::Kind kind;
+  DataType type;
+  ReduceOp op;
+  uint8_t elementBytes;
+};
+
 enum class VectorUnit : uint8_t { kBaseline, kAvx2, kAvx512 };
 VectorUnit widestVectorUnit() noexcept;
 

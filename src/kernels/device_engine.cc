@@ -19,6 +19,11 @@ constexpr size_t kMinQueuedJobs = 256;
 constexpr unsigned kMaxDefaultBlocks = 20;
 // A started job takes microseconds, but the GPU may be lent to another process for a while.
 constexpr auto kCancelLimit = std::chrono::seconds(5);
+// A group moves this much in one round trip to memory, so a smaller job would be no sooner done.
+constexpr size_t kMinArithmeticJobBytes = 16 << 10;
+constexpr size_t kMaxArithmeticJobs = 64;
+// One block does this much well within kCancelLimit.
+constexpr size_t kMaxArithmeticBytes = 256 << 20;
 
 size_t cellsOf(size_t poolBytes) {
   if (poolBytes < kMinCells * kCellBytes) {
@@ -44,6 +49,13 @@ Job jobFor(const Chunk& chunk, uint32_t first, uint32_t last) {
   return job;
 }
 
+Job jobFor(const Arithmetic& part, const Formula& formula) {
+  return {.plain = part.to,
+          .bytes = static_cast<uint32_t>(part.bytes),
+          .kind = Job::kArithmetic,
+          .operands = {part.left, part.kind == Arithmetic::Kind::kCombine ? part.right : part.left, formula}};
+}
+
 }  // namespace
 
 struct DeviceEngine::State {
@@ -66,7 +78,7 @@ struct DeviceEngine::State {
   // What a ticket stands for.
   struct Request {
     uint64_t firstJob = 0, endJob = 0;
-    uint16_t key = 0;
+    std::optional<uint16_t> key;
   };
 
   State(int ordinal, size_t poolBytes, unsigned width)
@@ -196,8 +208,29 @@ std::optional<Engine::Ticket> DeviceEngine::start(Operation operation, const Key
   return ticket;
 }
 
-std::optional<Engine::Ticket> DeviceEngine::compute(const Arithmetic&) {
-  throw Error(Error::kUsage, "the device engine has no arithmetic");
+std::optional<Engine::Ticket> DeviceEngine::compute(const Arithmetic& arithmetic) {
+  State& s = *state_;
+  s.throwIfFailed();
+  arithmetic.check();
+  if (arithmetic.bytes > kMaxArithmeticBytes) {
+    throw Error(Error::kUsage, "the device engine computes at most ", kMaxArithmeticBytes, " bytes at once, not ",
+                arithmetic.bytes);
+  }
+  const size_t count = std::min({divideRoundingUp(arithmetic.bytes, kMinArithmeticJobBytes),
+                                 size_t{s.blocks} * kGroupsPerBlock, kMaxArithmeticJobs});
+  const Formula formula = Formula::of(arithmetic);
+  std::array<Job, kMaxArithmeticJobs> jobs;
+  for (size_t i = 0; i < count; ++i) jobs[i] = jobFor(arithmetic.part(i, count), formula);
+
+  const std::lock_guard lock(s.mutex);
+  if (s.freeTickets.empty() || !s.mailbox.hasRoom(count + s.keys.size())) return std::nullopt;
+  const uint16_t ticket = s.freeTickets.back();
+  s.freeTickets.pop_back();
+  s.forged[ticket] = 0;
+  s.requests[ticket] = {s.mailbox.posted(), s.mailbox.posted() + count, std::nullopt};
+  s.mailbox.post(std::span(jobs).first(count));
+  s.posting.notify_one();
+  return ticket;
 }
 
 Engine::Outcome DeviceEngine::poll(Ticket ticket) {
@@ -210,7 +243,7 @@ Engine::Outcome DeviceEngine::poll(Ticket ticket) {
   }
   const Outcome outcome = s.forged[ticket] ? Outcome::kForged : Outcome::kDone;
   const std::lock_guard lock(s.mutex);
-  s.keys.noteCached(request.key);
+  if (request.key) s.keys.noteCached(*request.key);
   s.freeTickets.push_back(ticket);
   return outcome;
 }
@@ -235,7 +268,7 @@ bool DeviceEngine::cancel(Ticket ticket) noexcept {
   if (stopped) {
     s.freeTickets.push_back(ticket);
   } else {
-    s.keys.keepForever(request.key);
+    if (request.key) s.keys.keepForever(*request.key);
     s.cancelLimit = {};  // a lost GPU is waited for once, not once for each ticket
     lock.unlock();
     fail(s.stuck);

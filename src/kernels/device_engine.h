@@ -37,6 +37,7 @@ class DeviceEngine final : public Engine {
   // The end of a key that has been used posts a job, which wipes it from the GPU.
   std::unique_ptr<Key> prepare(const TrafficKey& key) override;
   std::optional<Ticket> start(Operation operation, const Key& key, const Chunk& chunk, unsigned ways) override;
+  // On at most 256 MiB of device memory, or of host memory that is mapped at the same address.
   std::optional<Ticket> compute(const Arithmetic& arithmetic) override;
   [[nodiscard]] Outcome poll(Ticket ticket) override;
   bool cancel(Ticket ticket) noexcept override;
@@ -45,8 +46,8 @@ class DeviceEngine final : public Engine {
   int device() const;
   Bytes staging() const;
 
-  // Throws unless the kernel agrees with the host's AES-GCM and refuses a forgery. It launches its own workers,
-  // allocates, and overwrites the first cells, so call it before staging is handed out.
+  // Throws unless the kernel agrees with the host's AES-GCM and arithmetic, and refuses a forgery. It launches its own
+  // workers, allocates, and overwrites the first cells, so call it before staging is handed out.
   void selfTest();
 
   // Each launch is one CUDA call, on a stream of the engine's device, which must be current. Any number of workers

@@ -1,4 +1,4 @@
-// DeviceEngine::selfTest: the kernel against the host's AES-GCM, on this very GPU and driver.
+// DeviceEngine::selfTest: the kernel against the host's AES-GCM and arithmetic, on this very GPU and driver.
 #include <numeric>
 #include <vector>
 
@@ -9,6 +9,7 @@ namespace {
 
 // Two whole segments, so that one job has several, and a third that ends inside a block.
 constexpr uint32_t kTestBytes = 2 * kSegmentBytes + 4321;
+constexpr size_t kSumBytes = 5000;
 
 class SelfTest {
  public:
@@ -37,6 +38,26 @@ class SelfTest {
     sweep();
   }
 
+  // In place, with an operand in pinned memory that is aligned differently. Any bits will do for floats, and these
+  // include subnormals and NaNs.
+  void runArithmetic() {
+    uint8_t* const pinned = engine_.staging().data();
+    std::copy(plain_.rbegin(), plain_.rend(), pinned);
+    std::vector<uint8_t> expected = plain_;
+    upload(plain_);
+    for (const DataType type : {DataType::kFloat16, DataType::kFloat32}) {
+      const auto sumInto = [&](uint8_t* to) {
+        return Arithmetic{Arithmetic::Kind::kCombine, type, ReduceOp::kSum, 1, to, to, pinned, kSumBytes};
+      };
+      computeOnHost(sumInto(&expected[sizeOf(type)]));
+      if (finish(engine_.compute(sumInto(buffer_.get() + sizeOf(type)))) != Engine::Outcome::kDone ||
+          download() != expected) {
+        throw Error(Error::kCuda, "the kernel added ", nameOf(type), " wrongly in its self-test on GPU ",
+                    engine_.device());
+      }
+    }
+  }
+
  private:
   uint8_t* cell(uint32_t segment) const { return &engine_.staging()[chunk_.cells[segment] * kCellBytes]; }
 
@@ -63,8 +84,9 @@ class SelfTest {
     checkCuda(cudaStreamSynchronize(stream_.get()), "running the self-test");
   }
 
-  Engine::Outcome work(Engine::Operation operation) const {
-    const auto ticket = engine_.start(operation, *key_, chunk_, 1);
+  Engine::Outcome work(Engine::Operation operation) const { return finish(engine_.start(operation, *key_, chunk_, 1)); }
+
+  Engine::Outcome finish(std::optional<Engine::Ticket> ticket) const {
     if (!ticket) throw Error(Error::kInternal, "the self-test needs an idle engine");
     try {
       sweep();
@@ -109,6 +131,7 @@ void DeviceEngine::selfTest() {
   const RelaxedCaptureGuard relaxed;
   const CudaDeviceGuard onDevice(device());
   for (const Cipher cipher : {Cipher::kAes128Gcm, Cipher::kAes256Gcm}) SelfTest(*this, cipher).run();
+  SelfTest(*this, Cipher::kAes128Gcm).runArithmetic();
 }
 
 }  // namespace hushring

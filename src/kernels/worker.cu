@@ -1,4 +1,5 @@
 // The worker kernel: each group of each block takes jobs from the mailbox until it may leave.
+#include "kernels/arithmetic.cuh"
 #include "kernels/claim.cuh"
 #include "kernels/gcm.cuh"
 #include "kernels/worker.h"
@@ -37,6 +38,8 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
     if (number == kNoJob) break;
     if (job.kind == Job::kWipeKey) {
       wipeKey(memory.keys[job.key]);
+    } else if (job.kind == Job::kArithmetic) {
+      GroupArithmetic(job).run();
     } else {
       gcm.run(aes, job, memory);
     }

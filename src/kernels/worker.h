@@ -5,6 +5,7 @@
 
 #include <cstdint>
 
+#include "crypto/reduce.h"
 #include "crypto/segment.h"
 
 namespace hushring {
@@ -14,9 +15,15 @@ inline constexpr unsigned kGroupThreads = 256;
 inline constexpr unsigned kGroupsPerBlock = 2;
 inline constexpr unsigned kBlockThreads = kGroupsPerBlock * kGroupThreads;
 
-// One group's share of a chunk. It is one cache line, so the worker fetches it in one round trip.
+// Of an arithmetic job, whose result goes to `plain`. With one operand, both pointers are the same.
+struct Operands {
+  const uint8_t *left, *right;
+  Formula formula;
+};
+
+// One group's share of the work. It is one cache line, so the worker fetches it in one round trip.
 struct alignas(64) Job {
-  enum Kind : uint8_t { kSeal, kOpen, kWipeKey };
+  enum Kind : uint8_t { kSeal, kOpen, kWipeKey, kArithmetic };
 
   uint8_t* plain;
   uint64_t message;
@@ -27,7 +34,10 @@ struct alignas(64) Job {
   Kind kind;
   bool keyIsCached;
   uint16_t cancelled;  // the one field that changes after posting
-  uint16_t cells[kMaxChunkSegments];
+  union {
+    uint16_t cells[kMaxChunkSegments];
+    Operands operands;
+  };
 };
 static_assert(sizeof(Job) == 64);
 

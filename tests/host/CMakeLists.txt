@@ -1,7 +1,7 @@
 # Everything that needs no GPU, real or soft. The sanitizer presets run these.
 add_executable(host_tests
   base_test.cc channel_failure_test.cc channel_test.cc crypto_test.cc handshake_test.cc job_key_test.cc link.cc
-  planning_test.cc relay.cc)
+  planning_test.cc reduce_test.cc relay.cc)
 target_compile_options(host_tests PRIVATE -O0) # a third of the compile time
 target_link_libraries(host_tests PRIVATE hushring_net hushring_test_support GTest::gmock_main)
 gtest_discover_tests(host_tests TEST_PREFIX host. DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES PROPERTIES LABELS host)

@@ -1,0 +1,246 @@
+// Arithmetic on the host, against a reference that works in wider types and rounds by hand.
+#include "crypto/reduce.h"
+
+#include <cfenv>
+#include <cmath>
+
+#include "crypto/host_engine.h"
+#include "host/helpers.h"
+#include "support/arithmetic_cases.h"
+
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#endif
+
+namespace hushring::testing {
+namespace {
+
+using Buffer = std::vector<uint8_t>;
+using Kind = Arithmetic::Kind;
+
+// Quadruple precision. Its 113 bits are over twice those of any operand, so rounding to it first changes nothing.
+#ifdef __x86_64__
+using Wide = __float128;
+#else
+using Wide = long double;
+#endif
+
+class FloatFormat {
+ public:
+  explicit FloatFormat(DataType type)
+      : fraction_(fractionBits(type)),
+        sign_(uint64_t{1} << (8 * sizeOf(type) - 1)),
+        normal_(uint64_t{1} << fraction_),
+        leastExponent_(1 - static_cast<int>(sign_ / normal_ / 2 - 1) - fraction_) {}
+
+  Wide decode(uint64_t bits) const {
+    const uint64_t magnitude = bits & (sign_ - 1), fraction = bits % normal_;
+    const int exponent = static_cast<int>(magnitude / normal_);
+    const long double x = magnitude >= sign_ - normal_ ? (fraction ? NAN : INFINITY)
+                          : exponent == 0              ? ldexpl(fraction, leastExponent_)
+                                                       : ldexpl(normal_ + fraction, leastExponent_ + exponent - 1);
+    return bits & sign_ ? -x : x;
+  }
+
+  uint64_t encode(Wide x) const {
+    const auto near = static_cast<long double>(x);
+    if (std::isnan(near)) return sign_ - 1;
+    const uint64_t sign = std::signbit(near) ? sign_ : 0, infinity = sign_ - normal_;
+    if (near == 0 || std::isinf(near)) return sign | (near == 0 ? 0 : infinity);
+    const int unit = std::max(ilogbl(near) - fraction_, leastExponent_);
+    const Wide units = (sign ? -x : x) * ldexpl(1, -unit);
+    auto whole = static_cast<uint64_t>(units);
+    if (units - whole > 0.5 || (units - whole == 0.5 && whole % 2 == 1)) ++whole;
+    return sign | std::min<__uint128_t>(__uint128_t{normal_} * (unit - leastExponent_) + whole, infinity);
+  }
+
+ private:
+  int fraction_;
+  uint64_t sign_, normal_;
+  int leastExponent_;
+};
+
+uint64_t expectedFloat(const Arithmetic& a, uint64_t left, uint64_t right) {
+  const FloatFormat format(a.type), single(DataType::kFloat32);
+  const Wide x = format.decode(left), y = format.decode(right);
+  if (a.kind == Kind::kDivide) {
+    if (a.type == DataType::kFloat64 || a.divisor <= 8192) return format.encode(x / a.divisor);
+    const auto toSingle = [&](Wide value) { return single.decode(single.encode(value)); };
+    return format.encode(toSingle(x / toSingle(a.divisor)));
+  }
+  if (a.op == ReduceOp::kProd) return format.encode(x * y);
+  if (a.op == ReduceOp::kSum || a.op == ReduceOp::kAvg || x != x || y != y) return format.encode(x + y);
+  const bool less = x < y || (x == y && std::signbit(static_cast<double>(x)));
+  return less == (a.op == ReduceOp::kMin) ? left : right;
+}
+
+uint64_t expectedInteger(const Arithmetic& a, uint64_t left, uint64_t right) {
+  const auto value = [&](uint64_t bits) {
+    const size_t width = 8 * sizeOf(a.type);
+    const bool negative = nameOf(a.type)[0] == 'i' && bits >> (width - 1);
+    return __int128_t{bits} - (__int128_t{negative} << width);
+  };
+  if (a.kind == Kind::kDivide) return value(left) / a.divisor;
+  const uint64_t larger = std::max(value(left), value(right)), smaller = std::min(value(left), value(right));
+  const uint64_t results[kReduceOps] = {left + right, left * right, larger,       smaller,
+                                        left + right, left & right, left | right, left ^ right};
+  return results[static_cast<unsigned>(a.op)];
+}
+
+Buffer expected(const Arithmetic& a, const OperandPairs& pairs) {
+  Buffer results(pairs.left.size());
+  for (size_t at = 0; at < results.size(); at += pairs.size) {
+    uint64_t left = 0, right = 0;
+    std::memcpy(&left, &pairs.left[at], pairs.size);
+    std::memcpy(&right, &pairs.right[at], pairs.size);
+    const uint64_t result = isFloat(a.type) ? expectedFloat(a, left, right) : expectedInteger(a, left, right);
+    std::memcpy(&results[at], &result, pairs.size);
+  }
+  return results;
+}
+
+Arithmetic bound(Arithmetic a, Buffer& to, const Buffer& left, const Buffer& right) {
+  a.to = to.data();
+  a.left = left.data();
+  a.right = a.kind == Kind::kCombine ? right.data() : nullptr;
+  a.bytes = to.size();
+  return a;
+}
+
+Buffer computed(const Arithmetic& a, const Buffer& left, const Buffer& right, VectorUnit unit) {
+  Buffer results(left.size());
+  computeOnHost(bound(a, results, left, right), unit);
+  return results;
+}
+
+std::vector<VectorUnit> vectorUnits() {
+  std::vector<VectorUnit> units = {VectorUnit::kBaseline, VectorUnit::kAvx2, VectorUnit::kAvx512};
+  units.resize(static_cast<size_t>(widestVectorUnit()) + 1);
+  return units;
+}
+
+::testing::AssertionResult same(const Buffer& actual, const Buffer& wanted, const Arithmetic& a, VectorUnit unit) {
+  if (actual == wanted) return ::testing::AssertionSuccess();
+  return ::testing::AssertionFailure() << describe(a) << " on vector unit " << static_cast<int>(unit)
+                                       << " differs at byte "
+                                       << std::ranges::mismatch(actual, wanted).in1 - actual.begin();
+}
+
+// The thread's floating-point mode, without its status flags.
+#ifdef __x86_64__
+constexpr uint64_t kFlushToZero = 0x8040;
+uint64_t floatMode() { return _mm_getcsr() & ~0x3fU; }
+void setFloatMode(uint64_t mode) { _mm_setcsr(mode); }
+#else
+constexpr uint64_t kFlushToZero = 1 << 24;
+uint64_t floatMode() { return __builtin_aarch64_get_fpcr(); }
+void setFloatMode(uint64_t mode) { __builtin_aarch64_set_fpcr(mode); }
+#endif
+
+class Reduce : public ::testing::TestWithParam<DataType> {};
+
+TEST_P(Reduce, MatchesTheReferenceEitherWayRound) {
+  const OperandPairs pairs(GetParam(), 20000, 1);
+  for (const Arithmetic& a : operationsOn(GetParam())) {
+    const Buffer wanted = expected(a, pairs);
+    for (const VectorUnit unit : vectorUnits()) {
+      EXPECT_TRUE(same(computed(a, pairs.left, pairs.right, unit), wanted, a, unit));
+      if (a.kind != Kind::kCombine) continue;
+      EXPECT_TRUE(same(computed(a, pairs.right, pairs.left, unit), wanted, a, unit));
+    }
+  }
+}
+
+TEST_P(Reduce, IgnoresAndKeepsTheThreadsFloatMode) {
+  const OperandPairs pairs(GetParam(), 500, 2);
+  for (const Arithmetic& a : operationsOn(GetParam())) {
+    const Buffer wanted = expected(a, pairs);
+    for (const VectorUnit unit : vectorUnits()) {
+      for (const int rounding : {FE_TONEAREST, FE_UPWARD, FE_DOWNWARD, FE_TOWARDZERO}) {
+        std::feclearexcept(FE_ALL_EXCEPT);  // or the reference's would trap below
+        std::fesetround(rounding);
+        if (rounding == FE_TONEAREST) setFloatMode(floatMode() | kFlushToZero);
+        if (rounding == FE_UPWARD) feenableexcept(FE_ALL_EXCEPT);
+        const uint64_t before = floatMode();
+        const Buffer actual = computed(a, pairs.left, pairs.right, unit);
+        const uint64_t after = floatMode();
+        std::fesetenv(FE_DFL_ENV);
+        EXPECT_EQ(after, before);
+        EXPECT_TRUE(same(actual, wanted, a, unit)) << "in mode " << before;
+      }
+    }
+  }
+}
+
+TEST_P(Reduce, WritesOnlyItsResultAtAnyLengthAndInPlace) {
+  const OperandPairs pairs(GetParam(), 500, 3);
+  std::mt19937_64 random(4);
+  for (Arithmetic a : operationsOn(GetParam())) {
+    const Buffer all = expected(a, pairs);
+    for (const VectorUnit unit : vectorUnits()) {
+      for (a.bytes = 0; a.bytes < 200; a.bytes += pairs.size) {
+        const size_t at = random() % ((all.size() - a.bytes) / pairs.size) * pairs.size, place = random() % 3;
+        Buffer actual = place == 0 ? pairs.left : pairs.right, wanted = actual;
+        std::copy_n(&all[at], a.bytes, &wanted[at]);
+        a.to = &actual[at];
+        a.left = place == 0 ? a.to : &pairs.left[at];
+        a.right = place == 1 ? a.to : &pairs.right[at];
+        computeOnHost(a, unit);
+        ASSERT_TRUE(same(actual, wanted, a, unit));
+      }
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Types, Reduce,
+                         ::testing::Values(DataType::kInt8, DataType::kUint8, DataType::kInt32, DataType::kUint32,
+                                           DataType::kInt64, DataType::kUint64, DataType::kFloat16, DataType::kFloat32,
+                                           DataType::kFloat64, DataType::kBfloat16),
+                         [](const auto& test) { return nameOf(test.param); });
+
+TEST(HostCompute, SplitsLargeWorkOverTheCrew) {
+  const Buffer left = randomBytes((1 << 20) + 24, 5), right = randomBytes(left.size(), 6);
+  for (const unsigned helpers : {0, 2}) {
+    Crew crew(helpers);
+    HostEngine engine({}, crew);
+    for (const Kind kind : {Kind::kCopy, Kind::kCombine, Kind::kDivide}) {
+      const Arithmetic a{kind, DataType::kFloat64, ReduceOp::kSum, 3};
+      Buffer actual(left.size());
+      const Engine::Ticket ticket = engine.compute(bound(a, actual, left, right)).value_or(0);
+      Engine::Outcome outcome;
+      while ((outcome = engine.poll(ticket)) == Engine::Outcome::kPending) crew.help();
+      EXPECT_EQ(outcome, Engine::Outcome::kDone);
+      EXPECT_TRUE(actual == (kind == Kind::kCopy ? left : computed(a, left, right, VectorUnit::kBaseline)));
+    }
+  }
+}
+
+TEST(HostCompute, SaysWhenItIsFullAndCancels) {
+  Crew crew(1);
+  HostEngine engine({}, crew);
+  Buffer data(256 << 10);
+  const Arithmetic nothing = bound({}, data, data, data);
+  std::vector<Engine::Ticket> tickets;
+  while (const auto ticket = engine.compute(nothing)) {
+    tickets.push_back(*ticket);
+    ASSERT_LT(tickets.size(), 10000U);
+  }
+  for (const Engine::Ticket ticket : tickets) EXPECT_TRUE(engine.cancel(ticket));
+  const auto ticket = engine.compute(nothing);
+  EXPECT_TRUE(ticket && engine.cancel(*ticket));
+}
+
+TEST(HostCompute, RefusesWhatIsNotDefined) {
+  Crew crew(0);
+  HostEngine engine({}, crew);
+  alignas(8) uint8_t data[16] = {};
+  const auto refusal = [&](const Arithmetic& a) { return errorOf([&] { engine.compute(a); }); };
+  EXPECT_THAT(refusal({Kind::kDivide, DataType::kInt32, {}, 0, data, data, nullptr, 8}), HasSubstr("divide by 0"));
+  EXPECT_THAT(refusal({Kind::kCombine, DataType::kFloat32, ReduceOp::kXor}), HasSubstr("xor is for integers"));
+  EXPECT_THAT(refusal({Kind::kCombine, DataType::kInt32, {}, 1, data, data, data + 2, 8}), HasSubstr("multiple of 4"));
+  EXPECT_THAT(refusal({Kind::kCombine, DataType::kInt64, {}, 1, data, data, data, 12}), HasSubstr("multiple of 8"));
+  EXPECT_THAT(refusal({Kind::kCombine, DataType{kDataTypes}}), HasSubstr("unknown"));
+}
+
+}  // namespace
+}  // namespace hushring::testing
