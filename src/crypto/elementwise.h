@@ -32,6 +32,7 @@ struct NativeFloat {
   static constexpr Bits kInfinity = kInfinityBits;
 
   HUSHRING_ELEMENTWISE static Real widen(Bits bits) { return bitCast<Real>(bits); }
+  // NOLINTNEXTLINE(misc-redundant-expression): only a NaN differs from itself
   HUSHRING_ELEMENTWISE static Bits narrow(Real x) { return x != x ? kMagnitude<Bits> : bitCast<Bits>(x); }
 };
 using Float32 = NativeFloat<uint32_t, float, 0x7f800000>;
