@@ -20,10 +20,14 @@ class Layout {
   uint32_t nodeOf(uint32_t rank) const { return nodeOf_[rank]; }
   // Ascending.
   const std::vector<uint32_t>& members(uint32_t node) const { return members_[node]; }
+  // In ranks.
+  uint32_t smallestNode() const { return smallestNode_; }
+  uint32_t largestNode() const { return largestNode_; }
 
  private:
   std::vector<uint32_t> nodeOf_;
   std::vector<std::vector<uint32_t>> members_;
+  uint32_t smallestNode_, largestNode_;
 };
 
 enum class Collective : uint8_t { kAllreduce, kReduceScatter, kAllgather, kBroadcast, kBarrier };
@@ -45,14 +49,26 @@ struct Problem {
   bool operator==(const Problem&) const = default;
 };
 
+// Collectives other than allreduce go between nodes by a ring under kRing and kMlRing, and else by Bruck's shift.
 struct Method {
   Algorithm algorithm = Algorithm::kRing;  // never kAuto
-  uint32_t leaders = 1;                    // on each node
+  uint32_t leaders = 1;                    // on each node, for the ml- algorithms and kBruck
   bool bruckShort = false;
-  std::vector<uint32_t> bruckFactors;
+  std::vector<uint32_t> bruckFactors;  // the last one repeats as needed; none means twos
 
   bool operator==(const Method&) const = default;
 };
+
+inline bool isFlat(Algorithm algorithm) {
+  return algorithm == Algorithm::kRd || algorithm == Algorithm::kRs || algorithm == Algorithm::kRing;
+}
+
+inline bool isMultiLeader(Algorithm algorithm) {
+  using enum Algorithm;
+  return algorithm == kMlRd || algorithm == kMlRs || algorithm == kMlRing || algorithm == kBruck;
+}
+
+inline uint32_t leadersOf(const Method& method) { return isMultiLeader(method.algorithm) ? method.leaders : 1; }
 
 struct Place {
   enum class Space : uint8_t { kInput, kOutput, kScratch };
@@ -88,6 +104,9 @@ struct Schedule {
   std::vector<Step> steps;
   uint64_t scratch = 0;
 };
+
+// Throws unless the three fit together. makeSchedule calls it.
+void validate(const Problem& problem, const Method& method, const Layout& layout);
 
 Schedule makeSchedule(const Problem& problem, const Method& method, const Layout& layout, uint32_t rank);
 
