@@ -2,6 +2,7 @@
 // Only main.cc knows the command line, since CLI11 is slow to compile.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -12,5 +13,14 @@ int keygen(const std::string& path);
 // Returns only if the command could not be started.
 int run(const std::vector<std::string>& command);
 int env();
+
+struct TuneOptions {
+  std::string output = "hushring-profile.json";
+  std::string listen, connect;  // HOST:PORT, in at most one of them
+  std::optional<int> gpu;
+  unsigned ranksPerNode = 1;
+  bool quick = false;
+};
+int tune(const TuneOptions& options);
 
 }  // namespace hushring::cli

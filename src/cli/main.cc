@@ -46,6 +46,20 @@ void addEnv(CLI::App& app, int& status) {
   command->callback([&status] { status = env(); });
 }
 
+void addTune(CLI::App& app, int& status) {
+  CLI::App* const command = app.add_subcommand("tune", "Measure this machine and its link, for HUSHRING_PROFILE");
+  command->footer("To measure the link, run it on two nodes with the same key: one listens, and the other connects.");
+  const auto options = std::make_shared<TuneOptions>();
+  command->add_option("-o,--output", options->output, "The profile")->capture_default_str();
+  auto* const listen = command->add_option("--listen", options->listen, "Wait for a peer")->type_name("HOST:PORT");
+  command->add_option("--connect", options->connect, "Join a peer")->type_name("HOST:PORT")->excludes(listen);
+  command->add_option("--gpu", options->gpu, "The GPU to time. Default: 0, if there is one");
+  command->add_option("--ranks-per-node", options->ranksPerNode, "How many ranks of a job will share the cores")
+      ->check(CLI::Range(1, 1024));
+  command->add_flag("--quick", options->quick, "Few repeats: a trial, too rough to keep");
+  command->callback([options, &status] { status = tune(*options); });
+}
+
 // Where the job's own words begin. They bypass CLI11, which would give "--", "++" and "[a,b]" meanings of its own.
 size_t startOfJob(std::span<char*> words) {
   if (words.size() < 3 || std::string_view(words[1]) != "run") return words.size();
@@ -66,6 +80,7 @@ int dispatch(std::span<char*> words) {
   addKeygen(app, status);
   addRun(app, status, words.subspan(ours));
   addEnv(app, status);
+  addTune(app, status);
   try {
     app.parse(static_cast<int>(ours), words.data());
   } catch (const CLI::ParseError& error) {

@@ -3,3 +3,5 @@ hushring_layer(net
   reactor.cc receiver.cc sender.cc session.cc staging_pool.cc wire.cc
   tcp/address.cc tcp/interfaces.cc tcp/socket.cc)
 target_link_libraries(hushring_net PUBLIC hushring_crypto PRIVATE nlohmann_json::nlohmann_json)
+
+add_subdirectory(tuning)

@@ -1,0 +1,42 @@
+#include "net/tuning/duplex.h"
+
+#include "net/tuning/stopwatch.h"
+
+namespace hushring::tuning {
+namespace {
+
+void complete(Channel& channel, const Region& region, uint8_t* data, size_t bytes) {
+  Channel::Request* request = nullptr;
+  spinUntil([&] { return (request = channel.post(region, data, bytes, 0)) != nullptr; });
+  std::optional<uint64_t> moved;
+  spinUntil([&] { return (moved = channel.test(*request)).has_value(); });
+  if (moved != bytes) throw Error(Error::kRemote, "the peer sent ", moved.value_or(0), " bytes, and not ", bytes);
+}
+
+}  // namespace
+
+Duplex::Duplex(Network& network, Workspace& workspace, Rendezvous& ranks, unsigned peer) {
+  const std::unique_ptr<Listener> listener = network.listen(0, {});
+  const Handle handle = Handle::decode(ranks.allGather(listener->handle().encode()).at(peer));
+  const std::unique_ptr<Connector> connector = network.connect(0, handle, {});
+  std::optional<Session> session;
+  spinUntil([&] { return (session = connector->poll()).has_value(); });
+  if (session) out_ = network.sender(0, std::move(*session), workspace);
+  // A listener waits for ever, so first learn that every rank has connected.
+  ranks.barrier();
+  const Stopwatch waited;
+  spinUntil([&] {
+    return (session = listener->poll()) ||
+           waited.microseconds() > 1e3 * static_cast<double>(settings().timeout.count());
+  });
+  if (!session) throw Error(Error::kRemote, "rank ", peer, " did not connect within HUSHRING_TIMEOUT");
+  in_ = network.receiver(0, std::move(*session), workspace);
+}
+
+void Duplex::send(ConstBytes bytes, const Region& region) {
+  complete(*out_, region, const_cast<uint8_t*>(bytes.data()), bytes.size());
+}
+
+void Duplex::receive(Bytes bytes, const Region& region) { complete(*in_, region, bytes.data(), bytes.size()); }
+
+}  // namespace hushring::tuning

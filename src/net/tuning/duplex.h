@@ -1,0 +1,36 @@
+// A sealed channel each way between two ranks of a tool.
+#pragma once
+
+#include "net/network.h"
+#include "net/tuning/rendezvous.h"
+
+namespace hushring::tuning {
+
+class Duplex {
+ public:
+  // Every rank makes one at the same time, and is its peer's peer.
+  Duplex(Network& network, Workspace& workspace, Rendezvous& ranks, unsigned peer);
+
+  Channel& out() { return *out_; }
+  Channel& in() { return *in_; }
+
+  // These return when the message is done, and throw for one of another size.
+  void send(ConstBytes bytes, const Region& region = kHost);
+  void receive(Bytes bytes, const Region& region = kHost);
+
+  // The peer's value for ours, so it is a barrier too.
+  template <class T>
+  T exchange(T value) {
+    const Bytes bytes(reinterpret_cast<uint8_t*>(&value), sizeof value);
+    send(bytes);
+    receive(bytes);
+    return value;
+  }
+
+ private:
+  static constexpr Region kHost{};
+
+  std::unique_ptr<Channel> out_, in_;
+};
+
+}  // namespace hushring::tuning
