@@ -2,7 +2,7 @@
 include(CMakePackageConfigHelpers)
 
 set_target_properties(hushring_cli PROPERTIES EXPORT_NAME cli)
-install(TARGETS hushring_plugin hushring_cli EXPORT hushring LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
+install(TARGETS hushring_plugin hushring_cli hushring_perf EXPORT hushring LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
 install(FILES LICENSE TYPE DOC)
 
 # The folder that `hushring run` puts on LD_LIBRARY_PATH holds only a link to the plugin.
@@ -13,6 +13,7 @@ file(CREATE_LINK ../${plugin_file} ${PROJECT_BINARY_DIR}/package/${plugin_folder
 install(DIRECTORY ${PROJECT_BINARY_DIR}/package/${plugin_folder} DESTINATION ${CMAKE_INSTALL_LIBDIR})
 file(RELATIVE_PATH from_bin ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR}/${plugin_folder})
 target_compile_definitions(hushring_cli PRIVATE HUSHRING_PLUGIN_FOLDER="${from_bin}")
+target_compile_definitions(hushring_perf PRIVATE HUSHRING_PLUGIN_FOLDER="${from_bin}")
 
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/hushring)
 install(EXPORT hushring NAMESPACE hushring:: FILE hushringConfig.cmake DESTINATION ${package_folder})

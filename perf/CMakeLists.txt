@@ -1,3 +1,5 @@
+add_subdirectory(tool)
+
 # The programs behind `make bench`. build/bin holds only what users run.
 if(HUSHRING_TESTS)
   set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/perf)

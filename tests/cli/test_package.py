@@ -36,7 +36,7 @@ def cmake(*arguments):
 def test_a_moved_installation_is_found_and_runs(build, tmp_path):
     cmake("--install", build, "--prefix", tmp_path / "first")
     prefix = (tmp_path / "first").rename(tmp_path / "moved prefix")
-    assert [path.name for path in (prefix / "bin").iterdir()] == ["hushring"]
+    assert sorted(path.name for path in (prefix / "bin").iterdir()) == ["hushring", "hushring-perf"]
     assert not [path for path in prefix.rglob("*") if "softgpu" in path.name or path.suffix == ".a"]
 
     Path("CMakeLists.txt").write_text(PROJECT)

@@ -1,0 +1,14 @@
+add_library(hushring_perf_core STATIC report.cc runner.cc sweep.cc values.cc world.cc
+  modes/bandwidth.cc modes/nccl.cc modes/pair.cc modes/pingpong.cc)
+target_include_directories(hushring_perf_core PUBLIC ..)
+target_link_libraries(hushring_perf_core
+  PUBLIC hushring_tuning PRIVATE hushring_escort hushring_nccl_environment nlohmann_json::nlohmann_json)
+
+add_executable(hushring_perf main.cc ${PROJECT_SOURCE_DIR}/src/cli/job_environment.cc)
+target_link_libraries(hushring_perf PRIVATE hushring_perf_core CLI11::CLI11)
+add_dependencies(hushring_perf hushring_plugin)
+set_target_properties(hushring_perf PROPERTIES OUTPUT_NAME hushring-perf EXPORT_NAME perf)
+set_source_files_properties(main.cc PROPERTIES COMPILE_OPTIONS -O0)
+if(NCCL_ROOT)
+  set_target_properties(hushring_perf PROPERTIES BUILD_RPATH ${NCCL_ROOT}/lib)
+endif()

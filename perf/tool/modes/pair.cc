@@ -1,0 +1,44 @@
+#include "tool/modes/pair.h"
+
+#include "base/counters.h"
+#include "base/machine.h"
+
+namespace hushring::perf {
+
+std::string Pair::describe(const Options& options, const World& world) {
+  if (world.size() % 2 != 0) {
+    throw Error(Error::kUsage, options.mode, " needs an even number of ranks, and not ", world.size());
+  }
+  return concat("pairs: ", world.size() / 2, "; ", options.onDevice ? "device" : "host", " buffers; ",
+                cipherName(settings().cipher));
+}
+
+Pair::Pair(const Options& options, World& world, size_t bufferBytes)
+    : rank_(world.rank()),
+      peer_((rank_ + world.size() / 2) % world.size()),
+      leads_(rank_ < peer_),
+      region_{.onDevice = options.onDevice},
+      gpu_(options.onDevice ? std::make_unique<Gpu>(world.selectGpu()) : nullptr),
+      sent_(bufferBytes, options.onDevice),
+      received_(bufferBytes, options.onDevice),
+      patrol_(gpu_ ? std::make_unique<escort::Patrol>(gpu_->escort, settings().timeout) : nullptr),
+      network_(settings(), JobKey::fromSettings(settings()), configuredInterfaces(),
+               CoreLimits::ofThisProcess().usable()),
+      gpuWorkspace_(gpu_ ? std::make_unique<Workspace>(gpu_->engine.staging(), network_.crew(), &gpu_->engine)
+                         : nullptr),
+      duplex_(network_, gpu_ ? *gpuWorkspace_ : network_.hostWorkspace(), world.ranks, peer_) {
+  setStatsFile(settings().statsFile);
+  setStatsLabel("engine", gpu_ ? "device" : "host");
+  setStatsLabel("transport", "tcp");
+}
+
+void Pair::prepare(const Trial& trial) {
+  sent_.produce(trial.bytes(), [&](Bytes bytes) { trial.values.fill(bytes, rank_); });
+  received_.produce(trial.bytes(), [](Bytes bytes) { std::ranges::fill(bytes, kPoison); });
+}
+
+uint64_t Pair::countWrong(const Trial& trial) {
+  return trial.values.wrongInCopy(received_.contents(trial.bytes()), peer_);
+}
+
+}  // namespace hushring::perf
