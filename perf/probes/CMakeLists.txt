@@ -8,4 +8,8 @@ add_dependencies(probe_support hushring_plugin)
 add_executable(probe cipher.cc main.cc pair.cc plain_tcp.cc plugin.cc tls.cc transfer.cc)
 target_link_libraries(probe PRIVATE probe_support OpenSSL::SSL CLI11::CLI11 nlohmann_json::nlohmann_json)
 set_source_files_properties(main.cc PROPERTIES COMPILE_OPTIONS -O0)
-add_dependencies(bench_programs probe)
+
+add_executable(footprint allocations.cc footprint.cc)
+target_link_libraries(footprint PRIVATE probe_support hushring_cudart nlohmann_json::nlohmann_json)
+
+add_dependencies(bench_programs footprint probe hushring_perf softgpu)

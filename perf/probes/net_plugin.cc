@@ -22,6 +22,12 @@ namespace {
   std::fputc('\n', stderr);
 }
 
+// As far as we need it.
+struct ProfilerTable {
+  const char* name;
+  nccl::Call<void**, uint64_t, int*, const char*, int /*nodes*/, int /*ranks*/, int /*rank*/, nccl::Logger> init;
+};
+
 void check(nccl::Result result) {
   if (result != nccl::Result::kSuccess) throw Error(Error::kRemote, "the plugin returned ", static_cast<int>(result));
 }
@@ -33,15 +39,22 @@ void useThrowAwayKey() {
   setenv("HUSHRING_KEY", std::string(asText(JobKey::generate().line())).c_str(), 1);
 }
 
-NetPlugin::NetPlugin(const std::string& interface) {
+NetPlugin::NetPlugin(const std::string& interface, bool onDevice)
+    : pointerType_(onDevice ? nccl::kDevicePointer : nccl::kHostPointer) {
   setenv("NCCL_NET", "hushring", 1);
   setenv("NCCL_SOCKET_IFNAME", ('=' + interface).c_str(), 1);
-  setenv("HUSHRING_ENGINE", "host", 0);
+  setenv("HUSHRING_ENGINE", onDevice ? "device" : "host", 1);
   const auto path = std::filesystem::read_symlink("/proc/self/exe").parent_path() / "../lib/libnccl-net-hushring.so";
   void* const library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
   if (library) table_ = static_cast<const nccl::NetTable<11>*>(dlsym(library, "ncclNetPlugin_v11"));
   if (!table_) throw Error(Error::kUsage, dlerror());
   check(table_->init(&context_, 1, nullptr, logWarnings, nullptr));
+  if (!onDevice) return;
+  const auto* const profiler = static_cast<const ProfilerTable*>(dlsym(library, "ncclProfiler_v5"));
+  if (!profiler) throw Error(Error::kUsage, dlerror());
+  void* lane = nullptr;
+  int events = 0;
+  check(profiler->init(&lane, 1, &events, "probe", 2, 2, 0, logWarnings));
 }
 
 NetPlugin::Listener NetPlugin::listen() {
@@ -58,8 +71,7 @@ std::array<NetPlugin::Connection, 2> NetPlugin::join(Handle peer, const Listener
     sched_yield();  // the handshake runs on another thread, perhaps on this core
   }
   check(table_->closeListen(listener.object));
-  for (Connection* each : {&out, &in})
-    check(table_->regMr(each->object, nullptr, 0, nccl::kHostPointer, &each->region));
+  for (Connection* each : {&out, &in}) check(table_->regMr(each->object, nullptr, 0, pointerType_, &each->region));
   return {out, in};
 }
 

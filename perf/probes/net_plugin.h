@@ -28,7 +28,8 @@ class NetPlugin {
     bool sends = false;
   };
 
-  explicit NetPlugin(const std::string& interface);
+  // With `onDevice` it takes the device engine and device pointers. No kernel is escorted, so the sweeper works.
+  explicit NetPlugin(const std::string& interface, bool onDevice = false);
 
   Listener listen();
   // Connects to `peer` while it accepts on `listener`, which it then closes. Gives the sending end first.
@@ -40,6 +41,7 @@ class NetPlugin {
   bool finished(void* request);
 
  private:
+  const int pointerType_;
   const nccl::NetTable<11>* table_ = nullptr;
   void* context_ = nullptr;
 };

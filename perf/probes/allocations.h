@@ -1,0 +1,11 @@
+// Counts heap allocations, by standing in front of glibc's allocator for the whole process.
+#pragma once
+
+#include <cstdint>
+
+namespace hushring::perf {
+
+uint64_t allocationsOfProcess();
+uint64_t allocationsOfThisThread();
+
+}  // namespace hushring::perf
