@@ -1,5 +1,5 @@
 # Short names for the CMake presets. Each target first installs what is missing.
-.PHONY: build setup configure test test-escort compat demo bench bench-docs kernel-report lint format clean
+.PHONY: build setup configure test test-escort compat demo bench bench-docs gpu-check gpu-bundle kernel-report lint format clean
 
 build: configure
 	cmake --build --preset default
@@ -31,6 +31,14 @@ bench: configure
 
 bench-docs: setup
 	$(BENCH) --publish docs/performance.md
+
+gpu-check: configure
+	cmake --build --preset default --target gpu_check_programs
+	perf/gpu/gpu-check.sh --build build --nccl .deps/nccl/lib --output build/gpu-check $(ARGS)
+
+gpu-bundle: configure
+	cmake --build --preset default --target gpu_check_programs
+	.deps/venv/bin/python perf/gpu/bundle.py $(ARGS)
 
 kernel-report: configure
 	cmake --build --preset default --target kernel_profiles

@@ -1,0 +1,75 @@
+#include "net/tuning/rendezvous.h"
+
+#include <gmock/gmock.h>
+
+#include <future>
+
+#include "base/error.h"
+#include "tool/world.h"
+
+namespace hushring::tuning {
+namespace {
+
+using testing::ElementsAre;
+using testing::HasSubstr;
+using testing::ThrowsMessage;
+
+constexpr Timeout kLong{30'000}, kShort{50};
+
+class Meeting : public testing::Test {
+ protected:
+  std::unique_ptr<Socket> knock(std::string_view purpose, uint64_t size, uint64_t rank) {
+    std::unique_ptr<Socket> socket = connectWithin(root_, kLong);
+    Doorway::knock(*socket, asBytes(purpose), size << 32 | rank, kLong);
+    return socket;
+  }
+  Rendezvous host(unsigned size, Timeout timeout) { return {"test", size, std::move(listening_), timeout}; }
+
+  ListeningSocket listening_{{.ip = {127, 0, 0, 1}}, {}};
+  const Address root_ = listening_.address();
+};
+
+TEST_F(Meeting, GathersInRankOrderDespiteStrangers) {
+  const auto foreign = knock("else", 3, 1), stalled = connectWithin(root_, kLong);
+  writeFully(*stalled, asBytes("te"), kLong);
+  knock("", 0, 0);
+  const auto join = [&](unsigned rank) { return Rendezvous("test", 3, rank, root_, kLong).allGather(10 * rank); };
+  auto second = std::async(std::launch::async, join, 2), first = std::async(std::launch::async, join, 1);
+  EXPECT_THAT(host(3, kLong).allGather(7U), ElementsAre(7, 10, 20));
+  EXPECT_THAT(first.get(), ElementsAre(7, 10, 20));
+  EXPECT_THAT(second.get(), ElementsAre(7, 10, 20));
+}
+
+TEST_F(Meeting, SaysHowManyCame) {
+  EXPECT_THAT([&] { host(3, kShort); }, ThrowsMessage<Error>(HasSubstr("only 1 of 3 ranks")));
+}
+
+TEST_F(Meeting, RefusesARankThatComesTwice) {
+  const auto first = knock("test", 3, 1), again = knock("test", 3, 1);
+  EXPECT_THAT([&] { host(3, kLong); }, ThrowsMessage<Error>(HasSubstr("rank 1 of 3, which is not a free place")));
+}
+
+TEST_F(Meeting, NoticesARankThatLeaves) {
+  auto guest = knock("test", 2, 1);
+  Rendezvous ranks = host(2, kLong);
+  guest.reset();
+  EXPECT_THAT([&] { ranks.barrier(); }, ThrowsMessage<Error>(HasSubstr("lost the peer")));
+}
+
+TEST(Addresses, NeedAHostAndAPort) {
+  EXPECT_EQ(resolve("127.0.0.1:80").text(), "127.0.0.1:80");
+  EXPECT_EQ(resolve("[::1]:65535").text(), "[::1]:65535");
+  for (const char* bad : {"", "80", ":80", "127.0.0.1:", "127.0.0.1:0", "127.0.0.1:65536", "127.0.0.1:x"}) {
+    EXPECT_THAT([&] { resolve(bad); }, ThrowsMessage<Error>(HasSubstr("is not HOST:PORT"))) << bad;
+  }
+}
+
+TEST(Addresses, ComeFromSlurmsNodeLists) {
+  EXPECT_EQ(perf::firstHostOf("gpu[03-08,11],login1"), "gpu03");
+  EXPECT_EQ(perf::firstHostOf("rack[1,2]-n[7-9]"), "rack1-n7");
+  EXPECT_EQ(perf::firstHostOf("a-b,c[1-2]"), "a-b");
+  EXPECT_EQ(perf::firstHostOf(""), "");
+}
+
+}  // namespace
+}  // namespace hushring::tuning

@@ -1,0 +1,74 @@
+"""That the benchmarks run, and the targets that are exact counts. No time is judged here."""
+
+import json
+import sys
+
+import pytest
+from programs import BUILD, ROOT, run
+
+sys.path.insert(0, str(ROOT / "perf"))
+from bench.comparisons.proxy_calls import ITERATIONS, calls_during_transfers
+from bench.results import Results, Row, Target
+
+
+def bench(folder, *words, status=0):
+    command = [sys.executable, "-B", "-m", "bench", "--build", BUILD, "--output", folder, *words]
+    assert run(*command, PYTHONPATH=str(ROOT / "perf")).returncode == status
+    return json.loads((folder / "results.json").read_text())["rows"]
+
+
+def test_the_timed_comparisons_give_a_table_and_a_page(tmp_path):
+    rows = bench(tmp_path, "cipher", "stream", "link", "latency", "--rounds=1", "--seconds=0.001", "--no-curves")
+    assert len(rows) == 7
+    assert all(row["skipped"] or row["figure"] == row["ours"][0] / row["theirs"][0] > 0 for row in rows)
+    assert (tmp_path / "targets.png").read_bytes().startswith(b"\x89PNG")
+
+    page = tmp_path / "page.md"
+    page.write_text("before\n<!-- figures -->\nstale\n<!-- end of figures -->\nafter\n")
+    bench(tmp_path, "--publish", page)
+    table = (tmp_path / "results.md").read_text()
+    assert page.read_text() == f"before\n<!-- figures -->\n{table}\n<!-- end of figures -->\nafter\n"
+    if reasons := {row["skipped"] for row in rows} - {""}:
+        pytest.skip("; ".join(reasons))
+
+
+def test_a_broken_program_fails_the_run(tmp_path):
+    [row] = bench(tmp_path, "latency", "--build", tmp_path, status=1)
+    assert row["verdict"] == "FAILED" and "perf/probe" in row["failed"]
+
+
+def test_verdicts_follow_the_median_of_the_ratios(tmp_path):
+    def row(relation, bound):
+        return Row("what", "peer", Target(relation, bound), "", [1, 8, 30], [2, 10, 10])
+
+    rows = [
+        row("at least", 0.8),
+        row("at least", 0.81),
+        row("at most", 0.8),
+        row("at most", 0.79),
+        Row("", skipped="!"),
+    ]
+    Results(rows=rows).save(tmp_path / "results.json")
+    loaded = Results.load(tmp_path / "results.json").rows
+    assert [row.verdict() for row in loaded] == ["met", "MISSED", "met", "MISSED", "skipped"]
+
+
+def test_messages_allocate_nothing_and_connections_share_memory_and_threads(tmp_path):
+    *counts, pinned = [row for row in bench(tmp_path, "footprint") if "CPU time" not in row["what"]]
+    assert [row["verdict"] for row in counts] == ["met"] * 5
+    assert pinned["figure"] == pytest.approx(256, rel=0.01)  # MiB: the pool, and the mailbox beside it
+
+
+def test_proxy_threads_make_no_cuda_call_during_transfers(tmp_path):
+    [row] = bench(tmp_path, "proxy_calls", "--check")
+    assert row["ours"] == [0]
+
+
+def test_a_call_on_a_proxy_thread_would_be_seen():
+    def rank(pid, intruder):
+        proxies = f"h:{pid}:{pid}1 [0] NCCL INFO [Proxy Service]\nh:{pid}:{pid}2 [0] NCCL INFO [Proxy Progress]\n"
+        launches = [(pid, "cuLaunchKernelEx")] * (ITERATIONS + 1)
+        calls = [(f"{pid}1", "cudaHostAlloc"), *launches, intruder, (pid, "cudaStreamQuery"), (f"{pid}1", "cudaFree")]
+        return proxies + "".join(f"softgpu[{pid}]: thread {thread}: {name}\n" for thread, name in calls)
+
+    assert calls_during_transfers(rank(7, (72, "cudaMemcpy")) + rank(8, (83, "cudaLaunchKernel"))) == ["cudaMemcpy"]

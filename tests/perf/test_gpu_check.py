@@ -1,0 +1,70 @@
+"""gpu-check's own logic and the bundle. `make gpu-check ARGS=--dry-run` runs every step."""
+
+import os
+import struct
+import sys
+import tarfile
+
+from programs import BUILD, ROOT, run
+
+sys.path.insert(0, str(ROOT / "perf/gpu"))
+from bundle import FATBIN_HEADER, FATBIN_MAGIC, prune_section
+
+CHECK = ROOT / "perf/gpu/gpu-check.sh"
+
+
+def script(path, body):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f"#!/bin/sh\n{body}\n")
+    path.chmod(0o755)
+
+
+def test_gpu_check_refuses_without_a_gpu(tmp_path):
+    script(tmp_path / "nvidia-smi", "exit 9")
+    result = run(CHECK, "--build", BUILD, "--output", tmp_path / "out", PATH=f"{tmp_path}:{os.environ['PATH']}")
+    assert result.returncode == 2 and "no GPU" in result.stderr
+    assert not (tmp_path / "out").exists()
+
+
+def test_the_report_names_the_card_and_counts_every_outcome(tmp_path):
+    script(tmp_path / "nvidia-smi", "echo 'Mock Card, 9.0, 580.1, 81559 MiB'")
+    script(tmp_path / "bin/hushring", "echo mock")
+    script(tmp_path / "perf/kernel-bench", """echo '{ "blocks": [ { "blocks": 1, "seal_gb_s": 1.23456 } ] }'""")
+    script(tmp_path / "tests/bin/rehearsal_test", "echo the cause; exit 1")
+    script(tmp_path / "tests/bin/hazards", "[ $1 != --list ] || printf 'wide 1 2\\nidle 2 1\\n'")
+    script(tmp_path / "libnccl.so.2", "")
+    options = ["--build", tmp_path, "--nccl", tmp_path, "--output", tmp_path, "--only", "speed|rehearsal|escort"]
+    result = run(CHECK, *options, PATH=f"{tmp_path}:{os.environ['PATH']}", CUDA_VISIBLE_DEVICES="0")
+    assert result.returncode == 1
+    report = (tmp_path / "report.md").read_text()
+    for text in (
+        "1 passed, 2 failed, 1 skipped",
+        "GPU: Mock Card",
+        "blocks: 1, seal_gb_s: 1.23\n",
+        "the cause",
+        "needs 2 GPUs",
+        "the kernels opened nothing",
+    ):
+        assert text in report
+
+
+def test_an_unpacked_bundle_runs_dry_and_reports_no_figures(tmp_path):
+    packing = [sys.executable, ROOT / "perf/gpu/bundle.py", "--build", BUILD, "--output", tmp_path / "bundle.tgz"]
+    assert run(*packing, "--arch").returncode == 0
+    with tarfile.open(tmp_path / "bundle.tgz") as archive:
+        archive.extractall(tmp_path)
+    check = tmp_path / "hushring-gpu-check/gpu-check"
+    assert run(check, "--dry-run", "--only", "device-buffers", "--output", tmp_path / "out").returncode == 0
+    report = (tmp_path / "out/report.md").read_text()
+    assert "1 passed, 0 failed" in report and "dry run on softgpu" in report
+    assert "GB/s" not in report
+
+
+def test_pruning_keeps_only_the_wanted_code_and_moves_no_fat_binary():
+    def fatbin(*entries, size=0):
+        body = b"".join(struct.pack("<H2xIQ12xI", kind, 32, 8, arch) + bytes([arch]) * 8 for kind, arch in entries)
+        return FATBIN_HEADER.pack(FATBIN_MAGIC, 1, 16, len(body)) + body.ljust(size, b"\0")
+
+    section = bytearray(fatbin((2, 80), (1, 90), (2, 90)) + fatbin((2, 100)))
+    assert prune_section(memoryview(section), ["sm_90", "sm_75"]) == {"sm_90"}
+    assert section == fatbin((2, 90), size=120) + fatbin((2, 100))
