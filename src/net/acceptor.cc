@@ -1,12 +1,14 @@
 #include "net/acceptor.h"
 
+#include <algorithm>
+
 #include "base/counters.h"
 
 namespace hushring {
 namespace {
 
-// A real peer's opening comes with its connection, so it is hardly ever among those that wait.
-constexpr size_t kMaxNewcomers = 64;
+// Beyond the sockets that the listeners expect.
+constexpr size_t kMaxStrangers = 64;
 constexpr int kMaxAcceptsAtOnce = 32;
 
 }  // namespace
@@ -50,14 +52,14 @@ void Acceptor::acceptSome() {
     try {
       socket = socket_.accept();
     } catch (const Error& error) {
-      if (!newcomers_.empty()) return dismiss(newcomers_.begin());
+      if (!newcomers_.empty()) return dismiss(likeliestStranger());
       // Linux reports the lack of a descriptor even when nobody is left to accept.
       if (i > 0) return;
       if (watch_) watch_->mute();  // until the next tick
       while (!clients_.empty()) clients_.begin()->second->onFailure(error);
     }
     if (!socket) return;
-    if (newcomers_.size() == kMaxNewcomers) dismiss(newcomers_.begin());
+    if (newcomers_.size() >= kMaxStrangers + clients_.size() * kMaxSockets) dismiss(likeliestStranger());
     newcomers_.emplace_back().socket = std::move(socket);
     listenTo(std::prev(newcomers_.end()));
   }
@@ -109,6 +111,12 @@ void Acceptor::route(Newcomer& newcomer, const Preamble& preamble) {
   } catch (...) {
     client.onFailure(currentError());
   }
+}
+
+// A real peer writes its opening in one piece, so it has sent nothing or is no longer here.
+Acceptor::Newcomers::iterator Acceptor::likeliestStranger() {
+  const auto dawdler = std::ranges::find_if(newcomers_, [](const Newcomer& each) { return each.received > 0; });
+  return dawdler != newcomers_.end() ? dawdler : newcomers_.begin();
 }
 
 void Acceptor::dismiss(Newcomers::iterator stranger) {

@@ -52,6 +52,7 @@ class Acceptor {
   void listenTo(Newcomers::iterator newcomer);
   std::optional<Preamble> readOpening(Newcomer& newcomer);
   void route(Newcomer& newcomer, const Preamble& preamble);
+  Newcomers::iterator likeliestStranger();
   void dismiss(Newcomers::iterator stranger);
   void tick(Milliseconds elapsed);
 

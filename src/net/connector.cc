@@ -21,15 +21,17 @@ Connector::Connector(const Endpoint& endpoint, const Handle& handle, const Bindi
       binding_(binding),
       sockets_(sockets),
       sameKey_(handle.key == endpoint.key.fingerprint()),
-      deadline_(Clock::now() +
-                std::min<Milliseconds>(endpoint.settings.timeout, sameKey_ ? Milliseconds::max() : kKnockTime)) {
+      patience_(std::min<Milliseconds>(endpoint.settings.timeout, sameKey_ ? Milliseconds::max() : kKnockTime)) {
   beginHandshake();
 }
 
 std::optional<Session> Connector::poll() {
   try {
     std::optional<Session> session = advance();
-    if (!session && Clock::now() > deadline_) {
+    // A long gap between polls means that this process was stopped, which is not the peer's fault.
+    const Clock::time_point now = Clock::now();
+    patience_ -= std::min<Clock::duration>(now - std::exchange(lastPoll_, now), endpoint_.settings.timeout / 8);
+    if (!session && patience_.count() < 0) {
       throw Error(Error::kRemote, "unreachable for ", describeTimeout(endpoint_.settings.timeout), ": ", obstacle_,
                   "; check NCCL_SOCKET_IFNAME and any firewall (HUSHRING_PORTS)");
     }

@@ -37,7 +37,8 @@ class Connector {
   Binding binding_;
   unsigned sockets_;
   bool sameKey_;
-  Clock::time_point deadline_;
+  Clock::duration patience_;
+  Clock::time_point lastPoll_ = Clock::now();
   TraceRange trace_{"handshake"};
   std::string obstacle_ = "no answer";
   unsigned attempts_ = 0;

@@ -22,7 +22,12 @@ Listener::Listener(const Endpoint& endpoint, std::shared_ptr<Acceptor> acceptor,
   acceptor_->add(handle_.listener, *this);
 }
 
-Listener::~Listener() { acceptor_->remove(handle_.listener); }
+// Under the lock, so that the last listener's port is closed before anyone tries to open it again.
+Listener::~Listener() {
+  const auto lock = endpoint_.reactor.lock();
+  acceptor_->remove(handle_.listener);
+  acceptor_.reset();
+}
 
 std::optional<Session> Listener::poll() {
   awaited_ = true;

@@ -43,7 +43,7 @@ Workspace& Network::hostWorkspace() {
 }
 
 std::unique_ptr<Listener> Network::listen(size_t interface, const Binding& binding) {
-  const std::lock_guard lock(mutex_);
+  const auto lock = reactor_.lock();
   std::shared_ptr<Acceptor> acceptor = acceptors_.at(interface).lock();
   if (!acceptor) {
     acceptor = std::make_shared<Acceptor>(reactor_, interfaces_[interface].address, settings_);

@@ -45,8 +45,10 @@ class Network {
   Crew crew_;
   Reactor reactor_;
 
+  // A port is open only while someone listens. Under the reactor's lock.
+  std::vector<std::weak_ptr<Acceptor>> acceptors_;
+
   std::mutex mutex_;
-  std::vector<std::weak_ptr<Acceptor>> acceptors_;  // a port is open only while someone listens
   std::unique_ptr<uint8_t, Unmap> hostStaging_;
   std::optional<Workspace> hostWorkspace_;
 };

@@ -13,6 +13,18 @@ void Receiver::stopLanes() noexcept {
   for (ReceiveLane& lane : lanes_) lane.stop();
 }
 
+// A stream that has ended stays so, and what arrived before its end is delivered first.
+template <class Attempt>
+bool Receiver::read(size_t piecesBefore, Attempt attempt) {
+  try {
+    if (onSocket(attempt)) return true;
+  } catch (const Error&) {
+    if (piecesBefore == 0) throw;
+  }
+  starved_ = true;
+  return false;
+}
+
 bool Receiver::advance() {
   using enum Piece::Stage;
   starved_ = false;
@@ -20,10 +32,7 @@ bool Receiver::advance() {
   for (size_t i = 0; i < pieces_.size(); ++i) {
     Piece& piece = pieces_[i];
     if (piece.stage == kInSocket) {
-      if (!onSocket([&] { return lanes_[piece.lane].pump(); })) {
-        starved_ = true;
-        continue;
-      }
+      if (!read(i, [&] { return lanes_[piece.lane].pump(); })) continue;
       piece.stage = kForEngine;
       busyLanes_ &= ~(1U << piece.lane);
       moved = true;
@@ -39,14 +48,7 @@ bool Receiver::cutNext() {
   if (!request || busyLanes_ >> lane_ & 1) return false;
   ReceiveLane& lane = lanes_[lane_];
   if (!record_) {
-    try {
-      starved_ = !onSocket([&] { return lane.awaitHeader(); });
-    } catch (const Error&) {
-      // A sender may close once it has written its last message, and a later receive must not take that one with it.
-      if (!pieces_.empty()) return false;
-      throw;
-    }
-    if (starved_) return false;
+    if (!read(pieces_.size(), [&] { return lane.awaitHeader(); })) return false;
     accept(record_.emplace(lane.takeHeader()), *request);
   }
   if (record_->newPayloadKey && !keys_.advance()) return false;

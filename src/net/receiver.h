@@ -17,6 +17,8 @@ class Receiver final : public Channel {
  private:
   bool advance() override;
   void stopLanes() noexcept override;
+  template <class Attempt>
+  bool read(size_t piecesBefore, Attempt attempt);
   bool cutNext();
   void accept(const Header& header, Request& request);
   void watchForLoss();

@@ -32,6 +32,8 @@ class Communicator {
   std::unique_ptr<Connection> accept(Listening& listening);
 
   bool inherited() const { return mark_.inherited(); }
+  // NCCL 2.28.3 finalizes a communicator while splits that share its resources still use its context.
+  bool outlivesFinalize() const { return process_.release() == NcclRelease{2, 28, 3}; }
 
  private:
   Network& networkFor(int device);

@@ -67,7 +67,7 @@ Result init(int abi, void** context, uint64_t commId, nccl::Logger logger) {
 
 Result finalize(void* context) {
   auto* communicator = static_cast<Communicator*>(context);
-  if (communicator && !communicator->inherited()) delete communicator;
+  if (communicator && !communicator->inherited() && !communicator->outlivesFinalize()) delete communicator;
   writeStatsFile();
   return Result::kSuccess;
 }

@@ -42,6 +42,7 @@ Process::Process(int abi) {
 
 void Process::setUp(int abi) {
   closeBypasses();
+  release_ = callingNcclRelease();
   const Settings& chosen = settings();
   setStatsFile(chosen.statsFile);
   setStatsLabel("engine", "none");

@@ -5,6 +5,7 @@
 
 #include "net/network.h"
 #include "plugin/device_mode.h"
+#include "plugin/nccl_release.h"
 
 namespace hushring::plugin {
 
@@ -23,6 +24,7 @@ class Process {
   static Process& get();
 
   const std::vector<Device>& devices() const { return devices_; }
+  const std::optional<NcclRelease>& release() const { return release_; }
   bool takesDevicePointers() const { return deviceEngine_; }
 
   // These throw the kept error.
@@ -37,6 +39,7 @@ class Process {
 
   const ForkMark mark_;
   std::optional<Error> error_;
+  std::optional<NcclRelease> release_;
   std::optional<Network> network_;
   std::vector<Device> devices_;
   bool deviceEngine_ = false;

@@ -104,7 +104,7 @@ TEST(Handshake, StrangersAndReplaysNeitherStallNorUseUpAListener) {
       strangers.push_back(say(address, bytes));
     }
   }
-  waitUntil([&] { return dismissed() >= 2 * 80 + 16; });
+  waitUntil([&] { return dismissed() >= 2 * 80 + 8; });
   link->connect();
   const std::vector<Buffer> messages = {randomBytes(1000, 1)};
   EXPECT_EQ(link->transfer(messages), messages);

@@ -100,6 +100,8 @@ ListeningSocket::ListeningSocket(const Address& host, PortRange ports) : address
               ports.first ? concat(" of HUSHRING_PORTS=", ports.first, '-', ports.last) : "", " is in use");
 }
 
+ListeningSocket::~ListeningSocket() { shutdown(descriptor(), SHUT_RDWR); }  // as for Socket
+
 bool ListeningSocket::tryPort(uint16_t port) {
   descriptor_ = openSocket(address_);
   if (port != 0) setOption(descriptor_, SOL_SOCKET, SO_REUSEADDR, 1);

@@ -40,6 +40,7 @@ class Socket final : public Stream {
 class ListeningSocket {
  public:
   ListeningSocket(const Address& host, PortRange ports);
+  ~ListeningSocket();
 
   // Null if nobody waits.
   std::unique_ptr<Socket> accept();
