@@ -15,6 +15,9 @@ namespace hushring {
   X(kOpenedBytesHost, "opened_bytes_host")     \
   X(kMaskedBytes, "masked_bytes")              \
   X(kCollnetAllreduces, "collnet_allreduces")  \
+  X(kCollectives, "collectives")               \
+  X(kNetworkRounds, "network_rounds")          \
+  X(kSharedMemoryBytes, "shared_memory_bytes") \
   X(kWireBytesSent, "wire_bytes_sent")         \
   X(kWireBytesReceived, "wire_bytes_received") \
   X(kMessagesSent, "messages_sent")            \

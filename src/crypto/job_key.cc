@@ -8,13 +8,13 @@
 #include "base/error.h"
 #include "base/file.h"
 #include "base/log.h"
-#include "crypto/primitives.h"
 
 namespace hushring {
 namespace {
 
 constexpr size_t kDigits = 43;  // and one '='
 constexpr size_t kMaxFileBytes = 4096;
+constexpr std::string_view kPublicPrefix = "x25519:";
 constexpr std::string_view kAdvice = "; `hushring keygen FILE` makes a key";
 
 // Base64 by arithmetic, since a table would be indexed by the key. libgcrypt has none before 1.11.
@@ -38,6 +38,18 @@ uint8_t digitCharacter(int value) {
     character |= maskIfWithin(value, run.value, run.value + run.last - run.first) & (value - run.value + run.first);
   }
   return character;
+}
+
+SecretBytes<45> encode(ConstBytes key) {
+  SecretBytes<45> line;
+  for (size_t i = 0; i < kDigits; ++i) {
+    const size_t byte = i * 6 / 8;
+    const int pair = key[byte] << 8 | (byte + 1 < key.size() ? key[byte + 1] : 0);
+    line[i] = digitCharacter(pair >> (10 - i * 6 % 8) & 63);
+  }
+  line[kDigits] = '=';
+  line[kDigits + 1] = '\n';
+  return line;
 }
 
 // Windows editors put a byte order mark first, and PowerShell's `>` writes UTF-16.
@@ -70,6 +82,7 @@ JobKey JobKey::parse(ConstBytes text, std::string_view source) {
   SecretBytes<kMaxFileBytes / 2> scratch;
   std::string_view digits = trim(toAscii(text, scratch));
   if (digits.empty()) throw refuse("is empty");
+  if (digits.starts_with(kPublicPrefix)) throw refuse("holds a public key, not a secret one");
   if (digits.find_first_of("\r\n") != std::string_view::npos) throw refuse("has more than one line, and a key is one");
   const size_t length = digits.size();
   if (digits.back() == '=') digits.remove_suffix(1);
@@ -118,17 +131,7 @@ JobKey JobKey::fromSettings(const Settings& settings) {
   return read(settings.keyFile);
 }
 
-SecretBytes<45> JobKey::line() const {
-  SecretBytes<45> line;
-  for (size_t i = 0; i < kDigits; ++i) {
-    const size_t byte = i * 6 / 8;
-    const int pair = secret_[byte] << 8 | (byte + 1 < secret_.size() ? secret_[byte + 1] : 0);
-    line[i] = digitCharacter(pair >> (10 - i * 6 % 8) & 63);
-  }
-  line[kDigits] = '=';
-  line[kDigits + 1] = '\n';
-  return line;
-}
+SecretBytes<45> JobKey::line() const { return encode(secret_); }
 
 void JobKey::write(const std::string& path) const {
   const Descriptor file(open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600));
@@ -147,6 +150,24 @@ Fingerprint JobKey::fingerprint() const {
   Fingerprint fingerprint;
   hkdfExpand(secret_, asBytes("hushring fingerprint"), fingerprint);
   return fingerprint;
+}
+
+Secret JobKey::privateKey() const {
+  Secret key;
+  hkdfExpand(secret_, asBytes("hushring party key"), key);
+  return key;
+}
+
+std::string formatPublicKey(const PublicKey& key) { return concat(kPublicPrefix, trim(asText(encode(key)))); }
+
+PublicKey parsePublicKey(std::string_view text, std::string_view source) {
+  text = trim(text);
+  try {
+    if (text.starts_with(kPublicPrefix)) return JobKey::parse(asBytes(text.substr(kPublicPrefix.size())), "").secret();
+  } catch (const Error&) {
+    throw Error(Error::kUsage, source, " is garbled; `hushring pubkey FILE` prints one");
+  }
+  throw Error(Error::kUsage, source, " does not begin with \"", kPublicPrefix, "\"; `hushring pubkey FILE` prints one");
 }
 
 }  // namespace hushring

@@ -1,10 +1,10 @@
-// The job key: 32 random bytes, stored as one line of base64.
+// A key file's 32 random bytes, stored as one line of base64: a job's shared key, or one party's private key.
 #pragma once
 
 #include <string>
 
 #include "base/settings.h"
-#include "crypto/secret.h"
+#include "crypto/primitives.h"
 
 namespace hushring {
 
@@ -30,10 +30,18 @@ class JobKey {
   // Public: it tells keys apart and reveals nothing about them.
   Fingerprint fingerprint() const;
 
+  // As a party's X25519 key.
+  Secret privateKey() const;
+  PublicKey publicKey() const { return x25519PublicKey(privateKey()); }
+
  private:
   JobKey() = default;
 
   Secret secret_;
 };
+
+// "x25519:" and base64. The prefix keeps a private key from passing for a public one.
+std::string formatPublicKey(const PublicKey& key);
+PublicKey parsePublicKey(std::string_view text, std::string_view source);
 
 }  // namespace hushring

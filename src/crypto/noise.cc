@@ -5,9 +5,6 @@
 namespace hushring {
 namespace {
 
-constexpr std::string_view kProtocol = "Noise_NNpsk0_25519_AESGCM_SHA256";
-static_assert(kProtocol.size() == sizeof(Digest), "a name of another length is padded or hashed");
-
 // Each message mixes in a new key first, so the counter is always zero.
 constexpr Nonce kFirstNonce{};
 
@@ -21,11 +18,28 @@ void derive(const Secret& chainingKey, ConstBytes input, std::initializer_list<S
 
 }  // namespace
 
-NoiseHandshake::NoiseHandshake(const Secret& presharedKey, ConstBytes prologue) {
-  Writer(hash_).bytes(asBytes(kProtocol));
+// Both names fit the hash's size, so they are padded with zeros rather than hashed.
+NoiseHandshake::NoiseHandshake(std::string_view protocol, ConstBytes prologue) {
+  Writer(hash_).bytes(asBytes(protocol));
   Writer(chainingKey_).bytes(hash_);
   mixHash(prologue);
-  mixKeyAndHash(presharedKey);
+}
+
+NoiseHandshake NoiseHandshake::nnPsk0(const Secret& presharedKey, ConstBytes prologue) {
+  NoiseHandshake handshake("Noise_NNpsk0_25519_AESGCM_SHA256", prologue);
+  handshake.mixKeyAndHash(presharedKey);
+  return handshake;
+}
+
+NoiseHandshake NoiseHandshake::kk(Role role, const Secret& privateKey, const PublicKey& peer, ConstBytes prologue) {
+  NoiseHandshake handshake("Noise_KK_25519_AESGCM_SHA256", prologue);
+  handshake.pinned_ = true;
+  handshake.static_ = privateKey;
+  handshake.remoteStatic_ = peer;
+  const PublicKey ours = x25519PublicKey(privateKey);
+  handshake.mixHash(role == Role::kInitiator ? ours : peer);
+  handshake.mixHash(role == Role::kInitiator ? peer : ours);
+  return handshake;
 }
 
 void NoiseHandshake::write(ConstBytes payload, Bytes message) {
@@ -33,7 +47,7 @@ void NoiseHandshake::write(ConstBytes payload, Bytes message) {
   const PublicKey ours = x25519PublicKey(ephemeral_);
   Writer writer(message);
   writer.bytes(ours);
-  mixEphemeral(ours);
+  mixTokens(true, ours);
   const Bytes sealed = writer.take(payload.size() + kTagBytes);
   Gcm::create(key_)->seal(kFirstNonce, hash_, payload, sealed.data(), &sealed[payload.size()]);
   mixHash(sealed);
@@ -42,7 +56,7 @@ void NoiseHandshake::write(ConstBytes payload, Bytes message) {
 void NoiseHandshake::read(ConstBytes message, Bytes payload) {
   Reader reader(message);
   reader.bytes(remoteEphemeral_);
-  mixEphemeral(remoteEphemeral_);
+  mixTokens(false, remoteEphemeral_);
   const ConstBytes sealed = reader.take(payload.size() + kTagBytes);
   if (!Gcm::create(key_)->open(kFirstNonce, hash_, sealed.first(payload.size()), payload.data(),
                                &sealed[payload.size()])) {
@@ -69,11 +83,15 @@ void NoiseHandshake::mixKeyAndHash(ConstBytes input) {
   mixHash(forHash);
 }
 
-// The token "e" as patterns with a pre-shared key treat it, and the "ee" that follows the second.
-void NoiseHandshake::mixEphemeral(const PublicKey& key) {
-  mixHash(key);
-  mixKey(key);
-  if (++messages_ == 2) mixKey(x25519(ephemeral_, remoteEphemeral_));
+// From a message's "e" on. In KK both messages pair the writer's ephemeral key with the reader's static one.
+void NoiseHandshake::mixTokens(bool writing, const PublicKey& ephemeral) {
+  const bool first = ++messages_ == 1;
+  mixHash(ephemeral);
+  if (!pinned_) mixKey(ephemeral);                           // as patterns with a pre-shared key require
+  if (!first) mixKey(x25519(ephemeral_, remoteEphemeral_));  // ee
+  if (!pinned_) return;
+  mixKey(writing ? x25519(ephemeral_, remoteStatic_) : x25519(static_, remoteEphemeral_));  // es, or se
+  if (first) mixKey(x25519(static_, remoteStatic_));                                        // ss
 }
 
 }  // namespace hushring

@@ -14,7 +14,9 @@ constexpr int kMaxAcceptsAtOnce = 32;
 }  // namespace
 
 Acceptor::Acceptor(Reactor& reactor, const Address& host, const Settings& settings)
-    : reactor_(reactor), timeout_(settings.timeout), socket_(host, settings.ports) {
+    : reactor_(reactor),
+      timeout_(settings.timeout),
+      socket_(host, host.port ? PortRange{host.port, host.port} : settings.ports) {
   const auto lock = reactor_.lock();
   watch_.emplace(
       reactor_, socket_.descriptor(),
@@ -35,6 +37,18 @@ void Acceptor::add(const ListenerId& id, Client& client) {
 void Acceptor::remove(const ListenerId& id) noexcept {
   const auto lock = reactor_.lock();
   clients_.erase(id);
+}
+
+void Acceptor::addFamily(const ListenerPrefix& prefix, std::function<void(const ListenerId&)> summon) {
+  const auto lock = reactor_.lock();
+  if (!families_.emplace(prefix, std::move(summon)).second) {
+    throw Error(Error::kUsage, "a communicator of this name and number is already being made at ", address().text());
+  }
+}
+
+void Acceptor::removeFamily(const ListenerPrefix& prefix) noexcept {
+  const auto lock = reactor_.lock();
+  families_.erase(prefix);
 }
 
 void Acceptor::refuse(Socket& socket, Verdict verdict) noexcept {
@@ -78,8 +92,9 @@ void Acceptor::listenTo(Newcomers::iterator newcomer) {
   }
   if (!preamble) return;
   newcomer->watch.reset();
+  Newcomers leaving;
+  leaving.splice(leaving.end(), newcomers_, newcomer);
   route(*newcomer, *preamble);
-  newcomers_.erase(newcomer);
 }
 
 // Takes no byte beyond the opening, since records may follow at once.
@@ -98,6 +113,9 @@ std::optional<Preamble> Acceptor::readOpening(Newcomer& newcomer) {
 }
 
 void Acceptor::route(Newcomer& newcomer, const Preamble& preamble) {
+  ListenerPrefix prefix;
+  Reader(preamble.listener).bytes(prefix);
+  if (const auto family = families_.find(prefix); family != families_.end()) family->second(preamble.listener);
   const auto entry = clients_.find(preamble.listener);
   if (entry == clients_.end()) {
     count(Counter::kStrangers);

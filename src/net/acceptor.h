@@ -27,6 +27,7 @@ class Acceptor {
     ~Client() = default;
   };
 
+  // Listens on the port of `host` if it has one, else within the settings' range.
   Acceptor(Reactor& reactor, const Address& host, const Settings& settings);
   ~Acceptor();
 
@@ -34,6 +35,10 @@ class Acceptor {
 
   void add(const ListenerId& id, Client& client);
   void remove(const ListenerId& id) noexcept;
+
+  // `summon` is called for each id with this prefix, and may add a client for it.
+  void addFamily(const ListenerPrefix& prefix, std::function<void(const ListenerId&)> summon);
+  void removeFamily(const ListenerPrefix& prefix) noexcept;
 
   static void refuse(Socket& socket, Verdict verdict) noexcept;
 
@@ -60,6 +65,7 @@ class Acceptor {
   Milliseconds timeout_;
   ListeningSocket socket_;
   std::map<ListenerId, Client*> clients_;
+  std::map<ListenerPrefix, std::function<void(const ListenerId&)>> families_;
   Newcomers newcomers_;  // oldest first
   std::optional<Reactor::Watch> watch_;
 };

@@ -76,6 +76,12 @@ void Channel::withdraw(const Region& region) {
   }
 }
 
+void Channel::abort(const Error& cause) {
+  const std::lock_guard lock(mutex_);
+  halt();
+  control_->fail(cause);
+}
+
 void Channel::progress() {
   try {
     if (control_->failed()) throw control_->failure();
@@ -111,7 +117,7 @@ Channel::Piece* Channel::cutPiece(unsigned segments, unsigned ways) {
   chunk.firstSegment = offset_ / kSegmentBytes;
   chunk.endsMessage = chunk.bytes == bytesLeft();
   piece.stage = Piece::Stage::kForEngine;
-  piece.onDevice = request.region->onDevice;
+  piece.region = *request.region;
   piece.ways = std::min(ways, segments);
   piece.epoch = &keys_.use(chunk.bytes);
 
@@ -129,7 +135,7 @@ bool Channel::runEngine(Piece& piece) {
   if (piece.chunk.bytes > 0) {
     Engine& engine = engineOf(piece);
     if (piece.stage == Piece::Stage::kForEngine) {
-      auto& key = piece.onDevice ? piece.epoch->onDevice : piece.epoch->onHost;
+      auto& key = piece.region.onDevice ? piece.epoch->onDevice : piece.epoch->onHost;
       if (!key) key = engine.prepare(piece.epoch->key);
       piece.trace.start(sealing ? "seal" : "open");
       const std::optional<Engine::Ticket> ticket = engine.start(operation_, *key, piece.chunk, piece.ways);
@@ -147,9 +153,9 @@ bool Channel::runEngine(Piece& piece) {
                   " failed authentication: bytes were changed on the way");
     }
     using enum Counter;
-    count(piece.onDevice ? (sealing ? kSealedBytesDevice : kOpenedBytesDevice)
-                         : (sealing ? kSealedBytesHost : kOpenedBytesHost),
-          piece.chunk.bytes);
+    count(piece.region.onDevice ? (sealing ? kSealedBytesDevice : kOpenedBytesDevice)
+                                : (sealing ? kSealedBytesHost : kOpenedBytesHost),
+          piece.region.payload ? piece.chunk.bytes : 0);
   }
   keys_.release(*std::exchange(piece.epoch, nullptr));
   piece.stage = sealing ? Piece::Stage::kForSocket : Piece::Stage::kDone;

@@ -16,6 +16,7 @@ namespace hushring {
 // Memory that messages are sent from or received into. It must outlive them, or be withdrawn.
 struct Region {
   bool onDevice = false;
+  bool payload = true;  // false for the library's own messages, which the byte counters leave out
 };
 
 // No call blocks, and none allocates except at a change of key. A channel moves only inside its calls, which any
@@ -42,6 +43,11 @@ class Channel {
   // Returns once nothing will touch the region. If a request still uses it, that fails the channel.
   void withdraw(const Region& region);
 
+  // Returns once nothing will touch any request's memory, and fails the channel with this cause.
+  void abort(const Error& cause);
+
+  Control& control() { return *control_; }
+
   // In a forked child the channel is its parent's, and must be neither used nor destroyed.
   bool inherited() const { return mark_.inherited(); }
 
@@ -55,7 +61,7 @@ class Channel {
     Stage stage{};
     Chunk chunk;
     Header header;
-    bool onDevice = false;
+    Region region;
     unsigned ways = 0;
     size_t lane = 0;
     PayloadKeys::Epoch* epoch = nullptr;
@@ -104,7 +110,7 @@ class Channel {
 
   void progress();
   void requireUsable() const;
-  Engine& engineOf(const Piece& piece) { return piece.onDevice ? *workspace_.device : workspace_.host; }
+  Engine& engineOf(const Piece& piece) { return piece.region.onDevice ? *workspace_.device : workspace_.host; }
 
   const Engine::Operation operation_;
   const ForkMark mark_;

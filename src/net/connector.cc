@@ -7,19 +7,21 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr auto kRetryDelay = 100ms;
+constexpr auto kLongestRetryDelay = 100ms;
 // A listener that is flooded with strangers may drop a real peer among them.
-constexpr unsigned kMaxAttempts = 5;
+constexpr unsigned kMaxHangUps = 5;
 // With the wrong key we still knock, so that the listener does not wait for ever, but we do not try for long.
 constexpr auto kKnockTime = 1s;
 
 }  // namespace
 
-Connector::Connector(const Endpoint& endpoint, const Handle& handle, const Binding& binding, unsigned sockets)
+Connector::Connector(const Endpoint& endpoint, const Handle& handle, Binding binding, unsigned sockets,
+                     Listening listening)
     : endpoint_(endpoint),
       handle_(handle),
-      binding_(binding),
+      binding_(std::move(binding)),
       sockets_(sockets),
+      listening_(listening),
       sameKey_(handle.key == endpoint.key.fingerprint()),
       patience_(std::min<Milliseconds>(endpoint.settings.timeout, sameKey_ ? Milliseconds::max() : kKnockTime)) {
   beginHandshake();
@@ -73,10 +75,16 @@ Connector::Opening Connector::opening(uint8_t socket, size_t bodyBytes) const {
 
 void Connector::beginHandshake() {
   control_ = opening(0, kHandshakeMessageBytes);
-  if (attempts_++ > 0) control_.notBefore = Clock::now() + kRetryDelay;
-  noise_.emplace(endpoint_.key.secret(), binding_.prologue(handle_.listener))
+  if (noise_) control_.notBefore = retryTime();
+  replyBytes_ = 0;
+  noise_.emplace(binding_.handshake(Role::kInitiator, endpoint_.key, handle_.listener))
       .write(Hello::ofThisProcess(endpoint_.settings, sockets_).encode(),
              Bytes(control_.bytes).subspan(Preamble::kBytes));
+}
+
+Connector::Clock::time_point Connector::retryTime() {
+  retryDelay_ = std::min(2 * retryDelay_, kLongestRetryDelay);
+  return Clock::now() + retryDelay_;
 }
 
 bool Connector::deliver(Opening& opening) {
@@ -87,13 +95,14 @@ bool Connector::deliver(Opening& opening) {
   }
   const int status = opening.socket->connectStatus();
   if (status == EINPROGRESS) return false;
-  if (status == ECONNREFUSED) {  // the listener was up before its handle went out, so waiting will not help
+  if (status == ECONNREFUSED &&
+      listening_ == Listening::kAlready) {  // the listener was up before its handle went out, so waiting will not help
     throw Error(Error::kRemote, describeErrno(status), ": the peer has gone, or a firewall rejects the port");
   }
   if (status != 0) {
     obstacle_ = describeErrno(status);
     opening.socket.reset();
-    opening.notBefore = Clock::now() + kRetryDelay;
+    opening.notBefore = retryTime();
     return false;
   }
   opening.written += opening.socket->write(ConstBytes(opening.bytes).subspan(opening.written));
@@ -104,7 +113,7 @@ bool Connector::readReply() {
   try {
     replyBytes_ += control_.socket->read(Bytes(reply_).subspan(replyBytes_));
   } catch (const Error& error) {
-    if (replyBytes_ > 0 || attempts_ == kMaxAttempts) {
+    if (replyBytes_ > 0 || (++hangUps_ == kMaxHangUps && listening_ == Listening::kAlready)) {
       throw Error(Error::kRemote, "the peer hung up during the handshake: ", error.what());
     }
     beginHandshake();
@@ -114,6 +123,11 @@ bool Connector::readReply() {
     case Verdict::kContinue:
       return replyBytes_ == reply_.size();
     case Verdict::kUnknownListener:
+      if (listening_ == Listening::kLate) {
+        obstacle_ = "what listens there does not expect this connection";
+        beginHandshake();
+        return false;
+      }
       throw Error(Error::kRemote, "the peer does not know the handle: it is stale, or has been used");
     case Verdict::kBadHandshake:
       throw Error(Error::kAuthentication,
@@ -132,7 +146,7 @@ void Connector::beginJoins() {
     throw;
   }
   const Hello peer = Hello::decode(hello);
-  const SessionKeys& keys = keys_.emplace(endpoint_, SessionKeys::Role::kInitiator, noise_->split(), peer);
+  const SessionKeys& keys = keys_.emplace(endpoint_, Role::kInitiator, noise_->split(), peer);
   noise_.reset();
   keys.requireAgreement();
   if (peer.sockets != sockets_) {

@@ -9,7 +9,11 @@ namespace hushring {
 // Never blocks: its owner polls until there is a session or an error, which comes within the time-out.
 class Connector {
  public:
-  Connector(const Endpoint& endpoint, const Handle& handle, const Binding& binding, unsigned sockets);
+  // With kLate the listener may not exist yet, so a refusal is tried again.
+  enum class Listening { kAlready, kLate };
+
+  Connector(const Endpoint& endpoint, const Handle& handle, Binding binding, unsigned sockets,
+            Listening listening = Listening::kAlready);
 
   std::optional<Session> poll();
 
@@ -29,6 +33,7 @@ class Connector {
   bool deliver(Opening& opening);
   bool readReply();
   void beginJoins();
+  Clock::time_point retryTime();
   Opening opening(uint8_t socket, size_t bodyBytes) const;
   Error keyMismatch() const;
 
@@ -36,12 +41,14 @@ class Connector {
   Handle handle_;
   Binding binding_;
   unsigned sockets_;
+  Listening listening_;
   bool sameKey_;
   Clock::duration patience_;
   Clock::time_point lastPoll_ = Clock::now();
   TraceRange trace_{"handshake"};
   std::string obstacle_ = "no answer";
-  unsigned attempts_ = 0;
+  unsigned hangUps_ = 0;
+  Milliseconds retryDelay_{1};
 
   Opening control_;
   std::optional<NoiseHandshake> noise_;

@@ -60,6 +60,16 @@ Error Control::fail(const Error& cause) {
 
 Error Control::failure() { return fail({Error::kInternal, "asked for a failure that has not happened"}); }
 
+bool Control::peerDied() {
+  const std::lock_guard lock(mutex_);
+  return peerLeft_ && !peerClosed_;
+}
+
+std::optional<std::string> Control::peerReport() {
+  const std::lock_guard lock(mutex_);
+  return peerReport_;
+}
+
 Error Control::explain(const Error& symptom) {
   const std::lock_guard lock(mutex_);
   receive();  // the peer's own account may have arrived with the symptom
@@ -115,7 +125,8 @@ void Control::handle(const Header& header) {
     peerLeft_ = true;
   } else if (header.kind == RecordKind::kAbort) {
     const std::string_view text = asText(incoming_).substr(kHeaderFieldBytes, kRecordBytes - kHeaderBytes);
-    settle({Error::kRemote, "the peer reports: ", printable(text.substr(0, text.find('\0')))}, false);
+    settle({Error::kRemote, "the peer reports: ", peerReport_.emplace(printable(text.substr(0, text.find('\0'))))},
+           false);
   } else if (header.kind != RecordKind::kKeepAlive) {
     throw Error(Error::kRemote, "the peer sent a control record of kind ", static_cast<int>(header.kind));
   }

@@ -34,6 +34,10 @@ class Control {
 
   // The peer has closed or gone. That is no failure until something is needed of it: what it sent may still arrive.
   bool peerLeft() const { return peerLeft_.load(std::memory_order_acquire); }
+  // It left without a clean close.
+  bool peerDied();
+  // The peer's own words, if its abort is the failure.
+  std::optional<std::string> peerReport();
   // To be called when a data socket broke with `symptom`, or the peer has left: the best account of why.
   Error explain(const Error& symptom);
 
@@ -70,6 +74,7 @@ class Control {
   bool canSend_ = true, peerClosed_ = false;
   Milliseconds sinceHeard_{}, sinceSent_{};
   std::optional<Error> failure_;
+  std::optional<std::string> peerReport_;
 
   std::atomic<bool> failed_ = false, peerLeft_ = false;
   std::atomic<uint64_t> bytesSent_ = 0, peerBytesSent_ = 0;

@@ -13,12 +13,17 @@ constexpr size_t kMaxCandidates = 16;
 
 }  // namespace
 
-Listener::Listener(const Endpoint& endpoint, std::shared_ptr<Acceptor> acceptor, const Binding& binding)
+Listener::Listener(const Endpoint& endpoint, std::shared_ptr<Acceptor> acceptor, Binding binding,
+                   const std::optional<ListenerId>& id)
     : endpoint_(endpoint),
       acceptor_(std::move(acceptor)),
-      binding_(binding),
+      binding_(std::move(binding)),
       handle_{.address = acceptor_->address(), .key = endpoint.key.fingerprint()} {
-  fillRandom(handle_.listener);
+  if (id) {
+    handle_.listener = *id;
+  } else {
+    fillRandom(handle_.listener);
+  }
   acceptor_->add(handle_.listener, *this);
 }
 
@@ -38,9 +43,14 @@ std::optional<Session> Listener::poll() {
   return std::exchange(session_, std::nullopt);
 }
 
+void Listener::abort(const Error& cause) {
+  const auto lock = endpoint_.reactor.lock();
+  if (session_) session_->control->fail(cause);
+}
+
 void Listener::onHandshake(std::unique_ptr<Socket> socket, ConstBytes message) {
   const std::string host = socket->peer().host();
-  NoiseHandshake noise(endpoint_.key.secret(), binding_.prologue(handle_.listener));
+  NoiseHandshake noise = binding_.handshake(Role::kResponder, endpoint_.key, handle_.listener);
   Hello::Encoded encoded;
   try {
     noise.read(message, encoded);
@@ -56,7 +66,7 @@ void Listener::onHandshake(std::unique_ptr<Socket> socket, ConstBytes message) {
   const Hello peer = Hello::decode(encoded);
   std::array<uint8_t, 1 + kHandshakeMessageBytes> reply{static_cast<uint8_t>(Verdict::kContinue)};
   noise.write(Hello::ofThisProcess(endpoint_.settings, peer.sockets).encode(), Bytes(reply).subspan(1));
-  const SessionKeys keys(endpoint_, SessionKeys::Role::kResponder, noise.split(), peer);
+  const SessionKeys keys(endpoint_, Role::kResponder, noise.split(), peer);
   suspicion_.emplace(Error::kRemote, peer.name, " (", host, ") began a handshake and did not finish it within ",
                      describeTimeout(endpoint_.settings.timeout));
   bool answered = false;
@@ -96,7 +106,10 @@ void Listener::onJoin(std::unique_ptr<Socket> socket, unsigned number, Bytes joi
 
 void Listener::onTick(Milliseconds elapsed) {
   const Milliseconds timeout = endpoint_.settings.timeout;
-  if (suspicion_) {
+  if (patient_) {
+    for (Candidate& candidate : candidates_) candidate.age += elapsed;
+    candidates_.remove_if([&](const Candidate& candidate) { return candidate.age > timeout; });
+  } else if (suspicion_) {
     if ((suspectedFor_ += elapsed) >= timeout) onFailure(*suspicion_);
   } else if (awaited_ && awaitedFor_ < timeout && (awaitedFor_ += elapsed) >= timeout) {
     logWarning("no peer has connected to ", handle_.address.text(), " for ", describeTimeout(timeout),

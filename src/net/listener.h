@@ -12,7 +12,9 @@ namespace hushring {
 // Serves one connection.
 class Listener final : private Acceptor::Client {
  public:
-  Listener(const Endpoint& endpoint, std::shared_ptr<Acceptor> acceptor, const Binding& binding);
+  // The id is random unless one is given.
+  Listener(const Endpoint& endpoint, std::shared_ptr<Acceptor> acceptor, Binding binding,
+           const std::optional<ListenerId>& id = std::nullopt);
   ~Listener();
 
   const Handle& handle() const { return handle_; }
@@ -20,6 +22,10 @@ class Listener final : private Acceptor::Client {
   // A peer that has not been heard from may just be late, so that is never an error. One that has tried and failed
   // becomes an error after the time-out, unless the real peer arrives first.
   std::optional<Session> poll();
+  // For an owner who has other ways to tell a dead peer: no warning, and no error for a handshake that went wrong.
+  void waitForEver() { patient_ = true; }
+  // Fails a connection that has been made and not yet collected.
+  void abort(const Error& cause);
 
  private:
   // A handshake that we have answered. Its first message may be a replay, until every data socket has joined.
@@ -30,6 +36,7 @@ class Listener final : private Acceptor::Client {
     std::unique_ptr<Socket> control;
     SessionKeys keys;
     std::vector<std::optional<DataSocket>> data;
+    Milliseconds age{};
     TraceRange trace{"handshake"};
   };
 
@@ -49,7 +56,7 @@ class Listener final : private Acceptor::Client {
   std::optional<Error> suspicion_, failure_;
   std::optional<Session> session_;
   Milliseconds suspectedFor_{}, awaitedFor_{};
-  std::atomic<bool> awaited_ = false, concluded_ = false;
+  std::atomic<bool> patient_ = false, awaited_ = false, concluded_ = false;
 };
 
 }  // namespace hushring

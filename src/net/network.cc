@@ -19,13 +19,17 @@ unsigned helpersFor(const Settings& settings, unsigned cores) {
 
 }  // namespace
 
-Network::Network(Settings settings, const JobKey& key, std::vector<Interface> interfaces, unsigned cores)
+Network::Network(Settings settings, std::optional<JobKey> key, std::vector<Interface> interfaces, unsigned cores)
     : settings_(std::move(settings)),
-      key_(key),
+      key_(std::move(key)),
       profile_(settings_.profile.empty() ? Profile() : Profile::load(settings_.profile)),
       interfaces_(std::move(interfaces)),
-      crew_(helpersFor(settings_, cores)),
-      acceptors_(interfaces_.size()) {}
+      crew_(helpersFor(settings_, cores)) {}
+
+const JobKey& Network::key() const {
+  if (!key_) throw Error(Error::kInternal, "this network has no key of its own");
+  return *key_;
+}
 
 void Network::Unmap::operator()(uint8_t* memory) const noexcept { munmap(memory, bytes); }
 
@@ -42,14 +46,16 @@ Workspace& Network::hostWorkspace() {
   return hostWorkspace_.emplace(Bytes(hostStaging_.get(), bytes), crew_);
 }
 
-std::unique_ptr<Listener> Network::listen(size_t interface, const Binding& binding) {
+std::shared_ptr<Acceptor> Network::acceptor(const Address& host) {
   const auto lock = reactor_.lock();
-  std::shared_ptr<Acceptor> acceptor = acceptors_.at(interface).lock();
-  if (!acceptor) {
-    acceptor = std::make_shared<Acceptor>(reactor_, interfaces_[interface].address, settings_);
-    acceptors_[interface] = acceptor;
-  }
-  return std::make_unique<Listener>(endpoint(), std::move(acceptor), binding);
+  std::weak_ptr<Acceptor>& known = acceptors_[concat(host.text(), '%', host.scope)];
+  std::shared_ptr<Acceptor> open = known.lock();
+  if (!open) known = open = std::make_shared<Acceptor>(reactor_, host, settings_);
+  return open;
+}
+
+std::unique_ptr<Listener> Network::listen(size_t interface, const Binding& binding) {
+  return std::make_unique<Listener>(endpoint(), acceptor(interfaces_.at(interface).address), binding);
 }
 
 std::unique_ptr<Connector> Network::connect(size_t interface, Handle handle, const Binding& binding) {

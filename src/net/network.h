@@ -12,14 +12,20 @@ namespace hushring {
 // It must outlive all that it makes. Safe from any thread.
 class Network {
  public:
-  // `cores` is how many this rank may use.
-  Network(Settings settings, const JobKey& key, std::vector<Interface> interfaces, unsigned cores);
+  // `cores` is how many this rank may use. The key is for listen and connect; a group brings its own.
+  Network(Settings settings, std::optional<JobKey> key, std::vector<Interface> interfaces, unsigned cores);
 
-  const JobKey& key() const { return key_; }
+  const JobKey& key() const;
+  const Settings& settings() const { return settings_; }
+  const Profile& profile() const { return profile_; }
   const std::vector<Interface>& interfaces() const { return interfaces_; }
   Crew& crew() { return crew_; }
+  Reactor& reactor() { return reactor_; }
   // For connections without a device engine.
   Workspace& hostWorkspace();
+
+  // Whoever lets go of it last must hold the reactor's lock.
+  std::shared_ptr<Acceptor> acceptor(const Address& host);
 
   std::unique_ptr<Listener> listen(size_t interface, const Binding& binding);
   std::unique_ptr<Connector> connect(size_t interface, Handle handle, const Binding& binding);
@@ -36,17 +42,17 @@ class Network {
     void operator()(uint8_t* memory) const noexcept;
   };
 
-  Endpoint endpoint() { return {settings_, key_, reactor_}; }
+  Endpoint endpoint() { return {settings_, key(), reactor_}; }
 
   const Settings settings_;
-  const JobKey key_;
+  const std::optional<JobKey> key_;
   const Profile profile_;
   const std::vector<Interface> interfaces_;
   Crew crew_;
   Reactor reactor_;
 
   // A port is open only while someone listens. Under the reactor's lock.
-  std::vector<std::weak_ptr<Acceptor>> acceptors_;
+  std::map<std::string, std::weak_ptr<Acceptor>> acceptors_;
 
   std::mutex mutex_;
   std::unique_ptr<uint8_t, Unmap> hostStaging_;

@@ -45,11 +45,14 @@ bool Receiver::advance() {
 
 bool Receiver::cutNext() {
   Request* request = current();
-  if (!request || busyLanes_ >> lane_ & 1) return false;
+  if (!request || blocked_ || busyLanes_ >> lane_ & 1) return false;
   ReceiveLane& lane = lanes_[lane_];
   if (!record_) {
     if (!read(pieces_.size(), [&] { return lane.awaitHeader(); })) return false;
-    accept(record_.emplace(lane.takeHeader()), *request);
+    const Header header = lane.takeHeader();
+    blocked_ = blockOnWrongTag_ && header.tag != request->tag;
+    if (blocked_) return false;
+    accept(record_.emplace(header), *request);
   }
   if (record_->newPayloadKey && !keys_.advance()) return false;
   record_->newPayloadKey = false;

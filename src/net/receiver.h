@@ -14,6 +14,9 @@ class Receiver final : public Channel {
   Receiver(Session session, Workspace& workspace, const Profile& profile, const LinkCost& link);
   ~Receiver() override { halt(); }
 
+  // From now on a message with the wrong tag is no error, but blocks the channel: the owner can say better why.
+  void blockOnWrongTag() { blockOnWrongTag_ = true; }
+
  private:
   bool advance() override;
   void stopLanes() noexcept override;
@@ -28,6 +31,8 @@ class Receiver final : public Channel {
   std::optional<Header> record_;  // with what is left of it
   unsigned busyLanes_ = 0;        // a bit for each
   bool starved_ = false;          // this pass wanted bytes that have not come
+
+  bool blockOnWrongTag_ = false, blocked_ = false;
 
   uint64_t records_ = 0, lastProgress_ = 0;
   std::optional<Milliseconds> owedSince_;

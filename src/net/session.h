@@ -31,8 +31,6 @@ struct Session {
 // Derives every stream's keys from a finished handshake, each under its own label.
 class SessionKeys {
  public:
-  enum class Role { kInitiator, kResponder };
-
   SessionKeys(const Endpoint& endpoint, Role role, NoiseKeys keys, Hello peer);
 
   const Digest& handshakeHash() const { return keys_.handshakeHash; }

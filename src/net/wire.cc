@@ -20,15 +20,18 @@ Digest checksum(const Handle::Encoded& bytes) {
 
 }  // namespace
 
-Binding::Prologue Binding::prologue(const ListenerId& listener) const {
-  Prologue bytes;
-  Writer(bytes)
+NoiseHandshake Binding::handshake(Role role, const JobKey& key, const ListenerId& listener) const {
+  constexpr size_t kFixedBytes = 35;
+  std::vector<uint8_t> prologue(kFixedBytes + context.size());
+  Writer(prologue)
       .bytes(asBytes(kMagic))
       .number(kProtocolVersion)
       .number(static_cast<uint8_t>(purpose))
       .bytes(listener)
-      .number(communicator);
-  return bytes;
+      .number(communicator)
+      .bytes(context);
+  return pinnedPeer ? NoiseHandshake::kk(role, key.privateKey(), *pinnedPeer, prologue)
+                    : NoiseHandshake::nnPsk0(key.secret(), prologue);
 }
 
 Handle::Encoded Handle::encode() const {

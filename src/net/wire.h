@@ -3,6 +3,7 @@
 
 #include <chrono>
 #include <optional>
+#include <vector>
 
 #include "crypto/job_key.h"
 #include "crypto/noise.h"
@@ -14,16 +15,20 @@ namespace hushring {
 inline constexpr uint16_t kProtocolVersion = 1;
 
 using ListenerId = std::array<uint8_t, 16>;
+// How the ids of one group member's listeners begin.
+using ListenerPrefix = std::array<uint8_t, 10>;
 
 // What a connection is for. Both ends must say the same, or the handshake fails.
 struct Binding {
-  enum class Purpose : uint8_t { kNcclNet = 1 };
+  enum class Purpose : uint8_t { kNcclNet = 1, kRendezvous = 2, kGroup = 3, kCollNet = 4 };
 
   Purpose purpose = Purpose::kNcclNet;
-  uint64_t communicator = 0;  // NCCL's commId, where its ABI has one
+  uint64_t communicator = 0;     // NCCL's commId, where its ABI has one, or the C API's creation number
+  std::vector<uint8_t> context;  // what else a group's connections bind
+  // With it the endpoint's key is this party's own, rather than one that both ends share.
+  std::optional<PublicKey> pinnedPeer;
 
-  using Prologue = std::array<uint8_t, 35>;
-  Prologue prologue(const ListenerId& listener) const;
+  NoiseHandshake handshake(Role role, const JobKey& key, const ListenerId& listener) const;
 };
 
 // How to reach a listener. Public, and not to be trusted.

@@ -96,6 +96,7 @@ ListeningSocket::ListeningSocket(const Address& host, PortRange ports) : address
   for (unsigned port = ports.first; port <= ports.last; ++port) {
     if (tryPort(port)) return;
   }
+  if (host.port) throw Error(Error::kSystem, "cannot listen on ", host.text(), ": the port is in use");
   throw Error(Error::kSystem, "cannot listen on ", host.host(), ": every port",
               ports.first ? concat(" of HUSHRING_PORTS=", ports.first, '-', ports.last) : "", " is in use");
 }
