@@ -82,11 +82,12 @@ std::unique_ptr<Engine::Key> HostEngine::prepare(const TrafficKey& key) {
 std::optional<Engine::Ticket> HostEngine::start(Operation operation, const Key& key, const Chunk& chunk,
                                                 unsigned ways) {
   const auto& hostKey = static_cast<const HostKey&>(key);
-  if (ways == 0)
+  // A failed communicator may sit on its tickets until it is aborted, so nobody waits for one.
+  const std::optional<Ticket> ticket = ways > 0 ? takeIdle() : std::nullopt;
+  if (!ticket) {
     return transform(operation, hostKey, chunk, staging_, 0, chunk.segments()) ? kDoneInline : kForgedInline;
+  }
 
-  const std::optional<Ticket> ticket = takeIdle();
-  if (!ticket) return std::nullopt;
   Job& job = jobs_[*ticket];
   job.arithmetic.reset();
   job.operation = operation;
@@ -102,13 +103,12 @@ std::optional<Engine::Ticket> HostEngine::start(Operation operation, const Key& 
 std::optional<Engine::Ticket> HostEngine::compute(const Arithmetic& arithmetic) {
   arithmetic.check();
   const unsigned ways = std::min<size_t>(arithmetic.bytes / kMinPartBytes, width());
-  if (ways < 2) {
+  const std::optional<Ticket> ticket = ways > 1 ? takeIdle() : std::nullopt;
+  if (!ticket) {
     computeOnHost(arithmetic);
     return kDoneInline;
   }
 
-  const std::optional<Ticket> ticket = takeIdle();
-  if (!ticket) return std::nullopt;
   Job& job = jobs_[*ticket];
   job.arithmetic = arithmetic;
   job.ways = ways;

@@ -84,8 +84,11 @@ class Channel {
   bool runEngine(Piece& piece);
   // Ends the oldest pieces that are done, and the requests that they complete.
   bool retire();
-  // Stops all work and gives back what it held. Every subclass's destructor calls it.
-  void halt() noexcept;
+  // For a subclass's destructor: the peer must hear of the close before it sees the data sockets end.
+  void close() noexcept {
+    halt();
+    control_.reset();
+  }
 
   // For a call on a lane: turns a broken socket into the best account of why.
   template <class Call>
@@ -109,6 +112,8 @@ class Channel {
   virtual void stopLanes() noexcept = 0;
 
   void progress();
+  // Stops all work and gives back what it held.
+  void halt() noexcept;
   void requireUsable() const;
   Engine& engineOf(const Piece& piece) { return piece.region.onDevice ? *workspace_.device : workspace_.host; }
 

@@ -16,13 +16,12 @@ std::string describeTimeout(Milliseconds timeout) {
   return concat(std::chrono::duration<double>(timeout).count(), " s (HUSHRING_TIMEOUT)");
 }
 
-// A failure found here is logged at once, as the connection's owner may be idle for a long time.
 template <class Step>
 void Control::inBackground(Step step) {
   const std::lock_guard lock(mutex_);
   if (!failure_) {
     step();
-    if (failure_) logWarning(failure_->what());
+    if (failure_ && !quiet_) logWarning(failure_->what());
   }
   if (watch_ && (failure_ || peerLeft_)) watch_->mute();
 }

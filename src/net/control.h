@@ -27,6 +27,9 @@ class Control {
   // Tells the peer that the close is clean.
   ~Control();
 
+  // A failure that is found in the background is logged at once, unless the owner says that it watches for itself.
+  void keepQuiet() { quiet_ = true; }
+
   // Makes the first failure final and tells the peer. Returns that first failure.
   Error fail(const Error& cause);
   bool failed() const { return failed_.load(std::memory_order_acquire); }
@@ -76,7 +79,7 @@ class Control {
   std::optional<Error> failure_;
   std::optional<std::string> peerReport_;
 
-  std::atomic<bool> failed_ = false, peerLeft_ = false;
+  std::atomic<bool> quiet_ = false, failed_ = false, peerLeft_ = false;
   std::atomic<uint64_t> bytesSent_ = 0, peerBytesSent_ = 0;
   std::atomic<Milliseconds> age_{};
 

@@ -12,7 +12,7 @@ namespace hushring {
 class Receiver final : public Channel {
  public:
   Receiver(Session session, Workspace& workspace, const Profile& profile, const LinkCost& link);
-  ~Receiver() override { halt(); }
+  ~Receiver() override { close(); }
 
   // From now on a message with the wrong tag is no error, but blocks the channel: the owner can say better why.
   void blockOnWrongTag() { blockOnWrongTag_ = true; }

@@ -12,7 +12,7 @@ namespace hushring {
 class Sender final : public Channel {
  public:
   Sender(Session session, Workspace& workspace, const Profile& profile, const LinkCost& link);
-  ~Sender() override { halt(); }
+  ~Sender() override { close(); }
 
  private:
   bool advance() override;

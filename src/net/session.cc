@@ -27,12 +27,14 @@ Session SessionKeys::establish(std::unique_ptr<Socket> control, std::vector<Data
   std::string description =
       concat("connection ", initiator ? "to " : "from ", peer_.name, " (", control->peer().host(), ')');
   count(Counter::kConnections);
-  return {std::make_unique<Control>(endpoint_.reactor, std::move(control),
-                                    headers(initiator ? keys_.fromInitiator : keys_.fromResponder, "hushring control"),
-                                    headers(initiator ? keys_.fromResponder : keys_.fromInitiator, "hushring control"),
-                                    Control::Timeouts{settings.timeout, peer_.timeout}, std::move(description)),
-          std::move(sockets), KeyRatchet(keys_.fromInitiator, "hushring payload", settings.cipher),
-          settings.rekeyBytes};
+  Session session{
+      std::make_unique<Control>(endpoint_.reactor, std::move(control),
+                                headers(initiator ? keys_.fromInitiator : keys_.fromResponder, "hushring control"),
+                                headers(initiator ? keys_.fromResponder : keys_.fromInitiator, "hushring control"),
+                                Control::Timeouts{settings.timeout, peer_.timeout}, std::move(description)),
+      std::move(sockets), KeyRatchet(keys_.fromInitiator, "hushring payload", settings.cipher), settings.rekeyBytes};
+  if (endpoint_.quiet) session.control->keepQuiet();
+  return session;
 }
 
 }  // namespace hushring

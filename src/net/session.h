@@ -13,6 +13,7 @@ struct Endpoint {
   const Settings& settings;
   const JobKey& key;
   Reactor& reactor;
+  bool quiet = false;  // see Control::keepQuiet
 };
 
 struct DataSocket {
