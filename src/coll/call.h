@@ -1,0 +1,50 @@
+// What every rank of a collective must ask for alike.
+#pragma once
+
+#include <optional>
+
+#include "coll/schedule/schedule.h"
+#include "crypto/reduce.h"
+
+namespace hushring {
+
+struct Call {
+  Problem problem;
+  DataType type = DataType::kUint8;
+  ReduceOp op = ReduceOp::kSum;
+  Algorithm algorithm = Algorithm::kAuto;
+  std::optional<Method> method;  // overrides the choice, for measuring
+
+  bool operator==(const Call&) const = default;
+
+  bool reduces() const {
+    return problem.collective == Collective::kAllreduce || problem.collective == Collective::kReduceScatter;
+  }
+  // Of all the ranks' blocks together, where there are blocks.
+  uint64_t totalCount() const;
+  // Against mistakes, not attacks: the ranks trust each other to make the same calls.
+  uint64_t hash() const;
+};
+
+// A call as it is shown to another rank, in a fixed size.
+struct CallSummary {
+  using Encoded = std::array<uint8_t, 33>;
+
+  uint64_t sequence = 0;
+  bool leaving = false;  // in place of a call: the rank has destroyed its communicator
+  Collective collective{};
+  DataType type{};
+  ReduceOp op{};
+  Algorithm algorithm{};
+  uint32_t root = 0;
+  uint64_t count = 0, hash = 0;
+
+  static CallSummary of(const Call& call, uint64_t sequence);
+  Encoded encode() const;
+  static CallSummary decode(const Encoded& bytes);
+};
+
+// Throws, naming the difference, if the two cannot both be right.
+void requireAgreement(const CallSummary& ours, uint32_t rank, const CallSummary& theirs, uint32_t peer);
+
+}  // namespace hushring

@@ -1,0 +1,191 @@
+#include "coll/communicator.h"
+
+#include "base/log.h"
+#include "coll/group/backoff.h"
+
+namespace hushring {
+namespace {
+
+using namespace std::chrono_literals;
+
+// Waking a thread costs a start more than a small message does. So while starts keep coming, the background thread
+// looks by itself this often; once they stop it sleeps, and the next start wakes it.
+constexpr auto kNap = 500us;
+constexpr auto kLongestSleep = 500ms;
+
+}  // namespace
+
+Communicator::Communicator(Identity identity, Seat seat, const MemberTable& table, Workspace& workspace, GpuMemory* gpu,
+                           const Options& options)
+    : polledByCaller_(options.polledByCaller),
+      group_(std::move(identity), std::move(seat), table, workspace, gpu),
+      dispatcher_(group_, options.concurrency),
+      planner_(group_.layout(), group_.rank(), Profile::parse(confirm(), "rank 0's profile"), options.sliceBytes),
+      background_(startThread("hushring-coll", [this] { serve(); })) {}
+
+// Every rank plans by rank 0's profile, so that all decide alike.
+std::string Communicator::confirm() {
+  Profile profile = group_.network().profile();
+  profile.link = group_.network().link(group_.interface());
+  try {
+    return dispatcher_.confirm(profile.json());
+  } catch (...) {
+    throw dispatcher_.fail(currentError());
+  }
+}
+
+Communicator::~Communicator() {
+  {
+    const std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  wake_.notify_all();
+  background_.join();
+  try {
+    close();
+  } catch (const std::exception& error) {
+    logWarning("in closing a communicator: ", error.what());
+  }
+}
+
+void Communicator::close() {
+  const std::lock_guard driving(driving_);
+  if (failed_) return;
+  std::unique_lock lock(mutex_);
+  failure_.emplace(Error::kUsage, "the communicator has been destroyed");
+  const bool pending = !dispatcher_.idle() || !submitted_.empty();
+  lock.unlock();
+  if (pending) return fail({Error::kUsage, "the communicator was destroyed with operations pending"});
+  failed_ = true;
+  dispatcher_.leave();
+}
+
+void Communicator::reserve(uint64_t scratchBytes, bool onDevice) {
+  const std::lock_guard driving(driving_);
+  dispatcher_.reserve(scratchBytes, onDevice);
+}
+
+void Communicator::submit(Operation& operation) {
+  if (inherited()) throw Error(Error::kUsage, "a forked process cannot use its parent's communicator");
+  if (operation.pending()) throw Error(Error::kUsage, "the request is already running");
+  if (operation.kind != Operation::Kind::kCollective) {
+    if (operation.route.peer >= ranks()) {
+      throw Error(Error::kUsage, "the peer is ", static_cast<int>(operation.route.peer), ", and there are ", ranks(),
+                  " ranks");
+    }
+    if (operation.kind == Operation::Kind::kSend && operation.message.bytes > kMaxMessageBytes) {
+      throw Error(Error::kUsage, "a message of ", operation.message.bytes, " bytes is over the limit of ",
+                  kMaxMessageBytes);
+    }
+    if (!operation.message.data && operation.message.bytes > 0)
+      throw Error(Error::kUsage, "a buffer's address is null");
+  }
+  const std::lock_guard lock(mutex_);
+  if (failure_) throw Error(*failure_);
+  submitted_.push_back(&operation);
+  operation.pending_.store(true, std::memory_order_relaxed);
+  anySubmitted_ = busy_ = true;
+}
+
+void Communicator::start(Operation& operation) {
+  submit(operation);
+  tryToAdvance();
+  if (polledByCaller_ || !busy_) return;
+  ++starts_;
+  wakeBackground();
+}
+
+void Communicator::wakeBackground() {
+  const std::lock_guard lock(mutex_);
+  if (std::exchange(asleep_, false)) wake_.notify_one();
+}
+
+bool Communicator::test(const Operation& operation) {
+  if (!operation.pending()) return true;
+  if (inherited()) throw Error(Error::kUsage, "a forked process cannot use its parent's communicator");
+  tryToAdvance();
+  return !operation.pending();
+}
+
+void Communicator::wait(const Operation& operation) {
+  if (test(operation)) return;
+  ++waiters_;
+  for (Backoff backoff; !test(operation);) backoff.pause();
+  --waiters_;
+}
+
+void Communicator::run(Operation& operation) {
+  submit(operation);
+  wait(operation);
+}
+
+void Communicator::abort(const Error& cause) {
+  if (inherited()) return;
+  const std::lock_guard driving(driving_);
+  fail(cause);
+}
+
+void Communicator::tryToAdvance() noexcept {
+  const std::unique_lock driving(driving_, std::try_to_lock);
+  if (!driving || failed_) return;
+  try {
+    try {
+      takeSubmitted();
+      dispatcher_.advance();
+      if (!dispatcher_.idle()) {
+        group_.workspace().crew.help();
+      } else if (const std::lock_guard lock(mutex_); submitted_.empty()) {
+        busy_ = false;
+      }
+    } catch (...) {
+      fail(currentError());
+    }
+  } catch (const std::exception& error) {
+    logWarning("in failing a communicator: ", error.what());  // out of memory; the next pass tries again
+  }
+}
+
+void Communicator::takeSubmitted() {
+  if (!anySubmitted_) return;
+  const std::lock_guard lock(mutex_);
+  for (Operation* operation : submitted_) dispatcher_.add(*operation);
+  submitted_.clear();
+  anySubmitted_ = false;
+}
+
+void Communicator::fail(const Error& error) {
+  if (failed_) return;
+  const std::lock_guard lock(mutex_);  // so that nothing starts in between
+  for (Operation* operation : std::exchange(submitted_, {})) dispatcher_.add(*operation);
+  failure_ = dispatcher_.fail(error);
+  failed_ = true;
+  anySubmitted_ = busy_ = false;
+}
+
+void Communicator::serve() {
+  try {
+    if (group_.gpu()) group_.gpu()->adoptThread();
+  } catch (const Error& error) {
+    return abort(error);
+  }
+  // Even when idle it passes on the news of a failure.
+  const Milliseconds sleep = std::min<Milliseconds>(group_.network().settings().timeout / 32, kLongestSleep);
+  uint64_t seenStarts = 0;
+  std::optional<Backoff> backoff;
+  for (std::unique_lock lock(mutex_); !stopping_;) {
+    const bool needed = busy_ && waiters_ == 0 && !polledByCaller_;
+    if (!needed) {
+      backoff.reset();
+      const uint64_t starts = starts_;
+      asleep_ = std::exchange(seenStarts, starts) == starts && (!busy_ || polledByCaller_);
+      wake_.wait_for(lock, asleep_ ? sleep : std::chrono::microseconds(kNap));
+      asleep_ = false;
+    }
+    lock.unlock();
+    if (waiters_ == 0) tryToAdvance();
+    if (needed) (backoff ? *backoff : backoff.emplace()).pause();
+    lock.lock();
+  }
+}
+
+}  // namespace hushring

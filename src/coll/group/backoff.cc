@@ -1,0 +1,31 @@
+#include "coll/group/backoff.h"
+
+#include <thread>
+
+#include "base/counters.h"
+#include "coll/group/shared_pipe.h"
+
+namespace hushring {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr auto kSpin = 1ms;
+constexpr std::chrono::nanoseconds kLongestSleep = 2ms;
+
+}  // namespace
+
+void Backoff::pause() {
+  const auto now = std::chrono::steady_clock::now();
+  const uint64_t activity =
+      counted(Counter::kWireBytesSent) + counted(Counter::kWireBytesReceived) + SharedPipe::slotsMoved();
+  if (std::exchange(activity_, activity) != activity) {
+    quietSince_ = now;
+  } else if (now - quietSince_ < kSpin) {
+    std::this_thread::yield();
+  } else {
+    std::this_thread::sleep_for(std::min((now - quietSince_) / 32, kLongestSleep));
+  }
+}
+
+}  // namespace hushring

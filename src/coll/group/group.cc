@@ -1,0 +1,167 @@
+#include "coll/group/group.h"
+
+#include <algorithm>
+
+#include "coll/group/shared_pipe.h"
+
+namespace hushring {
+namespace {
+
+std::vector<Member> decodeTable(const MemberTable& table, const Identity& identity, const Member& own) {
+  if (table.size() != identity.ranks || table[identity.rank] != own.encode()) {
+    throw Error(Error::kAuthentication, "the member table does not hold this rank's own row: two processes claim rank ",
+                identity.rank, ", or the rendezvous is stale or was changed");
+  }
+  std::vector<Member> members;
+  for (const Member::Encoded& row : table) {
+    members.push_back(Member::decode(row));
+    requireAgreement(members[0], 0, members.back(), members.size() - 1);
+  }
+  return members;
+}
+
+Layout layoutOf(const std::vector<Member>& members, bool parties) {
+  std::map<decltype(Member::host), uint32_t> firstRankOn;
+  std::vector<uint32_t> labels;
+  for (uint32_t rank = 0; rank < members.size(); ++rank) {
+    // Whatever a party's row claims, it is another node.
+    labels.push_back(parties ? rank : firstRankOn.try_emplace(members[rank].host, rank).first->second);
+  }
+  return Layout(labels);
+}
+
+SealedPipe::Cargo cargoOf(Route route) {
+  return route.lane < kTreeLane ? SealedPipe::Cargo::kPayload : SealedPipe::Cargo::kOwn;
+}
+
+}  // namespace
+
+Group::Group(Identity identity, Seat seat, const MemberTable& table, Workspace& workspace, GpuMemory* gpu)
+    : identity_(std::move(identity)),
+      seat_(std::move(seat)),
+      members_(decodeTable(table, identity_, seat_.row)),
+      tableHash_(sha256({{table[0].data(), table.size() * sizeof(Member::Encoded)}})),
+      layout_(layoutOf(members_, !identity_.parties.empty())),
+      wiring_{{network().settings(), identity_.key, network().reactor(), true}, network(), seat_.interface, workspace},
+      gpu_(gpu) {
+  // Now, since a neighbour is free to leave once the table is confirmed.
+  const std::vector<uint32_t>& neighbours = layout_.members(layout_.nodeOf(rank()));
+  seat_.segment.resize(neighbours.size() * kTreeLane * SharedPipe::kRingBytes);
+  for (const uint32_t peer : neighbours) {
+    if (peer != rank() && sharesMemory(peer)) segments_.emplace(peer, members_[peer].segment);
+  }
+  listeners_.emplace(wiring_.endpoint, seat_.acceptor, seat_.row.listeners, [this](Route route) {
+    const bool exists = route.peer < ranks() && route.peer != rank() && route.lane <= kTetherLane;
+    return exists ? std::optional(identity_.binding(identity_.purpose, tableHash_, route.peer, rank(), route.lane))
+                  : std::nullopt;
+  });
+}
+
+// Containers on one host may be unable to, and then use sealed connections.
+bool Group::sharesMemory(uint32_t peer) const {
+  return layout_.nodeOf(peer) == layout_.nodeOf(rank()) && members_[peer].segment.domain == seat_.row.segment.domain;
+}
+
+std::unique_ptr<Pipe> Group::sharedPipe(bool sending, Route route) {
+  const std::vector<uint32_t>& neighbours = layout_.members(layout_.nodeOf(rank()));
+  const size_t sender = std::ranges::lower_bound(neighbours, sending ? rank() : route.peer) - neighbours.begin();
+  const SharedSegment& segment = sending && route.peer != rank() ? segments_.at(route.peer) : seat_.segment;
+  return std::make_unique<SharedPipe>(
+      sending, route.peer,
+      segment.map((sender * kTreeLane + route.lane) * SharedPipe::kRingBytes, SharedPipe::kRingBytes), workspace(),
+      gpu_);
+}
+
+std::unique_ptr<SealedPipe> Group::dial(Route route) {
+  const Member& peer = members_[route.peer];
+  return std::make_unique<SealedPipe>(
+      wiring_, route.peer, cargoOf(route), peer.address, listenerId(peer.listeners, {rank(), route.lane}),
+      identity_.binding(identity_.purpose, tableHash_, rank(), route.peer, route.lane),
+      route.lane == kTreeLane ? Connector::Listening::kLate : Connector::Listening::kAlready);
+}
+
+Pipe& Group::to(Route route) {
+  if (const auto known = outgoing_.find(route); known != outgoing_.end()) return *known->second;
+  const bool shared = route.lane < kTreeLane && sharesMemory(route.peer);
+  return *outgoing_.emplace(route, shared ? sharedPipe(true, route) : dial(route)).first->second;
+}
+
+Pipe& Group::from(Route route) {
+  if (const auto known = incoming_.find(route); known != incoming_.end()) return *known->second;
+  if (!listeners_) throw Error(Error::kInternal, "the group has failed");
+  std::unique_ptr<Pipe> pipe =
+      route.lane < kTreeLane && sharesMemory(route.peer)
+          ? sharedPipe(false, route)
+          : std::make_unique<SealedPipe>(wiring_, route.peer, cargoOf(route), listeners_->listener(route));
+  return *incoming_.emplace(route, std::move(pipe)).first->second;
+}
+
+void Group::checkPeers() {
+  const Milliseconds grace = graceFor(network().settings().timeout);
+  for (auto& [peer, tether] : tethers_) checkTether(peer, tether);
+  for (const Pipes* pipes : {&outgoing_, &incoming_}) {
+    for (const auto& [route, pipe] : *pipes) {
+      inspect(route.peer, pipe->control());
+      if (route.peer == rank() || !pipe->waitsBlindly()) continue;
+      Tether& tether = tethers_[route.peer];
+      if (!tether.pipe) tether.pipe = dial({route.peer, kTetherLane});
+      if (tether.goneSince && Clock::now() - *tether.goneSince >= grace) {
+        throw Error(Error::kRemote, "rank ", route.peer, " has left or cannot be reached, and a transfer waits for it");
+      }
+    }
+  }
+  // Not at once, so that a rank that simply exits after its last call does not spoil that call for the others.
+  if (death_ && Clock::now() - death_->second >= grace) {
+    throw Error(Error::kRemote, "rank ", death_->first, " died, or ended without destroying its communicator");
+  }
+}
+
+void Group::inspect(uint32_t peer, Control* control) {
+  if (!control) return;
+  if (control->peerLeft()) {
+    if (!death_ && control->peerDied()) death_.emplace(peer, Clock::now());
+  } else if (control->failed()) {
+    const Error failure = control->failure();
+    throw Error(failure.kind(), "rank ", peer, ": ", failure.what());
+  }
+}
+
+void Group::checkTether(uint32_t peer, Tether& tether) {
+  if (tether.goneSince || !tether.pipe) return;
+  try {
+    if (!tether.pipe->connect()) return;
+  } catch (const Error& error) {
+    if (error.kind() != Error::kRemote) throw;
+    tether.goneSince = Clock::now();
+    return;
+  }
+  // A peer that closes in the middle of this handshake would look as if it had died, so only its going counts.
+  Control* const control = tether.pipe->control();
+  if (control->peerLeft()) {
+    tether.goneSince = Clock::now();
+  } else {
+    inspect(peer, control);
+  }
+}
+
+Error Group::fail(const Error& error) {
+  std::vector<Pipe*> pipes;
+  for (const Pipes* each : {&outgoing_, &incoming_}) {
+    for (const auto& [route, pipe] : *each) pipes.push_back(pipe.get());
+  }
+  for (const auto& [peer, tether] : tethers_) {
+    if (tether.pipe) pipes.push_back(tether.pipe.get());
+  }
+  // Another rank's report is passed on word for word, so that every rank names the same cause.
+  std::optional<std::string> report;
+  for (Pipe* pipe : pipes) {
+    if (!report && pipe->control() && error.kind() == Error::kRemote) report = pipe->control()->peerReport();
+  }
+  const Error news(Error::kRemote, report.value_or(concat(error.what(), " (found by rank ", rank(), ')')));
+  for (Pipe* pipe : pipes) pipe->abort(news);
+  if (listeners_) listeners_->abort(news);
+  listeners_.reset();
+  return report ? news : error;
+}
+
+}  // namespace hushring

@@ -1,0 +1,72 @@
+// The ranks of a member table, and the pipes between this one and the others.
+#pragma once
+
+#include "coll/group/gpu_memory.h"
+#include "coll/group/sealed_pipe.h"
+#include "coll/group/seat.h"
+#include "coll/schedule/schedule.h"
+
+namespace hushring {
+
+// A lane is an independent order of messages. The caller's come first.
+inline constexpr uint16_t kUserLanes = 64;
+inline constexpr uint16_t kFirstCollectiveLane = kUserLanes, kCollectiveLanes = 4;
+// These two are always sealed connections, even within a node.
+inline constexpr uint16_t kTreeLane = kFirstCollectiveLane + kCollectiveLanes, kTetherLane = kTreeLane + 1;
+
+// For one thread at a time. No call blocks.
+class Group {
+ public:
+  using Clock = std::chrono::steady_clock;
+
+  // Throws if the rows disagree. No lane but the tree's may be used until every rank has confirmed the table.
+  Group(Identity identity, Seat seat, const MemberTable& table, Workspace& workspace, GpuMemory* gpu);
+
+  uint32_t rank() const { return identity_.rank; }
+  uint32_t ranks() const { return identity_.ranks; }
+  const Layout& layout() const { return layout_; }
+  Algorithm algorithm() const { return seat_.row.algorithm; }
+  Network& network() const { return seat_.network; }
+  size_t interface() const { return seat_.interface; }
+  Workspace& workspace() const { return wiring_.workspace; }
+  GpuMemory* gpu() const { return gpu_; }
+
+  // Made at first use, and kept.
+  Pipe& to(Route route);
+  Pipe& from(Route route);
+
+  // Throws if a peer has failed or died, or has left while a pipe waits for it. To be called now and then.
+  void checkPeers();
+  // Stops every pipe and passes the news on. Returns the first cause, which may be another rank's.
+  Error fail(const Error& error);
+
+ private:
+  using Pipes = std::map<Route, std::unique_ptr<Pipe>>;
+
+  // A connection that carries nothing, to a peer whose going would otherwise not be noticed.
+  struct Tether {
+    std::unique_ptr<SealedPipe> pipe;
+    std::optional<Clock::time_point> goneSince;
+  };
+
+  bool sharesMemory(uint32_t peer) const;
+  std::unique_ptr<Pipe> sharedPipe(bool sending, Route route);
+  std::unique_ptr<SealedPipe> dial(Route route);
+  void inspect(uint32_t peer, Control* control);
+  void checkTether(uint32_t peer, Tether& tether);
+
+  const Identity identity_;
+  Seat seat_;
+  const std::vector<Member> members_;
+  const Digest tableHash_;
+  const Layout layout_;
+  const Wiring wiring_;
+  GpuMemory* const gpu_;
+  std::map<uint32_t, SharedSegment> segments_;  // of the other ranks on this node
+  std::optional<ListenerFamily> listeners_;
+  Pipes outgoing_, incoming_;
+  std::map<uint32_t, Tether> tethers_;
+  std::optional<std::pair<uint32_t, Clock::time_point>> death_;  // the first that was seen
+};
+
+}  // namespace hushring

@@ -1,0 +1,39 @@
+// Messages in order, one way, between two ranks: sealed over the network, or through shared memory within a node.
+#pragma once
+
+#include <chrono>
+#include <optional>
+
+#include "net/control.h"
+
+namespace hushring {
+
+struct Message {
+  uint8_t* data = nullptr;
+  uint64_t bytes = 0;  // a receive's capacity
+  bool onDevice = false;
+  uint32_t tag = 0;  // a message with another tag than its receive's blocks the pipe for good
+};
+
+// For one thread at a time. No call blocks.
+class Pipe {
+ public:
+  virtual ~Pipe() = default;
+
+  // Queues a send or a receive. False means not now.
+  [[nodiscard]] virtual bool post(const Message& message) = 0;
+  // The size of the oldest message, once that is done.
+  virtual std::optional<uint64_t> poll() = 0;
+  // Returns once nothing will touch a message's memory, and tells the peer if it can.
+  virtual void abort(const Error& cause) = 0;
+
+  // The connection's, if there is one.
+  virtual Control* control() = 0;
+  // Whether it needs the peer to act, and would not learn by itself that the peer has gone.
+  virtual bool waitsBlindly() = 0;
+};
+
+// How long after a peer has gone its last bytes, or the news of why, may still be on their way.
+inline Milliseconds graceFor(Milliseconds timeout) { return std::min(timeout / 4, Milliseconds(1000)); }
+
+}  // namespace hushring

@@ -1,0 +1,52 @@
+// A pipe over a sealed channel, which it makes at first use.
+#pragma once
+
+#include "coll/group/pipe.h"
+#include "net/network.h"
+
+namespace hushring {
+
+// What a pipe's channel is made of.
+struct Wiring {
+  Endpoint endpoint;
+  Network& network;
+  size_t interface;
+  Workspace& workspace;
+};
+
+class SealedPipe final : public Pipe {
+ public:
+  enum class Cargo { kPayload, kOwn };  // the byte counters leave out the library's own messages
+
+  // Sends.
+  SealedPipe(const Wiring& wiring, uint32_t peer, Cargo cargo, Address address, const ListenerId& listener,
+             Binding binding, Connector::Listening listening);
+  // Receives.
+  SealedPipe(const Wiring& wiring, uint32_t peer, Cargo cargo, Listener& listener);
+
+  bool post(const Message& message) override;
+  std::optional<uint64_t> poll() override;
+  void abort(const Error& cause) override;
+  Control* control() override { return channel_ ? &channel_->control() : nullptr; }
+  bool waitsBlindly() override { return listener_ && wanted_ && !connect(); }
+
+  // Works towards the connection, and returns whether it is up.
+  bool connect();
+
+ private:
+  void dial();
+  Error naming(const Error& error) const;
+
+  const Wiring wiring_;
+  const uint32_t peer_;
+  const Region host_, device_;
+  const std::chrono::steady_clock::time_point created_ = std::chrono::steady_clock::now();
+  std::optional<Connector> connector_;
+  std::optional<Error> refusal_;
+  Listener* listener_ = nullptr;
+  bool wanted_ = false;
+  std::unique_ptr<Channel> channel_;
+  Ring<Channel::Request*, Channel::kMaxRequests> requests_;
+};
+
+}  // namespace hushring

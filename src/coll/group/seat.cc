@@ -1,0 +1,49 @@
+#include "coll/group/seat.h"
+
+#include "base/machine.h"
+
+namespace hushring {
+namespace {
+
+Fingerprint fingerprintOf(const Identity& identity) {
+  if (identity.parties.empty()) return identity.key.fingerprint();
+  Fingerprint fingerprint;
+  Reader(sha256({{identity.parties[0].data(), identity.parties.size() * sizeof(PublicKey)}})).bytes(fingerprint);
+  return fingerprint;
+}
+
+}  // namespace
+
+Binding Identity::binding(Binding::Purpose use, const Digest& table, uint32_t from, uint32_t to, uint16_t lane) const {
+  Binding bound{use, creation, std::vector<uint8_t>(2 * sizeof(Digest) + sizeof from + sizeof to + sizeof lane)};
+  Writer(bound.context).bytes(sha256({asBytes(name)})).bytes(table).number(from).number(to).number(lane);
+  if (!parties.empty()) bound.pinnedPeer = parties.at(from == rank ? to : from);
+  return bound;
+}
+
+Seat::Seat(Network& on, size_t index, const Identity& identity, std::string_view hostId, Algorithm algorithm)
+    : network(on),
+      interface(index),
+      acceptor(on.acceptor(on.interfaces().at(index).address)),
+      row{identity.ranks, on.settings().cipher, algorithm, fingerprintOf(identity), acceptor->address()} {
+  fillRandom(row.listeners);
+  if (hostId.empty() || !identity.parties.empty()) {
+    fillRandom(row.host);
+  } else {
+    Reader(sha256({asBytes(hostId)})).bytes(row.host);
+    row.segment = segment.locator();
+  }
+}
+
+Seat::~Seat() {
+  const auto lock = network.reactor().lock();
+  acceptor.reset();
+}
+
+std::string defaultHostId(const Settings& settings) {
+  if (!settings.hostId.empty()) return settings.hostId;
+  if (const std::string_view nccl = environmentValue("NCCL_HOSTID"); !nccl.empty()) return std::string(nccl);
+  return hostName() + readSystemFile("/proc/sys/kernel/random/boot_id").value_or("");
+}
+
+}  // namespace hushring

@@ -1,0 +1,106 @@
+#include "coll/on_demand_gpu.h"
+
+#include <cuda.h>
+#include <dlfcn.h>
+
+#include "kernels/escort/cuda_port.h"
+#include "kernels/escort/patrol.h"
+
+namespace hushring {
+namespace {
+
+// An exit handler that is registered after the CUDA runtime's runs before it.
+void stopAtExit(escort::Patrol& patrol) {
+  struct Entry {
+    escort::Patrol& patrol;
+    ForkMark mark;
+  };
+  on_exit(
+      [](int, void* argument) {
+        if (const auto& entry = *static_cast<Entry*>(argument); !entry.mark.inherited()) entry.patrol.stop();
+      },
+      new Entry{patrol});
+}
+
+}  // namespace
+
+// With no launch to escort, the escort is only its sweeper and its watchdog.
+struct OnDemandGpu::State {
+  State(int device, Network& network)
+      : engine(device, network.settings().poolBytes), workspace(engine.staging(), network.crew(), &engine) {
+    engine.selfTest();
+    stopAtExit(patrol.emplace(escort, network.settings().timeout));
+  }
+
+  DeviceEngine engine;
+  Workspace workspace;
+  escort::CudaPort port{engine};
+  escort::Escort escort{port, {}};
+  std::optional<escort::Patrol> patrol;
+};
+
+OnDemandGpu::OnDemandGpu(int device, Network& network)
+    : device_(device), state_([&] {
+        const CudaDeviceGuard selected(device);
+        const RelaxedCaptureGuard relaxed;
+        return std::make_unique<State>(device, network);
+      }()) {}
+
+OnDemandGpu::~OnDemandGpu() = default;
+
+Workspace& OnDemandGpu::workspace() { return state_->workspace; }
+
+void OnDemandGpu::adoptThread() { checkCuda(cudaSetDevice(device_), "cudaSetDevice"); }
+
+std::shared_ptr<uint8_t> OnDemandGpu::allocate(size_t bytes) {
+  const CudaDeviceGuard selected(device_);
+  const RelaxedCaptureGuard relaxed;
+  return {allocateOnDevice<uint8_t>(bytes).release(), CudaRelease<cudaFree>()};
+}
+
+std::shared_ptr<uint8_t> OnDemandGpu::pin(Bytes memory) {
+  const CudaDeviceGuard selected(device_);
+  const RelaxedCaptureGuard relaxed;
+  checkCuda(cudaHostRegister(memory.data(), memory.size(), cudaHostRegisterMapped), "pinning shared memory");
+  const std::shared_ptr<uint8_t> registered(memory.data(), CudaRelease<cudaHostUnregister>());
+  void* address = nullptr;
+  checkCuda(cudaHostGetDevicePointer(&address, memory.data(), 0), "cudaHostGetDevicePointer");
+  return {registered, static_cast<uint8_t*>(address)};
+}
+
+std::function<bool()> OnDemandGpu::after(cudaStream_t stream) {
+  const CudaDeviceGuard selected(device_);
+  auto capture = cudaStreamCaptureStatusNone;
+  checkCuda(cudaStreamIsCapturing(stream, &capture), "the stream");
+  if (capture != cudaStreamCaptureStatusNone) {
+    throw Error(Error::kUsage, "the stream is being captured, and a transfer cannot be part of a CUDA graph");
+  }
+  const std::shared_ptr<CUevent_st> event = makeEvent();
+  checkCuda(cudaEventRecord(event.get(), stream), "recording an event in the stream");
+  return [event, device = device_, reached = false]() mutable {
+    if (reached) return true;
+    const CudaDeviceGuard current(device);
+    const RelaxedCaptureGuard relaxed;
+    const cudaError_t status = cudaEventQuery(event.get());
+    if (status != cudaErrorNotReady) checkCuda(status, "the work that comes first in the stream");
+    return reached = status == cudaSuccess;
+  };
+}
+
+std::optional<int> gpuHolding(const void* pointer) {
+  // The driver's call, since the runtime's would create a context in a program that has no use for one.
+  static const auto query = [] {
+    void* const driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
+    return reinterpret_cast<decltype(&cuPointerGetAttributes)>(driver ? dlsym(driver, "cuPointerGetAttributes")
+                                                                      : nullptr);
+  }();
+  CUpointer_attribute attributes[] = {CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL};
+  unsigned type = 0;
+  int device = 0;
+  void* values[] = {&type, &device};
+  if (!query || !pointer || query(2, attributes, values, reinterpret_cast<CUdeviceptr>(pointer)) != CUDA_SUCCESS)
+    return {};
+  return type == CU_MEMORYTYPE_DEVICE || type == CU_MEMORYTYPE_UNIFIED ? std::optional(device) : std::nullopt;
+}
+
+}  // namespace hushring

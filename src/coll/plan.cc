@@ -1,0 +1,129 @@
+#include "coll/plan.h"
+
+#include <algorithm>
+#include <map>
+#include <numeric>
+#include <utility>
+
+#include "base/bytes.h"
+
+namespace hushring {
+namespace {
+
+using Action = Plan::Action;
+using Space = Place::Space;
+
+// Who last wrote each range of memory, and who has read it since. The spaces lie far apart on one line of addresses,
+// except that in place the input and the output overlap.
+class Hazards {
+ public:
+  Hazards(const Problem& problem, uint64_t elementBytes, bool inPlace, uint32_t rank) {
+    if (!inPlace) return;
+    const uint64_t ownBlock = blockOffset(problem, rank) * elementBytes;
+    bases_[static_cast<size_t>(Space::kInput)] = problem.collective == Collective::kAllgather ? ownBlock : 0;
+    bases_[static_cast<size_t>(Space::kOutput)] = problem.collective == Collective::kReduceScatter ? ownBlock : 0;
+  }
+
+  uint64_t address(Place place) const { return bases_[static_cast<size_t>(place.space)] + place.offset; }
+
+  void touch(Action& action, uint32_t index, Place place, bool writes) {
+    const Use use{index, address(place)};
+    const auto last = split(use.address + action.bytes);
+    for (auto range = split(use.address); range != last; ++range) {
+      History& history = range->second;
+      const uint64_t begin = range->first - use.address, end = std::next(range)->first - use.address;
+      const auto need = [&](const Use& earlier) {
+        if (earlier.step == index) return;
+        action.needs.push_back({earlier.step, static_cast<int64_t>(use.address - earlier.address), begin, end});
+      };
+      if (history.writer) need(*history.writer);
+      if (writes) {
+        std::ranges::for_each(history.readers, need);
+        history = {use, {}};
+      } else {
+        history.readers.push_back(use);
+      }
+    }
+  }
+
+ private:
+  struct Use {
+    uint32_t step;
+    uint64_t address;  // where the step's range begins
+  };
+  struct History {
+    std::optional<Use> writer;
+    std::vector<Use> readers;
+  };
+  using Ranges = std::map<uint64_t, History>;  // each lasts until the next
+
+  Ranges::iterator split(uint64_t address) {
+    const auto holder = std::prev(ranges_.upper_bound(address));
+    return ranges_.try_emplace(address, holder->second).first;
+  }
+
+  std::array<uint64_t, 3> bases_ = {0, uint64_t{1} << 60, uint64_t{2} << 60};
+  Ranges ranges_ = {{0, {}}};
+};
+
+Action actionFor(const Step& step, uint64_t elementBytes) {
+  const auto inBytes = [&](Place place) { return Place{place.space, place.offset * elementBytes}; };
+  return {.kind = step.kind == Step::Kind::kSend      ? Action::Kind::kSend
+                  : step.kind == Step::Kind::kReceive ? Action::Kind::kReceive
+                                                      : Action::Kind::kCompute,
+          .arithmetic = step.kind == Step::Kind::kReduce ? Arithmetic::Kind::kCombine : Arithmetic::Kind::kCopy,
+          .round = step.round,
+          .peer = step.peer,
+          .bytes = step.count * elementBytes,
+          .to = inBytes(step.to),
+          .left = inBytes(step.left),
+          .right = inBytes(step.right)};
+}
+
+}  // namespace
+
+uint64_t blockOffset(const Problem& problem, uint32_t rank) {
+  return problem.counts.empty() ? 0
+                                : std::accumulate(problem.counts.begin(), problem.counts.begin() + rank, uint64_t{0});
+}
+
+Plan::Plan(const Call& call, const Method& method, bool inPlace, const Layout& layout, uint32_t rank) {
+  const uint64_t elementBytes = sizeOf(call.type);
+  const Schedule schedule = makeSchedule(call.problem, method, layout, rank);
+  scratchBytes = schedule.scratch * elementBytes;
+
+  Hazards hazards(call.problem, elementBytes, inPlace, rank);
+  std::map<std::pair<Action::Kind, uint32_t>, uint32_t> lastOnPipe;
+  std::optional<uint32_t> lastNetworkRound;
+  const auto append = [&](Action action) {
+    const auto index = static_cast<uint32_t>(actions.size());
+    if (action.kind == Action::Kind::kCompute) {
+      const bool copies = action.arithmetic == Arithmetic::Kind::kCopy;
+      if (action.bytes == 0 || (copies && hazards.address(action.to) == hazards.address(action.left))) return;
+    } else {
+      action.previousOnPipe =
+          std::exchange(lastOnPipe.try_emplace({action.kind, action.peer}, kNone).first->second, index);
+      if (layout.nodeOf(action.peer) != layout.nodeOf(rank)) {
+        networkRounds += std::exchange(lastNetworkRound, action.round) != action.round;
+      }
+    }
+    action.pieces = std::max<uint64_t>(divideRoundingUp(action.bytes, kPieceBytes), 1);
+    if (action.kind != Action::Kind::kReceive) hazards.touch(action, index, action.left, false);
+    if (action.arithmetic == Arithmetic::Kind::kCombine) hazards.touch(action, index, action.right, false);
+    if (action.kind != Action::Kind::kSend) hazards.touch(action, index, action.to, true);
+    actions.push_back(std::move(action));
+  };
+
+  for (const Step& step : schedule.steps) append(actionFor(step, elementBytes));
+  if (call.reduces() && call.op == ReduceOp::kAvg && layout.ranks() > 1) {
+    const uint64_t count = call.problem.counts.empty() ? call.problem.count : call.problem.counts[rank];
+    append({.kind = Action::Kind::kCompute,
+            .arithmetic = Arithmetic::Kind::kDivide,
+            .round = actions.empty() ? 0 : actions.back().round,
+            .bytes = count * elementBytes,
+            .to = {Space::kOutput},
+            .left = {Space::kOutput}});
+  }
+}
+
+}  // namespace hushring

@@ -1,0 +1,88 @@
+#include "coll/runtime.h"
+
+#include <algorithm>
+
+#include "base/counters.h"
+#include "base/machine.h"
+#include "coll/group/launcher.h"
+
+namespace hushring {
+
+Runtime& Runtime::get() {
+  static std::mutex mutex;
+  static Runtime* instance = nullptr;
+  const std::lock_guard lock(mutex);
+  if (!instance || instance->mark_.inherited()) instance = new Runtime;
+  return *instance;
+}
+
+Runtime::Runtime() : network_(settings(), std::nullopt, configuredInterfaces(), CoreLimits::ofThisProcess().usable()) {
+  setStatsFile(settings().statsFile);
+  setStatsLabel("engine", "host");
+  setStatsLabel("transport", "tcp");
+  setStatsLabel("cipher", cipherName(settings().cipher));
+}
+
+OnDemandGpu& Runtime::gpu(int device) {
+  if (settings().engine == EngineChoice::kHost) {
+    throw Error(Error::kUsage, "a communicator with a GPU needs the device engine, and HUSHRING_ENGINE is host");
+  }
+  const std::lock_guard lock(mutex_);
+  OnDemandGpu& found = gpus_.try_emplace(device, device, network_).first->second;
+  setStatsLabel("engine", "device");
+  return found;
+}
+
+Identity Runtime::identify(const CommunicatorConfig& config) {
+  if (config.rank.has_value() != config.ranks.has_value()) {
+    throw Error(Error::kUsage, "give both the rank and the size, or neither");
+  }
+  const Placement place =
+      config.rank && config.ranks ? Placement{*config.rank, *config.ranks} : launcherPlacement(environmentValue);
+  if (place.rank >= place.ranks || place.ranks > kMaxRanks) {
+    throw Error(Error::kUsage, "rank ", place.rank, " of ", place.ranks, " is impossible; the size is from 1 to ",
+                kMaxRanks);
+  }
+
+  const std::lock_guard lock(mutex_);
+  const auto readKey = [&] {
+    if (config.keyFile) return JobKey::read(*config.keyFile);
+    return defaultKey_ ? *defaultKey_ : defaultKey_.emplace(JobKey::fromSettings(settings()));
+  };
+  Identity identity{.name = config.name, .rank = place.rank, .ranks = place.ranks, .key = readKey()};
+
+  for (uint32_t rank = 0; config.publicKeyOf && rank < place.ranks; ++rank) {
+    const PublicKey key = parsePublicKey(config.publicKeyOf(rank), concat("the public key of rank ", rank));
+    if (std::ranges::count(identity.parties, key) > 0) {
+      throw Error(Error::kUsage, "rank ", rank, " has the same public key as an earlier party");
+    }
+    identity.parties.push_back(key);
+  }
+  if (config.publicKeyOf && identity.parties[place.rank] != identity.key.publicKey()) {
+    throw Error(Error::kUsage, "this party's key has the public key ", formatPublicKey(identity.key.publicKey()),
+                ", which is not the one listed for rank ", place.rank);
+  }
+  identity.creation = config.creation ? *config.creation : creations_[{config.name, place.rank}]++;
+  return identity;
+}
+
+std::unique_ptr<Communicator> Runtime::join(const CommunicatorConfig& config) {
+  if (config.store && config.address) throw Error(Error::kUsage, "give an address or a store, not both");
+  if (config.hostId && config.hostId->empty()) throw Error(Error::kUsage, "the host id is empty");
+  Identity identity = identify(config);
+  OnDemandGpu* const device = config.device ? &gpu(*config.device) : nullptr;
+  Seat seat(network_, 0, identity, config.hostId.value_or(defaultHostId(settings())), settings().algorithm);
+
+  MemberTable table = {seat.row.encode()};
+  if (identity.ranks > 1 && config.store) {
+    table = meetInStore(*config.store, identity, seat);
+  } else if (identity.ranks > 1) {
+    const std::optional<HostAndPort> given = config.address ? config.address : parseHostAndPort(settings().rendezvous);
+    table = meetAtAddress(given ? *given : launcherRendezvous(environmentValue), identity, seat);
+  }
+  return std::make_unique<Communicator>(std::move(identity), std::move(seat), table,
+                                        device ? device->workspace() : network_.hostWorkspace(), device,
+                                        Communicator::Options());
+}
+
+}  // namespace hushring

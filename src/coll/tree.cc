@@ -1,0 +1,104 @@
+#include "coll/tree.h"
+
+#include "coll/group/backoff.h"
+
+namespace hushring {
+namespace {
+
+constexpr size_t kMaxNoteBytes = 1 << 20;
+
+// Blocks until the message has gone or come, and returns its size.
+uint64_t transfer(Pipe& pipe, uint32_t peer, const Message& message, Milliseconds timeout) {
+  const auto deadline = std::chrono::steady_clock::now() + timeout;
+  bool posted = false;
+  for (Backoff backoff;; backoff.pause()) {
+    posted = posted || pipe.post(message);
+    if (const std::optional<uint64_t> bytes = pipe.poll()) return *bytes;
+    if (std::chrono::steady_clock::now() > deadline) {
+      throw Error(Error::kRemote, "rank ", peer, " did not confirm the member table within ", describeTimeout(timeout));
+    }
+  }
+}
+
+}  // namespace
+
+Tree::Tree(Group& group) : group_(group) {
+  const uint32_t rank = group.rank();
+  if (rank > 0) neighbours_.push_back({(rank - 1) / 2});
+  for (const uint32_t child : {2 * rank + 1, 2 * rank + 2}) {
+    if (child < group.ranks()) neighbours_.push_back({child});
+  }
+}
+
+// Each connection binds the table's hash, so an empty message up the tree and the note down it are the proof.
+std::string Tree::confirm(std::string note) {
+  const uint32_t rank = group_.rank();
+  const Milliseconds timeout = group_.network().settings().timeout;
+  enum Side { kParent, kChildren };
+  const auto over = [&](Pipe& (Group::*direction)(Route), Side side, const Message& message) {
+    uint64_t size = 0;
+    for (const Neighbour& neighbour : neighbours_) {
+      if ((neighbour.rank < rank) != (side == kParent)) continue;
+      size = transfer((group_.*direction)({neighbour.rank, kTreeLane}), neighbour.rank, message, timeout);
+    }
+    return size;
+  };
+  const auto wholeNote = [&] { return Message{reinterpret_cast<uint8_t*>(note_.data()), note_.size()}; };
+
+  // Every connection is made first, so that a failure has a way to every rank that has come this far.
+  over(&Group::to, kParent, {});
+  over(&Group::to, kChildren, {});
+  over(&Group::from, kChildren, {});
+  over(&Group::from, kParent, {});
+
+  over(&Group::from, kChildren, {});
+  over(&Group::to, kParent, {});
+  note_ = rank == 0 ? std::move(note) : std::string(kMaxNoteBytes, '\0');
+  if (rank > 0) note_.resize(over(&Group::from, kParent, wholeNote()));
+  over(&Group::to, kChildren, wholeNote());
+  return std::exchange(note_, {});
+}
+
+void Tree::compare(const std::optional<CallSummary>& waiting) {
+  for (Neighbour& neighbour : neighbours_) {
+    try {
+      listen(neighbour);
+      if (waiting && neighbour.shown != waiting->sequence) show(neighbour, *waiting);
+    } catch (const Error&) {
+      neighbour.silent = true;  // the group judges what a broken connection means
+    }
+    if (waiting && neighbour.latest) requireAgreement(*waiting, group_.rank(), *neighbour.latest, neighbour.rank);
+  }
+}
+
+void Tree::leave(uint64_t finished) {
+  for (Neighbour& neighbour : neighbours_) {
+    try {
+      show(neighbour, {.sequence = finished, .leaving = true});
+    } catch (const Error&) {
+      neighbour.silent = true;
+    }
+  }
+}
+
+void Tree::listen(Neighbour& neighbour) {
+  Pipe& pipe = group_.from({neighbour.rank, kTreeLane});
+  while (!neighbour.silent) {
+    neighbour.receiving = neighbour.receiving || pipe.post({neighbour.incoming.data(), neighbour.incoming.size()});
+    if (!pipe.poll()) return;
+    neighbour.receiving = false;
+    neighbour.latest = CallSummary::decode(neighbour.incoming);
+    neighbour.silent = neighbour.latest->leaving;
+  }
+}
+
+void Tree::show(Neighbour& neighbour, const CallSummary& call) {
+  if (neighbour.silent) return;
+  Pipe& pipe = group_.to({neighbour.rank, kTreeLane});
+  if (neighbour.sending && !pipe.poll()) return;
+  neighbour.outgoing = call.encode();
+  neighbour.sending = pipe.post({neighbour.outgoing.data(), neighbour.outgoing.size()});
+  if (neighbour.sending) neighbour.shown = call.sequence;
+}
+
+}  // namespace hushring
