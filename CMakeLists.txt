@@ -12,7 +12,7 @@ include(cmake/Compiler.cmake)
 include(cmake/Cuda.cmake)
 include(cmake/Dependencies.cmake)
 
-foreach(layer base crypto kernels net coll plugin cli)
+foreach(layer base crypto kernels net coll api plugin cli)
   add_subdirectory(src/${layer})
 endforeach()
 add_subdirectory(perf)

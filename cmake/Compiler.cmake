@@ -36,3 +36,14 @@ function(hushring_layer name)
   set_target_properties(hushring_${name} PROPERTIES
     CXX_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
 endfunction()
+
+# hushring_export_only(TARGET MAP): a shared library that exports what the version script names. It is never unloaded,
+# which would unmap the code under its threads; NCCL tries that after its last communicator.
+function(hushring_export_only target map)
+  set(map ${CMAKE_CURRENT_SOURCE_DIR}/${map})
+  set_target_properties(${target} PROPERTIES LINK_DEPENDS ${map})
+  target_link_options(${target} PRIVATE LINKER:--version-script=${map},-z,nodelete,-z,relro,-z,now)
+  if(NOT HUSHRING_SANITIZE)
+    target_link_options(${target} PRIVATE LINKER:-z,defs)
+  endif()
+endfunction()

@@ -10,6 +10,8 @@ namespace hushring::cli {
 
 // "-" is standard output.
 int keygen(const std::string& path);
+// Without a path it takes the key of the settings.
+int pubkey(const std::optional<std::string>& path);
 // Returns only if the command could not be started.
 int run(const std::vector<std::string>& command);
 int env();

@@ -27,6 +27,14 @@ void addKeygen(CLI::App& app, int& status) {
   });
 }
 
+void addPubkey(CLI::App& app, int& status) {
+  CLI::App* const command = app.add_subcommand("pubkey", "Print the public key of a party's key");
+  command->footer("Parties that distrust each other each make a key with `keygen`, and swap only public keys.");
+  auto* const file = command->add_option("FILE", "Default: HUSHRING_KEY_FILE or HUSHRING_KEY. -: standard input");
+  command->callback(
+      [file, &status] { status = pubkey(*file ? std::optional(file->as<std::string>()) : std::nullopt); });
+}
+
 void addRun(CLI::App& app, int& status, std::span<char*> job) {
   CLI::App* const command = app.add_subcommand("run", "Run a command whose NCCL traffic between nodes is encrypted");
   command->footer(
@@ -78,6 +86,7 @@ int dispatch(std::span<char*> words) {
   int status = 0;
   const size_t ours = startOfJob(words);
   addKeygen(app, status);
+  addPubkey(app, status);
   addRun(app, status, words.subspan(ours));
   addEnv(app, status);
   addTune(app, status);

@@ -1,0 +1,128 @@
+#include "api/handles.h"
+#include "base/counters.h"
+
+using namespace hushring;
+using namespace hushring::api;
+
+namespace {
+
+// The size of hushring_config in the first release. Fields are only ever added after it.
+constexpr size_t kFirstConfigSize = offsetof(hushring_config, host_id) + sizeof(hushring_config::host_id);
+
+class CallersStore final : public Store {
+ public:
+  explicit CallersStore(const hushring_store& store) : store_(store) {
+    if (!store.set || !store.get) throw Error(Error::kUsage, "the store needs both `set` and `get`");
+  }
+
+  void set(const std::string& key, ConstBytes value) override {
+    if (const int status = store_.set(store_.context, key.c_str(), value.data(), value.size()); status != 0) {
+      throw Error(Error::kSystem, "the store returned ", status, " for setting ", key);
+    }
+  }
+
+  bool get(const std::string& key, Bytes value, Milliseconds wait) override {
+    const int status =
+        store_.get(store_.context, key.c_str(), value.data(), value.size(), static_cast<int>(wait.count()));
+    if (status != 0 && status != 1) throw Error(Error::kSystem, "the store returned ", status, " for getting ", key);
+    return status == 0;
+  }
+
+ private:
+  const hushring_store& store_;
+};
+
+// A program may have been built against an older header, or a newer one.
+hushring_config completed(const hushring_config* given) {
+  hushring_config config = HUSHRING_CONFIG_INIT;
+  if (!given) return config;
+  if (given->struct_size < kFirstConfigSize || given->struct_size > sizeof config) {
+    throw Error(Error::kUsage, "the configuration's struct_size is ", given->struct_size,
+                ": it did not start as HUSHRING_CONFIG_INIT, or needs a later release than " HUSHRING_VERSION);
+  }
+  std::memcpy(&config, given, given->struct_size);
+  return config;
+}
+
+template <class T>
+std::optional<T> unlessDefault(int64_t value, const char* name) {
+  if (value < -1) throw Error(Error::kUsage, "the configuration's ", name, " is ", value);
+  return value == -1 ? std::nullopt : std::optional(static_cast<T>(value));
+}
+
+CommunicatorConfig translate(const hushring_config& given) {
+  CommunicatorConfig config{.rank = unlessDefault<uint32_t>(given.rank, "rank"),
+                            .ranks = unlessDefault<uint32_t>(given.size, "size"),
+                            .name = given.name ? given.name : "",
+                            .creation = unlessDefault<uint64_t>(given.creation, "creation"),
+                            .device = unlessDefault<int>(given.device, "device")};
+  if (given.key_file) config.keyFile = given.key_file;
+  if (given.host_id) config.hostId = given.host_id;
+  if (given.address) {
+    config.address = parseHostAndPort(given.address);
+    if (!config.address) {
+      throw Error(Error::kUsage, "the address is \"", printable(given.address), "\", but must be HOST:PORT");
+    }
+  }
+  if (const char* const* keys = given.public_keys) {
+    config.publicKeyOf = [keys](uint32_t rank) { return keys[rank] ? keys[rank] : ""; };
+  }
+  return config;
+}
+
+}  // namespace
+
+hushring_status hushring_comm_create(const hushring_config* config, hushring_comm** comm) {
+  return guarded([&] {
+    required(comm, "comm") = nullptr;
+    const hushring_config given = completed(config);
+    CommunicatorConfig translated = translate(given);
+    std::optional<CallersStore> store;
+    if (given.store) translated.store = &store.emplace(*given.store);
+
+    Runtime& runtime = Runtime::get();
+    auto created = std::make_unique<hushring_comm>();
+    created->communicator = runtime.join(translated);
+    created->gpu = translated.device ? &runtime.gpu(*translated.device) : nullptr;
+    created->algorithm = created->communicator->algorithm();
+    *comm = created.release();
+  });
+}
+
+hushring_status hushring_comm_destroy(hushring_comm* comm) {
+  if (!comm || comm->communicator->inherited()) return HUSHRING_SUCCESS;
+  return guarded([&] {
+    const std::unique_ptr<hushring_comm> ending(comm);
+    comm->communicator->close();
+    writeStatsFile();
+  });
+}
+
+hushring_status hushring_comm_abort(hushring_comm* comm) {
+  return guarded([&] { required(comm, "comm").communicator->abort({Error::kUsage, "the communicator was aborted"}); });
+}
+
+int hushring_comm_rank(const hushring_comm* comm) { return comm ? static_cast<int>(comm->communicator->rank()) : -1; }
+
+int hushring_comm_size(const hushring_comm* comm) { return comm ? static_cast<int>(comm->communicator->ranks()) : -1; }
+
+int hushring_comm_nodes(const hushring_comm* comm) {
+  return comm ? static_cast<int>(comm->communicator->layout().nodes()) : -1;
+}
+
+int hushring_comm_node_of(const hushring_comm* comm, int rank) {
+  return rank >= 0 && rank < hushring_comm_size(comm) ? static_cast<int>(comm->communicator->layout().nodeOf(rank))
+                                                      : -1;
+}
+
+hushring_status hushring_comm_set_algorithm(hushring_comm* comm, const char* algorithm) {
+  return guarded([&] {
+    const std::optional<Algorithm> named = algorithmNamed(&required(algorithm, "algorithm"));
+    if (!named) {
+      std::string names;
+      for (const std::string_view name : kAlgorithmNames) names += concat(' ', name);
+      throw Error(Error::kUsage, "the algorithm is \"", printable(algorithm), "\", but must be one of:", names);
+    }
+    required(comm, "comm").algorithm = *named;
+  });
+}
