@@ -2,12 +2,9 @@
 include(CMakePackageConfigHelpers)
 
 set_target_properties(hushring_cli PROPERTIES EXPORT_NAME cli)
-<<<<<<< HEAD
-install(TARGETS hushring_plugin hushring_cli hushring_perf EXPORT hushring LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
-=======
 install(DIRECTORY include/hushring TYPE INCLUDE)
-install(TARGETS hushring_library hushring_plugin hushring_cli EXPORT hushring LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
->>>>>>> 546d6f1 (Add the C API and hushring pubkey)
+install(TARGETS hushring_library hushring_plugin hushring_cli hushring_perf EXPORT hushring
+  LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
 install(FILES LICENSE TYPE DOC)
 
 # The folder that `hushring run` puts on LD_LIBRARY_PATH holds only a link to the plugin.
