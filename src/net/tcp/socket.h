@@ -40,6 +40,7 @@ class Socket final : public Stream {
 class ListeningSocket {
  public:
   ListeningSocket(const Address& host, PortRange ports);
+  ListeningSocket(ListeningSocket&&) = default;
   ~ListeningSocket();
 
   // Null if nobody waits.
