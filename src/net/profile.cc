@@ -1,5 +1,6 @@
 #include "net/profile.h"
 
+#include <functional>
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
@@ -12,6 +13,7 @@ namespace {
 using Json = nlohmann::ordered_json;
 
 constexpr size_t kMaxFileBytes = 1 << 20;
+constexpr uint64_t kMaxMeasuredBytes = uint64_t{1} << 48;
 
 // Calls visit(JSON pointer, value, least) for every number of a profile.
 template <class Visit>
@@ -22,6 +24,12 @@ void forEachNumber(Profile& profile, Visit visit) {
     visit("/link/gb_per_s", profile.link->rate, kLeastRate);
   }
   visit("/socket_gb_per_s", profile.socketRate, kLeastRate);
+  visit("/rank/message_us", profile.rank.message, 0);
+  visit("/rank/sealed_gb_per_s", profile.rank.sealedRate, kLeastRate);
+  visit("/rank/local_latency_us", profile.rank.localLatency, 0);
+  visit("/rank/local_message_us", profile.rank.localMessage, 0);
+  visit("/rank/copy_gb_per_s", profile.rank.copyRate, kLeastRate);
+  visit("/rank/reduce_gb_per_s", profile.rank.reduceRate, kLeastRate);
   for (const auto& [name, engine] : {std::pair("/host/", &profile.host), std::pair("/device/", &profile.device)}) {
     for (size_t i = 0; i < engine->classes.size(); ++i) {
       const std::string prefix = concat(name, EngineCost::kClassNames[i]);
@@ -47,38 +55,107 @@ Json parseObject(std::string_view text, std::string_view source) {
   throw Error(Error::kUsage, source, " is not a JSON object; `hushring tune` writes a profile");
 }
 
+// Takes entries out of a flattened profile. What is left in the end is unknown.
+class Entries {
+ public:
+  Entries(const Json& object, std::string_view source) : source_(source) {
+    const Json flat = object.flatten();
+    for (const auto& [pointer, value] : flat.items()) entries_.emplace(pointer, value);
+  }
+
+  bool has(const std::string& pointer) const { return entries_.contains(pointer); }
+
+  template <class Valid>
+  Json take(const std::string& pointer, Valid valid, std::string_view what) {
+    auto entry = entries_.extract(pointer);
+    if (entry && valid(entry.mapped())) return std::move(entry.mapped());
+    throw Error(Error::kUsage, source_, ": ", pointer, " is ", entry ? entry.mapped().dump() : "missing",
+                ", but must be ", what);
+  }
+
+  double number(const std::string& pointer, double least) {
+    const auto valid = [&](const Json& value) { return value.is_number() && value >= least && value <= 1e9; };
+    return take(pointer, valid, concat("a number from ", least, " to 1e9"));
+  }
+
+  uint64_t count(const std::string& pointer, uint64_t least, uint64_t most = UINT32_MAX) {
+    const auto valid = [&](const Json& value) { return value.is_number_unsigned() && value >= least && value <= most; };
+    return take(pointer, valid, concat("a whole number from ", least, " to ", most));
+  }
+
+  // The pointers to the items of a list that may be left out.
+  std::vector<std::string> list(const Json& object, const std::string& pointer) {
+    const Json::json_pointer path(pointer);
+    if (!object.contains(path)) return {};
+    if (!object[path].is_array()) throw Error(Error::kUsage, source_, ": ", pointer, " must be a list");
+    entries_.erase(pointer);  // an empty list is flattened to null
+    std::vector<std::string> items;
+    for (size_t i = 0; i < object[path].size(); ++i) items.push_back(concat(pointer, "/", i));
+    return items;
+  }
+
+  void warnOfTheRest() const {
+    for (const auto& [pointer, value] : entries_) {
+      logWarning(source_, ": ", printable(pointer), " means nothing to this release and is ignored");
+    }
+  }
+
+ private:
+  std::string_view source_;
+  std::map<std::string, Json> entries_;
+};
+
+BestAllreduce parseBestAllreduce(const Json& object, Entries& entries, const std::string& row) {
+  const auto algorithmIn = [](const Json& value) {
+    return algorithmNamed(value.is_string() ? value.get<std::string>() : "").value_or(Algorithm::kAuto);
+  };
+  const auto isAlgorithm = [&](const Json& value) { return algorithmIn(value) != Algorithm::kAuto; };
+  BestAllreduce best;
+  best.nodes = entries.count(row + "/nodes", 1);
+  best.ranks = entries.count(row + "/ranks", best.nodes);
+  best.bytes = entries.count(row + "/bytes", 1, kMaxMeasuredBytes);
+  best.algorithm = algorithmIn(entries.take(row + "/algorithm", isAlgorithm, "an algorithm other than auto"));
+  if (entries.has(row + "/leaders")) best.leaders = entries.count(row + "/leaders", 1, best.ranks / best.nodes);
+  if (entries.has(row + "/short")) {
+    best.bruckShort = entries.take(row + "/short", std::mem_fn(&Json::is_boolean), "true or false");
+  }
+  for (const std::string& factor : entries.list(object, row + "/factors")) {
+    best.bruckFactors.push_back(entries.count(factor, 2));
+  }
+  return best;
+}
+
 }  // namespace
 
 Profile Profile::parse(std::string_view json, std::string_view source) {
   const Json object = parseObject(json, source);
-  Json entries = object.flatten();
-  if (!entries.contains("/version")) {
+  if (!object.contains("version")) {
     throw Error(Error::kUsage, source, " has no \"version\"; `hushring tune` writes a profile");
   }
-  if (entries["/version"] != kVersion) {
-    throw Error(Error::kUsage, source, " has version ", entries["/version"].dump(), ", and this release reads ",
+  if (object["version"] != kVersion) {
+    throw Error(Error::kUsage, source, " has version ", object["version"].dump(), ", and this release reads ",
                 kVersion);
   }
-  entries.erase("/version");
+  Entries entries(object, source);
+  entries.number("/version", kVersion);
 
   Profile profile;
   if (object.contains("link")) {
-    if (!entries.contains("/link/gb_per_s")) throw Error(Error::kUsage, source, ": /link needs gb_per_s");
+    if (!entries.has("/link/gb_per_s")) throw Error(Error::kUsage, source, ": /link needs gb_per_s");
     profile.link.emplace();
   }
   forEachNumber(profile, [&](const std::string& pointer, double& value, double least) {
-    const auto entry = entries.find(pointer);
-    if (entry == entries.end()) return;
-    if (!entry->is_number() || !(*entry >= least && *entry <= 1e9)) {
-      throw Error(Error::kUsage, source, ": ", pointer, " is ", entry->dump(), ", but must be a number from ", least,
-                  " to 1e9");
-    }
-    value = *entry;
-    entries.erase(pointer);
+    if (entries.has(pointer)) value = entries.number(pointer, least);
   });
-  for (const auto& [pointer, value] : entries.items()) {
-    logWarning(source, ": ", printable(pointer), " means nothing to this release and is ignored");
+  for (const std::string& row : entries.list(object, "/exchanges")) {
+    auto& times = profile.exchanges[entries.count(row + "/peers", 1)];
+    const uint64_t bytes = entries.count(row + "/bytes", 1, kMaxMeasuredBytes);
+    times[bytes] = entries.number(row + "/us", 0);
   }
+  for (const std::string& row : entries.list(object, "/best_allreduces")) {
+    profile.bestAllreduces.push_back(parseBestAllreduce(object, entries, row));
+  }
+  entries.warnOfTheRest();
   return profile;
 }
 
@@ -97,6 +174,19 @@ std::string Profile::json() const {
   Profile copy = *this;
   forEachNumber(copy,
                 [&](const std::string& pointer, double value, double) { json[Json::json_pointer(pointer)] = value; });
+  for (const auto& [peers, times] : exchanges) {
+    for (const auto& [bytes, time] : times)
+      json["exchanges"].push_back({{"peers", peers}, {"bytes", bytes}, {"us", time}});
+  }
+  for (const BestAllreduce& best : bestAllreduces) {
+    json["best_allreduces"].push_back({{"nodes", best.nodes},
+                                       {"ranks", best.ranks},
+                                       {"bytes", best.bytes},
+                                       {"algorithm", nameOf(best.algorithm)},
+                                       {"leaders", best.leaders},
+                                       {"short", best.bruckShort},
+                                       {"factors", best.bruckFactors}});
+  }
   return json.dump(2) + '\n';
 }
 

@@ -1,10 +1,14 @@
-// The parameters of the chopping model: the defaults, or what `hushring tune` measured. docs/tuning.md has the format.
+// The parameters of the cost models: the defaults, or what `hushring tune` measured. docs/tuning.md has the format.
 #pragma once
 
 #include <array>
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
+#include <vector>
+
+#include "base/settings.h"
 
 namespace hushring {
 
@@ -37,6 +41,29 @@ struct LinkCost {
   double rate = 1;     // 1 / beta
 };
 
+// What a rank's own time goes to in a collective. docs/algorithms.md has the model.
+struct RankCost {
+  double message = 2;         // to send one sealed message and receive one, however short
+  double sealedRate = 3;      // sealing, sending, receiving and opening, counted one way
+  double localLatency = 0.5;  // through shared memory
+  double localMessage = 0.3;
+  double copyRate = 8;  // into or out of shared memory
+  double reduceRate = 8;
+};
+
+// times[peers][bytes]: how long it takes to exchange `bytes` each way with each of `peers` other nodes at once.
+using ExchangeTimes = std::map<uint32_t, std::map<uint64_t, double>>;
+
+// The allreduce that was fastest at one size on one layout. The last four fields are those of a Method.
+struct BestAllreduce {
+  uint32_t nodes = 1, ranks = 1;
+  uint64_t bytes = 0;
+  Algorithm algorithm = Algorithm::kRing;
+  uint32_t leaders = 1;
+  bool bruckShort = false;
+  std::vector<uint32_t> bruckFactors;
+};
+
 struct Profile {
   static constexpr int kVersion = 1;
 
@@ -48,6 +75,11 @@ struct Profile {
   std::optional<LinkCost> link;
   // What one TCP socket carries when a thread at each end does nothing else.
   double socketRate = 4;
+
+  RankCost rank;
+  // Measurements, which the model gives way to.
+  ExchangeTimes exchanges;
+  std::vector<BestAllreduce> bestAllreduces;
 
   // Entries that are left out keep their defaults. Throws, naming `source` and the entry, for anything wrong.
   static Profile parse(std::string_view json, std::string_view source);
