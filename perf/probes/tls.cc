@@ -8,7 +8,7 @@
 namespace hushring::perf {
 namespace {
 
-constexpr long kBufferBytes = 256 << 10;
+constexpr long kBufferBytes = 257 << 10;  // with room for the records' overhead
 
 template <auto kFree>
 struct Free {
@@ -64,9 +64,9 @@ class Tls final : public Contender {
     for (size_t i = 0; i < messages; ++i) {
       size_t written = 0;
       while (!done(out_, SSL_write_ex(out_.get(), slots[i].data(), slots.bytes, &written))) continue;
+      BIO* const buffer = SSL_get_wbio(out_.get());
+      while (BIO_flush(buffer) <= 0) require(BIO_should_retry(buffer));
     }
-    BIO* const buffer = SSL_get_wbio(out_.get());
-    while (BIO_flush(buffer) <= 0) require(BIO_should_retry(buffer));
   }
 
   void receive(const Slots& slots, size_t messages) override {
