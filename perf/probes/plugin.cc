@@ -24,7 +24,9 @@ class Plugin final : public Contender {
     std::array<void*, NetPlugin::kDepth> requests{};
     for (size_t posted = 0, done = 0; done < messages;) {
       if (posted < std::min(messages, done + slots.count)) {
-        if ((requests[posted % requests.size()] = plugin_.post(connection, slots[posted]))) ++posted;
+        void*& request = requests[posted % requests.size()];
+        request = plugin_.post(connection, slots[posted]);
+        if (request) ++posted;
       }
       if (done < posted && plugin_.finished(requests[done % requests.size()])) ++done;
     }

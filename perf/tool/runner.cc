@@ -31,9 +31,8 @@ Runner::Runner(const Plan::Contender& contender, const Options& options, World& 
     return;
   }
   int ends[2];
-  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) != 0 || (child_ = fork()) < 0) {
-    throw Error(Error::kSystem, "cannot start a process: ", describeErrno());
-  }
+  child_ = socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) == 0 ? fork() : -1;
+  if (child_ < 0) throw Error(Error::kSystem, "cannot start a process: ", describeErrno());
   link_ = Descriptor(ends[child_ == 0]);
   close(ends[child_ > 0]);
   if (child_ == 0) serve(contender);

@@ -25,7 +25,8 @@ class Bandwidth final : public Pair {
       tuning::spinUntil([&] {
         if (posted < std::min<size_t>(iterations, done + depth)) {
           const size_t slot = posted % depth;
-          if ((requests[slot] = channel.post(region_, slots + slot * bytes, bytes, 0))) ++posted;
+          requests[slot] = channel.post(region_, slots + slot * bytes, bytes, 0);
+          if (requests[slot]) ++posted;
         }
         return done < posted && channel.test(*requests[done % depth]);
       });

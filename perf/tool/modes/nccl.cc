@@ -43,7 +43,8 @@ class Nccl {
  private:
   void* find(const char* name) {
     void*& address = found_[name];
-    if (!address && !(address = dlsym(library_, name))) throw Error(Error::kUsage, "not NCCL 2: ", dlerror());
+    if (!address) address = dlsym(library_, name);
+    if (!address) throw Error(Error::kUsage, "not NCCL 2: ", dlerror());
     return address;
   }
 

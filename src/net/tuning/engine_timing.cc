@@ -63,7 +63,8 @@ class Timer {
       const Stopwatch waited;
       spinUntil([&] {
         if (!ticket) ticket = engine_.start(operation, *key_, chunk, onTheSpot ? 0 : sample.ways);
-        if (ticket && (outcome = engine_.poll(*ticket)) != Engine::Outcome::kPending) return true;
+        if (ticket) outcome = engine_.poll(*ticket);
+        if (outcome != Engine::Outcome::kPending) return true;
         if (crew_) crew_->help();
         return waited.microseconds() > 1e3 * kPatience.count();
       });

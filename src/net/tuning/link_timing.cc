@@ -20,7 +20,8 @@ template <class Move>
 void spinThrough(Bytes bytes, Timeout timeout, Move move) {
   const Stopwatch waited;
   spinUntil([&] {
-    if ((bytes = bytes.subspan(move(bytes))).empty()) return true;
+    bytes = bytes.subspan(move(bytes));
+    if (bytes.empty()) return true;
     if (waited.microseconds() < 1e3 * static_cast<double>(timeout.count())) return false;
     throw Error(Error::kRemote, "the link carried too little within HUSHRING_TIMEOUT");
   });
