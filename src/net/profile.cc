@@ -89,8 +89,8 @@ class Entries {
     if (!object.contains(path)) return {};
     if (!object[path].is_array()) throw Error(Error::kUsage, source_, ": ", pointer, " must be a list");
     entries_.erase(pointer);  // an empty list is flattened to null
-    std::vector<std::string> items;
-    for (size_t i = 0; i < object[path].size(); ++i) items.push_back(concat(pointer, "/", i));
+    std::vector<std::string> items(object[path].size());
+    for (size_t i = 0; i < items.size(); ++i) items[i] = concat(pointer, "/", i);
     return items;
   }
 
