@@ -1,5 +1,5 @@
 # Short names for the CMake presets. Each target first installs what is missing.
-.PHONY: build setup configure test test-escort compat demo bench bench-docs gpu-check gpu-bundle kernel-report lint format clean
+.PHONY: build setup configure test test-escort test-schedules compat demo bench bench-docs gpu-check gpu-bundle kernel-report lint format clean
 
 build: configure
 	cmake --build --preset default
@@ -15,6 +15,9 @@ test: build
 
 test-escort: build
 	ctest --preset default -C full -L escort
+
+test-schedules: configure
+	cmake --build --preset default --target test_schedules
 
 compat: build
 	scripts/compat.sh

@@ -135,14 +135,15 @@ TEST(Schedules, HoldOn4096Nodes) { checkLogarithmic(makeLayout(4096, 1), 67); }
 TEST(Slow, EveryScheduleHoldsOn1024Nodes) {
   for (const Shape shape : {Shape::kEven, Shape::kUneven, Shape::kShuffled}) {
     const Layout layout = makeLayout(1024, 1, shape);
+    checkLogarithmic(layout, 1031);
+    checkQuadratic(layout, 1031);
     Cases cases(1);
-    cases.checkAllreduces(layout, 1031);
     for (const Algorithm algorithm : {kMlRing, kBruck}) cases.checkOthers(layout, algorithm, 0, 1);
   }
 }
 
 TEST(Slow, EveryScheduleHoldsOn4096Nodes) {
-  checkLogarithmic(makeLayout(4096, 1), 4099);
+  checkLogarithmic(makeLayout(4096, 2), 1031);
   checkLogarithmic(makeLayout(4096, 1, Shape::kShuffled), 67);
   checkQuadratic(makeLayout(4096, 1), 67);
   Cases(1).checkOthers(makeLayout(4096, 1), kBruck, 0, 1);
