@@ -85,11 +85,12 @@ int runLocally(const Options& options, const std::function<int(World&)>& body) {
     set("HUSHRING_KEY", std::string(asText(JobKey::generate().line())));
   }
   const tuning::Timeout timeout = settings().timeout;
-  std::optional<ListeningSocket> listening(std::in_place, Address{.ip = {127, 0, 0, 1}}, PortRange());
-  const Address root = listening->address();
+  // Its end in any process closes the port for all, so each keeps its copy until the ranks have met.
+  ListeningSocket listening({.ip = {127, 0, 0, 1}}, {});
+  const Address root = listening.address();
 
   std::set<pid_t> children;
-  for (unsigned rank = 0; rank < size; ++rank, listening.reset()) {
+  for (unsigned rank = 0; rank < size; ++rank) {
     const pid_t child = fork();
     if (child < 0) throw Error(Error::kSystem, "cannot start rank ", rank, ": ", describeErrno());
     children.insert(child);
@@ -97,7 +98,7 @@ int runLocally(const Options& options, const std::function<int(World&)>& body) {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     set("NCCL_HOSTID", concat("node", rank / perNode));
     try {
-      World world{listening ? tuning::Rendezvous(kPurpose, size, std::move(*listening), timeout)
+      World world{rank == 0 ? tuning::Rendezvous(kPurpose, size, std::move(listening), timeout)
                             : tuning::Rendezvous(kPurpose, size, rank, root, timeout),
                   rank};
       return body(world);
