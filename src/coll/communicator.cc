@@ -111,7 +111,7 @@ void Communicator::wait(const Operation& operation) {
   if (test(operation)) return;
   ++waiters_;
   for (Backoff backoff; !test(operation);) backoff.pause();
-  --waiters_;
+  if (--waiters_ == 0 && busy_ && !polledByCaller_) wakeBackground();
 }
 
 void Communicator::run(Operation& operation) {
@@ -177,7 +177,7 @@ void Communicator::serve() {
     if (!needed) {
       backoff.reset();
       const uint64_t starts = starts_;
-      asleep_ = std::exchange(seenStarts, starts) == starts && (!busy_ || polledByCaller_);
+      asleep_ = std::exchange(seenStarts, starts) == starts && (!busy_ || waiters_ > 0 || polledByCaller_);
       wake_.wait_for(lock, asleep_ ? sleep : std::chrono::microseconds(kNap));
       asleep_ = false;
     }
