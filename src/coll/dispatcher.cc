@@ -139,6 +139,9 @@ Error Dispatcher::fail(const Error& error) {
   return cause;
 }
 
-void Dispatcher::leave() { tree_.leave(begun_); }
+void Dispatcher::leave() {
+  tree_.leave(begun_);
+  group_.close();  // while the tree's buffers, which its receives point to, are still there
+}
 
 }  // namespace hushring

@@ -22,7 +22,7 @@ class Dispatcher {
   void advance();
   // Ends every operation with the error, once nothing touches its buffers. Returns the first cause.
   Error fail(const Error& error);
-  // Before a clean close.
+  // Closes cleanly. Nothing may be pending, or follow.
   void leave();
 
   bool idle() const { return pending_ == 0; }

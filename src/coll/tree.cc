@@ -12,7 +12,13 @@ uint64_t transfer(Pipe& pipe, uint32_t peer, const Message& message, Millisecond
   const auto deadline = std::chrono::steady_clock::now() + timeout;
   bool posted = false;
   for (Backoff backoff;; backoff.pause()) {
-    posted = posted || pipe.post(message);
+    try {
+      posted = posted || pipe.post(message);
+    } catch (const Error& error) {
+      if (error.kind() != Error::kAuthentication) throw;
+      throw Error(Error::kAuthentication, "rank ", peer,
+                  " holds another member table, or another key: the rendezvous is stale or was changed");
+    }
     if (const std::optional<uint64_t> bytes = pipe.poll()) return *bytes;
     if (std::chrono::steady_clock::now() > deadline) {
       throw Error(Error::kRemote, "rank ", peer, " did not confirm the member table within ", describeTimeout(timeout));

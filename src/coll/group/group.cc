@@ -34,6 +34,13 @@ SealedPipe::Cargo cargoOf(Route route) {
   return route.lane < kTreeLane ? SealedPipe::Cargo::kPayload : SealedPipe::Cargo::kOwn;
 }
 
+// A connection that fails by itself tells its peer before the group can add this.
+std::string withFinder(std::string cause, uint32_t rank) {
+  constexpr std::string_view kFinder = " (found by rank ";
+  if (cause.find(kFinder) == std::string::npos) cause += concat(kFinder, rank, ')');
+  return cause;
+}
+
 }  // namespace
 
 Group::Group(Identity identity, Seat seat, const MemberTable& table, Workspace& workspace, GpuMemory* gpu)
@@ -145,23 +152,33 @@ void Group::checkTether(uint32_t peer, Tether& tether) {
 }
 
 Error Group::fail(const Error& error) {
-  std::vector<Pipe*> pipes;
+  std::vector<std::pair<uint32_t, Pipe*>> pipes;
   for (const Pipes* each : {&outgoing_, &incoming_}) {
-    for (const auto& [route, pipe] : *each) pipes.push_back(pipe.get());
+    for (const auto& [route, pipe] : *each) pipes.emplace_back(route.peer, pipe.get());
   }
   for (const auto& [peer, tether] : tethers_) {
-    if (tether.pipe) pipes.push_back(tether.pipe.get());
+    if (tether.pipe) pipes.emplace_back(peer, tether.pipe.get());
   }
-  // Another rank's report is passed on word for word, so that every rank names the same cause.
+  // Another rank's report is passed on, so that every rank names the same cause.
   std::optional<std::string> report;
-  for (Pipe* pipe : pipes) {
-    if (!report && pipe->control() && error.kind() == Error::kRemote) report = pipe->control()->peerReport();
+  uint32_t finder = rank();
+  for (const auto& [peer, pipe] : pipes) {
+    if (report || !pipe->control() || error.kind() != Error::kRemote) continue;
+    report = pipe->control()->peerReport();
+    if (report) finder = peer;
   }
-  const Error news(Error::kRemote, report.value_or(concat(error.what(), " (found by rank ", rank(), ')')));
-  for (Pipe* pipe : pipes) pipe->abort(news);
+  const Error news(Error::kRemote, withFinder(report.value_or(error.what()), finder));
+  for (const auto& [peer, pipe] : pipes) pipe->abort(news);
   if (listeners_) listeners_->abort(news);
   listeners_.reset();
   return report ? news : error;
+}
+
+void Group::close() {
+  tethers_.clear();
+  outgoing_.clear();
+  incoming_.clear();
+  listeners_.reset();
 }
 
 }  // namespace hushring

@@ -39,6 +39,8 @@ class Group {
   void checkPeers();
   // Stops every pipe and passes the news on. Returns the first cause, which may be another rank's.
   Error fail(const Error& error);
+  // Closes every pipe cleanly.
+  void close();
 
  private:
   using Pipes = std::map<Route, std::unique_ptr<Pipe>>;

@@ -75,10 +75,11 @@ class Meeting {
   }
 
   MemberTable visit(const HostAndPort& where) {
+    Member::Encoded row = seat_.row.encode();  // these two outlive the pipes that point to them
+    MemberTable table(kMaxRanksByAddress);
     ListenerFamily listeners(wiring_.endpoint, seat_.acceptor, seat_.row.listeners,
                              [this](Route route) { return bindingFrom(route, route.peer == 0); });
     const std::unique_ptr<SealedPipe> out = dial(0, resolve(where), hostsListeners_, Connector::Listening::kLate);
-    Member::Encoded row = seat_.row.encode();
     Backoff backoff;
     try {
       while (!out->post({row.data(), row.size()})) backoff.pause();
@@ -90,7 +91,6 @@ class Meeting {
     }
 
     SealedPipe in(wiring_, 0, SealedPipe::Cargo::kOwn, listeners.listener({0, kLane}));
-    MemberTable table(kMaxRanksByAddress);
     // Rank 0 began to wait before we did, and says so when it gives up.
     const Clock::time_point deadline = Clock::now() + 2 * settings_.timeout;
     for (bool posted = false;; backoff.pause()) {
