@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 
 #include <filesystem>
@@ -49,6 +50,10 @@ SharedSegment::SharedSegment(const Locator& locator) : locator_(locator) {
 }
 
 void SharedSegment::resize(size_t bytes) {
+  // The kernel's own refusal is a signal that ends the process.
+  if (rlimit limit{}; getrlimit(RLIMIT_FSIZE, &limit) == 0 && bytes > limit.rlim_cur) {
+    throw Error(Error::kSystem, "shared memory needs a sparse file of ", bytes, " bytes, which is over `ulimit -f`");
+  }
   if (ftruncate(file_.get(), static_cast<off_t>(bytes)) != 0) {
     throw Error(Error::kSystem, "cannot size shared memory: ", describeErrno());
   }
