@@ -62,10 +62,15 @@ auto collective(Collective which, const void* input, void* output, Counts counts
     } else {
       call.problem.count = counts.each;
     }
-    const void* const read =
-        which == Collective::kBroadcast && call.problem.root != communicator.rank() ? output : input;
-    operation.buffers = {static_cast<const uint8_t*>(read), static_cast<uint8_t*>(output),
-                         onDevice(comm, read, output)};
+    const void* read = which == Collective::kBroadcast && call.problem.root != communicator.rank() ? output : input;
+    void* written = output;
+    // An empty block may point just past its buffer, where there is other memory or none.
+    if (!call.problem.counts.empty() && call.problem.counts[communicator.rank()] == 0) {
+      if (which == Collective::kAllgather) read = nullptr;
+      if (which == Collective::kReduceScatter) written = nullptr;
+    }
+    operation.buffers = {static_cast<const uint8_t*>(read), static_cast<uint8_t*>(written),
+                         onDevice(comm, read, written)};
     operation.program = communicator.planner().prepare(call, operation.buffers);
   };
 }
