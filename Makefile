@@ -1,5 +1,5 @@
 # Short names for the CMake presets. Each target first installs what is missing.
-.PHONY: build setup configure test test-escort test-schedules compat demo bench bench-docs gpu-check gpu-bundle kernel-report lint format clean
+.PHONY: build setup configure test test-escort test-schedules test-large compat demo bench bench-docs gpu-check gpu-bundle kernel-report lint format clean
 
 build: configure
 	cmake --build --preset default
@@ -18,6 +18,10 @@ test-escort: build
 
 test-schedules: configure
 	cmake --build --preset default --target test_schedules
+
+test-large: configure
+	cmake --build --preset default --target api_large_tests
+	build/tests/bin/api_large_tests
 
 compat: build
 	scripts/compat.sh

@@ -11,8 +11,12 @@ PROJECT = """
 cmake_minimum_required(VERSION 3.22)
 project(consumer C)
 find_package(hushring 0.1 REQUIRED)
+add_executable(average ${EXAMPLE})
+target_link_libraries(average PRIVATE hushring::hushring)
 add_custom_target(job ALL VERBATIM
   COMMAND hushring::cli keygen job.key
+  COMMAND ${CMAKE_COMMAND} -E env HUSHRING_KEY_FILE=job.key NCCL_SOCKET_IFNAME=lo RANK=0 WORLD_SIZE=1
+          $<TARGET_FILE:average>
   COMMAND ${CMAKE_COMMAND} -E env HUSHRING_KEY_FILE=job.key
           $<TARGET_FILE:hushring::cli> run -- ${PYTHON} ${CMAKE_SOURCE_DIR}/job.py $<TARGET_FILE:hushring::plugin>)
 """
@@ -41,5 +45,10 @@ def test_a_moved_installation_is_found_and_runs(build, tmp_path):
 
     Path("CMakeLists.txt").write_text(PROJECT)
     Path("job.py").write_text(JOB)
-    cmake("-S", ".", "-B", "consumer", f"-DCMAKE_PREFIX_PATH={prefix}", f"-DPYTHON={sys.executable}")
-    assert f"loaded hushring from {prefix}/" in cmake("--build", "consumer")
+    example = Path(__file__).parents[2] / "examples/c-api/average.c"
+    variables = f"-DCMAKE_PREFIX_PATH={prefix}", f"-DPYTHON={sys.executable}", f"-DEXAMPLE={example}"
+    cmake("-S", ".", "-B", "consumer", *variables)
+    output = cmake("--build", "consumer")
+    assert f"loaded hushring from {prefix}/" in output
+    assert "rank 0 of 1 heard from 0" in output
+    assert (prefix / "include/hushring/hushring.hpp").exists()

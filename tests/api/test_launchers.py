@@ -1,0 +1,76 @@
+"""The example under each launcher's variables, and the library as the loader sees it."""
+
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+EXPECTED = [f"rank {rank} of 3 heard from {(rank + 2) % 3}, and the average is 1 10" for rank in range(3)]
+
+
+@pytest.fixture
+def example(build):
+    return build / "tests/bin/c_api_example"
+
+
+@pytest.fixture
+def job(start, example):
+    """Runs three ranks on two nodes, and gives what each printed."""
+
+    def call(rank_variable, **variables):
+        ranks = [start(example, HUSHRING_HOSTID=rank // 2, **variables, **{rank_variable: rank}) for rank in range(3)]
+        return [rank.communicate(timeout=100)[0].strip() for rank in ranks]
+
+    return call
+
+
+def test_torchrun_comes_before_slurm(job, port):
+    outer = {"SLURM_PROCID": 0, "SLURM_NTASKS": 1}
+    assert job("RANK", WORLD_SIZE=3, MASTER_ADDR="localhost", MASTER_PORT=port - 2, **outer) == EXPECTED
+
+
+def test_srun(job):
+    step = {"SLURM_JOB_ID": os.getpid(), "SLURM_STEP_ID": 0, "SLURM_STEP_NODELIST": "127.0.0.[1-2,7],127.0.1.1"}
+    assert job("SLURM_PROCID", SLURM_NTASKS=3, **step) == EXPECTED
+
+
+def test_mpirun_in_a_slurm_job(job):
+    outer = {"SLURM_JOB_ID": os.getpid(), "SLURM_JOB_NODELIST": "127.0.0.[1-2]", "SLURM_PROCID": 0, "SLURM_NTASKS": 2}
+    assert job("OMPI_COMM_WORLD_RANK", OMPI_COMM_WORLD_SIZE=3, OMPI_COMM_WORLD_LOCAL_SIZE=2, **outer) == EXPECTED
+
+
+def test_mpich_with_an_address(job, port):
+    assert job("PMI_RANK", PMI_SIZE=3, HUSHRING_RENDEZVOUS=f"127.0.0.1:{port}") == EXPECTED
+
+
+@pytest.mark.skipif(not shutil.which("orterun"), reason="Open MPI 4 is not installed (openmpi-bin)")
+def test_real_mpirun(start, example, tmp_path):
+    switches = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--mca", "oob_tcp_if_include", "lo"]
+    mpirun = start("orterun", *switches, "--mca", "plm", "isolated", "-n", "3", example, HOME=tmp_path)
+    assert sorted(mpirun.communicate(timeout=100)[0].splitlines()) == EXPECTED
+    assert mpirun.returncode == 0
+
+
+def test_what_a_launcher_left_out_is_named(start, example):
+    for variables, phrase in [
+        ({}, "no rank was given"),
+        ({"RANK": "first", "WORLD_SIZE": 2}, 'RANK is "first"'),
+        ({"RANK": 2, "WORLD_SIZE": 2}, "rank 2 of 2"),
+        ({"PMI_RANK": 0, "PMI_SIZE": 2}, "set HUSHRING_RENDEZVOUS"),
+        ({"RANK": 0, "WORLD_SIZE": 2, "MASTER_ADDR": "localhost", "MASTER_PORT": 65535}, "MASTER_PORT"),
+    ]:
+        process = start(example, **variables)
+        assert phrase in process.communicate(timeout=60)[0]
+        assert process.returncode == 1
+
+
+def test_the_library_exports_the_headers_functions_and_no_more(build):
+    header = (Path(__file__).parents[2] / "include/hushring/hushring.h").read_text()
+    declared = set(re.findall(r"^\w.* (hushring_\w+)\(", header, re.MULTILINE))
+    symbols = subprocess.check_output(["nm", "-DP", "--defined-only", build / "lib/libhushring.so"], text=True)
+    assert set(re.findall(r"^\w[\w.]*", symbols, re.MULTILINE)) == declared | {"HUSHRING_0.1"}
+    dynamic = subprocess.check_output(["readelf", "-d", build / "lib/libhushring.so"], text=True)
+    assert not re.search(r"NEEDED.*\[lib(cu|nv|nccl)", dynamic)
