@@ -91,6 +91,8 @@ const Variable kVariables[] = {
      [](Value v, Settings& s) { return countOrAuto(v, s.threads, kMaxThreads); }},
     {"HUSHRING_SOCKETS", "auto, or a count from 1 to 8",
      [](Value v, Settings& s) { return countOrAuto(v, s.sockets, kMaxSockets); }},
+    {"HUSHRING_COLLNET_LEADERS", "auto, or a count from 1 to 8",
+     [](Value v, Settings& s) { return countOrAuto(v, s.leaders, kMaxLeaders); }},
     {"HUSHRING_ALGO", "auto, rd, rs, ring, sl-rd, sl-rs, sl-a, ml-rd, ml-rs, ml-ring or bruck",
      [](Value v, Settings& s) {
        s.algorithm = algorithmNamed(v).value_or(Algorithm::kAuto);

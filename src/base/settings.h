@@ -33,6 +33,7 @@ inline constexpr uint64_t kMinRekeyBytes = 32 << 10;  // one segment
 inline constexpr uint64_t kMaxRekeyBytes = uint64_t{1} << 36;
 inline constexpr unsigned kMaxSockets = 8;
 inline constexpr unsigned kMaxThreads = 64;
+inline constexpr unsigned kMaxLeaders = 8;  // NCCL uses no CollNet on larger nodes
 
 struct Settings {
   std::string keyFile;
@@ -47,6 +48,7 @@ struct Settings {
   uint64_t poolBytes = 256 << 20;
   unsigned threads = 0;  // 0: auto
   unsigned sockets = 0;  // 0: auto
+  unsigned leaders = 0;  // 0: auto
   std::string statsFile;
   Algorithm algorithm = Algorithm::kAuto;
   std::string hostId;

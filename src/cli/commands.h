@@ -13,8 +13,8 @@ int keygen(const std::string& path);
 // Without a path it takes the key of the settings.
 int pubkey(const std::optional<std::string>& path);
 // Returns only if the command could not be started.
-int run(const std::vector<std::string>& command);
-int env();
+int run(const std::vector<std::string>& command, bool collNet);
+int env(bool collNet);
 
 struct TuneOptions {
   std::string output = "hushring-profile.json";

@@ -31,13 +31,13 @@ std::string keyExports() {
 
 }  // namespace
 
-int env() {
+int env(bool collNet) {
   const Descriptor output(STDOUT_FILENO);
   const auto print = [&](const std::string& text) { writeAll(output, asBytes(text), "standard output"); };
   // `eval "$(hushring env)"` ignores our status. So NCCL_NET goes out first, whatever follows, which stops NCCL from
   // falling back to plaintext, and a last `false` hands the failure on.
   try {
-    for (const Assignment& assignment : ncclAssignments()) print(exportLine(assignment));
+    for (const Assignment& assignment : ncclAssignments(collNet)) print(exportLine(assignment));
     print(exportLine(libraryPathAssignment()));
     print(keyExports());
   } catch (...) {

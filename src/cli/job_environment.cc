@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <filesystem>
 
@@ -37,9 +38,11 @@ void requireLoadable(const std::string& plugin) {
 
 }  // namespace
 
-std::vector<Assignment> ncclAssignments() {
+std::vector<Assignment> ncclAssignments(bool collNet) {
+  std::vector<plugin::NcclVariable> variables = plugin::ncclVariables();
+  if (collNet) std::ranges::move(plugin::collNetVariables(), std::back_inserter(variables));
   std::vector<Assignment> assignments;
-  for (const plugin::NcclVariable& variable : plugin::ncclVariables()) {
+  for (const plugin::NcclVariable& variable : variables) {
     if (const std::string note = variable.describeOverride(); !note.empty()) logInfo(note);
     assignments.push_back({variable.name, variable.value});
   }

@@ -11,7 +11,7 @@ struct Assignment {
 };
 
 // The variables of plugin/nccl_environment.h. Logs each value of the user's that they replace.
-std::vector<Assignment> ncclAssignments();
+std::vector<Assignment> ncclAssignments(bool collNet);
 
 // LD_LIBRARY_PATH, led by the folder of the plugin that belongs to this executable. Throws unless that plugin loads.
 Assignment libraryPathAssignment();

@@ -35,23 +35,29 @@ void addPubkey(CLI::App& app, int& status) {
       [file, &status] { status = pubkey(*file ? std::optional(file->as<std::string>()) : std::nullopt); });
 }
 
+const CLI::Option* addCollNetFlag(CLI::App& command) {
+  return command.add_flag("--collnet")
+      ->description("Let Hushring run the allreduces between nodes where that is faster")
+      ->disable_flag_override();
+}
+
 void addRun(CLI::App& app, int& status, std::span<char*> job) {
   CLI::App* const command = app.add_subcommand("run", "Run a command whose NCCL traffic between nodes is encrypted");
   command->footer(
-      "  hushring run -- COMMAND [ARGUMENT...]\n\n"
+      "  hushring run [--collnet] -- COMMAND [ARGUMENT...]\n\n"
       "Checks the key, the settings and the plugin, sets the variables that `hushring env` prints, and becomes "
       "COMMAND.\n"
       "Start it on every node. The status is COMMAND's; 1 if a check fails, 126 or 127 if COMMAND cannot start.");
-  command->callback([job, &status] {
+  command->callback([job, collNet = addCollNetFlag(*command), &status] {
     if (job.empty()) throw CLI::RequiredError("A command, as in `hushring run -- python train.py`,");
-    status = run({job.begin(), job.end()});
+    status = run({job.begin(), job.end()}, collNet->count() > 0);
   });
 }
 
 void addEnv(CLI::App& app, int& status) {
   CLI::App* const command = app.add_subcommand("env", "Print the variables that `run` sets, for a shell");
   command->footer("Use it as: eval \"$(hushring env)\"");
-  command->callback([&status] { status = env(); });
+  command->callback([collNet = addCollNetFlag(*command), &status] { status = env(collNet->count() > 0); });
 }
 
 void addTune(CLI::App& app, int& status) {
@@ -70,9 +76,12 @@ void addTune(CLI::App& app, int& status) {
 
 // Where the job's own words begin. They bypass CLI11, which would give "--", "++" and "[a,b]" meanings of its own.
 size_t startOfJob(std::span<char*> words) {
-  if (words.size() < 3 || std::string_view(words[1]) != "run") return words.size();
-  if (std::string_view(words[2]) == "--") return 3;
-  return *words[2] == '-' ? words.size() : 2;
+  if (words.size() < 2 || std::string_view(words[1]) != "run") return words.size();
+  size_t next = 2;
+  while (next < words.size() && std::string_view(words[next]) == "--collnet") ++next;
+  if (next == words.size()) return next;
+  if (std::string_view(words[next]) == "--") return next + 1;
+  return *words[next] == '-' ? words.size() : next;
 }
 
 int dispatch(std::span<char*> words) {

@@ -39,12 +39,12 @@ void assign(const Assignment& assignment) {
 
 }  // namespace
 
-int run(const std::vector<std::string>& command) {
+int run(const std::vector<std::string>& command, bool collNet) {
   const std::string& keyFile = settings().keyFile;
   assign(libraryPathAssignment());
   const JobKey key = JobKey::fromSettings(settings());
   if (!keyFile.empty()) assign(keyFileAssignment(readableOnlyOnce(keyFile) ? holdInMemory(key) : keyFile));
-  for (const Assignment& assignment : ncclAssignments()) assign(assignment);
+  for (const Assignment& assignment : ncclAssignments(collNet)) assign(assignment);
 
   std::vector<char*> words(command.size() + 1);
   for (size_t i = 0; i < command.size(); ++i) words[i] = const_cast<char*>(command[i].c_str());

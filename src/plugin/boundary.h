@@ -1,6 +1,7 @@
 // Where NCCL's C meets our C++: its logger takes our messages, and exceptions become its result codes.
 #pragma once
 
+#include "base/error.h"
 #include "plugin/nccl_abi.h"
 
 namespace hushring::plugin {
@@ -9,6 +10,12 @@ void logThrough(nccl::Logger logger) noexcept;
 
 // Logs the exception being handled, unless this thread has just logged the same.
 nccl::Result reportCurrentError() noexcept;
+
+template <class T>
+T& objectAt(void* pointer) {
+  if (!pointer) throw Error(Error::kUsage, "the plugin was handed a null object");
+  return *static_cast<T*>(pointer);
+}
 
 template <class Body>
 nccl::Result guarded(Body&& body) noexcept {

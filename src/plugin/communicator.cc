@@ -1,5 +1,7 @@
 #include "plugin/communicator.h"
 
+#include "plugin/broken_handle.h"
+
 namespace hushring::plugin {
 
 Communicator::Communicator(Process& process, uint64_t id) : process_(process), binding_{.communicator = id} {
@@ -11,19 +13,53 @@ Communicator::Communicator(Process& process, uint64_t id) : process_(process), b
   }
 }
 
-Network& Communicator::networkFor(int device) {
+Network& Communicator::network() {
   if (error_) throw Error(*error_);
-  Network& network = process_.network();
-  if (device < 0 || static_cast<size_t>(device) >= network.interfaces().size()) {
-    throw Error(Error::kUsage, "there is no network device ", device, "; there are ", network.interfaces().size());
-  }
-  return network;
+  return process_.network();
 }
 
-Communicator::Listening& Communicator::listen(int device) {
-  std::unique_ptr<Listener> listener = networkFor(device).listen(device, binding_);
+size_t Communicator::interfaceOf(int device) const {
+  if (inherited()) throw Error(Error::kUsage, "a forked process cannot use its parent's communicator");
+  const std::vector<Device>& devices = process_.devices();
+  if (device < 0 || static_cast<size_t>(device) >= devices.size()) {
+    throw Error(Error::kUsage, "there is no network device ", device, "; there are ", devices.size());
+  }
+  return devices[device].interface;
+}
+
+Communicator::Listening& Communicator::listen(int device, Handle::Encoded& handle) {
+  Listening listening{*this, interfaceOf(device)};
+  try {
+    listening.listener = network().listen(listening.interface, binding_);
+    handle = listening.listener->handle().encode();
+  } catch (...) {
+    writeBrokenHandle(handle, listening.error.emplace(currentError()));
+  }
   const std::lock_guard lock(mutex_);
-  return listeners_.emplace_back(Listening{*this, static_cast<size_t>(device), std::move(listener)});
+  return listeners_.emplace_back(std::move(listening));
+}
+
+Communicator::Standing& Communicator::stand(int device, Member::Encoded& handle) {
+  const size_t interface = interfaceOf(device);
+  Standing standing{*this};
+  try {
+    Network& on = network();
+    Identity identity{Binding::Purpose::kCollNet, "", binding_.communicator, 0, 0, on.key()};
+    Seat seat(on, interface, identity, "", on.settings().algorithm);
+    handle = seat.row.encode();
+    standing.candidacy.emplace(Candidacy{std::move(identity), std::move(seat), *workspace_, gpu_});
+  } catch (...) {
+    writeBrokenHandle(handle, standing.error.emplace(currentError()));
+  }
+  const std::lock_guard lock(mutex_);
+  return standings_.emplace_back(std::move(standing));
+}
+
+Candidacy Communicator::Standing::take() {
+  if (!candidacy) throw error.value_or(Error(Error::kUsage, "a listener serves one group, and this one has"));
+  Candidacy taken = std::move(*candidacy);
+  candidacy.reset();
+  return taken;
 }
 
 void Communicator::close(Listening& listening) {
@@ -32,27 +68,36 @@ void Communicator::close(Listening& listening) {
   listeners_.remove_if([&](const Listening& each) { return &each == &listening; });
 }
 
+void Communicator::close(Standing& standing) {
+  if (inherited()) return;
+  const std::lock_guard lock(mutex_);
+  standings_.remove_if([&](const Standing& each) { return &each == &standing; });
+}
+
 std::unique_ptr<Connection> Communicator::connect(int device, const Handle::Encoded& encoded) {
-  Network& network = networkFor(device);
+  Network& network = this->network();
+  const size_t interface = interfaceOf(device);
+  refuseBrokenHandle(encoded);
   const Handle handle = Handle::decode(encoded);
   const std::lock_guard lock(mutex_);
   // Out of the table while it runs, so that its end, good or bad, forgets it.
   auto pending = connectors_.extract(handle.listener);
   std::unique_ptr<Connector> connector =
-      pending ? std::move(pending.mapped()) : network.connect(device, handle, binding_);
+      pending ? std::move(pending.mapped()) : network.connect(interface, handle, binding_);
   if (std::optional<Session> session = connector->poll()) {
-    return std::make_unique<Connection>(Connection{network.sender(device, std::move(*session), *workspace_), gpu_});
+    return std::make_unique<Connection>(Connection{network.sender(interface, std::move(*session), *workspace_), gpu_});
   }
   connectors_.emplace(handle.listener, std::move(connector));
   return nullptr;
 }
 
 std::unique_ptr<Connection> Communicator::accept(Listening& listening) {
+  if (listening.error) throw Error(*listening.error);
   Network& network = process_.network();
   std::optional<Session> session = listening.listener->poll();
   if (!session) return nullptr;
   return std::make_unique<Connection>(
-      Connection{network.receiver(listening.device, std::move(*session), *workspace_), gpu_});
+      Connection{network.receiver(listening.interface, std::move(*session), *workspace_), gpu_});
 }
 
 }  // namespace hushring::plugin

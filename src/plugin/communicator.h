@@ -3,6 +3,7 @@
 
 #include <list>
 
+#include "plugin/leader.h"
 #include "plugin/process.h"
 
 namespace hushring::plugin {
@@ -18,15 +19,29 @@ class Communicator {
  public:
   struct Listening {
     Communicator& owner;
-    size_t device;
+    size_t interface;
     std::unique_ptr<Listener> listener;
+    std::optional<Error> error;  // why there is none
+  };
+  // Its counterpart under CollNet.
+  struct Standing {
+    Communicator& owner;
+    std::optional<Candidacy> candidacy;
+    std::optional<Error> error;
+
+    // Throws the error, or if it has been taken.
+    Candidacy take();
   };
 
   // Like the process's, an error in setting up is kept for the calls below.
   Communicator(Process& process, uint64_t id);
 
-  Listening& listen(int device);
+  // Both write a handle even if this rank cannot listen, so that its peers hear of it. The error comes at the next
+  // step.
+  Listening& listen(int device, Handle::Encoded& handle);
+  Standing& stand(int device, Member::Encoded& handle);
   void close(Listening& listening);
+  void close(Standing& standing);
   // Both return null until the connection is up.
   std::unique_ptr<Connection> connect(int device, const Handle::Encoded& encoded);
   std::unique_ptr<Connection> accept(Listening& listening);
@@ -36,7 +51,8 @@ class Communicator {
   bool outlivesFinalize() const { return process_.release() == NcclRelease{2, 28, 3}; }
 
  private:
-  Network& networkFor(int device);
+  Network& network();
+  size_t interfaceOf(int device) const;
 
   Process& process_;
   const Binding binding_;
@@ -47,6 +63,7 @@ class Communicator {
 
   std::mutex mutex_;
   std::list<Listening> listeners_;
+  std::list<Standing> standings_;
   std::map<ListenerId, std::unique_ptr<Connector>> connectors_;  // not in NCCL's handle, which came off the network
 };
 

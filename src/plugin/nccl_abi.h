@@ -1,6 +1,7 @@
-// NCCL's net plugin ABI, versions 6 to 12, on 64-bit Linux. Only layouts and values matter, so the names are ours.
+// NCCL's net, CollNet and tuner plugin ABIs on 64-bit Linux. Only layouts and values matter, so the names are ours.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <type_traits>
@@ -71,6 +72,10 @@ using Call = Result (*)(Parameters...);
 // What we never read: the profiler callback and handles, the traffic class, and the device handle.
 using Unused = void*;
 
+// A size of any version, in one type.
+constexpr int64_t widen(int size) { return size; }
+constexpr int64_t widen(size_t size) { return static_cast<int64_t>(std::min<size_t>(size, INT64_MAX)); }
+
 template <int kVersion>
 struct NetTable {
   template <int kSince, class New, class Old>
@@ -110,5 +115,59 @@ struct NetTable {
 static_assert(sizeof(NetTable<6>) == 136 && sizeof(NetTable<7>) == 152 && sizeof(NetTable<8>) == 152);
 static_assert(sizeof(NetTable<9>) == 160 && sizeof(NetTable<10>) == 160);
 static_assert(sizeof(NetTable<11>) == 176 && sizeof(NetTable<12>) == 176);
+
+template <int kVersion>
+struct CollNetTable {
+  template <int kSince, class New, class Old>
+  using Since = std::conditional_t<kVersion >= kSince, New, Old>;
+
+  const char* name;
+  Since<11, Call<void** /*context*/, uint64_t /*commId*/, Logger>, Call<Logger>> init;
+  Call<int*> devices;
+  Call<int, Properties<kVersion>*> getProperties;
+  Since<11, Call<void* /*context*/, int, void*, void**>, Call<int /*device*/, void* /*handle*/, void**>> listen;
+  Call<void** /*handles*/, int /*members*/, int /*rank*/, void* /*listener*/, void** /*group*/> connect;
+  Call<int /*type*/, int /*op*/, int*> reduceSupport;
+  Call<void* /*group*/, void*, Since<8, size_t, int>, int /*pointer type*/, void** /*region*/> regMr;
+  Unused regMrDmaBuf;
+  Call<void* /*group*/, void* /*region*/> deregMr;
+  Call<void* /*group*/, void* /*input*/, void* /*output*/, Since<9, size_t, int> /*count*/, int /*type*/, int /*op*/,
+       void* /*input region*/, void* /*output region*/, void** /*request*/>
+      iallreduce;
+  [[no_unique_address]] If<kVersion >= 8, Unused, 0> iallgather;
+  [[no_unique_address]] If<kVersion >= 8, Unused, 1> ireducescatter;
+  Call<void* /*group*/, void*, int, void* /*region*/, void** /*request*/> iflush;
+  Call<void* /*request*/, int* /*done*/, int* /*size*/> test;
+  Call<void*> closeColl, closeListen;
+  [[no_unique_address]] If<kVersion >= 9, Unused, 2> makeVDevice;
+  [[no_unique_address]] If<kVersion >= 11, Call<void* /*context*/>, 3> finalize;
+};
+static_assert(sizeof(CollNetTable<6>) == 120 && sizeof(CollNetTable<7>) == 120 && sizeof(CollNetTable<8>) == 136);
+static_assert(sizeof(CollNetTable<9>) == 144 && sizeof(CollNetTable<10>) == 144);
+static_assert(sizeof(CollNetTable<11>) == 152 && sizeof(CollNetTable<12>) == 152);
+
+// The rows and columns of a tuner's cost table, in which a negative entry is not available.
+enum class Algorithm { kTree, kRing, kCollNetDirect, kCollNetChain, kNvls, kNvlsTree };
+enum class Protocol { kLl, kLl128, kSimple };
+inline constexpr int kProtocols = 3;
+inline constexpr int kAllreduce = 4;
+
+template <int kVersion>
+struct TunerTable {
+  template <int kSince, class New, class Old>
+  using Since = std::conditional_t<kVersion >= kSince, New, Old>;
+  template <class... Rest>
+  using GetCollInfo = Call<void* /*context*/, int /*function*/, size_t /*bytes*/, int /*pipelined operations*/,
+                           float** /*costs*/, int /*algorithms*/, int /*protocols*/, Rest...>;
+
+  const char* name;
+  Since<5, Call<void** /*context*/, uint64_t /*commId*/, size_t, size_t, Logger, Unused, Unused>,
+        Call<size_t /*ranks*/, size_t /*nodes*/, Logger, void** /*context*/>>
+      init;
+  Since<4, GetCollInfo<int /*registered*/, int*>, GetCollInfo<int* /*channels*/>> getCollInfo;
+  Call<void* /*context*/> finalize;
+  [[no_unique_address]] If<kVersion >= 6, Unused, 0> getChunkSize;
+};
+static_assert(sizeof(TunerTable<3>) == 32 && sizeof(TunerTable<5>) == 32 && sizeof(TunerTable<6>) == 40);
 
 }  // namespace hushring::nccl

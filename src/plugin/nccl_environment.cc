@@ -74,6 +74,19 @@ std::vector<NcclVariable> ncclVariables() {
   return variables;
 }
 
+std::vector<NcclVariable> collNetVariables() {
+  using enum NcclVariable::Read;
+  return {
+      {"NCCL_COLLNET_ENABLE", "1", kBeforeInit, "--collnet asks for it"},
+      {"NCCL_TUNER_PLUGIN", "libnccl-net-hushring.so", kAfterInit,
+       "another tuner would take CollNet for a switch that reduces in one step"},
+  };
+}
+
+bool collNetEnabled() {
+  return std::strtol(std::string(environmentValue("NCCL_COLLNET_ENABLE")).c_str(), nullptr, 0) == 1;
+}
+
 std::string withoutImpliedLl128(std::string_view protocols) {
   std::string safe;
   bool changed = false;

@@ -21,16 +21,6 @@ struct NcclHandle {
 std::atomic<Communicator*> sharedCommunicator;
 std::atomic<int> openConnections;
 
-template <class T>
-T& objectAt(void* pointer) {
-  if (!pointer) throw Error(Error::kUsage, "the plugin was handed a null object");
-  return *static_cast<T*>(pointer);
-}
-
-Communicator& communicatorOf(void* context) {
-  return objectAt<Communicator>(context ? context : sharedCommunicator.load());
-}
-
 void* handOver(std::unique_ptr<Connection> connection) {
   if (connection) ++openConnections;
   return connection.release();
@@ -46,6 +36,10 @@ void* post(void* connection, void* data, int64_t bytes, int tag, void* region) {
 }
 
 }  // namespace
+
+Communicator& communicatorOf(void* context) {
+  return objectAt<Communicator>(context ? context : sharedCommunicator.load());
+}
 
 Result init(int abi, void** context, uint64_t commId, nccl::Logger logger) {
   logThrough(logger);
@@ -79,7 +73,6 @@ Result devices(int* count) {
 }
 
 Result describe(int device, DeviceFacts* facts) {
-  constexpr int kAssumedMegabits = 10'000;
   *facts = {"hushring-none", nullptr, kAssumedMegabits, nccl::kHostPointer};
   const Result result = guarded([&] {
     const Process& process = Process::get();
@@ -88,7 +81,7 @@ Result describe(int device, DeviceFacts* facts) {
     }
     const Device& found = process.devices()[device];
     *facts = {found.name.c_str(), found.pciPath.empty() ? nullptr : found.pciPath.c_str(),
-              found.megabits ? static_cast<int>(found.megabits) : kAssumedMegabits,
+              static_cast<int>(found.megabits),
               nccl::kHostPointer | (process.takesDevicePointers() ? nccl::kDevicePointer : 0)};
   });
   return device == 0 ? Result::kSuccess : result;  // as for init
@@ -97,9 +90,8 @@ Result describe(int device, DeviceFacts* facts) {
 Result listen(void* context, int device, void* handle, void** listener) {
   *listener = nullptr;
   return guarded([&] {
-    Communicator::Listening& listening = communicatorOf(context).listen(device);
-    *listener = &listening;
-    objectAt<NcclHandle>(handle) = {.ours = listening.listener->handle().encode()};
+    NcclHandle& published = objectAt<NcclHandle>(handle) = {};
+    *listener = &communicatorOf(context).listen(device, published.ours);
   });
 }
 

@@ -3,6 +3,10 @@
 
 #include "plugin/nccl_abi.h"
 
+namespace hushring::plugin {
+class Communicator;
+}
+
 namespace hushring::plugin::net {
 
 using nccl::Result;
@@ -19,6 +23,9 @@ Result init(int abi, void** context, uint64_t commId, nccl::Logger logger);
 Result finalize(void* context);
 Result devices(int* count);
 Result describe(int device, DeviceFacts* facts);
+
+// Unlike the rest, this throws.
+Communicator& communicatorOf(void* context);
 
 Result listen(void* context, int device, void* handle, void** listener);
 Result connect(void* context, int device, void* handle, void** connection);

@@ -1,8 +1,6 @@
 // The tables that NCCL looks for, ABI 6 to 12. Each only reorders arguments for net.h.
-#include <algorithm>
-
 #include "plugin/nccl_environment.h"
-#include "plugin/net.h"
+#include "plugin/properties.h"
 
 namespace hushring::plugin {
 namespace {
@@ -10,32 +8,7 @@ namespace {
 using nccl::Logger;
 using nccl::Result;
 using nccl::Unused;
-
-template <int kVersion>
-Result getProperties(int device, nccl::Properties<kVersion>* properties) {
-  constexpr size_t kLargestMessage = size_t{1} << 30;
-  net::DeviceFacts facts{};
-  const Result result = net::describe(device, &facts);
-  *properties = {
-      .name = facts.name,
-      .pciPath = facts.pciPath,
-      .guid = static_cast<uint64_t>(device),
-      .pointerSupport = facts.pointerSupport,
-      .megabits = facts.megabits,
-      .maxConnections = 65536,
-      .maxGroupedReceives = 1,  // more would make ranks share connections
-      .members = typename nccl::Properties<kVersion>::Members{1, {device}},
-      .maxPointToPointBytes = kLargestMessage,
-      .maxCollectiveBytes = kLargestMessage,
-      .maxMultiRequests = 1,
-      .rail = int16_t{-1},
-      .plane = int16_t{-1},
-  };
-  return result;
-}
-
-constexpr int64_t widen(int size) { return size; }
-constexpr int64_t widen(size_t size) { return static_cast<int64_t>(std::min<size_t>(size, INT64_MAX)); }
+using nccl::widen;
 
 template <class Size>
 Result isend(void* connection, void* data, Size bytes, int tag, void* region, void** request) {

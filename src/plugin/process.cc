@@ -3,17 +3,13 @@
 #include "base/counters.h"
 #include "base/log.h"
 #include "base/machine.h"
+#include "plugin/alias.h"
 #include "plugin/nccl_environment.h"
 
 namespace hushring::plugin {
 namespace {
 
 std::atomic<Process*> instance;  // never destroyed: NCCL's threads may outlive the static destructors
-
-// Unlike any name of NCCL's own networks, with whose devices it would be merged.
-Device deviceFor(const Interface& interface) {
-  return {concat(kNetworkName, '-', interface.name), interface.pciPath, interface.megabits};
-}
 
 }  // namespace
 
@@ -30,19 +26,20 @@ Process& Process::get() {
   return *process;
 }
 
-Process::Process(int abi) {
+Process::Process(int abi) : collNet_(collNetEnabled()) {
   try {
     setUp(abi);
   } catch (...) {
     error_ = currentError();
     logWarning(error_->what(), ". Nothing will be sent between nodes");
   }
-  if (devices_.empty()) devices_.push_back(deviceFor({.name = "none"}));
+  if (devices_.empty()) devices_ = devicesFor({{.name = "none"}}, 1);
 }
 
 void Process::setUp(int abi) {
   closeBypasses();
   release_ = callingNcclRelease();
+  answerToDefaultName(release_);
   const Settings& chosen = settings();
   setStatsFile(chosen.statsFile);
   setStatsLabel("engine", "none");
@@ -55,10 +52,10 @@ void Process::setUp(int abi) {
   const unsigned gpus = chosen.engine == EngineChoice::kHost ? 1 : visibleGpus();
   const Network& network = network_.emplace(chosen, key, interfaces, CoreLimits::ofThisProcess(gpus).usable());
   deviceEngine_ = engine.device;
+  devices_ = devicesFor(interfaces, collNet_ ? wantedLeaders(chosen) : 1);
 
   std::string names;
   for (const Interface& interface : network.interfaces()) {
-    devices_.push_back(deviceFor(interface));
     names += concat(names.empty() ? "" : " ", interface.name, '=', interface.address.host());
   }
   const char* const engineName = engine.device ? "device" : "host";

@@ -5,14 +5,10 @@
 
 #include "net/network.h"
 #include "plugin/device_mode.h"
+#include "plugin/devices.h"
 #include "plugin/nccl_release.h"
 
 namespace hushring::plugin {
-
-struct Device {
-  std::string name, pciPath;
-  unsigned megabits = 0;
-};
 
 // Setting up never fails, since NCCL would then fall back to a network that sends in clear. The error is kept instead,
 // and there is always a device, so that NCCL commits to us and meets the error when it first connects.
@@ -25,6 +21,7 @@ class Process {
 
   const std::vector<Device>& devices() const { return devices_; }
   const std::optional<NcclRelease>& release() const { return release_; }
+  bool offersCollNet() const { return collNet_; }
   bool takesDevicePointers() const { return deviceEngine_; }
 
   // These throw the kept error.
@@ -38,6 +35,7 @@ class Process {
   void setUp(int abi);
 
   const ForkMark mark_;
+  const bool collNet_;
   std::optional<Error> error_;
   std::optional<NcclRelease> release_;
   std::optional<Network> network_;

@@ -92,6 +92,18 @@ def test_run_sets_these_variables_and_no_others(job_environment):
     assert (nccl_part(variables), notes) == (EXPECTED, "")
 
 
+@pytest.mark.parametrize("dashes", [["--"], []])
+def test_collnet_adds_two_variables(hushring, dashes):
+    added = {"NCCL_COLLNET_ENABLE": "1", "NCCL_TUNER_PLUGIN": PLUGIN}
+    result = hushring("run", "--collnet", *dashes, "env", "-0", NCCL_COLLNET_ENABLE=0)
+    assert nccl_part(dict(entry.split("=", 1) for entry in result.stdout.split("\0") if entry)) == EXPECTED | added
+    assert "overriding NCCL_COLLNET_ENABLE=0" in result.stderr
+    extra = set(hushring("env", "--collnet").stdout.splitlines()) - set(hushring("env").stdout.splitlines())
+    assert extra == {f"export {name}='{value}'" for name, value in added.items()}
+    assert hushring("run", "--collnet", *dashes).returncode == 2
+    assert hushring("run", *dashes, "echo", "--collnet").stdout == "--collnet\n"
+
+
 def test_run_says_what_it_overrides(job_environment):
     variables, notes = job_environment(NCCL_NET="IB", NCCL_MNNVL_ENABLE=1, NCCL_IB_DISABLE=1, NCCL_DEBUG="INFO")
     assert nccl_part(variables) == EXPECTED | {"NCCL_DEBUG": "INFO"}

@@ -31,6 +31,8 @@ target_link_libraries(hazards PRIVATE hushring_options hushring_cudart hushring_
 add_dependencies(hazards softgpu hushring_plugin fake_nccl_hidden)
 configure_file(hazard_tests.cmake.in hazard_tests.cmake @ONLY)
 set_property(DIRECTORY APPEND PROPERTY TEST_INCLUDE_FILES ${CMAKE_CURRENT_BINARY_DIR}/hazard_tests.cmake)
+configure_file(collnet_tests.cmake.in collnet_tests.cmake @ONLY)
+set_property(DIRECTORY APPEND PROPERTY TEST_INCLUDE_FILES ${CMAKE_CURRENT_BINARY_DIR}/collnet_tests.cmake)
 
 include(../support/pytest.cmake)
 pytest_each(escort test_engine_choice.py)

@@ -5,6 +5,7 @@ add_dependencies(nccl_rank softgpu)
 
 include(../support/pytest.cmake)
 pytest_each(nccl test_collectives.py)
+pytest_each(nccl test_collnet.py)
 pytest_each(nccl test_loading.py)
 
 add_executable(nccl_environment_test environment_test.cc)

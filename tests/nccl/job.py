@@ -49,15 +49,19 @@ class Rank:
         return [line for line in self.log.splitlines() if all(word in line for word in words)]
 
 
-def launch(folder, nodes, steps, *, gpus=1, launcher=(HUSHRING, "run", "--"), switches=()):
-    """Starts `gpus` ranks for each node, given as its variables (None unsets one), and waits for all to end."""
+def launch(folder, nodes, steps, *, gpus=1, launcher=(HUSHRING, "run", "--"), switches=(), odd=None):
+    """Starts `gpus` ranks for each node, given as its variables (None unsets one), and waits for all to end.
+
+    `odd` maps ranks to further variables.
+    """
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(("NCCL_", "HUSHRING_"))}
     count = len(nodes) * gpus
     processes = []
     for rank in range(count):
         node, device = divmod(rank, gpus)
         own = {"NCCL_HOSTID": f"node{node}", "HUSHRING_STATS_FILE": str(folder / f"stats{rank}")}
-        variables = {name: value for name, value in (inherited | BASE | own | nodes[node]).items() if value is not None}
+        given = inherited | BASE | own | nodes[node] | (odd or {}).get(rank, {})
+        variables = {name: value for name, value in given.items() if value is not None}
         on_gpu = [BUILD / "tests/bin/on-gpu", "--gpus", gpus, *switches, "--"]
         command = [*launcher, *on_gpu, BUILD / "tests/bin/nccl_rank", folder, rank, count, device, *steps]
         with open(folder / f"log{rank}", "wb") as log:

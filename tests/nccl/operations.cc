@@ -67,17 +67,47 @@ void exchange(const Call& c, int to, size_t sendAt, int from, size_t receiveAt) 
   check(ncclRecv(c.output + receiveAt, c.block, ncclUint8, from, c.comm, c.stream));
 }
 
+// Small whole numbers, whose sums are exact in any order.
+Data floatsOf(const Call& call, int firstRank, int endRank) {
+  std::vector<float> sums(call.words());
+  for (int rank = firstRank; rank < endRank; ++rank) {
+    const auto add = [&](float sum, uint32_t word) { return sum + static_cast<float>(word % 1024); };
+    std::ranges::transform(sums, wordsOf(call, rank, 0), sums.begin(), add);
+  }
+  const auto* const first = reinterpret_cast<const uint8_t*>(sums.data());
+  return {first, first + call.block};
+}
+
+// Positive and finite 8-bit floats, which are in the order of their bytes.
+Data largestFp8Of(const Call& call, int firstRank, int endRank) {
+  Data largest(call.block);
+  for (int rank = firstRank; rank < endRank; ++rank) {
+    const auto keep = [](uint8_t most, uint8_t byte) { return std::max<uint8_t>(most, byte & 0x77); };
+    std::ranges::transform(largest, blockOf(call, rank), largest.begin(), keep);
+  }
+  return largest;
+}
+
 struct Operation {
   std::string_view name;
   bool sums, blockForEachRank;
   void (*enqueue)(const Call&);
   Data (*expected)(const Call&);
+  Data (*input)(const Call&) = nullptr;  // else random bytes
 };
 
 const Operation kOperations[] = {
     {"allreduce", true, false,
      [](const Call& c) { check(ncclAllReduce(c.input, c.output, c.words(), ncclUint32, ncclSum, c.comm, c.stream)); },
      [](const Call& c) { return sumOf(c); }},
+    {"floats", true, false,
+     [](const Call& c) { check(ncclAllReduce(c.input, c.output, c.words(), ncclFloat, ncclSum, c.comm, c.stream)); },
+     [](const Call& c) { return floatsOf(c, 0, c.ranks); },
+     [](const Call& c) { return floatsOf(c, c.rank, c.rank + 1); }},
+    {"fp8", false, false,
+     [](const Call& c) { check(ncclAllReduce(c.input, c.output, c.block, ncclFloat8e4m3, ncclMax, c.comm, c.stream)); },
+     [](const Call& c) { return largestFp8Of(c, 0, c.ranks); },
+     [](const Call& c) { return largestFp8Of(c, c.rank, c.rank + 1); }},
     {"reduce", true, false,
      [](const Call& c) {
        check(ncclReduce(c.input, c.output, c.words(), ncclUint32, ncclSum, c.root(), c.comm, c.stream));
@@ -136,8 +166,9 @@ void Operations::runAndCheck(const std::string& name, size_t bytes, ncclComm_t c
   check(ncclCommUserRank(comm, &call.rank));
   check(ncclCommCount(comm, &call.ranks));
 
-  const Data input =
-      joined(operation->blockForEachRank ? call.ranks : 1, [&](int index) { return blockOf(call, call.rank, index); });
+  const Data input = joined(operation->blockForEachRank ? call.ranks : 1, [&](int index) {
+    return operation->input ? operation->input(call) : blockOf(call, call.rank, index);
+  });
   Data expected = operation->expected(call);
   expected.resize(expected.size() + kGuardBytes, kUntouched);
   if (std::max(input.size(), expected.size()) > kBufferBytes) throw std::invalid_argument("too large for the buffers");

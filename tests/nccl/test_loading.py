@@ -72,6 +72,11 @@ def test_no_key_fails_closed_even_without_nccl_net(tmp_path):
         assert rank.lines("NCCL WARN", "no key") and not rank.lines("Using network Socket")
 
 
+def test_the_peer_of_a_rank_without_a_key_fails_too(tmp_path, host):
+    peer, broken = refused(tmp_path, [host, {}])
+    assert broken.lines("NCCL WARN", "no key") and peer.lines("NCCL WARN", "cannot use Hushring", "no key")
+
+
 def test_a_bad_key_fails_closed(tmp_path):
     (tmp_path / "empty.key").touch(0o600)
     empty, short = refused(tmp_path, [{"HUSHRING_KEY_FILE": str(tmp_path / "empty.key")}, {"HUSHRING_KEY": "c2hvcnQ="}])

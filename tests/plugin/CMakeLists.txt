@@ -5,9 +5,21 @@ target_include_directories(plugin_nvtx_recorder SYSTEM PRIVATE ${NVTX_INCLUDE_DI
 target_link_libraries(plugin_logger PRIVATE hushring_options)
 target_link_libraries(plugin_nvtx_recorder PRIVATE hushring_options)
 target_link_libraries(plugin_load PRIVATE hushring_options plugin_logger ${CMAKE_DL_LIBS})
+add_executable(plugin_forgetful forgetful.c)
+set_target_properties(plugin_forgetful PROPERTIES ENABLE_EXPORTS ON)
+target_link_libraries(plugin_forgetful PRIVATE hushring_options plugin_logger ${CMAKE_DL_LIBS})
+
+add_executable(plugin_steady_state_test steady_state_test.cc)
+target_link_libraries(plugin_steady_state_test PRIVATE hushring_options hushring_plugin GTest::gtest)
+add_test(NAME plugin.steady_state COMMAND plugin_steady_state_test)
+set_tests_properties(plugin.steady_state PROPERTIES LABELS plugin)
+
+add_executable(plugin_size_classes_test size_classes_test.cc)
+target_link_libraries(plugin_size_classes_test PRIVATE hushring_size_classes GTest::gtest_main)
+gtest_discover_tests(plugin_size_classes_test TEST_PREFIX plugin. PROPERTIES LABELS plugin)
 
 include(../support/pytest.cmake)
-foreach(topic library tables settings bad_input protocol broken_rules tampering)
+foreach(topic library tables settings bad_input protocol broken_rules tampering collnet tuner)
   add_test(NAME plugin.${topic} COMMAND ${PYTEST} ${CMAKE_CURRENT_SOURCE_DIR}/test_${topic}.py)
   set_tests_properties(plugin.${topic} PROPERTIES LABELS plugin ENVIRONMENT CUDART=$<TARGET_FILE:CUDA::cudart>)
 endforeach()

@@ -1,4 +1,4 @@
-"""NCCL's net tables, versions 6 to 12, for ctypes. They share nothing with the plugin's own declarations."""
+"""NCCL's plugin tables for ctypes. They share nothing with the plugin's own declarations."""
 
 from ctypes import CFUNCTYPE, Structure, c_char_p, c_float, c_int, c_int16, c_size_t, c_uint64, c_void_p
 
@@ -12,6 +12,12 @@ CUDA_ERROR, SYSTEM_ERROR, INTERNAL_ERROR, INVALID_ARGUMENT, INVALID_USAGE, REMOT
 
 PROPERTIES_BYTES = {6: 48, 7: 56, 8: 64, 9: 104, 10: 104, 11: 112, 12: 128}
 TABLE_BYTES = {6: 136, 7: 152, 8: 152, 9: 160, 10: 160, 11: 176, 12: 176}
+COLLNET_TABLE_BYTES = {6: 120, 7: 120, 8: 136, 9: 144, 10: 144, 11: 152, 12: 152}
+TUNER_TABLE_BYTES = {3: 32, 4: 32, 5: 32, 6: 40}
+
+UINT32, FLOAT32 = 3, 7
+TYPE_BYTES = [1, 1, 4, 4, 8, 8, 2, 4, 8, 2]
+SUM, PROD, MAX, MIN = range(4)
 
 
 def structure(fields):
@@ -81,6 +87,47 @@ def table_type(version):
         (11, "finalize", [p]),
         (11, "setNetAttr", [p, p]),
     ]
+    return named_table(version, members)
+
+
+def collnet_table_type(version):
+    p = c_void_p
+    context = [p] * (version >= 11)
+    members = [
+        (6, "init", [p, c_uint64, p] if context else [p]),
+        (6, "devices", [p]),
+        (6, "getProperties", [c_int, p]),
+        (6, "listen", [*context, c_int, p, p]),
+        (6, "connect", [p, c_int, c_int, p, p]),
+        (6, "reduceSupport", [c_int, c_int, p]),
+        (6, "regMr", [p, p, c_size_t if version >= 8 else c_int, c_int, p]),
+        (6, "regMrDmaBuf", []),
+        (6, "deregMr", [p, p]),
+        (6, "iallreduce", [p, p, p, size_type(version), c_int, c_int, p, p, p]),
+        (8, "iallgather", []),
+        (8, "ireducescatter", []),
+        (6, "iflush", [p, p, c_int, p, p]),
+        (6, "test", [p, p, p]),
+        (6, "closeColl", [p]),
+        (6, "closeListen", [p]),
+        (9, "makeVDevice", []),
+        (11, "finalize", [p]),
+    ]
+    return named_table(version, members)
+
+
+def tuner_table_type(version):
+    p = c_void_p
+    members = [
+        (3, "init", [p, c_uint64, c_size_t, c_size_t, p, p, p] if version >= 5 else [c_size_t, c_size_t, p, p]),
+        (3, "getCollInfo", [p, c_int, c_size_t, c_int, p, c_int, c_int, *[c_int] * (version >= 4), p]),
+        (3, "finalize", [p]),
+        (6, "getChunkSize", []),
+    ]
+    return named_table(version, members)
+
+
+def named_table(version, members):
     return structure([("name", c_char_p)] + [(name, function(*of)) for first, name, of in members if version >= first])
 
 

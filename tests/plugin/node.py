@@ -51,10 +51,10 @@ def environment(**variables):
 class Node:
     """Has the methods of driver.Driver, which run in the other process."""
 
-    def __init__(self, folder, *, version=12, comm_id=COMM_ID, engine="host", **variables):
+    def __init__(self, folder, *, version=12, comm_id=COMM_ID, engine="host", driver="driver.py", **variables):
         folder.mkdir()
         self.log_file, self.stats_file = folder / "log", folder / "stats.json"
-        command = [sys.executable, "-BS", Path(__file__).with_name("driver.py"), PLUGIN, LOGGER, str(version)]
+        command = [sys.executable, "-BS", Path(__file__).with_name(driver), PLUGIN, LOGGER, str(version)]
         if engine == "device":
             command = [BUILD / "tests/bin/on-gpu", "--", *command, os.environ["CUDART"]]
         variables = environment(**{"HUSHRING_ENGINE": engine, "HUSHRING_STATS_FILE": self.stats_file} | variables)

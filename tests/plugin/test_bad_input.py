@@ -32,8 +32,11 @@ BAD_SETTINGS = {
 def refuses_to_work(node, *words, result=INVALID_USAGE):
     assert node.devices() == 1 and node.properties()["name"]
     other = Responder(KEY, COMM_ID, Hello())
+    handle, listener = node.listen()  # so that the peer hears of it
+    assert handle.startswith(b"hushfail") and GOOD[:8].encode() not in handle
     with node.fails(result, *words):
-        node.listen()
+        node.try_accept(listener)
+    node.call("closeListen", listener)
     with node.fails(result, *words):
         node.try_connect(bytes(other.handle))
     with node.fails(INVALID_USAGE, "null"):
@@ -50,6 +53,15 @@ def refuses_to_work(node, *words, result=INVALID_USAGE):
 @pytest.mark.parametrize("version", abi.VERSIONS)
 def test_no_key(start, version):
     refuses_to_work(start(version=version, HUSHRING_KEY=None), "no key", "HUSHRING_KEY_FILE")
+
+
+def test_the_peer_of_a_rank_without_a_key_hears_why(start):
+    node = start()
+    with node.fails(REMOTE_ERROR, socket.gethostname()[:15], "no key: set HUSHRING_KEY_FILE"):
+        node.try_connect(start(HUSHRING_KEY=None).listen()[0])
+    with node.fails(REMOTE_ERROR, "cannot use Hushring", "%n"):
+        node.try_connect(b"hushfail" + b"%n\x1b\n" * 14)
+    assert "\x1b" not in node.log()
 
 
 def test_an_empty_variable_is_no_key(start):

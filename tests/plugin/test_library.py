@@ -1,9 +1,11 @@
 """The shared library as the loader and a profiler see it."""
 
 import re
+import shutil
 import subprocess
 
 import abi
+import pytest
 from node import BUILD, PLUGIN, environment, payload
 
 
@@ -13,7 +15,8 @@ def output(*command, **options):
 
 def test_only_nccls_tables_are_exported():
     symbols = [line.split() for line in output("nm", "-DP", "--defined-only", PLUGIN).splitlines()]
-    expected = {f"ncclNetPlugin_v{version}": size for version, size in abi.TABLE_BYTES.items()}
+    tables = {"Net": abi.TABLE_BYTES, "CollNet": abi.COLLNET_TABLE_BYTES, "Tuner": abi.TUNER_TABLE_BYTES}
+    expected = {f"nccl{kind}Plugin_v{version}": size for kind in tables for version, size in tables[kind].items()}
     assert {name: int(size, 16) for name, _, _, size in symbols} == expected | {"ncclProfiler_v5": 48}
 
 
@@ -28,6 +31,24 @@ def test_a_c_program_loads_it_without_a_gpu():
     variables = environment(HUSHRING_ENGINE=None, CUDA_VISIBLE_DEVICES="")
     log = output(BUILD / "tests/bin/plugin_load", PLUGIN, env=variables, stderr=subprocess.STDOUT)
     assert log.count("hushring has 1 device") == 2 and "engine host" in log and "WARN" not in log
+
+
+@pytest.mark.parametrize(
+    "release, references, alone, found",
+    [
+        (22809, None, False, True),
+        (22907, 0, False, True),
+        (22809, None, True, False),
+        (22809, 1, False, False),
+        (23007, None, False, False),
+    ],
+)
+def test_it_answers_to_the_name_that_nccl_falls_back_on(tmp_path, release, references, alone, found):
+    plugin = shutil.copy(PLUGIN, tmp_path) if alone else PLUGIN
+    variables = environment(NCCL_NET_PLUGIN_REF_COUNT=references)
+    log = output(BUILD / "tests/bin/plugin_forgetful", plugin, str(release), env=variables, stderr=subprocess.STDOUT)
+    assert ("found it again" in log) == found
+    assert ("NCCL_NET_PLUGIN_REF_COUNT=1" in log) == ("NCCL WARN" in log) == alone
 
 
 def test_nvtx_ranges(start):

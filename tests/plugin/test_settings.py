@@ -86,7 +86,7 @@ def test_interface_choices_that_leave_nothing(start, choice):
     node = start(NCCL_SOCKET_IFNAME=choice)
     assert node.devices() == 1 and node.lines("NCCL WARN", "NCCL_SOCKET_IFNAME")  # before anything listens
     with node.fails(INVALID_USAGE, "NCCL_SOCKET_IFNAME"):
-        node.listen()
+        node.try_accept(node.listen()[1])
 
 
 def test_ports(start):
@@ -98,7 +98,7 @@ def test_ports(start):
 
         crowded = start(HUSHRING_PORTS=port)
         with crowded.fails(SYSTEM_ERROR, "HUSHRING_PORTS", str(port)):
-            crowded.listen()
+            crowded.try_accept(crowded.listen()[1])
 
 
 @pytest.mark.parametrize("version", [6, 10, 12])

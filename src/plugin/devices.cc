@@ -1,0 +1,56 @@
+#include "plugin/devices.h"
+
+#include <dlfcn.h>
+
+#include <algorithm>
+
+#include "base/bytes.h"
+#include "base/text.h"
+#include "plugin/device_mode.h"
+#include "plugin/nccl_environment.h"
+
+namespace hushring::plugin {
+namespace {
+
+// For where /proc does not show the driver. NCCL uses this library too, so it is never closed.
+unsigned gpusByNvml() {
+  void* const nvml = dlopen("libnvidia-ml.so.1", RTLD_NOW | RTLD_LOCAL);
+  if (!nvml) return 0;
+  const auto init = reinterpret_cast<int (*)()>(dlsym(nvml, "nvmlInit_v2"));
+  const auto count = reinterpret_cast<int (*)(unsigned*)>(dlsym(nvml, "nvmlDeviceGetCount_v2"));
+  unsigned gpus = 0;
+  return init && count && init() == 0 && count(&gpus) == 0 ? gpus : 0;
+}
+
+// Below 10 Gbit/s NCCL's search knows only channels of about 10 and 2. It fills a device between the two with slow
+// channels, each of which takes a multiprocessor, and under 1 it finds none. So a share goes to the nearer step.
+unsigned shareOf(unsigned megabits, unsigned ways) {
+  constexpr unsigned kFastStep = 10'000, kSlowStep = 2'000, kGeometricMean = 4'472;
+  if (ways == 1) return megabits;
+  const unsigned share = megabits / ways;
+  return share < kGeometricMean ? kSlowStep : std::max(share, kFastStep);
+}
+
+}  // namespace
+
+unsigned wantedLeaders(const Settings& settings) {
+  if (settings.leaders) return settings.leaders;
+  const unsigned shown = visibleGpus();
+  return std::clamp(shown ? shown : gpusByNvml(), 1U, kMaxLeaders);
+}
+
+std::vector<Device> devicesFor(const std::vector<Interface>& interfaces, unsigned leaders) {
+  const unsigned ways = divideRoundingUp<unsigned>(leaders, interfaces.size());
+  std::vector<Device> devices;
+  for (unsigned part = 0; part < ways; ++part) {
+    for (size_t index = 0; index < interfaces.size(); ++index) {
+      const Interface& interface = interfaces[index];
+      // NCCL merges devices of one name, its own networks' included. No interface has a slash in its name.
+      devices.push_back({concat(kNetworkName, '-', interface.name, part ? concat('/', part) : ""), interface.pciPath,
+                         shareOf(interface.megabits ? interface.megabits : kAssumedMegabits, ways), index});
+    }
+  }
+  return devices;
+}
+
+}  // namespace hushring::plugin

@@ -1,0 +1,23 @@
+// The network devices that NCCL is offered.
+#pragma once
+
+#include "base/settings.h"
+#include "net/tcp/interfaces.h"
+
+namespace hushring::plugin {
+
+inline constexpr unsigned kAssumedMegabits = 10'000;
+
+struct Device {
+  std::string name, pciPath;
+  unsigned megabits = kAssumedMegabits;
+  size_t interface = 0;
+};
+
+// How many of a node's GPUs should lead under CollNet. No CUDA call.
+unsigned wantedLeaders(const Settings& settings);
+
+// NCCL makes at most one leader for each device, so the interfaces are split until there are enough.
+std::vector<Device> devicesFor(const std::vector<Interface>& interfaces, unsigned leaders);
+
+}  // namespace hushring::plugin

@@ -1,0 +1,22 @@
+// A leader's scratch memory on its GPU.
+#pragma once
+
+#include "coll/group/gpu_memory.h"
+
+namespace hushring::plugin {
+
+// Allocating or freeing can wait for an NCCL kernel that waits for us. So memory is handed out only while the leader is
+// being set up, on a thread that has its GPU selected, and goes back to a pool of the process's, never to CUDA.
+class Scratch final : public GpuMemory {
+ public:
+  void endSetUp() { settingUp_ = false; }
+
+  void adoptThread() override {}
+  std::shared_ptr<uint8_t> allocate(size_t bytes) override;
+  std::shared_ptr<uint8_t> pin(Bytes memory) override;
+
+ private:
+  bool settingUp_ = true;
+};
+
+}  // namespace hushring::plugin
