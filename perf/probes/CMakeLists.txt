@@ -13,3 +13,13 @@ add_executable(footprint allocations.cc footprint.cc)
 target_link_libraries(footprint PRIVATE probe_support hushring_cudart nlohmann_json::nlohmann_json)
 
 add_dependencies(bench_programs footprint probe hushring_perf softgpu)
+
+# Without Open MPI, the comparisons that need it are skipped.
+set(MPI_CXX_SKIP_MPICXX ON)
+find_package(MPI QUIET COMPONENTS CXX)
+if(MPI_CXX_FOUND)
+  add_executable(allreduce_probe allreduce.cc)
+  target_link_libraries(allreduce_probe PRIVATE hushring_library hushring_tuning MPI::MPI_CXX nlohmann_json::nlohmann_json)
+  set_target_properties(allreduce_probe PROPERTIES OUTPUT_NAME allreduce)
+  add_dependencies(bench_programs allreduce_probe hushring_cli)
+endif()
