@@ -13,6 +13,9 @@ using namespace scheduling;
 constexpr uint32_t kMaxFactor = 16;
 constexpr double kNever = std::numeric_limits<double>::infinity();
 
+using enum Algorithm;
+constexpr std::array kByPreference = {kRd, kSlRd, kSlRs, kSlA, kMlRd, kMlRs, kMlRing, kBruck, kRs, kRing};
+
 // The cheapest factors for the shift between nodes. A step's cost depends only on its factor and distance.
 class LongFactors {
  public:
@@ -112,17 +115,28 @@ Method chooseMethod(const Problem& problem, size_t elementBytes, Algorithm algor
     best = std::move(method);
     bestTime = time;
   };
-  using enum Algorithm;
   if (!allreduce) {
     for (const Algorithm each : {kMlRing, kBruck}) forEachMethod(each, model, layout, consider);
   } else if (algorithm != kAuto) {
     forEachMethod(algorithm, model, layout, consider);
   } else {
-    for (const Algorithm each : {kRd, kSlRd, kSlRs, kSlA, kMlRd, kMlRs, kMlRing, kBruck, kRs, kRing}) {
-      forEachMethod(each, model, layout, consider);
-    }
+    for (const Algorithm each : kByPreference) forEachMethod(each, model, layout, consider);
   }
   return best.value_or(Method());
+}
+
+std::vector<Method> allreduceCandidates(const Problem& problem, size_t elementBytes, const Layout& layout,
+                                        const Profile& profile, const LinkCost& link) {
+  const CostModel model(problem, elementBytes, layout, profile, link);
+  std::vector<Method> methods;
+  for (const Algorithm each : kByPreference) {
+    forEachMethod(each, model, layout, [&](Method method) {
+      const bool sameAsSingleLeader = method.leaders == 1 && (each == kMlRd || each == kMlRs);
+      if (!sameAsSingleLeader && std::ranges::count(methods, method) == 0) methods.push_back(std::move(method));
+    });
+  }
+  std::ranges::stable_sort(methods, {}, [&](const Method& method) { return model.predict(method); });
+  return methods;
 }
 
 double predictMicroseconds(const Problem& problem, size_t elementBytes, const Method& method, const Layout& layout,

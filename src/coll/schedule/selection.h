@@ -11,6 +11,10 @@ namespace hushring {
 Method chooseMethod(const Problem& problem, size_t elementBytes, Algorithm algorithm, const Layout& layout,
                     const Profile& profile, const LinkCost& link);
 
+// The allreduces that chooseMethod weighs, from the cheapest by the model to the dearest.
+std::vector<Method> allreduceCandidates(const Problem& problem, size_t elementBytes, const Layout& layout,
+                                        const Profile& profile, const LinkCost& link);
+
 double predictMicroseconds(const Problem& problem, size_t elementBytes, const Method& method, const Layout& layout,
                            const Profile& profile, const LinkCost& link);
 
