@@ -23,6 +23,9 @@ class Measurement:
     samples: dict[str, Samples] = field(default_factory=dict)  # by message size
     skipped: str = ""
 
+    def at(self, size: int) -> "Measurement":
+        return self if self.skipped else Measurement({str(size): self.samples[str(size)]})
+
     def fill(self, row: Row, peer: str) -> Row:
         """The row with the figures of the one size that was measured."""
         if self.skipped:

@@ -8,7 +8,11 @@ from programs import BUILD, ROOT, run
 
 sys.path.insert(0, str(ROOT / "perf"))
 from bench.comparisons.proxy_calls import ITERATIONS, calls_during_transfers
+from bench.comparisons.selection import FORCED
+from bench.comparisons.selection import rows as selection_rows
+from bench.harness import MIB, Measurement
 from bench.results import Results, Row, Target
+from bench.two_nodes import require_fair_paths
 
 
 def bench(folder, *words, status=0):
@@ -30,6 +34,28 @@ def test_the_timed_comparisons_give_a_table_and_a_page(tmp_path):
     assert page.read_text() == f"before\n<!-- figures -->\n{table}\n<!-- end of figures -->\nafter\n"
     if reasons := {row["skipped"] for row in rows} - {""}:
         pytest.skip("; ".join(reasons))
+
+
+def test_the_allreduce_comparisons_run(tmp_path):
+    rows = bench(tmp_path, "allreduce", "selection", "--rounds=1", "--seconds=0.001", "--no-curves")
+    assert len(rows) == 14
+    if reasons := {row["skipped"] for row in rows} - {""}:
+        pytest.skip("; ".join(reasons))
+    assert all(row["figure"] == row["ours"][0] / row["theirs"][0] > 0 for row in rows)
+
+
+@pytest.mark.parametrize("sent", [{"link": 100, "loopback": 0}, {"link": MIB, "loopback": MIB}])
+def test_traffic_that_avoids_the_link_or_shared_memory_is_refused(sent):
+    require_fair_paths({str(MIB): {"mpi": {"link": MIB, "loopback": 100}}})
+    with pytest.raises(RuntimeError, match="mpi took the wrong paths"):
+        require_fair_paths({str(MIB): {"mpi": sent}})
+
+
+def test_auto_is_judged_against_each_sizes_best_algorithm():
+    slow = dict.fromkeys(FORCED, [99.0])
+    samples = {"16": slow | {"hushring": [2.0], "rd": [2.0]}, "64": slow | {"hushring": [16.0], "ring": [4.0]}}
+    mean, worst = selection_rows("auto", Measurement(samples))
+    assert mean.figures() == pytest.approx([2]) and worst.figures() == [4] and worst.what.endswith("64 B")
 
 
 def test_a_broken_program_fails_the_run(tmp_path):

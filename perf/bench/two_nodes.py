@@ -1,0 +1,50 @@
+"""Jobs on the two nodes that probes/two-nodes.sh makes."""
+
+import base64
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from bench.harness import MIB, Bench, Measurement, Unavailable
+
+SCRIPT = Path(__file__).parents[1] / "probes/two-nodes.sh"
+
+
+def require_fair_paths(traffic: Mapping[str, Mapping[str, Mapping[str, float]]]) -> None:
+    """By a node's byte counters, a whole vector crossed the link, and its own ranks did not talk by TCP."""
+    for size, contenders in traffic.items():
+        for name, sent in contenders.items():
+            if int(size) >= MIB and (sent["link"] < 0.9 * int(size) or sent["loopback"] > 0.05 * int(size)):
+                raise RuntimeError(f"for {size} bytes, {name} took the wrong paths: {sent}")
+
+
+@dataclass
+class Nodes:
+    bench: Bench
+    gigabits: int  # 0 is loopback
+    ranks_per_node: int
+
+    def __str__(self) -> str:
+        return f"2 nodes of {self.ranks_per_node}, " + (f"{self.gigabits} Gbit/s" if self.gigabits else "loopback")
+
+    def launch(self, *command: object, profile: str = "") -> str:
+        if not (self.bench.build / "perf/allreduce").exists():
+            raise Unavailable("the build found no MPI")
+        key = base64.b64encode(os.urandom(32)).decode()
+        variables = {"HUSHRING_KEY": key, "HUSHRING_KEY_FILE": "", "HUSHRING_PROFILE": profile}
+        return self.bench.execute(SCRIPT, self.gigabits, self.ranks_per_node, *command, variables=variables).stdout
+
+    def allreduce(
+        self, contenders: Sequence[str], sizes: Sequence[int], rounds: int, seconds: float, profile: str = ""
+    ) -> Measurement:
+        words = [self.bench.build / "perf/allreduce", rounds, seconds, ",".join(map(str, sizes)), *contenders]
+        try:
+            findings = json.loads(self.launch(*words, profile=profile))
+        except Unavailable as reason:
+            return Measurement(skipped=str(reason))
+        if self.gigabits:
+            require_fair_paths(findings["traffic"])
+        self.bench.results.facts |= findings["facts"]
+        return Measurement(findings["samples"])
