@@ -87,8 +87,7 @@ class Job {
   Json traffic(const std::string& contender, size_t bytes) {
     const double link = bytesSentOn(interface_.name), loopback = bytesSentOn("lo");
     time(contender, bytes, 1);
-    return {{"link", bytesSentOn(interface_.name) - link},
-            {"loopback", bytesSentOn("lo") - loopback}};
+    return {{"link", bytesSentOn(interface_.name) - link}, {"loopback", bytesSentOn("lo") - loopback}};
   }
 
  private:

@@ -1,6 +1,7 @@
 #include <CLI/CLI.hpp>
 #include <cstdio>
 
+#include "base/settings.h"
 #include "base/text.h"
 #include "tool/mode.h"
 #include "tool/sweep.h"
@@ -36,9 +37,14 @@ void addOptions(CLI::App& app, Options& options) {
   app.add_option("--nodes", options.nodes, "Start this many nodes on loopback. Default, without a launcher: 2")
       ->check(CLI::Range(1, 256));
   app.add_option("--ranks-per-node", options.ranksPerNode, "For each of those. Default: 1")->check(CLI::Range(1, 256));
-  app.add_option("--rendezvous", options.rendezvous, "Where a launcher's rank 0 listens. Default: MASTER_PORT + 1")
-      ->type_name("HOST:PORT");
   app.add_flag("--device", options.onDevice, "Use device buffers, as the mode nccl always does");
+
+  std::vector<std::string> algorithms(kAlgorithmNames.begin(), kAlgorithmNames.end());
+  algorithms.emplace_back("all");
+  app.add_option("--algo", options.algorithms, "For allreduce: one, or several side by side. Default: HUSHRING_ALGO")
+      ->delimiter(',')
+      ->allow_extra_args(false)
+      ->check(CLI::IsMember(algorithms));
 
   app.option_defaults()->always_capture_default();
   addSize(app, "-b,--minbytes", options.minBytes, "The first size");
@@ -50,6 +56,7 @@ void addOptions(CLI::App& app, Options& options) {
   app.add_option("-c,--check", options.checks, "Checked iterations after those")->check(CLI::Range(0, 1 << 30));
   app.add_option("-d,--datatype", options.type, "[u]int8, [u]int32, [u]int64, half, bfloat16, float, double or all");
   app.add_option("-o,--op", options.op, "sum, prod, max, min, avg or all");
+  app.add_option("-r,--root", options.root, "Of a broadcast");
   app.add_option("-J,--output_file", options.jsonFile, "Also write the results there, as JSON");
 
   app.option_defaults()->group("For the mode nccl");
@@ -70,8 +77,10 @@ int dispatch(int argc, char** argv) {
   // One end of the range that is given carries the other with it.
   if (app.count("-b") == 0) options.minBytes = std::min(options.minBytes, options.maxBytes);
   if (app.count("-e") == 0) options.maxBytes = std::max(options.minBytes, options.maxBytes);
+  if (options.mode == "barrier") options.minBytes = options.maxBytes = 0;
   requireSweep(options);
-  return runRanks(options, [&](World& world) { return sweep(options, world); });
+  return tuning::runRanks("hushring-perf " HUSHRING_VERSION, {options.nodes, options.ranksPerNode},
+                          [&](World& world) { return sweep(options, world); });
 }
 
 }  // namespace

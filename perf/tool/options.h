@@ -20,7 +20,9 @@ struct Options {
 
   bool onDevice = false;
   unsigned nodes = 0, ranksPerNode = 0;  // 0: not given
-  std::string rendezvous;
+
+  std::vector<std::string> algorithms;  // none: HUSHRING_ALGO
+  unsigned root = 0;
 
   std::string collective = "allreduce", network = "both", ncclLibrary = "libnccl.so.2";
 

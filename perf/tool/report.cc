@@ -46,8 +46,8 @@ uint64_t Report::wrong() const {
 
 void Report::add(const Trial& trial, std::vector<Outcome> outcomes) {
   const Row& row = rows_.emplace_back(Row{trial, std::move(outcomes)});
-  std::printf("%12zu  %12zu  %8s  %6s  %6d", trial.bytes(), trial.count, std::string(trial.values.type.name).c_str(),
-              std::string(reductionName(row)).c_str(), -1);
+  std::printf("%12zu  %12zu  %8s  %6s  %6d", trial.bytes(), trial.count / plan_.blocks,
+              std::string(trial.values.type.name).c_str(), std::string(reductionName(row)).c_str(), plan_.root);
   for (size_t i = 0; i < columns_.size(); ++i) {
     const auto [time, algorithmRate, busRate] = figures(row, i);
     std::printf("  %9.*f  %7.2f  %6.2f %6s", time < 1e4 ? 2 : 0, time, algorithmRate, busRate,
@@ -79,10 +79,10 @@ std::string Report::json() const {
                      {"note", plan_.note}}}};
   for (const Row& row : rows_) {
     Json entry = {{"size", row.trial.bytes()},
-                  {"count", row.trial.count},
+                  {"count", row.trial.count / plan_.blocks},
                   {"type", row.trial.values.type.name},
                   {"redop", reductionName(row)},
-                  {"root", -1}};
+                  {"root", plan_.root}};
     for (size_t i = 0; i < columns_.size(); ++i) {
       const auto [time, algorithmRate, busRate] = figures(row, i);
       entry[columns_[i].key] = {

@@ -12,9 +12,11 @@ namespace {
 
 // Ranks that disagree would hang, or blame the network for each other's values.
 void requireAgreement(const Options& o, World& world) {
-  const size_t ours = std::hash<std::string>()(concat(o.mode, ' ', o.minBytes, ' ', o.maxBytes, ' ', o.stepBytes, ' ',
-                                                      o.stepFactor, ' ', o.iterations, ' ', o.warmUps, ' ', o.checks,
-                                                      ' ', o.type, ' ', o.op, ' ', o.collective, ' ', o.network));
+  std::string algorithms;
+  for (const std::string& name : o.algorithms) algorithms += name + ',';
+  const size_t ours = std::hash<std::string>()(concat(
+      o.mode, ' ', o.minBytes, ' ', o.maxBytes, ' ', o.stepBytes, ' ', o.stepFactor, ' ', o.iterations, ' ', o.warmUps,
+      ' ', o.checks, ' ', o.type, ' ', o.op, ' ', o.collective, ' ', o.network, ' ', algorithms, o.root));
   const std::vector<size_t> all = world.ranks.allGather(ours);
   const auto other = std::ranges::find_if(all, [&](size_t theirs) { return theirs != ours; });
   if (other != all.end()) throw Error(Error::kUsage, "rank ", other - all.begin(), " was given other options");
@@ -29,6 +31,7 @@ uint64_t nextSize(const Options& options, uint64_t bytes) {
 void requireSweep(const Options& options) {
   dataTypes(options.type);
   reductions(options.op);
+  if (!options.algorithms.empty() && options.mode != "allreduce") throw Error(Error::kUsage, "--algo is for allreduce");
   if (options.minBytes > options.maxBytes) {
     throw Error(Error::kUsage, "-b, ", options.minBytes, " bytes, is more than -e, ", options.maxBytes);
   }
@@ -47,7 +50,7 @@ int sweep(const Options& options, World& world) {
   std::deque<Runner> runners;
   std::vector<Report::Column> columns;
   for (const Plan::Contender& contender : plan.contenders) {
-    runners.emplace_back(contender, options, world, several);
+    runners.emplace_back(contender, options, world, several && plan.apart);
     if (several) columns.push_back({contender.name, lowercase(split(contender.name, ' ')[0])});
   }
   if (!several) columns.push_back({plan.contenders[0].name + ", out-of-place", "out_of_place"});
@@ -61,7 +64,7 @@ int sweep(const Options& options, World& world) {
     // Where nothing is reduced, the inputs of max are the most varied.
     for (const Reduction& reduction : reductions(plan.reduces ? options.op : "max")) {
       for (uint64_t bytes = options.minBytes; bytes <= options.maxBytes; bytes = nextSize(options, bytes)) {
-        Trial trial{{type, reduction, world.size()}, bytes / type.bytes};
+        Trial trial{{type, reduction, world.size()}, bytes / type.bytes / plan.blocks * plan.blocks};
         std::vector<Outcome> outcomes;
         for (size_t column = 0; column < columns.size(); ++column) {
           trial.inPlace = bothPlacements && column == 1;

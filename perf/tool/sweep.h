@@ -1,7 +1,7 @@
 // Runs a mode over every size, type and reduction that was asked for.
 #pragma once
 
-#include "tool/world.h"
+#include "tool/mode.h"
 
 namespace hushring::perf {
 

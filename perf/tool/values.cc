@@ -122,10 +122,11 @@ uint64_t Values::wrongInCopy(ConstBytes buffer, unsigned fromRank) const {
   return countWrong(type, buffer, 0, [&](size_t i) { return input(*this, i, fromRank); });
 }
 
-uint64_t Values::wrongInReduction(ConstBytes buffer) const {
+uint64_t Values::wrongInReduction(ConstBytes buffer, size_t first) const {
   // An average of floats may scale each addend by a rounded 1 / ranks, and round each partial sum.
   const double roundings = reduction.kind == Reduction::kAverage ? std::min(ranks, kAddends) + 1 : 0;
-  return countWrong(type, buffer, roundings * type.epsilon / 2, [&](size_t i) { return reduced(*this, i); });
+  return countWrong(type, buffer, roundings * type.epsilon / 2,
+                    [&](size_t i) { return reduced(*this, (first + i) % kPeriod); });
 }
 
 }  // namespace hushring::perf

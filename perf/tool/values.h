@@ -39,7 +39,8 @@ struct Values {
 
   void fill(Bytes buffer, unsigned rank) const;
   uint64_t wrongInCopy(ConstBytes buffer, unsigned fromRank) const;
-  uint64_t wrongInReduction(ConstBytes buffer) const;
+  // The buffer begins at element `first` of the result.
+  uint64_t wrongInReduction(ConstBytes buffer, size_t first = 0) const;
 };
 
 }  // namespace hushring::perf

@@ -62,7 +62,9 @@ void addEnv(CLI::App& app, int& status) {
 
 void addTune(CLI::App& app, int& status) {
   CLI::App* const command = app.add_subcommand("tune", "Measure this machine and its link, for HUSHRING_PROFILE");
-  command->footer("To measure the link, run it on two nodes with the same key: one listens, and the other connects.");
+  command->footer(
+      "To measure the link, run it on two nodes with the same key: one listens, and the other connects.\n"
+      "To measure collectives, run it with --collectives as every rank of a job.");
   const auto options = std::make_shared<TuneOptions>();
   command->add_option("-o,--output", options->output, "The profile")->capture_default_str();
   auto* const listen = command->add_option("--listen", options->listen, "Wait for a peer")->type_name("HOST:PORT");
@@ -70,6 +72,14 @@ void addTune(CLI::App& app, int& status) {
   command->add_option("--gpu", options->gpu, "The GPU to time. Default: 0, if there is one");
   command->add_option("--ranks-per-node", options->ranksPerNode, "How many ranks of a job will share the cores")
       ->check(CLI::Range(1, 1024));
+  auto* const collectives = command
+                                ->add_flag("--collectives", options->collectives,
+                                           "Measure those instead, and add them to HUSHRING_PROFILE's entries")
+                                ->excludes("--listen", "--connect", "--gpu");
+  command->add_option("--nodes", options->nodes, "Start this many nodes on loopback. Default, without a launcher: 2")
+      ->check(CLI::Range(1, 256))
+      ->needs(collectives);
+  command->add_flag("--device", options->onDevice, "Use device buffers")->needs(collectives);
   command->add_flag("--quick", options->quick, "Few repeats: a trial, too rough to keep");
   command->callback([options, &status] { status = tune(*options); });
 }

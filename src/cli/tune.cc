@@ -7,6 +7,7 @@
 #include "base/log.h"
 #include "base/machine.h"
 #include "cli/commands.h"
+#include "coll/group/rendezvous.h"
 #include "net/tuning/engine_timing.h"
 #include "net/tuning/link_timing.h"
 #include "net/tuning/stopwatch.h"
@@ -28,22 +29,12 @@ void printCheck(uint64_t bytes, unsigned ways, double predicted, double measured
   std::printf("%10lu %5u %13.1f %12.1f %+6.0f%%\n", bytes, ways, predicted, measured, 100 * (predicted / measured - 1));
 }
 
-void requireWritable(const std::filesystem::path& file) {
-  std::error_code ignored;
-  if (!file.has_filename() || file == "-" || (exists(file, ignored) && !is_regular_file(file, ignored))) {
-    throw Error(Error::kUsage, "the profile must go to a regular file, and \"", file.string(), "\" is not one");
-  }
-  if (access(absolute(file).parent_path().c_str(), W_OK) != 0) {
-    throw Error(Error::kUsage, "cannot write ", file.string(), ": ", describeErrno());
-  }
-}
-
 class Tuner {
  public:
   explicit Tuner(const TuneOptions& options) : options_(options) { settings_.profile.clear(); }
 
   void run() {
-    requireWritable(options_.output);
+    options_.requireWritableOutput();
     const bool alone = options_.listen.empty() && options_.connect.empty();
     const JobKey key = alone ? JobKey::generate() : JobKey::fromSettings(settings_);
     const std::vector<Interface> interfaces = alone ? std::vector<Interface>() : configuredInterfaces();
@@ -80,7 +71,10 @@ class Tuner {
   unsigned repeats(unsigned full) const { return quick_ ? std::max(full / 100, 1U) : full; }
 
   Rendezvous meet() const {
-    const Address root = resolve(leads() ? options_.listen : options_.connect);
+    const std::string& text = leads() ? options_.listen : options_.connect;
+    const std::optional<HostAndPort> where = parseHostAndPort(text);
+    if (!where) throw Error(Error::kUsage, '"', printable(text), "\" is not HOST:PORT with a port from 1 to 65535");
+    const Address root = leads() ? listeningAddress(*where) : resolve(*where);
     logInfo("waiting for the peer at ", root.text());
     if (!leads()) return {kPurpose, 2, 1, root, settings_.timeout};
     return {kPurpose, 2, ListeningSocket(root, {root.port, root.port}), settings_.timeout};
@@ -159,7 +153,7 @@ class Tuner {
 
   const TuneOptions& options_;
   Settings settings_ = settings();
-  const unsigned cores_ = CoreLimits::ofThisProcess(options_.ranksPerNode).usable();
+  const unsigned cores_ = CoreLimits::ofThisProcess(std::max(options_.ranksPerNode, 1U)).usable();
   bool quick_ = options_.quick;
   RecordCost record_;
   Profile profile_;
@@ -167,8 +161,20 @@ class Tuner {
 
 }  // namespace
 
+void TuneOptions::requireWritableOutput() const {
+  const std::filesystem::path file = output;
+  std::error_code ignored;
+  if (!file.has_filename() || file == "-" || (exists(file, ignored) && !is_regular_file(file, ignored))) {
+    throw Error(Error::kUsage, "the profile must go to a regular file, and \"", file.string(), "\" is not one");
+  }
+  if (access(absolute(file).parent_path().c_str(), W_OK) != 0) {
+    throw Error(Error::kUsage, "cannot write ", file.string(), ": ", describeErrno());
+  }
+}
+
 int tune(const TuneOptions& options) {
   setlinebuf(stdout);
+  if (options.collectives) return tuneCollectives(options);
   Tuner(options).run();
   return 0;
 }

@@ -1,4 +1,5 @@
 add_subdirectory(schedule)
+add_subdirectory(tuning)
 
 hushring_layer(coll
   call.cc communicator.cc dispatcher.cc executor.cc on_demand_gpu.cc plan.cc planner.cc runtime.cc tree.cc

@@ -11,6 +11,7 @@ add_dependencies(gpu_check_programs
 
 include(../support/pytest.cmake)
 pytest_each(perf test_bench.py)
+pytest_each(perf test_collective_modes.py)
 pytest_each(perf test_gpu_check.py)
 pytest_each(perf test_hushring_perf.py)
 pytest_each(perf test_tune.py)

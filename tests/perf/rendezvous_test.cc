@@ -5,7 +5,6 @@
 #include <future>
 
 #include "base/error.h"
-#include "tool/world.h"
 
 namespace hushring::tuning {
 namespace {
@@ -54,21 +53,6 @@ TEST_F(Meeting, NoticesARankThatLeaves) {
   Rendezvous ranks = host(2, kLong);
   guest.reset();
   EXPECT_THAT([&] { ranks.barrier(); }, ThrowsMessage<Error>(HasSubstr("lost the peer")));
-}
-
-TEST(Addresses, NeedAHostAndAPort) {
-  EXPECT_EQ(resolve("127.0.0.1:80").text(), "127.0.0.1:80");
-  EXPECT_EQ(resolve("[::1]:65535").text(), "[::1]:65535");
-  for (const char* bad : {"", "80", ":80", "127.0.0.1:", "127.0.0.1:0", "127.0.0.1:65536", "127.0.0.1:x"}) {
-    EXPECT_THAT([&] { resolve(bad); }, ThrowsMessage<Error>(HasSubstr("is not HOST:PORT"))) << bad;
-  }
-}
-
-TEST(Addresses, ComeFromSlurmsNodeLists) {
-  EXPECT_EQ(perf::firstHostOf("gpu[03-08,11],login1"), "gpu03");
-  EXPECT_EQ(perf::firstHostOf("rack[1,2]-n[7-9]"), "rack1-n7");
-  EXPECT_EQ(perf::firstHostOf("a-b,c[1-2]"), "a-b");
-  EXPECT_EQ(perf::firstHostOf(""), "");
 }
 
 }  // namespace

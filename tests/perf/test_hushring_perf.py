@@ -82,16 +82,17 @@ LAUNCHERS = {
     "openmpi": "OMPI_COMM_WORLD_RANK={rank} OMPI_COMM_WORLD_SIZE=2 OMPI_COMM_WORLD_LOCAL_RANK={rank} "
     "OMPI_COMM_WORLD_LOCAL_SIZE=2",
     "mpich": "PMI_RANK={rank} PMI_SIZE=2 MPI_LOCALRANKID={rank} MPI_LOCALNRANKS=2",
-    "slurm": "SLURM_PROCID={rank} SLURM_STEP_NUM_TASKS=2 SLURM_LOCALID=0 SLURM_STEP_NODELIST=127.0.0.[1-2]",
+    "slurm": "SLURM_PROCID={rank} SLURM_NTASKS=2 SLURM_STEP_NUM_TASKS=2",
 }
 
 
 def launch(launcher, options=((), ()), keys=None):
-    port, keys = free_port() - 1, keys or [new_key()] * 2
+    port, keys = free_port(), keys or [new_key()] * 2
 
     def variables(rank):
         own = dict(word.split("=") for word in LAUNCHERS[launcher].format(rank=rank).split())
-        return own | {"MASTER_PORT": str(port), "HUSHRING_KEY": keys[rank], "HUSHRING_TIMEOUT": "20"}
+        own |= {"MASTER_PORT": str(port - 2)} if "MASTER_ADDR" in own else {"HUSHRING_RENDEZVOUS": f"127.0.0.1:{port}"}
+        return own | {"HUSHRING_KEY": keys[rank], "HUSHRING_TIMEOUT": "20"}
 
     return together(*(([PERF, "pingpong", "-e", 64, *options[rank]], variables(rank)) for rank in (0, 1)))
 
@@ -116,7 +117,10 @@ def test_launched_ranks_must_agree_and_need_one_key():
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
-        ("allgather", "allgather not in"),
+        ("alltoall", "alltoall not in"),
+        ("allreduce --algo tree", "tree not in"),
+        ("allgather --algo ring", "--algo is for allreduce"),
+        ("broadcast -r 2", "there are 2 ranks"),
         ("pingpong -b 1X", "must be a size"),
         ("pingpong -b 2K -e 1K", "is more than -e"),
         ("pingpong -i 0", "-i must not be 0"),

@@ -61,6 +61,8 @@ def test_the_device_engine_is_measured_where_there_is_a_gpu(tmp_path):
         ("--connect 127.0.0.1", "is not HOST:PORT"),
         ("--connect 127.0.0.1:{port}", "cannot reach 127.0.0.1"),
         ("--listen 127.0.0.1:{port}", "only 1 of 2"),
+        ("--nodes 2", "requires --collectives"),
+        ("--collectives -o /dev/null", "regular file"),
         ("--gpu 99", "no usable GPU"),
     ],
 )

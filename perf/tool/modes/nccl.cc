@@ -142,7 +142,8 @@ Plan planNccl(const Options& options, World& world) {
   Plan plan{.note = options.collective + " on device buffers; only traffic between nodes takes the network",
             .reduces = reduces,
             .hasInPlace = reduces,
-            .busFactor = reduces ? 2.0 * (world.size() - 1) / world.size() : 1};
+            .busFactor = reduces ? 2.0 * (world.size() - 1) / world.size() : 1,
+            .apart = true};
   for (const bool encrypted : {false, true}) {
     if (options.network == (encrypted ? "socket" : "hushring")) continue;
     plan.contenders.push_back({encrypted ? "hushring" : "Socket (in clear)", [&options, &world, encrypted] {

@@ -15,32 +15,6 @@ using Clock = std::chrono::steady_clock;
 constexpr uint16_t kLane = UINT16_MAX;  // none of a group's
 constexpr size_t kRepliesAtOnce = 32;
 
-Address resolve(const HostAndPort& where) {
-  const addrinfo hints{.ai_socktype = SOCK_STREAM};
-  addrinfo* list = nullptr;
-  if (const int status = getaddrinfo(where.host.c_str(), nullptr, &hints, &list); status != 0) {
-    throw Error(Error::kUsage, "cannot resolve the rendezvous host ", printable(where.host), ": ",
-                gai_strerror(status));
-  }
-  std::optional<Address> chosen;  // IPv4 if there is one, so that every rank picks the same family
-  for (const addrinfo* entry = list; entry; entry = entry->ai_next) {
-    const std::optional<Address> address = Address::from(*entry->ai_addr);
-    if (address && (!chosen || (chosen->ipv6 && !address->ipv6))) chosen = address;
-  }
-  freeaddrinfo(list);
-  if (!chosen) throw Error(Error::kUsage, "the rendezvous host ", printable(where.host), " has no IP address");
-  chosen->port = where.port;
-  return *chosen;
-}
-
-// A name may mean one address here and another elsewhere (Debian maps a host's own to 127.0.1.1), so it takes them all.
-Address listeningAddress(const HostAndPort& where) {
-  Address address = resolve(where);
-  const bool literal = address.ipv6 ? where.host.find(':') != std::string::npos : where.host == address.host();
-  if (!literal && where.host != "localhost") address.ip = {};
-  return address;
-}
-
 std::string absentRanks(const std::vector<uint32_t>& ranks, const Identity& identity, Milliseconds timeout) {
   std::string list;
   for (size_t i = 0; i < std::min<size_t>(ranks.size(), 5); ++i) list += concat(i ? ", " : "", ranks[i]);
@@ -184,6 +158,32 @@ class Meeting {
 };
 
 }  // namespace
+
+Address resolve(const HostAndPort& where) {
+  const addrinfo hints{.ai_socktype = SOCK_STREAM};
+  addrinfo* list = nullptr;
+  if (const int status = getaddrinfo(where.host.c_str(), nullptr, &hints, &list); status != 0) {
+    throw Error(Error::kUsage, "cannot resolve the rendezvous host ", printable(where.host), ": ",
+                gai_strerror(status));
+  }
+  std::optional<Address> chosen;  // IPv4 if there is one, so that every rank picks the same family
+  for (const addrinfo* entry = list; entry; entry = entry->ai_next) {
+    const std::optional<Address> address = Address::from(*entry->ai_addr);
+    if (address && (!chosen || (chosen->ipv6 && !address->ipv6))) chosen = address;
+  }
+  freeaddrinfo(list);
+  if (!chosen) throw Error(Error::kUsage, "the rendezvous host ", printable(where.host), " has no IP address");
+  chosen->port = where.port;
+  return *chosen;
+}
+
+// A name may mean one address here and another elsewhere (Debian maps a host's own to 127.0.1.1), so it takes them all.
+Address listeningAddress(const HostAndPort& where) {
+  Address address = resolve(where);
+  const bool literal = address.ipv6 ? where.host.find(':') != std::string::npos : where.host == address.host();
+  if (!literal && where.host != "localhost") address.ip = {};
+  return address;
+}
 
 MemberTable meetAtAddress(const HostAndPort& address, const Identity& identity, const Seat& seat) {
   if (identity.ranks > kMaxRanksByAddress) {

@@ -8,6 +8,10 @@ namespace hushring {
 // Rank 0 holds a connection to every rank while it waits.
 inline constexpr uint32_t kMaxRanksByAddress = 1024;
 
+// What the other ranks dial, and what rank 0 listens on.
+Address resolve(const HostAndPort& where);
+Address listeningAddress(const HostAndPort& where);
+
 // Rank 0 listens there, collects the rows over sealed connections and sends everyone the table.
 MemberTable meetAtAddress(const HostAndPort& address, const Identity& identity, const Seat& seat);
 

@@ -1,6 +1,7 @@
-#include "tool/world.h"
+#include "coll/tuning/world.h"
 
 #include <sys/prctl.h>
+#include <sys/socket.h>
 #include <sys/wait.h>
 
 #include <algorithm>
@@ -8,57 +9,35 @@
 #include <cstdio>
 #include <set>
 
-#include "crypto/job_key.h"
+#include "base/machine.h"
+#include "coll/group/launcher.h"
+#include "coll/group/rendezvous.h"
 #include "kernels/cuda_handles.h"
 
-namespace hushring::perf {
+namespace hushring::tuning {
 namespace {
 
-constexpr std::string_view kPurpose = "hushring-perf " HUSHRING_VERSION;
-constexpr unsigned kMaxLocalRanks = 256, kMaxRanks = 1 << 16;
-constexpr uint64_t kTorchPort = 29500;
+constexpr unsigned kMaxLocalRanks = 256;
 
-struct Launcher {
-  const char *rank, *size, *localRank, *localSize;
-};
-
-// Slurm comes last, since the others may run inside one of its steps.
-constexpr Launcher kLaunchers[] = {
-    {"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"},
-    {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"},
-    {"PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"},
-    {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"},
-};
-
-unsigned numberIn(const char* variable, unsigned least, unsigned most) {
-  const std::optional<uint64_t> number = parseCount(environmentValue(variable));
-  if (!number || *number < least || *number > most) {
-    throw Error(Error::kUsage, variable, " is \"", printable(environmentValue(variable)),
-                "\", but must be a number from ", least, " to ", most);
-  }
-  return *number;
+// Not SLURM_NTASKS, which a batch script has too.
+bool launched() {
+  return std::ranges::any_of(std::array{"WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"},
+                             [](const char* name) { return !environmentValue(name).empty(); });
 }
 
-std::string rootOf(const Options& options, bool oneMachine) {
-  if (!options.rendezvous.empty()) return options.rendezvous;
-  std::string host(environmentValue("MASTER_ADDR"));
-  if (host.empty()) host = oneMachine ? "localhost" : firstHostOf(environmentValue("SLURM_STEP_NODELIST"));
-  if (host.empty()) throw Error(Error::kUsage, "say where rank 0 runs, with --rendezvous HOST:PORT or MASTER_ADDR");
-  // torchrun itself listens on MASTER_PORT.
-  return concat(host, ':',
-                1 + (environmentValue("MASTER_PORT").empty() ? kTorchPort : numberIn("MASTER_PORT", 1, 65534)));
+World joinLaunched(std::string_view purpose) {
+  const auto [rank, size] = launcherPlacement(environmentValue);
+  if (rank >= size || size > kMaxRanks) throw Error(Error::kUsage, "rank ", rank, " of ", size, " is impossible");
+  const std::optional<HostAndPort> given = parseHostAndPort(settings().rendezvous);
+  const HostAndPort where = given ? *given : launcherRendezvous(environmentValue);
+  if (rank > 0) return {{purpose, size, rank, resolve(where), settings().timeout}, where};
+  return {{purpose, size, ListeningSocket(listeningAddress(where), {where.port, where.port}), settings().timeout},
+          where};
 }
 
-World joinLaunched(const Options& options, const Launcher& launcher) {
-  const unsigned size = numberIn(launcher.size, 1, kMaxRanks), rank = numberIn(launcher.rank, 0, size - 1);
-  const unsigned localRank = numberIn(launcher.localRank, 0, size - 1);
-  const bool oneMachine = parseCount(environmentValue(launcher.localSize)) == size;
-  const std::string name = rootOf(options, oneMachine);
-  Address root = tuning::resolve(name);
-  if (rank > 0) return {{kPurpose, size, rank, root, settings().timeout}, localRank};
-  // Debian gives a machine's own name this address, which the other nodes cannot reach.
-  if (!oneMachine && root.host() == "127.0.1.1" && !name.starts_with("127.")) root.ip = {};
-  return {{kPurpose, size, ListeningSocket(root, {root.port, root.port}), settings().timeout}, localRank};
+unsigned earlierRanksOnMachine(Rendezvous& ranks) {
+  const std::vector<size_t> machines = ranks.allGather(std::hash<std::string>()(hostName()));
+  return std::count(machines.begin(), machines.begin() + ranks.rank(), machines[ranks.rank()]);
 }
 
 void set(const char* name, const std::string& value) { setenv(name, value.c_str(), 1); }
@@ -67,7 +46,9 @@ int awaitRanks(std::set<pid_t> running) {
   int result = 0;
   for (int status = 0; !running.empty();) {
     if (running.erase(wait(&status)) == 0 || status == 0 || result != 0) continue;
-    if (WIFSIGNALED(status)) std::fprintf(stderr, "hushring-perf: a rank died: %s\n", strsignal(WTERMSIG(status)));
+    if (WIFSIGNALED(status)) {
+      std::fprintf(stderr, "%s: a rank died: %s\n", program_invocation_short_name, strsignal(WTERMSIG(status)));
+    }
     result = WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
     usleep(200'000);  // the first to end is not always the one that knows the cause
     for (const pid_t other : running) kill(other, SIGKILL);
@@ -75,19 +56,22 @@ int awaitRanks(std::set<pid_t> running) {
   return result;
 }
 
-int runLocally(const Options& options, const std::function<int(World&)>& body) {
-  const unsigned perNode = std::max(options.ranksPerNode, 1U), size = (options.nodes ? options.nodes : 2) * perNode;
+int runLocally(std::string_view purpose, LocalRanks local, const std::function<int(World&)>& body) {
+  const unsigned perNode = std::max(local.perNode, 1U), size = (local.nodes ? local.nodes : 2) * perNode;
   if (size > kMaxLocalRanks) throw Error(Error::kUsage, size, " local ranks are over the limit of ", kMaxLocalRanks);
   set("NCCL_SOCKET_IFNAME", "=lo");
   set("NCCL_RAS_ENABLE", "0");
+  unsetenv("HUSHRING_HOSTID");
   set("LOCAL_WORLD_SIZE", concat(size));  // all share this machine's cores
   if (environmentValue("HUSHRING_KEY_FILE").empty() && environmentValue("HUSHRING_KEY").empty()) {
     set("HUSHRING_KEY", std::string(asText(JobKey::generate().line())));
   }
-  const tuning::Timeout timeout = settings().timeout;
+  const Timeout timeout = settings().timeout;
   // Its end in any process closes the port for all, so each keeps its copy until the ranks have met.
   ListeningSocket listening({.ip = {127, 0, 0, 1}}, {});
   const Address root = listening.address();
+  const int reusable = 1;  // by a communicator, while the ranks' connections still hold the port against strangers
+  setsockopt(listening.descriptor(), SOL_SOCKET, SO_REUSEADDR, &reusable, sizeof reusable);
 
   std::set<pid_t> children;
   for (unsigned rank = 0; rank < size; ++rank) {
@@ -98,9 +82,9 @@ int runLocally(const Options& options, const std::function<int(World&)>& body) {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     set("NCCL_HOSTID", concat("node", rank / perNode));
     try {
-      World world{rank == 0 ? tuning::Rendezvous(kPurpose, size, std::move(listening), timeout)
-                            : tuning::Rendezvous(kPurpose, size, rank, root, timeout),
-                  rank};
+      World world{rank == 0 ? Rendezvous(purpose, size, std::move(listening), timeout)
+                            : Rendezvous(purpose, size, rank, root, timeout),
+                  {root.host(), root.port}};
       return body(world);
     } catch (...) {
       return reportFailure(rank);
@@ -111,6 +95,9 @@ int runLocally(const Options& options, const std::function<int(World&)>& body) {
 
 }  // namespace
 
+World::World(Rendezvous met, HostAndPort where)
+    : ranks(std::move(met)), address(std::move(where)), rankOnMachine(earlierRanksOnMachine(ranks)) {}
+
 int World::selectGpu() const {
   int count = 0;
   checkCuda(cudaGetDeviceCount(&count), "no usable GPU");
@@ -119,12 +106,9 @@ int World::selectGpu() const {
   return device;
 }
 
-int runRanks(const Options& options, const std::function<int(World&)>& body) {
-  const auto* launcher = std::ranges::find_if(kLaunchers, [](const Launcher& each) {
-    return std::getenv(each.rank) && std::getenv(each.size) && std::getenv(each.localRank);
-  });
-  if (options.nodes || options.ranksPerNode || launcher == std::end(kLaunchers)) return runLocally(options, body);
-  World world = joinLaunched(options, *launcher);
+int runRanks(std::string_view purpose, LocalRanks local, const std::function<int(World&)>& body) {
+  if (local.nodes || local.perNode || !launched()) return runLocally(purpose, local, body);
+  World world = joinLaunched(purpose);
   try {
     return body(world);
   } catch (...) {
@@ -133,22 +117,9 @@ int runRanks(const Options& options, const std::function<int(World&)>& body) {
 }
 
 int reportFailure(std::optional<unsigned> rank) noexcept {
-  std::fprintf(stderr, "hushring-perf: %serror: %s\n", rank ? concat("rank ", *rank, ": ").c_str() : "",
-               currentError().what());
+  std::fprintf(stderr, "%s: %serror: %s\n", program_invocation_short_name,
+               rank ? concat("rank ", *rank, ": ").c_str() : "", currentError().what());
   return 1;
 }
 
-std::string firstHostOf(std::string_view nodeList) {
-  std::string host;
-  for (size_t i = 0; i < nodeList.size() && nodeList[i] != ','; ++i) {
-    if (nodeList[i] != '[') {
-      host += nodeList[i];
-      continue;
-    }
-    host += nodeList.substr(i + 1, nodeList.find_first_of(",-]", i) - i - 1);
-    i = std::min(nodeList.find(']', i), nodeList.size());
-  }
-  return host;
-}
-
-}  // namespace hushring::perf
+}  // namespace hushring::tuning

@@ -1,6 +1,5 @@
 #include "net/tuning/plain_socket.h"
 
-#include <netdb.h>
 #include <poll.h>
 
 #include <algorithm>
@@ -33,27 +32,6 @@ void moveFully(const Socket& socket, Span bytes, short event, Timeout timeout, M
 }
 
 }  // namespace
-
-Address resolve(std::string_view hostAndPort) {
-  const size_t colon = hostAndPort.rfind(':');
-  const uint64_t port = colon == std::string_view::npos ? 0 : parseCount(hostAndPort.substr(colon + 1)).value_or(0);
-  std::string host(hostAndPort.substr(0, colon));
-  if (host.starts_with('[') && host.ends_with(']')) host = host.substr(1, host.size() - 2);
-  if (host.empty() || port < 1 || port > UINT16_MAX) {
-    throw Error(Error::kUsage, '"', printable(hostAndPort), "\" is not HOST:PORT with a port from 1 to 65535");
-  }
-  const addrinfo hints{.ai_socktype = SOCK_STREAM};
-  addrinfo* list = nullptr;
-  if (const int status = getaddrinfo(host.c_str(), nullptr, &hints, &list); status != 0) {
-    throw Error(Error::kUsage, "cannot resolve ", printable(host), ": ", gai_strerror(status));
-  }
-  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(list, freeaddrinfo);
-  const addrinfo* chosen = list;  // IPv4 if there is one, so that every node chooses alike
-  for (const addrinfo* each = list; each && chosen->ai_family != AF_INET; each = each->ai_next) chosen = each;
-  Address address = Address::from(*chosen->ai_addr).value_or(Address());
-  address.port = port;
-  return address;
-}
 
 std::unique_ptr<Socket> connectWithin(const Address& address, Timeout timeout) {
   const auto deadline = Clock::now() + timeout;

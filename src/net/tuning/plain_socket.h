@@ -9,9 +9,6 @@ namespace hushring::tuning {
 
 using Timeout = std::chrono::milliseconds;
 
-// From HOST:PORT or [IPV6]:PORT.
-Address resolve(std::string_view hostAndPort);
-
 // Tries again while it is refused, since the listener may start later.
 std::unique_ptr<Socket> connectWithin(const Address& address, Timeout timeout);
 
