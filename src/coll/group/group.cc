@@ -22,10 +22,10 @@ std::vector<Member> decodeTable(const MemberTable& table, const Identity& identi
 
 Layout layoutOf(const std::vector<Member>& members, bool parties) {
   std::map<decltype(Member::host), uint32_t> firstRankOn;
-  std::vector<uint32_t> labels;
+  std::vector<uint32_t> labels(members.size());
   for (uint32_t rank = 0; rank < members.size(); ++rank) {
     // Whatever a party's row claims, it is another node.
-    labels.push_back(parties ? rank : firstRankOn.try_emplace(members[rank].host, rank).first->second);
+    labels[rank] = parties ? rank : firstRankOn.try_emplace(members[rank].host, rank).first->second;
   }
   return Layout(labels);
 }
