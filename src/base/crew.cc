@@ -2,18 +2,25 @@
 
 #include <algorithm>
 #include <chrono>
+#include <mutex>
 
 #include "base/thread.h"
 
 namespace hushring {
 namespace {
 
-// Longer than the gaps in a busy stream, and about what it costs to sleep and be woken.
-constexpr std::chrono::microseconds kSpin(50);
+// Longer than the gaps in a busy stream. A wake-up costs the waker tens of microseconds in a virtual machine.
+constexpr std::chrono::microseconds kSpin(200);
+constexpr int kSpinsBetweenYields = 64;
 
 }  // namespace
 
-Crew::Crew(unsigned helpers) {
+void Crew::SpinLock::lock() noexcept {
+  for (int spins = 1; !try_lock(); ++spins) spins % kSpinsBetweenYields ? cpuRelax() : std::this_thread::yield();
+}
+
+Crew::Crew(unsigned helpers) : spinners_(static_cast<int>(helpers)) {
+  sem_init(&wake_, 0, 0);
   helpers_.reserve(helpers);
   try {
     while (helpers_.size() < helpers) helpers_.push_back(startThread("hushring-crew", [this] { serve(); }));
@@ -26,12 +33,10 @@ Crew::Crew(unsigned helpers) {
 Crew::~Crew() { stop(); }
 
 void Crew::stop() noexcept {
-  {
-    const std::lock_guard lock(mutex_);
-    stopping_ = true;
-  }
-  wake_.notify_all();
+  stopping_ = true;
+  for (size_t i = 0; i < helpers_.size(); ++i) sem_post(&wake_);
   for (std::thread& helper : helpers_) helper.join();
+  sem_destroy(&wake_);
 }
 
 void Crew::submit(Task& task, unsigned parts) noexcept {
@@ -39,7 +44,7 @@ void Crew::submit(Task& task, unsigned parts) noexcept {
     for (unsigned part = 0; part < parts; ++part) task.runPart(part);
     return;
   }
-  std::unique_lock lock(mutex_);
+  std::unique_lock lock(lock_);
   task.next_ = nullptr;
   task.parts_ = parts;
   task.claimed_ = 0;
@@ -50,20 +55,26 @@ void Crew::submit(Task& task, unsigned parts) noexcept {
     first_.store(&task, std::memory_order_relaxed);
   }
   last_ = &task;
-  const unsigned wanted = std::min(parts, sleepers_);
+  unclaimed_ += static_cast<int>(parts);
+  const int wanted = std::clamp(unclaimed_ - spinners_, 0, sleepers_);
+  sleepers_ -= wanted;
+  spinners_ += wanted;
   lock.unlock();
-  for (unsigned i = 0; i < wanted; ++i) wake_.notify_one();
+  for (int i = 0; i < wanted; ++i) sem_post(&wake_);
 }
 
-bool Crew::help() noexcept {
+bool Crew::runOnePart(bool asHelper) noexcept {
   if (!first_.load(std::memory_order_relaxed)) return false;
-  std::unique_lock lock(mutex_);
-  Task* task = first_.load(std::memory_order_relaxed);
+  std::unique_lock lock(lock_, std::try_to_lock);
+  Task* const task = lock ? first_.load(std::memory_order_relaxed) : nullptr;
   if (!task) return false;
   const unsigned part = task->claimed_++;
   if (task->claimed_ == task->parts_) unlink(*task);
+  --unclaimed_;
+  spinners_ -= asHelper;
   lock.unlock();
   task->runPart(part);
+  spinners_ += asHelper;
   task->unfinished_.fetch_sub(1, std::memory_order_release);
   return true;
 }
@@ -71,9 +82,10 @@ bool Crew::help() noexcept {
 void Crew::withdraw(Task& task) noexcept {
   if (task.finished()) return;
   {
-    const std::lock_guard lock(mutex_);
+    const std::lock_guard lock(lock_);
     if (task.claimed_ < task.parts_) {
       unlink(task);
+      unclaimed_ -= static_cast<int>(task.parts_ - task.claimed_);
       task.unfinished_ -= task.parts_ - task.claimed_;
       task.claimed_ = task.parts_;
     }
@@ -93,17 +105,22 @@ void Crew::unlink(Task& task) noexcept {
 }
 
 void Crew::serve() noexcept {
-  for (;;) {
-    while (help()) continue;
-    const auto until = std::chrono::steady_clock::now() + kSpin;
-    while (!first_.load(std::memory_order_relaxed) && std::chrono::steady_clock::now() < until) cpuRelax();
-    if (first_.load(std::memory_order_relaxed)) continue;
-
-    std::unique_lock lock(mutex_);
-    ++sleepers_;
-    wake_.wait(lock, [this] { return stopping_ || first_.load(std::memory_order_relaxed); });
-    --sleepers_;
-    if (stopping_) return;
+  auto lastWork = std::chrono::steady_clock::now();
+  for (int spins = 1; !stopping_; ++spins) {
+    if (runOnePart(true)) {
+      lastWork = std::chrono::steady_clock::now();
+      spins = 0;
+    } else if (spins < kSpinsBetweenYields) {
+      cpuRelax();
+    } else if (spins = 0; std::chrono::steady_clock::now() - lastWork < kSpin) {
+      std::this_thread::yield();
+    } else if (std::unique_lock lock(lock_); unclaimed_ == 0) {
+      --spinners_;
+      ++sleepers_;
+      lock.unlock();
+      while (sem_wait(&wake_) != 0) continue;
+      lastWork = std::chrono::steady_clock::now();
+    }
   }
 }
 

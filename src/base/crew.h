@@ -1,9 +1,9 @@
 // Helper threads that seal, open and move bytes beside the thread that drives a connection.
 #pragma once
 
+#include <semaphore.h>
+
 #include <atomic>
-#include <condition_variable>
-#include <mutex>
 #include <thread>
 #include <vector>
 
@@ -37,21 +37,36 @@ class Crew {
   // The task must be finished, and must live until it is finished again. With no helpers it runs here and now.
   void submit(Task& task, unsigned parts) noexcept;
   // Runs one waiting part on the calling thread, if there is one.
-  bool help() noexcept;
+  bool help() noexcept { return runOnePart(false); }
   // Drops the parts that have not started and waits for those that have.
   void withdraw(Task& task) noexcept;
 
  private:
+  // Its holders are brief, and putting one that waits to sleep would cost more than any part that it is after.
+  class SpinLock {
+   public:
+    void lock() noexcept;
+    bool try_lock() noexcept {
+      return !held_.load(std::memory_order_relaxed) && !held_.exchange(true, std::memory_order_acquire);
+    }
+    void unlock() noexcept { held_.store(false, std::memory_order_release); }
+
+   private:
+    std::atomic<bool> held_ = false;
+  };
+
+  bool runOnePart(bool asHelper) noexcept;
   void serve() noexcept;
   void stop() noexcept;
   void unlink(Task& task) noexcept;
 
-  std::mutex mutex_;
-  std::condition_variable wake_;
-  std::atomic<Task*> first_ = nullptr;  // written under the mutex, and watched without it
+  SpinLock lock_;
+  std::atomic<Task*> first_ = nullptr;  // written under the lock, and watched without it
   Task* last_ = nullptr;
-  unsigned sleepers_ = 0;
-  bool stopping_ = false;
+  int unclaimed_ = 0, sleepers_ = 0;
+  std::atomic<int> spinners_ = 0;  // helpers that are awake, or being woken, and have no part
+  std::atomic<bool> stopping_ = false;
+  sem_t wake_{};
   std::vector<std::thread> helpers_;
 };
 
