@@ -13,6 +13,7 @@ namespace {
 
 constexpr size_t kMinCells = 4, kMaxCells = 65535;
 constexpr size_t kSpareKeys = 16;
+constexpr uint32_t kDepartureCounters = 64 << 10;  // the first is the sweeper's
 // Jobs that may wait at once, at the least. Many times what the widest worker can run.
 constexpr size_t kMinQueuedJobs = 256;
 // By the model in docs/kernels.md, 20 multiprocessors seal and open 400 Gb/s at once.
@@ -89,6 +90,7 @@ struct DeviceEngine::State {
         forged(allocatePinned<uint32_t>(cells)),
         sweeping(allocatePinned<uint32_t>(1)),
         claims(allocateOnDevice<Claims>(1)),
+        departures(allocateOnDevice<uint32_t>(kDepartureCounters)),
         mailbox(keySlots() + kMinQueuedJobs),
         keys(keySlots(), mailbox),
         requests(cells),
@@ -125,6 +127,8 @@ struct DeviceEngine::State {
   const PinnedMemory<uint8_t> staging;
   const PinnedMemory<uint32_t> forged, sweeping;
   const DeviceMemory<Claims> claims;
+  const DeviceMemory<uint32_t> departures;
+  std::atomic<uint32_t> countersInUse = 1;
   const Error stuck{Error::kCuda, "GPU ", device,
                     " did not finish a job that it had started"};  // cancel cannot allocate
   WorkerMemory memory{};
@@ -151,6 +155,8 @@ DeviceEngine::DeviceEngine(int device, size_t poolBytes, unsigned blocks) {
   // The first launch may load code or grow the context, and so wait for the whole device. Let that be now.
   const CudaStream stream = makeUrgentStream();
   checkCuda(cudaMemsetAsync(state_->claims.get(), 0, sizeof(Claims), stream.get()), "clearing the worker's state");
+  checkCuda(cudaMemsetAsync(state_->departures.get(), 0, kDepartureCounters * sizeof(uint32_t), stream.get()),
+            "clearing the worker's state");
   launchSweeper(stream.get(), {});
   checkCuda(cudaStreamSynchronize(stream.get()), "running the worker");
 }
@@ -285,7 +291,10 @@ Bytes DeviceEngine::staging() const { return {state_->staging.get(), state_->cel
 void DeviceEngine::launchWorker(cudaStream_t stream, EndWord& end) { state_->launch({.end = &end.ended}, stream); }
 
 void DeviceEngine::launchRearmingWorker(cudaStream_t stream, EndWord& end) {
-  state_->launch({.end = &end.ended, .clear = &end.ended, .departed = &end.departed}, stream);
+  if (end.counter == 0) end.counter = state_->countersInUse++;
+  if (end.counter >= kDepartureCounters)
+    throw Error(Error::kInternal, "an engine has over ", kDepartureCounters, " end words");
+  state_->launch({.end = &end.ended, .clear = &end.ended, .departed = &state_->departures[end.counter]}, stream);
 }
 
 bool DeviceEngine::launchSweeper(cudaStream_t stream, std::chrono::microseconds linger) {
@@ -295,7 +304,7 @@ bool DeviceEngine::launchSweeper(cudaStream_t stream, std::chrono::microseconds 
   try {
     s.launch({.lingerNanoseconds = static_cast<uint64_t>(std::chrono::nanoseconds(linger).count()),
               .clear = s.sweeping.get(),
-              .departed = &s.claims.get()->sweeperDeparted},
+              .departed = s.departures.get()},
              stream);
   } catch (...) {
     sweeping = 0;

@@ -11,8 +11,8 @@ namespace hushring {
 
 // Tells a worker when it may leave. It lies in pinned memory, starts as zeros, and outlives the worker.
 struct EndWord {
-  uint32_t ended;     // set to 1 by a release store, a host function or cuStreamWriteValue32
-  uint32_t departed;  // the worker's own
+  uint32_t ended;    // set to 1 by a release store, a host function or cuStreamWriteValue32
+  uint32_t counter;  // the engine's own: which of its counters, in device memory, a rearming worker uses
 };
 
 // Positions in the mailbox's sequence of jobs. None ever falls or wraps, and finished <= claimed <= posted.

@@ -8,7 +8,7 @@ Mailbox::Mailbox(size_t jobs)
     : size_(std::bit_ceil(jobs)),
       doorbell_(allocatePinned<Doorbell>(1)),
       ring_(allocatePinned<Job>(size_)),
-      progress_(allocatePinned<uint64_t>(size_)) {}
+      progress_(allocatePinned<Progress>(size_)) {}
 
 void Mailbox::describe(WorkerMemory& memory) const {
   memory.posted = &doorbell_[0].posted;

@@ -38,12 +38,12 @@ class Mailbox {
   };
 
   // Sequentially consistent for cancel's sake. It also acquires a finished job's results.
-  uint64_t progress(uint64_t job) const { return std::atomic_ref(progress_[job & (size_ - 1)]).load(); }
+  uint64_t progress(uint64_t job) const { return std::atomic_ref(progress_[job & (size_ - 1)].mark).load(); }
 
   size_t size_;  // a power of two
   PinnedMemory<Doorbell> doorbell_;
   PinnedMemory<Job> ring_;
-  PinnedMemory<uint64_t> progress_;
+  PinnedMemory<Progress> progress_;
   MailboxActivity cursors_;  // `claimed` and `finished` lag until someone asks
 };
 

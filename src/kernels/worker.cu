@@ -33,10 +33,14 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
   uint64_t& number = shared->numbers[Group::index()];
 
   for (;;) {
-    if (Group::leads()) number = claimant.take(job);
+    if (Group::leads()) number = claimant.take();
     Group::sync();
     if (number == kNoJob) break;
-    if (job.kind == Job::kWipeKey) {
+    claimant.fetch(number, job);
+    Group::sync();
+    if (job.cancelled) {
+      // only reported as finished
+    } else if (job.kind == Job::kWipeKey) {
       wipeKey(memory.keys[job.key]);
     } else if (job.kind == Job::kArithmetic) {
       GroupArithmetic(job).run();

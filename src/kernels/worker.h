@@ -46,6 +46,11 @@ static_assert(sizeof(Job) == 64);
 __host__ __device__ constexpr uint64_t startedMark(uint64_t job) { return 2 * job + 1; }
 __host__ __device__ constexpr uint64_t finishedMark(uint64_t job) { return 2 * job + 2; }
 
+// A line to itself, since writes to one line of host memory queue up as reads do.
+struct alignas(64) Progress {
+  uint64_t mark;
+};
+
 // A key slot in pinned memory.
 struct alignas(16) KeyMaterial {
   uint32_t key[8];
@@ -69,10 +74,10 @@ struct CachedKey {
 
 // In device memory, and common to all workers.
 struct alignas(16) Claims {
-  uint64_t posted;      // the highest count that any group has read from the host
-  uint64_t claimed;     // the next job to take
-  uint32_t departures;  // changes whenever a group leaves
-  uint32_t sweeperDeparted;
+  uint64_t posted;   // the highest count that any group has read from the host
+  uint64_t claimed;  // the next job to take
+  int permits;       // posted - claimed, less the groups that are trying for one
+  uint32_t polling;  // 1 while a group reads the host's count
 };
 
 // The engine's memory, as a worker finds it.
@@ -82,7 +87,7 @@ struct WorkerMemory {
   const Job* ring;
   const KeyMaterial* keyMaterial;
   // Pinned, and written by workers.
-  uint64_t* progress;  // for each ring entry
+  Progress* progress;  // for each ring entry
   uint32_t* forged;    // for each ticket
   uint8_t* staging;
   // On the device.
@@ -97,7 +102,7 @@ struct WorkerExit {
   const uint32_t* end = nullptr;   // leave once this is set
   uint64_t lingerNanoseconds = 0;  // with no `end`: once no job has been claimed for so long
   uint32_t* clear = nullptr;       // if any, the last group to leave zeroes it
-  uint32_t* departed = nullptr;    // with `clear`: counts the groups, from zero and back to zero
+  uint32_t* departed = nullptr;    // with `clear`, on the device: counts the groups, from zero and back to zero
 };
 
 // Loads the kernel on the current device and grants it its shared memory.

@@ -2,12 +2,10 @@
 add_library(table_worker OBJECT ${PROJECT_SOURCE_DIR}/src/kernels/worker.cu)
 target_compile_definitions(table_worker PRIVATE HUSHRING_GHASH_TABLE)
 target_link_libraries(table_worker PRIVATE hushring_options)
-set_target_properties(table_worker PROPERTIES CUDA_ARCHITECTURES 80)
 
 add_library(kernel_test_cases OBJECT
   arithmetic_test.cc cipher_test.cc keys_test.cc mailbox_test.cc publish_test.cc rig.cc watcher.cu lost_gpu_test.cc)
 target_link_libraries(kernel_test_cases PUBLIC hushring_kernels hushring_test_support GTest::gtest_main)
-set_target_properties(kernel_test_cases PROPERTIES CUDA_ARCHITECTURES 80)
 
 add_executable(kernel_tests)
 target_link_libraries(kernel_tests PRIVATE kernel_test_cases)

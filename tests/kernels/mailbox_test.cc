@@ -186,7 +186,6 @@ TEST_F(Races, ARearmingWorkerCanBeReplayedFromAGraph) {
     std::atomic_ref(ends_[0].ended) = 1;
     rig_.synchronize();
     EXPECT_EQ(ends_[0].ended, 0);
-    EXPECT_EQ(ends_[0].departed, 0);
   }
   cudaGraphExecDestroy(replay);
   cudaGraphDestroy(graph);

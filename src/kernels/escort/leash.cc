@@ -14,8 +14,7 @@ void Leash::giveBackUnused() noexcept {
 }
 
 bool Leash::available() const noexcept {
-  return holders_ == 0 && std::atomic_ref(word_->ended).load(std::memory_order_acquire) == 0 &&
-         std::atomic_ref(word_->departed).load(std::memory_order_acquire) == 0;
+  return holders_ == 0 && std::atomic_ref(word_->ended).load(std::memory_order_acquire) == 0;
 }
 
 Leashes::Leashes(std::span<EndWord> words) : leashes_(words.size()) {
