@@ -8,3 +8,12 @@ if(HUSHRING_IPSEC_MB)
   find_path(IPSEC_MB_INCLUDE_DIR intel-ipsec-mb.h)
   find_library(IPSEC_MB_LIBRARY IPSec_MB)
 endif()
+
+# Only the tests and benchmarks link NCCL.
+if(HUSHRING_TESTS)
+  find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${NCCL_ROOT} PATH_SUFFIXES include REQUIRED)
+  find_library(NCCL_LIBRARY libnccl.so.2 HINTS ${NCCL_ROOT} PATH_SUFFIXES lib REQUIRED)
+  add_library(hushring_nccl SHARED IMPORTED GLOBAL)
+  set_target_properties(hushring_nccl PROPERTIES
+    IMPORTED_LOCATION ${NCCL_LIBRARY} INTERFACE_INCLUDE_DIRECTORIES ${NCCL_INCLUDE_DIR})
+endif()

@@ -1,11 +1,6 @@
 find_package(GTest REQUIRED)
 include(GoogleTest)
 find_package(Python3 3.10 REQUIRED)
-find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${NCCL_ROOT} PATH_SUFFIXES include REQUIRED)
-find_library(NCCL_LIBRARY libnccl.so.2 HINTS ${NCCL_ROOT} PATH_SUFFIXES lib REQUIRED)
-add_library(hushring_nccl SHARED IMPORTED GLOBAL)
-set_target_properties(hushring_nccl PROPERTIES
-  IMPORTED_LOCATION ${NCCL_LIBRARY} INTERFACE_INCLUDE_DIRECTORIES ${NCCL_INCLUDE_DIR})
 
 # build/bin holds only what users run.
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)

@@ -19,6 +19,7 @@ PROGRAMS = [
     "bin/hushring-perf",
     "lib/libnccl-net-hushring.so",
     "perf/kernel-bench",
+    "perf/nccl-pair",
     "tests/bin/hazards",
     "tests/bin/kernel_tests",
     "tests/bin/kernel_tests_table",

@@ -16,3 +16,7 @@ foreach(form clmad table)
     add_dependencies(kernel_profiles ${program})
   endforeach()
 endforeach()
+
+add_executable(nccl-pair nccl_pair.cc)
+target_include_directories(nccl-pair SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
+target_link_libraries(nccl-pair PRIVATE hushring_kernels)
