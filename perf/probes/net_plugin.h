@@ -5,7 +5,7 @@
 #include <string>
 
 #include "base/bytes.h"
-#include "plugin/nccl_abi.h"
+#include "base/nccl_abi.h"
 
 namespace hushring::perf {
 

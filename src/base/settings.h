@@ -13,7 +13,7 @@
 namespace hushring {
 
 enum class EngineChoice { kAuto, kDevice, kHost };
-enum class TransportChoice { kAuto, kTcp };
+enum class TransportChoice { kAuto, kTcp, kUcx, kPlugin };
 enum class Cipher : uint8_t { kAes128Gcm = 1, kAes256Gcm = 2 };  // the numbers are on the wire
 
 // Of allreduce. docs/algorithms.md describes them.
@@ -41,6 +41,7 @@ struct Settings {
   EngineChoice engine = EngineChoice::kAuto;
   Cipher cipher = Cipher::kAes128Gcm;
   TransportChoice transport = TransportChoice::kAuto;
+  std::string transportLibrary;
   std::string profile;
   PortRange ports;
   std::chrono::milliseconds timeout = std::chrono::seconds(60);

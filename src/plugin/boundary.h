@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/error.h"
-#include "plugin/nccl_abi.h"
+#include "base/nccl_abi.h"
 
 namespace hushring::plugin {
 

@@ -5,7 +5,7 @@
 // nothing, and NCCL keeps all allreduces on the net plugin, on every rank alike.
 #pragma once
 
-#include "plugin/nccl_abi.h"
+#include "base/nccl_abi.h"
 
 namespace hushring::plugin::collnet {
 

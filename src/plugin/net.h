@@ -1,7 +1,7 @@
 // The net plugin's calls, in one form for every ABI version. None throws, and each writes all of its outputs.
 #pragma once
 
-#include "plugin/nccl_abi.h"
+#include "base/nccl_abi.h"
 
 namespace hushring::plugin {
 class Communicator;

@@ -3,9 +3,9 @@
 #include <cstddef>
 
 #include "base/log.h"
+#include "base/nccl_abi.h"
 #include "kernels/escort/launching_thread.h"
 #include "plugin/escorted_gpu.h"
-#include "plugin/nccl_abi.h"
 #include "plugin/nccl_environment.h"
 
 namespace hushring::plugin {

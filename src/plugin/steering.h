@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <span>
 
-#include "plugin/nccl_abi.h"
+#include "base/nccl_abi.h"
 
 namespace hushring::plugin {
 

@@ -6,7 +6,7 @@
 #include <thread>
 #include <vector>
 
-#include "plugin/nccl_abi.h"
+#include "base/nccl_abi.h"
 
 extern "C" hushring::nccl::CollNetTable<12> ncclCollNetPlugin_v12;
 
