@@ -14,6 +14,7 @@ namespace hushring {
   X(kOpenedBytesDevice, "opened_bytes_device") \
   X(kOpenedBytesHost, "opened_bytes_host")     \
   X(kMaskedBytes, "masked_bytes")              \
+  X(kMaskFallbacks, "mask_fallbacks")          \
   X(kCollnetAllreduces, "collnet_allreduces")  \
   X(kCollectives, "collectives")               \
   X(kNetworkRounds, "network_rounds")          \

@@ -56,6 +56,14 @@ bool duration(Value value, std::chrono::milliseconds& into) {
   return true;
 }
 
+bool servers(Value value, std::vector<std::string>& into) {
+  for (const Value server : split(value, ',')) {
+    if (!parseHostAndPort(server)) return false;
+    into.emplace_back(server);
+  }
+  return !into.empty() && into.size() <= kMaxAggregators;
+}
+
 struct Variable {
   Value name;
   Value accepts;
@@ -98,6 +106,14 @@ const Variable kVariables[] = {
        s.algorithm = algorithmNamed(v).value_or(Algorithm::kAuto);
        return algorithmNamed(v).has_value();
      }},
+    {"HUSHRING_ALLREDUCE", "gcm or hear",
+     [](Value v, Settings& s) { return keyword(v, s.hear, {{"gcm", false}, {"hear", true}}); }},
+    {"HUSHRING_VERIFY", "on or off",
+     [](Value v, Settings& s) { return keyword(v, s.verify, {{"on", true}, {"off", false}}); }},
+    {"HUSHRING_AGGREGATOR", "a comma list of 1 to 16 HOST:PORT",
+     [](Value v, Settings& s) { return servers(v, s.aggregators); }},
+    {"HUSHRING_AGGREGATOR_KEY_FILE", "a path", [](Value v, Settings& s) { return text(v, s.aggregatorKeyFile); }},
+    {"HUSHRING_INNER_COLLNET", "a library", [](Value v, Settings& s) { return text(v, s.innerCollNet); }},
     {"HUSHRING_HOSTID", "any text", [](Value v, Settings& s) { return text(v, s.hostId); }},
     {"HUSHRING_RENDEZVOUS", "HOST:PORT",
      [](Value v, Settings& s) { return parseHostAndPort(v) && text(v, s.rendezvous); }},
@@ -146,6 +162,12 @@ Settings Settings::parse(const std::map<std::string, Value>& environment) {
     } else if (!value.empty() && !variable->parse(value, parsed)) {
       throw Error(Error::kUsage, name, " is \"", printable(value), "\", but must be ", variable->accepts);
     }
+  }
+  if (!parsed.aggregators.empty() && !parsed.innerCollNet.empty()) {
+    throw Error(Error::kUsage, "HUSHRING_AGGREGATOR and HUSHRING_INNER_COLLNET are both set, and only one can reduce");
+  }
+  if (!parsed.hear && (!parsed.aggregators.empty() || !parsed.innerCollNet.empty())) {
+    logWarning("HUSHRING_AGGREGATOR and HUSHRING_INNER_COLLNET are ignored without HUSHRING_ALLREDUCE=hear");
   }
   return parsed;
 }

@@ -34,6 +34,7 @@ inline constexpr uint64_t kMaxRekeyBytes = uint64_t{1} << 36;
 inline constexpr unsigned kMaxSockets = 8;
 inline constexpr unsigned kMaxThreads = 64;
 inline constexpr unsigned kMaxLeaders = 8;  // NCCL uses no CollNet on larger nodes
+inline constexpr unsigned kMaxAggregators = 16;
 
 struct Settings {
   std::string keyFile;
@@ -54,6 +55,9 @@ struct Settings {
   Algorithm algorithm = Algorithm::kAuto;
   std::string hostId;
   std::string rendezvous;
+  bool hear = false, verify = true;
+  std::vector<std::string> aggregators;  // HOST:PORT
+  std::string aggregatorKeyFile, innerCollNet;
 
   // Throws for a bad value and warns of an unknown HUSHRING_ name. An empty value counts as unset.
   static Settings parse(const std::map<std::string, std::string_view>& environment);

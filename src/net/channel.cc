@@ -39,6 +39,9 @@ Channel::Request* Channel::post(const Region& region, void* data, uint64_t bytes
   }
   if (!data && bytes > 0) throw Error(Error::kUsage, "a buffer's address is null");
   if (region.onDevice && !workspace_.device) throw Error(Error::kUsage, "device memory needs the device engine");
+  if (region.masked && !region.masked->holds({static_cast<uint8_t*>(data), bytes})) {
+    throw Error(Error::kInternal, "only the masker's own memory may travel unsealed");
+  }
 
   const std::lock_guard lock(mutex_);
   Request* request = &requests_[requests_.size()];
@@ -97,6 +100,7 @@ void Channel::progress() {
 
 Cut Channel::chooseCut() {
   const Request& request = requests_[cut_];
+  if (request.region->masked) return {kMaxChunkSegments, 0};
   return (request.region->onDevice ? deviceChopper_ : hostChopper_).choose(request.bytes, requests_.size());
 }
 
@@ -105,7 +109,7 @@ Channel::Piece* Channel::cutPiece(unsigned segments, unsigned ways) {
   const Request& request = requests_[cut_];
   Piece& piece = pieces_[pieces_.size()];
   Chunk& chunk = piece.chunk;
-  if (segments > 0) {
+  if (segments > 0 && !request.region->masked) {
     // Rather wait for our own pieces' cells than go on in crumbs.
     segments = cells_.take(std::span(chunk.cells).first(segments), pieces_.empty() ? 1 : segments);
     if (segments == 0) return nullptr;
@@ -119,7 +123,7 @@ Channel::Piece* Channel::cutPiece(unsigned segments, unsigned ways) {
   piece.stage = Piece::Stage::kForEngine;
   piece.region = *request.region;
   piece.ways = std::min(ways, segments);
-  piece.epoch = &keys_.use(chunk.bytes);
+  piece.epoch = &keys_.use(piece.region.masked ? 0 : chunk.bytes);
 
   offset_ += chunk.bytes;
   if (chunk.endsMessage) {
@@ -132,7 +136,7 @@ Channel::Piece* Channel::cutPiece(unsigned segments, unsigned ways) {
 
 bool Channel::runEngine(Piece& piece) {
   const bool sealing = operation_ == Engine::Operation::kSeal;
-  if (piece.chunk.bytes > 0) {
+  if (!piece.cells().empty()) {
     Engine& engine = engineOf(piece);
     if (piece.stage == Piece::Stage::kForEngine) {
       auto& key = piece.region.onDevice ? piece.epoch->onDevice : piece.epoch->onHost;
@@ -166,7 +170,7 @@ bool Channel::retire() {
   const size_t before = pieces_.size();
   for (; !pieces_.empty() && pieces_[0].stage == Piece::Stage::kDone; pieces_.pop()) {
     const Chunk& chunk = pieces_[0].chunk;
-    cells_.give(std::span(chunk.cells).first(chunk.segments()));
+    cells_.give(pieces_[0].cells());
     if (!chunk.endsMessage) continue;
     requests_[0].state = Request::kDone;
     requests_.pop();
@@ -181,9 +185,7 @@ void Channel::halt() noexcept {
   for (; !pieces_.empty(); pieces_.pop()) {
     Piece& piece = pieces_[0];
     piece.trace.end();
-    if (piece.stage != Piece::Stage::kInEngine || engineOf(piece).cancel(piece.ticket)) {
-      cells_.give(std::span(piece.chunk.cells).first(piece.chunk.segments()));
-    }
+    if (piece.stage != Piece::Stage::kInEngine || engineOf(piece).cancel(piece.ticket)) cells_.give(piece.cells());
     if (piece.epoch) keys_.release(*std::exchange(piece.epoch, nullptr));
   }
 }

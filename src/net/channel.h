@@ -13,10 +13,23 @@
 
 namespace hushring {
 
+// Memory of the library's own that holds nothing but HEAR's ciphertext, and so the only kind that travels unsealed.
+class MaskedMemory {
+ public:
+  virtual bool holds(ConstBytes bytes) const = 0;
+
+ protected:
+  ~MaskedMemory() = default;
+};
+
 // Memory that messages are sent from or received into. It must outlive them, or be withdrawn.
 struct Region {
   bool onDevice = false;
   bool payload = true;  // false for the library's own messages, which the byte counters leave out
+  // With it only headers are sealed, and the sockets read and write the message where it lies.
+  const MaskedMemory* masked = nullptr;
+
+  RecordKind recordKind() const { return masked ? RecordKind::kMasked : RecordKind::kData; }
 };
 
 // No call blocks, and none allocates except at a change of key. A channel moves only inside its calls, which any
@@ -67,6 +80,10 @@ class Channel {
     PayloadKeys::Epoch* epoch = nullptr;
     Engine::Ticket ticket = 0;
     TraceRange trace;
+
+    std::span<const StagingPool::Cell> cells() const {
+      return std::span(chunk.cells).first(region.masked ? 0 : chunk.segments());
+    }
   };
 
   Channel(Engine::Operation operation, Session& session, Workspace& workspace, const Profile& profile,

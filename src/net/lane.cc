@@ -39,7 +39,8 @@ void Lane::add(uint8_t* bytes, size_t count) {
   missing_ += count;
 }
 
-void Lane::add(const Chunk& chunk, const StagingPool& pool) {
+void Lane::add(RecordKind kind, const Chunk& chunk, const StagingPool& pool) {
+  if (kind == RecordKind::kMasked && chunk.bytes > 0) return add(chunk.plain, chunk.bytes);
   for (uint32_t i = 0; i < chunk.segments(); ++i) {
     add(pool.address(chunk.cells[i]) + kCellTagOffset, kTagBytes + chunk.segmentBytes(i));
   }
@@ -60,13 +61,13 @@ void SendLane::begin(const Header& header, const Chunk& chunk, const StagingPool
   clear();
   // The header fits in front of the first tag, so a small record is one piece of memory.
   static_assert(kHeaderBytes <= kCellTagOffset);
-  uint8_t* const place =
-      chunk.bytes > 0 ? pool.address(chunk.cells[0]) + kCellTagOffset - kHeaderBytes : header_.data();
+  const bool staged = chunk.bytes > 0 && header.kind != RecordKind::kMasked;
+  uint8_t* const place = staged ? pool.address(chunk.cells[0]) + kCellTagOffset - kHeaderBytes : header_.data();
   std::array<uint8_t, kHeaderBytes> sealed;
   socket_.headers.seal(header, sealed);
   std::ranges::copy(sealed, place);
-  add(chunk, pool);
-  if (count_ == 0) add(place + kHeaderBytes, 0);
+  if (!staged) add(place + kHeaderBytes, 0);
+  add(header.kind, chunk, pool);
   parts_[0] = {place, kHeaderBytes + parts_[0].iov_len};
   missing_ += kHeaderBytes;
 }
@@ -98,9 +99,9 @@ Header ReceiveLane::takeHeader() {
   return socket_.headers.open(header);
 }
 
-void ReceiveLane::begin(const Chunk& chunk, const StagingPool& pool) {
+void ReceiveLane::begin(RecordKind kind, const Chunk& chunk, const StagingPool& pool) {
   clear();
-  add(chunk, pool);
+  add(kind, chunk, pool);
   while (missing_ > 0 && aheadBegin_ < aheadEnd_) {
     const size_t bytes = std::min(parts_[first_].iov_len, aheadEnd_ - aheadBegin_);
     std::memcpy(parts_[first_].iov_base, &ahead_[aheadBegin_], bytes);

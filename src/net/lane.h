@@ -32,7 +32,7 @@ class Lane : private Task {
 
   void clear();
   void add(uint8_t* bytes, size_t count);
-  void add(const Chunk& chunk, const StagingPool& pool);
+  void add(RecordKind kind, const Chunk& chunk, const StagingPool& pool);
   std::span<const iovec> remaining() const { return std::span(parts_).subspan(first_, count_ - first_); }
   // Drops bytes from the front of the transfer.
   void skip(size_t bytes);
@@ -76,7 +76,7 @@ class ReceiveLane final : public Lane {
   // Only between transfers. Returns whether a whole header has arrived.
   [[nodiscard]] bool awaitHeader();
   Header takeHeader();
-  void begin(const Chunk& chunk, const StagingPool& pool);
+  void begin(RecordKind kind, const Chunk& chunk, const StagingPool& pool);
 
  private:
   bool step() override;

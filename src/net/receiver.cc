@@ -56,7 +56,8 @@ bool Receiver::cutNext() {
   }
   if (record_->newPayloadKey && !keys_.advance()) return false;
   record_->newPayloadKey = false;
-  if (!keys_.fits(std::min(bytesLeft(), record_->segments * kSegmentBytes), kMaxRekeyBytes)) {
+  if (!request->region->masked &&
+      !keys_.fits(std::min(bytesLeft(), record_->segments * kSegmentBytes), kMaxRekeyBytes)) {
     throw Error(Error::kRemote, "the peer used a payload key for too long");
   }
 
@@ -68,7 +69,7 @@ bool Receiver::cutNext() {
   piece->stage = Piece::Stage::kInSocket;
   piece->lane = lane_;
   busyLanes_ |= 1U << lane_;
-  lane.begin(piece->chunk, workspace_.pool);
+  lane.begin(request->region->recordKind(), piece->chunk, workspace_.pool);
   record_->segments -= piece->chunk.segments();
   if (record_->segments == 0) {
     record_.reset();
@@ -79,7 +80,7 @@ bool Receiver::cutNext() {
 
 void Receiver::accept(const Header& header, Request& request) {
   ++records_;
-  if (header.kind != RecordKind::kData) {
+  if (header.kind != request.region->recordKind()) {
     throw Error(Error::kRemote, "the peer sent a record of kind ", static_cast<int>(header.kind), " among its data");
   }
   if (header.tag != request.tag) {

@@ -44,13 +44,13 @@ bool Sender::cutNext() {
 
   const uint64_t segments = std::min(
       {divideRoundingUp<uint64_t>(bytesLeft(), kSegmentBytes), uint64_t{cut.segments}, rekeyBytes_ / kSegmentBytes});
-  if (!keys_.fits(std::min(bytesLeft(), segments * kSegmentBytes), rekeyBytes_)) {
+  if (!request->region->masked && !keys_.fits(std::min(bytesLeft(), segments * kSegmentBytes), rekeyBytes_)) {
     if (!keys_.advance()) return false;
     announceKey_ = true;
   }
   Piece* piece = cutPiece(segments, cut.ways);
   if (!piece) return false;
-  piece->header = {RecordKind::kData, std::exchange(announceKey_, false),
+  piece->header = {piece->region.recordKind(), std::exchange(announceKey_, false),
                    static_cast<uint16_t>(piece->chunk.segments()), request->tag, request->bytes};
   piece->lane = std::exchange(nextLane_, (nextLane_ + 1) % lanes_.size());
   return true;

@@ -20,7 +20,7 @@ using ListenerPrefix = std::array<uint8_t, 10>;
 
 // What a connection is for. Both ends must say the same, or the handshake fails.
 struct Binding {
-  enum class Purpose : uint8_t { kNcclNet = 1, kRendezvous = 2, kGroup = 3, kCollNet = 4 };
+  enum class Purpose : uint8_t { kNcclNet = 1, kRendezvous = 2, kGroup = 3, kCollNet = 4, kAggregator = 5 };
 
   Purpose purpose = Purpose::kNcclNet;
   uint64_t communicator = 0;     // NCCL's commId, where its ABI has one, or the C API's creation number

@@ -35,6 +35,44 @@ INSTANTIATE_TEST_SUITE_P(
         Shape{"small_receiving_pool", {.sockets = 2}, {.poolBytes = 1 << 20, .threads = 2}}),
     [](const auto& test) { return test.param.name; });
 
+struct Ciphertext final : MaskedMemory {
+  explicit Ciphertext(Buffer contents) : bytes(std::move(contents)) {}
+  bool holds(ConstBytes some) const override { return some.data() == bytes.data(); }
+
+  Buffer bytes;
+  const Region region{.masked = this};
+};
+
+TEST_P(Channels, CarryMaskedMessagesUnsealedBetweenSealedOnes) {
+  const auto link = Link::connected({GetParam().sending, GetParam().receiving});
+  const std::vector<Buffer> sealed = {randomBytes(70'000, 1)};
+  for (const size_t size : {0, 1, 4065, 524289, 3 << 20}) {
+    Ciphertext sent(randomBytes(size, size)), received{Buffer(size)};
+    const Growth sealedBytes(Counter::kSealedBytesHost), wire(Counter::kWireBytesSent);
+    Channel::Request* send = link->sender->post(sent.region, sent.bytes.data(), size, kTag);
+    Channel::Request* receive = link->receiver->post(received.region, received.bytes.data(), size, kTag);
+    waitUntil([&] {
+      if (send && link->sender->test(*send)) send = nullptr;
+      if (receive && link->receiver->test(*receive)) receive = nullptr;
+      return !send && !receive;
+    });
+    EXPECT_TRUE(received.bytes == sent.bytes);
+    EXPECT_EQ(sealedBytes(), 0);
+    EXPECT_LE(wire(), size + (size / kSegmentBytes + 1) * kHeaderBytes);
+    EXPECT_TRUE(link->transfer(sealed) == sealed);
+  }
+}
+
+TEST(MaskedRecords, ComeOnlyFromMaskedMemoryAndGoOnlyIntoIt) {
+  const auto link = Link::connected({});
+  Ciphertext sent(randomBytes(100, 1));
+  Buffer plain(100);
+  EXPECT_THROW(link->sender->post(sent.region, plain.data(), plain.size(), kTag), Error);
+  ASSERT_TRUE(link->sender->post(sent.region, sent.bytes.data(), sent.bytes.size(), kTag));
+  EXPECT_NE(outcomeOf(*link->receiver, plain).find("a record of kind 6"), std::string::npos);
+  EXPECT_EQ(plain, Buffer(100));
+}
+
 TEST_P(Channels, DeliverSeededMessagesExactly) {
   const std::vector<Buffer> messages = seededMessages(std::strlen(GetParam().name));
   uint64_t total = 0;

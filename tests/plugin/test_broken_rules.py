@@ -15,7 +15,7 @@ SHORT, LONG = payload(100), payload(17 * SEGMENT_BYTES)
 
 # The arguments of send_record for each record, and how many bytes are delivered at most.
 RECORDS = {
-    "an unknown kind": ([(SHORT, 0, 1, {"kind": 6})], 0),
+    "an unknown kind": ([(SHORT, 0, 1, {"kind": 7})], 0),
     "kind zero": ([(SHORT, 0, 1, {"kind": 0})], 0),
     "a second Join": ([(b"", 0, 0, {"kind": JOIN})], 0),
     "a Close on a data socket": ([(b"", 0, 0, {"kind": CLOSE})], 0),
