@@ -1,3 +1,5 @@
+#include <cstdio>
+
 #include "kernels/cuda_handles.h"
 #include "kernels/escort/stand_in.h"
 
@@ -11,6 +13,9 @@ __device__ uint64_t nanoseconds() {
 }
 
 __global__ void standIn(volatile StandInFlags* flags, uint64_t timeout) {
+  // Never reached, like the printf in NCCL's kernels. The first kernel that could print starts only on an idle GPU,
+  // while the driver sets up its buffer. Were that NCCL's, it would wait for its own worker.
+  if (!flags) printf("the stand-in has no flags\n");
   if (threadIdx.x == 0) {
     flags->started = 1;
     __threadfence_system();
