@@ -17,8 +17,12 @@ constexpr size_t kEndWords = 32 << 10;
 // A rehearsal that passes takes milliseconds. This leaves room for a GPU or a core that others are using.
 constexpr std::chrono::seconds kRehearsalPatience{5};
 
+// The mailbox, the keys and the end words are pinned too, and the default pool has room for them in this part.
+constexpr size_t kBookkeepingShare = 128;
+
 struct Station {
-  Station(int device, const Settings& settings) : engine(device, settings.poolBytes) {
+  Station(int device, const Settings& settings)
+      : engine(device, settings.poolBytes - settings.poolBytes / kBookkeepingShare) {
     engine.selfTest();
     escort::rehearse(engine, port, kRehearsalPatience);
     patrol.emplace(escort, settings.timeout);
