@@ -215,19 +215,15 @@ TEST(HostCompute, SplitsLargeWorkOverTheCrew) {
   }
 }
 
-TEST(HostCompute, SaysWhenItIsFullAndCancels) {
+TEST(HostCompute, WorksOnWhenEveryTicketIsHeld) {
   Crew crew(1);
   HostEngine engine({}, crew);
-  Buffer data(256 << 10);
-  const Arithmetic nothing = bound({}, data, data, data);
-  std::vector<Engine::Ticket> tickets;
-  while (const auto ticket = engine.compute(nothing)) {
-    tickets.push_back(*ticket);
-    ASSERT_LT(tickets.size(), 10000U);
-  }
-  for (const Engine::Ticket ticket : tickets) EXPECT_TRUE(engine.cancel(ticket));
-  const auto ticket = engine.compute(nothing);
-  EXPECT_TRUE(ticket && engine.cancel(*ticket));
+  Buffer idle(256 << 10), from(256 << 10, 7), to(256 << 10);
+  std::vector<Engine::Ticket> held;
+  while (held.size() < 8 * kMaxThreads) held.push_back(engine.compute(bound({}, idle, idle, idle)).value());
+  EXPECT_EQ(engine.poll(engine.compute(bound({}, to, from, from)).value()), Engine::Outcome::kDone);
+  EXPECT_EQ(to, from);
+  for (const Engine::Ticket ticket : held) EXPECT_TRUE(engine.cancel(ticket));
 }
 
 TEST(HostCompute, RefusesWhatIsNotDefined) {
