@@ -17,9 +17,12 @@ LIMIT = 50 << 20
 PROGRAMS = [
     "bin/hushring",
     "bin/hushring-perf",
+    "lib/hushring-nccl-alias.so",
+    "lib/libhushring.so.0",
     "lib/libnccl-net-hushring.so",
     "perf/kernel-bench",
     "perf/nccl-pair",
+    "tests/bin/api_device_tests",
     "tests/bin/hazards",
     "tests/bin/kernel_tests",
     "tests/bin/kernel_tests_table",
@@ -89,7 +92,7 @@ def add_programs(build: Path, folder: Path) -> None:
 
     needed = output_of("ldd", *(build / program for program in [*PROGRAMS, "tests/softgpu/lib/libsoftgpu.so"]))
     for name, path in set(re.findall(r"(\S+) => (/.*) \(", needed)):
-        if not GLIBC.match(name) and not name.startswith("libnccl"):
+        if not GLIBC.match(name) and not name.startswith(("libnccl", "libhushring")):
             place = folder / ("spare" if CXX_RUNTIME.match(name) else "carried")
             place.mkdir(exist_ok=True)
             shutil.copy(path, place / name)

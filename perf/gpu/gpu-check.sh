@@ -174,6 +174,10 @@ hazard_passes() {
     return
   fi
   (($3 == 0)) || return
+  if [[ $1 == *one_queue* ]] && grep -q 'end signal holds up other streams' "$2"; then
+    note="on the host engine, which the rehearsal chose"
+    return
+  fi
   ((nodes == 1)) || counted opened_bytes_device || { note="the kernels opened nothing" && return 1; }
   if counted rescues; then note="with a rescue"; fi
 }
@@ -186,6 +190,7 @@ check_kernels() {
   step kernels-table-ghash 30 tests_pass EXPECTED_GHASH=table -- "$tests/kernel_tests_table" \
     --gtest_filter='*Cipher*-*Nist*'
   step rehearsal 20 tests_pass -- "$tests/rehearsal_test" --gtest_filter=Rehearsal.Passes
+  step c-api 60 tests_pass -- "$tests/api_device_tests"
   step kernel-speed 60 json_figures -- "$root/perf/kernel-bench" "${quick[@]}"
   step tune 40 figures -- "$root/bin/hushring" tune --gpu 0 -o "$profile" "${quick[@]}"
 }
@@ -197,22 +202,30 @@ check_transfers() {
   [[ -n $nccl_source ]] || unmet="no NCCL: see --nccl"
   step nccl-host-engine 50 figures HUSHRING_ENGINE=host -- "${perf[@]}" nccl
   step nccl-device-engine 50 device_figures HUSHRING_ENGINE=device -- "${perf[@]}" nccl
+
+  local pair=("$root/perf/nccl-pair") run=("$root/bin/hushring" run --)
+  if $dry; then pair+=(4K); fi
+  step pair-in-clear 30 figures NCCL_NET=Socket -- "${pair[@]}"
+  step pair-host-engine 30 figures HUSHRING_ENGINE=host -- "${run[@]}" "${pair[@]}"
+  step pair-device-engine 30 device_figures HUSHRING_ENGINE=device -- "${run[@]}" "${pair[@]}"
 }
 
 check_escort() {
-  local hazards=$root/tests/bin/hazards scenarios scenario nodes ranks unmet='' turn=0 protocols=(Simple LL) protocol
+  local hazards=$root/tests/bin/hazards scenarios scenario nodes ranks unmet='' turn=0 protocols=(Simple LL)
+  local protocol engine
   [[ -n $nccl_source ]] || unmet="no NCCL: see --nccl"
   if [[ -n $unmet ]] || ! scenarios=$("$hazards" --list); then
     step escort 10 figures -- "$hazards" --list
     return
   fi
   while read -r scenario nodes ranks; do
-    protocol=${protocols[turn++ % 2]} unmet=''
+    protocol=${protocols[turn++ % 2]} unmet='' engine=device
+    [[ $scenario != one_queue* ]] || engine=auto
     [[ ! $scenario =~ ^(send|broadcast) ]] || protocol=Simple # under LL the host seals
     ((ranks <= gpus)) || unmet="needs $ranks GPUs"
-    step "escort-$scenario-$protocol" 25 hazard_passes HUSHRING_ENGINE=device "HUSHRING_TIMEOUT=$((5 * patience))" \
-      HUSHRING_POOL_BYTES=32M NCCL_NET=hushring NCCL_NET_PLUGIN=hushring "NCCL_PROTO=$protocol" NCCL_DEBUG=INFO \
-      NCCL_DEBUG_SUBSYS=INIT,NET -- "$hazards" "$scenario"
+    step "escort-$scenario-$protocol" 25 hazard_passes "HUSHRING_ENGINE=$engine" "HUSHRING_TIMEOUT=$((5 * patience))" \
+      HUSHRING_POOL_BYTES=32M "NCCL_PROTO=$protocol" NCCL_DEBUG=INFO NCCL_DEBUG_SUBSYS=INIT,NET -- \
+      "$root/bin/hushring" run -- "$hazards" "$scenario"
   done <<<"$scenarios"
 }
 

@@ -6,7 +6,7 @@ add_library(short_nccl MODULE short_nccl.cc)
 target_link_libraries(short_nccl PRIVATE hushring_options hushring_nccl CUDA::toolkit)
 
 add_custom_target(gpu_check_programs)
-add_dependencies(gpu_check_programs nccl-pair
+add_dependencies(gpu_check_programs api_device_tests hushring_plugin_alias nccl-pair
   hazards hushring_cli hushring_perf kernel-bench kernel_tests kernel_tests_table rehearsal_test softgpu)
 
 include(../support/pytest.cmake)
