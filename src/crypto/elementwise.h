@@ -232,6 +232,8 @@ HUSHRING_ELEMENTWISE void visit(const Formula& formula, Body body) {
       return visitFloat<Float64>(formula, body);
     case DataType::kBfloat16:
       return visitFloat<Bfloat16>(formula, body);
+    default:  // hear/combine.h has the rest
+      return;
   }
 }
 

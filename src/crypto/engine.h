@@ -6,6 +6,8 @@
 #include <memory>
 #include <optional>
 
+#include "crypto/hear/keys.h"
+#include "crypto/hear/pass.h"
 #include "crypto/reduce.h"
 #include "crypto/segment.h"
 #include "crypto/traffic_key.h"
@@ -33,7 +35,7 @@ struct Chunk {
 class Engine {
  public:
   enum class Operation { kSeal, kOpen };
-  enum class Outcome { kPending, kDone, kForged };
+  enum class Outcome { kPending, kDone, kForged, kRefused };  // the last is for hear::Pass alone
   using Ticket = uint64_t;
 
   // A traffic key in the engine's own form. It outlives its jobs, and its end wipes every copy.
@@ -57,6 +59,11 @@ class Engine {
   // work. Jobs run in any order. Throws if the arithmetic fails its check. Returns nothing if the engine is full for
   // now.
   virtual std::optional<Ticket> compute(const Arithmetic& arithmetic) = 0;
+
+  // HEAR's keys, which take the room of two traffic keys and serve only for passes.
+  virtual std::unique_ptr<Key> prepare(const hear::Keys& keys) = 0;
+  // Runs a pass as compute does an Arithmetic. `keys` may be null for kFindExponents.
+  virtual std::optional<Ticket> start(const hear::Pass& pass, const Key* keys) = 0;
 
   // Any outcome but kPending ends the ticket, and kDone means that the results are visible to the host and the GPU.
   // Throws if the engine has failed or stalled; the ticket must then still be cancelled.

@@ -1,12 +1,7 @@
 #include "crypto/gcm.h"
 
-#include <gcrypt.h>
-
-#include <mutex>
-#include <vector>
-
 #include "base/error.h"
-#include "crypto/primitives.h"
+#include "crypto/gcrypt_handles.h"
 
 #ifdef HUSHRING_HAVE_IPSEC_MB
 #include <intel-ipsec-mb.h>
@@ -15,14 +10,9 @@
 namespace hushring {
 namespace {
 
-// A libgcrypt handle holds the state of one operation, so each thread at work borrows its own.
 class GcryptGcm final : public Gcm {
  public:
-  explicit GcryptGcm(ConstBytes key) : keyBytes_(key.size()) {
-    requireGcrypt();
-    Writer(key_).bytes(key);
-    giveBack(borrow());
-  }
+  explicit GcryptGcm(ConstBytes key) : handles_(key, GCRY_CIPHER_MODE_GCM, "AES-GCM") {}
 
   void seal(const Nonce& nonce, ConstBytes associated, ConstBytes in, uint8_t* out, uint8_t* tag) const override {
     run(gcry_cipher_encrypt, nonce, associated, in, out, tag);
@@ -35,46 +25,19 @@ class GcryptGcm final : public Gcm {
   }
 
  private:
-  struct Close {
-    void operator()(gcry_cipher_hd_t handle) const noexcept { gcry_cipher_close(handle); }  // which wipes it
-  };
-  using Handle = std::unique_ptr<gcry_cipher_handle, Close>;
-
   void run(decltype(&gcry_cipher_encrypt) transform, const Nonce& nonce, ConstBytes associated, ConstBytes in,
            uint8_t* out, uint8_t* tag) const {
-    Handle handle = borrow();
+    GcryptHandles::Handle handle = handles_.borrow();
     checkGcrypt(gcry_cipher_setiv(handle.get(), nonce.data(), nonce.size()), "AES-GCM");
     if (!associated.empty()) {
       checkGcrypt(gcry_cipher_authenticate(handle.get(), associated.data(), associated.size()), "AES-GCM");
     }
     if (!in.empty()) checkGcrypt(transform(handle.get(), out, in.size(), in.data(), in.size()), "AES-GCM");
     checkGcrypt(gcry_cipher_gettag(handle.get(), tag, kTagBytes), "AES-GCM");
-    giveBack(std::move(handle));
+    handles_.giveBack(std::move(handle));
   }
 
-  Handle borrow() const {
-    if (const std::lock_guard lock(mutex_); !idle_.empty()) {
-      Handle handle = std::move(idle_.back());
-      idle_.pop_back();
-      return handle;
-    }
-    gcry_cipher_hd_t opened = nullptr;
-    const int algorithm = keyBytes_ == 16 ? GCRY_CIPHER_AES128 : GCRY_CIPHER_AES256;
-    checkGcrypt(gcry_cipher_open(&opened, algorithm, GCRY_CIPHER_MODE_GCM, 0), "AES-GCM");
-    Handle handle(opened);
-    checkGcrypt(gcry_cipher_setkey(opened, key_.data(), keyBytes_), "AES-GCM");
-    return handle;
-  }
-
-  void giveBack(Handle handle) const {
-    const std::lock_guard lock(mutex_);
-    idle_.push_back(std::move(handle));
-  }
-
-  size_t keyBytes_;
-  Secret key_;
-  mutable std::mutex mutex_;
-  mutable std::vector<Handle> idle_;
+  mutable GcryptHandles handles_;
 };
 
 #ifdef HUSHRING_HAVE_IPSEC_MB

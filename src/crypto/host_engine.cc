@@ -1,16 +1,18 @@
 #include "crypto/host_engine.h"
 
 #include <numeric>
+#include <variant>
 
 #include "base/error.h"
+#include "crypto/hear/host.h"
 #include "crypto/publish.h"
 
 namespace hushring {
 namespace {
 
-// Enough to keep every helper busy. A ticket is an index into them, or one of two for work that start() did itself.
+// Enough to keep every helper busy. A ticket is an index into them, or else the outcome of work that is already done.
 constexpr Engine::Ticket kJobs = 4 * kMaxThreads;
-constexpr Engine::Ticket kDoneInline = kJobs, kForgedInline = kJobs + 1;
+constexpr Engine::Ticket ticketFor(Engine::Outcome outcome) { return kJobs + static_cast<unsigned>(outcome); }
 
 // Some ten microseconds of arithmetic. Less is not worth another thread's time.
 constexpr size_t kMinPartBytes = 128 << 10;
@@ -23,8 +25,8 @@ struct HostKey final : Engine::Key {
 };
 
 // Works on segments [first, end), and stops at a forged one.
-[[nodiscard]] bool transform(Engine::Operation operation, const HostKey& key, const Chunk& chunk, Bytes staging,
-                             uint32_t first, uint32_t end) {
+[[nodiscard]] Engine::Outcome transform(Engine::Operation operation, const HostKey& key, const Chunk& chunk,
+                                        Bytes staging, uint32_t first, uint32_t end) {
   for (uint32_t i = first; i < end; ++i) {
     const Nonce nonce = key.traffic.nonce(chunk.message, chunk.position(i));
     const size_t bytes = chunk.segmentBytes(i);
@@ -36,35 +38,64 @@ struct HostKey final : Engine::Key {
     }
     // Not in place: staging goes to the network, so it never holds plaintext.
     alignas(64) uint8_t unverified[kSegmentBytes];
-    if (!key.gcm->open(nonce, {}, {cell + kCellTextOffset, bytes}, unverified, cell + kCellTagOffset)) return false;
+    if (!key.gcm->open(nonce, {}, {cell + kCellTextOffset, bytes}, unverified, cell + kCellTagOffset)) {
+      return Engine::Outcome::kForged;
+    }
     publish(plain, {unverified, bytes});
   }
-  return true;
+  return Engine::Outcome::kDone;
 }
 
 }  // namespace
 
 class HostEngine::Job final : public Task {
  public:
-  std::optional<Arithmetic> arithmetic;  // in place of the next four
-  Operation operation{};
-  const HostKey* key = nullptr;
-  Chunk chunk;
-  Bytes staging;
+  struct Segments {
+    Operation operation;
+    const HostKey* key;
+    Chunk chunk;
+    Bytes staging;
+  };
+  struct KeyedPass {
+    hear::Pass pass;
+    const hear::HostKeys* keys;
+  };
+  using Work = std::variant<Arithmetic, Segments, KeyedPass>;
+
+  void submit(Crew& crew, const Work& what, unsigned parts) {
+    work = what;
+    ways = parts;
+    outcome = Outcome::kDone;
+    broken = false;
+    crew.submit(*this, ways);
+  }
+
+  Work work;
   unsigned ways = 1;
-  std::atomic<bool> forged = false, broken = false;
+  std::atomic<Outcome> outcome = Outcome::kDone;
+  std::atomic<bool> broken = false;
 
  private:
   void runPart(unsigned part) noexcept override {
-    if (arithmetic) return computeOnHost(arithmetic->part(part, ways));
-    const uint32_t segments = chunk.segments();
     try {
-      if (!transform(operation, *key, chunk, staging, segments * part / ways, segments * (part + 1) / ways)) {
-        forged = true;
-      }
+      const Outcome result = std::visit([&](const auto& what) { return run(what, part); }, work);
+      if (result != Outcome::kDone) outcome = result;
     } catch (...) {
       broken = true;
     }
+  }
+
+  Outcome run(const Arithmetic& arithmetic, unsigned part) const {
+    computeOnHost(arithmetic.part(part, ways));
+    return Outcome::kDone;
+  }
+  Outcome run(const Segments& what, unsigned part) const {
+    const uint32_t segments = what.chunk.segments();
+    return transform(what.operation, *what.key, what.chunk, what.staging, segments * part / ways,
+                     segments * (part + 1) / ways);
+  }
+  Outcome run(const KeyedPass& what, unsigned part) const {
+    return hear::runOnHost(what.pass.part(part, ways), what.keys);
   }
 };
 
@@ -84,19 +115,8 @@ std::optional<Engine::Ticket> HostEngine::start(Operation operation, const Key& 
   const auto& hostKey = static_cast<const HostKey&>(key);
   // A failed communicator may sit on its tickets until it is aborted, so nobody waits for one.
   const std::optional<Ticket> ticket = ways > 0 ? takeIdle() : std::nullopt;
-  if (!ticket) {
-    return transform(operation, hostKey, chunk, staging_, 0, chunk.segments()) ? kDoneInline : kForgedInline;
-  }
-
-  Job& job = jobs_[*ticket];
-  job.arithmetic.reset();
-  job.operation = operation;
-  job.key = &hostKey;
-  job.chunk = chunk;
-  job.staging = staging_;
-  job.ways = ways;
-  job.forged = job.broken = false;
-  crew_.submit(job, ways);
+  if (!ticket) return ticketFor(transform(operation, hostKey, chunk, staging_, 0, chunk.segments()));
+  jobs_[*ticket].submit(crew_, Job::Segments{operation, &hostKey, chunk, staging_}, ways);
   return ticket;
 }
 
@@ -106,23 +126,32 @@ std::optional<Engine::Ticket> HostEngine::compute(const Arithmetic& arithmetic) 
   const std::optional<Ticket> ticket = ways > 1 ? takeIdle() : std::nullopt;
   if (!ticket) {
     computeOnHost(arithmetic);
-    return kDoneInline;
+    return ticketFor(Outcome::kDone);
   }
+  jobs_[*ticket].submit(crew_, arithmetic, ways);
+  return ticket;
+}
 
-  Job& job = jobs_[*ticket];
-  job.arithmetic = arithmetic;
-  job.ways = ways;
-  job.forged = job.broken = false;
-  crew_.submit(job, ways);
+std::unique_ptr<Engine::Key> HostEngine::prepare(const hear::Keys& keys) {
+  return std::make_unique<hear::HostKeys>(keys, library_);
+}
+
+std::optional<Engine::Ticket> HostEngine::start(const hear::Pass& pass, const Key* keys) {
+  pass.check(keys != nullptr);
+  const auto* hostKeys = static_cast<const hear::HostKeys*>(keys);
+  const unsigned ways = std::min<size_t>(pass.format.laneBytes(pass.count) / kMinPartBytes, width());
+  const std::optional<Ticket> ticket = ways > 1 ? takeIdle() : std::nullopt;
+  if (!ticket) return ticketFor(hear::runOnHost(pass, hostKeys));
+  jobs_[*ticket].submit(crew_, Job::KeyedPass{pass, hostKeys}, ways);
   return ticket;
 }
 
 Engine::Outcome HostEngine::poll(Ticket ticket) {
-  if (ticket >= kJobs) return ticket == kDoneInline ? Outcome::kDone : Outcome::kForged;
+  if (ticket >= kJobs) return static_cast<Outcome>(ticket - kJobs);
   const Job& job = jobs_[ticket];
   if (!job.finished()) return Outcome::kPending;
-  if (job.broken) throw Error(Error::kSystem, gcmLibraryName(library_), " failed in AES-GCM");
-  const Outcome outcome = job.forged ? Outcome::kForged : Outcome::kDone;
+  if (job.broken) throw Error(Error::kSystem, gcmLibraryName(library_), " failed in AES");
+  const Outcome outcome = job.outcome;
   recycle(ticket);
   return outcome;
 }

@@ -17,6 +17,8 @@ class HostEngine final : public Engine {
   std::unique_ptr<Key> prepare(const TrafficKey& key) override;
   std::optional<Ticket> start(Operation operation, const Key& key, const Chunk& chunk, unsigned ways) override;
   std::optional<Ticket> compute(const Arithmetic& arithmetic) override;
+  std::unique_ptr<Key> prepare(const hear::Keys& keys) override;
+  std::optional<Ticket> start(const hear::Pass& pass, const Key* keys) override;
   Outcome poll(Ticket ticket) override;
   bool cancel(Ticket ticket) noexcept override;
   unsigned width() const override { return crew_.helpers() + 1; }

@@ -3,51 +3,15 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "crypto/elementwise.h"
-
-#ifdef __x86_64__
-#include <immintrin.h>
-#endif
+#include "crypto/hear/combine.h"
+#include "crypto/hear/hfp.h"
+#include "crypto/vector_unit.h"
 
 namespace hushring {
 namespace {
 
 using Kind = Arithmetic::Kind;
 
-// Rounds to nearest, keeps subnormals and traps nothing, for as long as it lives. Writing the register is slow, and
-// seldom needed.
-class StandardFloatMode {
- public:
-  StandardFloatMode() {
-    if (differs()) write(kStandard);
-  }
-  ~StandardFloatMode() {
-    if (differs()) write(saved_);
-  }
-
- private:
-#if defined(__x86_64__)
-  static constexpr uint64_t kStandard = 0x1f80, kStatusFlags = 0x3f;
-  static uint64_t read() { return _mm_getcsr(); }
-  static void write(uint64_t mode) { _mm_setcsr(mode); }
-#elif defined(__aarch64__)
-  static constexpr uint64_t kStandard = 0, kStatusFlags = 0;
-  static uint64_t read() {
-    uint64_t mode;
-    asm volatile("mrs %0, fpcr" : "=r"(mode));
-    return mode;
-  }
-  static void write(uint64_t mode) { asm volatile("msr fpcr, %0" ::"r"(mode) : "memory"); }
-#else
-#error "Hushring runs on x86-64 and AArch64"
-#endif
-
-  bool differs() const { return (saved_ & ~kStatusFlags) != kStandard; }
-
-  const uint64_t saved_ = read();
-};
-
-// Compiled once for each vector unit, by being inlined into the functions below.
 struct Loop {
   template <class Function>
   [[gnu::always_inline]] void operator()(Function function) const {
@@ -64,19 +28,15 @@ struct Loop {
   size_t bytes;
 };
 
-// Never inlined, so that no arithmetic can move across a change of mode.
-[[gnu::noinline]] void runBaseline(const Formula& formula, const Loop& loop) {
-  elementwise::visit<uint8_t>(formula, loop);
+void reduceHfp(const Arithmetic& arithmetic) {
+  const hear::hfp::Reducer reducer(arithmetic.type, arithmetic.op);
+  const unsigned size = sizeOf(arithmetic.type);
+  for (size_t i = 0; i < arithmetic.bytes / size; ++i) {
+    storeItem(arithmetic.to, i, size, reducer(loadItem(arithmetic.left, i, size), loadItem(arithmetic.right, i, size)));
+  }
 }
 
 #ifdef __x86_64__
-
-[[gnu::target("avx2")]] void runAvx2(const Formula& formula, const Loop& loop) {
-  elementwise::visit<uint8_t>(formula, loop);
-}
-[[gnu::target("avx512f,avx512bw,avx512dq,avx512vl")]] void runAvx512(const Formula& formula, const Loop& loop) {
-  elementwise::visit<uint8_t>(formula, loop);
-}
 
 // Compilers do not vectorise with F16C's conversions, so float16's sums, products and quotients are spelt out.
 [[gnu::target("avx2,f16c")]] inline void roundEightHalves(const Formula& formula, void* to, const void* left,
@@ -112,23 +72,33 @@ bool roundsHalves(const Formula& formula) {
 
 #endif
 
-void run(const Formula& formula, const Loop& loop, [[maybe_unused]] VectorUnit unit) {
+void run(const Formula& formula, const Loop& loop, VectorUnit unit) {
 #ifdef __x86_64__
-  if (unit != VectorUnit::kBaseline) {
-    if (roundsHalves(formula)) return roundHalves(formula, loop);
-    // Less than a vector would be done an element at a time.
-    if (unit == VectorUnit::kAvx512 && loop.bytes >= sizeof(__m512i)) return runAvx512(formula, loop);
-    if (loop.bytes >= sizeof(__m256i)) return runAvx2(formula, loop);
-  }
+  if (unit != VectorUnit::kBaseline && roundsHalves(formula)) return roundHalves(formula, loop);
+  // Less than a vector would be done an element at a time.
+  if (loop.bytes < sizeof(__m512i)) unit = std::min(unit, VectorUnit::kAvx2);
+  if (loop.bytes < sizeof(__m256i)) unit = VectorUnit::kBaseline;
 #endif
-  runBaseline(formula, loop);
+  onVectorUnit(unit, [&] {
+    formula.isForHear() ? hear::visitCombination(formula, loop) : elementwise::visit<uint8_t>(formula, loop);
+  });
+}
+
+bool isKnown(const Arithmetic& a) {
+  using enum DataType;
+  if (static_cast<unsigned>(a.type) < kDataTypes && static_cast<unsigned>(a.op) < kReduceOps) return true;
+  if (a.kind != Kind::kCombine || a.type > kLastHfp) return false;
+  if (a.type >= kFirstHfp) return a.op == ReduceOp::kSum || a.op == ReduceOp::kProd;
+  if (a.op == ReduceOp::kMergeExponents) return a.type == kUint8 || a.type == kUint16;
+  if (a.op == ReduceOp::kSplitProduct) return a.type == kUint32 || a.type == kUint64 || a.type >= kUint16;
+  return a.op == ReduceOp::kSum;
 }
 
 }  // namespace
 
 void Arithmetic::check() const {
   if (kind == Kind::kCopy) return;
-  if (static_cast<unsigned>(type) >= kDataTypes || static_cast<unsigned>(op) >= kReduceOps) {
+  if (!isKnown(*this)) {
     throw Error(Error::kUsage, "type ", static_cast<unsigned>(type), " or operation ", static_cast<unsigned>(op),
                 " is unknown");
   }
@@ -174,6 +144,7 @@ void computeOnHost(const Arithmetic& arithmetic, VectorUnit unit) noexcept {
     if (to != left && bytes != 0) std::memcpy(to, left, bytes);
     return;
   }
+  if (type >= DataType::kFirstHfp) return reduceHfp(arithmetic);
   const Loop loop{to, left, kind == Kind::kCombine ? right : left, bytes};
   if (!isFloat(type)) return run(Formula::of(arithmetic), loop, unit);
   const StandardFloatMode mode;

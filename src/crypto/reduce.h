@@ -6,7 +6,7 @@
 
 namespace hushring {
 
-// NCCL's numbers.
+// Callers have the first kDataTypes, with NCCL's numbers. The rest are for what HEAR sends (hear/format.h).
 enum class DataType : uint8_t {
   kInt8,
   kUint8,
@@ -17,27 +17,33 @@ enum class DataType : uint8_t {
   kFloat16,
   kFloat32,
   kFloat64,
-  kBfloat16
+  kBfloat16,
+  kUint16,
+  kUint128,
+  kFirstHfp,  // the ciphertexts of the four floats with gamma 0, then with 1, then with 2
+  kLastHfp = kFirstHfp + 11,
 };
 inline constexpr unsigned kDataTypes = 10;
 
-// The first five have NCCL's numbers. The bitwise ones are for integers only.
-enum class ReduceOp : uint8_t { kSum, kProd, kMax, kMin, kAvg, kAnd, kOr, kXor };
+// Callers have the first kReduceOps, and the first five have NCCL's numbers. The bitwise ones are for integers only.
+enum class ReduceOp : uint8_t { kSum, kProd, kMax, kMin, kAvg, kAnd, kOr, kXor, kMergeExponents, kSplitProduct };
 inline constexpr unsigned kReduceOps = 8;
 
 constexpr size_t sizeOf(DataType type) {
-  constexpr uint8_t kSizes[kDataTypes] = {1, 1, 4, 4, 8, 8, 2, 4, 8, 2};
+  constexpr uint8_t kSizes[] = {1, 1, 4, 4, 8, 8, 2, 4, 8, 2, 2, 16, 2, 4, 8, 2, 4, 8, 16, 4, 4, 8, 16, 4};
   return kSizes[static_cast<unsigned>(type)];
 }
-constexpr bool isFloat(DataType type) { return type >= DataType::kFloat16; }
+constexpr bool isFloat(DataType type) {
+  return (type >= DataType::kFloat16 && type <= DataType::kBfloat16) || type >= DataType::kFirstHfp;
+}
 
 constexpr const char* nameOf(DataType type) {
-  constexpr const char* kNames[kDataTypes] = {"int8",   "uint8",   "int32",   "uint32",  "int64",
-                                              "uint64", "float16", "float32", "float64", "bfloat16"};
-  return kNames[static_cast<unsigned>(type)];
+  constexpr const char* kNames[] = {"int8",    "uint8",   "int32",   "uint32",   "int64",  "uint64",
+                                    "float16", "float32", "float64", "bfloat16", "uint16", "uint128"};
+  return type >= DataType::kFirstHfp ? "HFP" : kNames[static_cast<unsigned>(type)];
 }
 constexpr const char* nameOf(ReduceOp op) {
-  constexpr const char* kNames[kReduceOps] = {"sum", "prod", "max", "min", "avg", "and", "or", "xor"};
+  constexpr const char* kNames[] = {"sum", "prod", "max", "min", "avg", "and", "or", "xor", "merge", "split product"};
   return kNames[static_cast<unsigned>(op)];
 }
 
@@ -74,6 +80,8 @@ struct Formula {
     const uint64_t reciprocal = a.kind == Arithmetic::Kind::kDivide && !isFloat(a.type) ? ~uint64_t{0} / a.divisor : 0;
     return {reciprocal, a.divisor, a.kind, a.type, a.op, static_cast<uint8_t>(sizeOf(a.type))};
   }
+
+  bool isForHear() const { return type >= DataType::kUint16 || op >= ReduceOp::kMergeExponents; }
 
   uint64_t reciprocal;
   uint32_t divisor;

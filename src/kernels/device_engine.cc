@@ -218,6 +218,7 @@ std::optional<Engine::Ticket> DeviceEngine::compute(const Arithmetic& arithmetic
   State& s = *state_;
   s.throwIfFailed();
   arithmetic.check();
+  if (Formula::of(arithmetic).isForHear()) throw Error(Error::kInternal, "only the host combines what HEAR sends");
   if (arithmetic.bytes > kMaxArithmeticBytes) {
     throw Error(Error::kUsage, "the device engine computes at most ", kMaxArithmeticBytes, " bytes at once, not ",
                 arithmetic.bytes);
@@ -237,6 +238,14 @@ std::optional<Engine::Ticket> DeviceEngine::compute(const Arithmetic& arithmetic
   s.mailbox.post(std::span(jobs).first(count));
   s.posting.notify_one();
   return ticket;
+}
+
+std::unique_ptr<Engine::Key> DeviceEngine::prepare(const hear::Keys&) {
+  throw Error(Error::kUsage, "the device engine does not mask");
+}
+
+std::optional<Engine::Ticket> DeviceEngine::start(const hear::Pass&, const Key*) {
+  throw Error(Error::kUsage, "the device engine does not mask");
 }
 
 Engine::Outcome DeviceEngine::poll(Ticket ticket) {

@@ -39,6 +39,9 @@ class DeviceEngine final : public Engine {
   std::optional<Ticket> start(Operation operation, const Key& key, const Chunk& chunk, unsigned ways) override;
   // On at most 256 MiB of device memory, or of host memory that is mapped at the same address.
   std::optional<Ticket> compute(const Arithmetic& arithmetic) override;
+  std::unique_ptr<Key> prepare(const hear::Keys& keys) override;
+  // On at most 256 MiB of lanes, in the same kinds of memory.
+  std::optional<Ticket> start(const hear::Pass& pass, const Key* keys) override;
   [[nodiscard]] Outcome poll(Ticket ticket) override;
   bool cancel(Ticket ticket) noexcept override;
   unsigned width() const override;

@@ -1,0 +1,23 @@
+// AES in counter mode on the host, as a source of keystream.
+#pragma once
+
+#include "crypto/gcm.h"
+
+namespace hushring {
+
+using CounterBlock = std::array<uint8_t, 16>;
+
+// One expanded key, wiped when it goes. Several threads may use it at once, and each may allocate the first time.
+class Ctr {
+ public:
+  static constexpr size_t kMaxBytes = 16 << 10;
+
+  // The key has 16 or 32 bytes. An ipsec-mb before 1.3 leaves the work to libgcrypt.
+  static std::unique_ptr<Ctr> create(ConstBytes key, GcmLibrary library = fastestGcmLibrary());
+  virtual ~Ctr() = default;
+
+  // Fills 1 to kMaxBytes bytes. The counter is big-endian, and its last 32 bits must not wrap on the way.
+  virtual void generate(const CounterBlock& first, Bytes keystream) const = 0;
+};
+
+}  // namespace hushring

@@ -1,0 +1,26 @@
+// The keys that a group of contributors shares.
+#pragma once
+
+#include "crypto/traffic_key.h"
+
+namespace hushring::hear {
+
+// One epoch's. Their IVs are not used.
+struct Keys {
+  TrafficKey mask, hash;
+};
+
+// Hands out a group's keys, epoch after epoch. All slices of an operation need not have the same epoch, but every
+// contributor must use the same one for the same slice.
+class KeySequence {
+ public:
+  KeySequence(const Secret& groupKey, Cipher cipher)
+      : mask_(groupKey, "hushring hear mask", cipher), hash_(groupKey, "hushring hear hash", cipher) {}
+
+  Keys next() { return {mask_.next(), hash_.next()}; }
+
+ private:
+  KeyRatchet mask_, hash_;
+};
+
+}  // namespace hushring::hear
