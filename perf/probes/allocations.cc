@@ -33,7 +33,8 @@ void* realloc(void* old, size_t bytes) noexcept { return counted(__libc_realloc(
 void* memalign(size_t alignment, size_t bytes) noexcept { return counted(__libc_memalign(alignment, bytes)); }
 void* aligned_alloc(size_t alignment, size_t bytes) noexcept { return memalign(alignment, bytes); }
 int posix_memalign(void** memory, size_t alignment, size_t bytes) noexcept {
-  return (*memory = memalign(alignment, bytes)) ? 0 : ENOMEM;
+  *memory = memalign(alignment, bytes);
+  return *memory ? 0 : ENOMEM;
 }
 }
 // NOLINTEND(bugprone-reserved-identifier)

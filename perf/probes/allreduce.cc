@@ -150,7 +150,7 @@ void measure(unsigned rounds, double seconds, const std::vector<size_t>& sizes, 
       }
     }
   }
-  if (job.rank() == 0) std::cout << findings << std::endl;
+  if (job.rank() == 0) std::cout << findings << '\n' << std::flush;
 }
 
 }  // namespace

@@ -44,7 +44,7 @@ int main(int argc, char** argv) {
   try {
     return hushring::perf::dispatch(argc, argv);
   } catch (const hushring::perf::Unavailable& unavailable) {
-    std::cerr << unavailable.reason << '\n';
+    std::cerr << unavailable.what() << '\n';
     return hushring::perf::kUnavailable;
   } catch (const std::exception& error) {
     std::cerr << "probe: " << error.what() << '\n';

@@ -20,6 +20,7 @@ namespace {
 constexpr const char* kBurst = "256kb";
 
 bool succeeds(const std::string& command) {
+  // NOLINTNEXTLINE(bugprone-command-processor): the commands are our own
   return std::system(("PATH=$PATH:/usr/sbin:/sbin; " + command).c_str()) == 0;
 }
 

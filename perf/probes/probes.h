@@ -22,8 +22,8 @@ struct Findings {
 };
 
 // This machine cannot make the measurement, which is no fault of the product.
-struct Unavailable {
-  std::string reason;
+struct Unavailable : std::runtime_error {
+  using runtime_error::runtime_error;
 };
 
 // GB/s, one way.

@@ -62,7 +62,7 @@ std::shared_ptr<uint8_t> OnDemandGpu::pin(Bytes memory) {
   const CudaDeviceGuard selected(device_);
   const RelaxedCaptureGuard relaxed;
   checkCuda(cudaHostRegister(memory.data(), memory.size(), cudaHostRegisterMapped), "pinning shared memory");
-  const std::shared_ptr<uint8_t> registered(memory.data(), CudaRelease<cudaHostUnregister>());
+  std::shared_ptr<uint8_t> registered(memory.data(), CudaRelease<cudaHostUnregister>());
   void* address = nullptr;
   checkCuda(cudaHostGetDevicePointer(&address, memory.data(), 0), "cudaHostGetDevicePointer");
   return {registered, static_cast<uint8_t*>(address)};

@@ -99,7 +99,10 @@ JobKey JobKey::parse(ConstBytes text, std::string_view source) {
   unsigned bits = 0, held = 0, next = 0;
   for (const char digit : digits) {
     bits = bits << 6 | digitValue(digit);
-    if ((held += 6) >= 8) key.secret_[next++] = bits >> (held -= 8);
+    held += 6;
+    if (held < 8) continue;
+    held -= 8;
+    key.secret_[next++] = bits >> held;
   }
   if (bits & 3) throw refuse("is malformed: no key has that digit before its '='");
   if (equalInConstantTime(key.secret_, Secret())) throw refuse("is all zeros, which is no secret");

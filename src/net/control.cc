@@ -134,8 +134,9 @@ void Control::handle(const Header& header) {
 void Control::tick(Milliseconds elapsed) {
   age_.store(age() + elapsed, std::memory_order_relaxed);
   if (peerLeft_) return;
+  sinceSent_ += elapsed;
   // Ticks come a little early or late, hence the margins.
-  if ((sinceSent_ += elapsed) >= timeouts_.peers / (kTicksPerTimeout + 2)) {
+  if (sinceSent_ >= timeouts_.peers / (kTicksPerTimeout + 2)) {
     sinceSent_ = {};
     send(RecordKind::kKeepAlive);
   }

@@ -110,8 +110,11 @@ void Listener::onTick(Milliseconds elapsed) {
     for (Candidate& candidate : candidates_) candidate.age += elapsed;
     candidates_.remove_if([&](const Candidate& candidate) { return candidate.age > timeout; });
   } else if (suspicion_) {
-    if ((suspectedFor_ += elapsed) >= timeout) onFailure(*suspicion_);
-  } else if (awaited_ && awaitedFor_ < timeout && (awaitedFor_ += elapsed) >= timeout) {
+    suspectedFor_ += elapsed;
+    if (suspectedFor_ >= timeout) onFailure(*suspicion_);
+  } else if (awaited_ && awaitedFor_ < timeout) {
+    awaitedFor_ += elapsed;
+    if (awaitedFor_ < timeout) return;
     logWarning("no peer has connected to ", handle_.address.text(), " for ", describeTimeout(timeout),
                "; still waiting, since it may only be late");
   }

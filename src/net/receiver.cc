@@ -54,24 +54,24 @@ bool Receiver::cutNext() {
     if (blocked_) return false;
     accept(record_.emplace(header), *request);
   }
-  if (record_->newPayloadKey && !keys_.advance()) return false;
-  record_->newPayloadKey = false;
-  if (!request->region->masked &&
-      !keys_.fits(std::min(bytesLeft(), record_->segments * kSegmentBytes), kMaxRekeyBytes)) {
+  Header& record = *record_;  // NOLINT(bugprone-unchecked-optional-access): set just above
+  if (record.newPayloadKey && !keys_.advance()) return false;
+  record.newPayloadKey = false;
+  if (!request->region->masked && !keys_.fits(std::min(bytesLeft(), record.segments * kSegmentBytes), kMaxRekeyBytes)) {
     throw Error(Error::kRemote, "the peer used a payload key for too long");
   }
 
   // A record may be taken in several pieces, when cells are short.
   const Cut cut = chooseCut();
-  Piece* piece = cutPiece(record_->segments, cut.ways);
+  Piece* piece = cutPiece(record.segments, cut.ways);
   if (!piece) return false;
   piece->trace.start("receive");
   piece->stage = Piece::Stage::kInSocket;
   piece->lane = lane_;
   busyLanes_ |= 1U << lane_;
   lane.begin(request->region->recordKind(), piece->chunk, workspace_.pool);
-  record_->segments -= piece->chunk.segments();
-  if (record_->segments == 0) {
+  record.segments -= piece->chunk.segments();
+  if (record.segments == 0) {
     record_.reset();
     lane_ = (lane_ + 1) % lanes_.size();
   }

@@ -204,7 +204,9 @@ uint64_t counter(const std::string& name) {
   alone.size = 1;
   alone.name = "writes the counters as it ends";
   alone.key_file = key.c_str();
-  Comm{alone};
+  {
+    const Comm ending(alone);
+  }
   return numberAfter('"' + name + "\":", folder / ("stats-" + std::to_string(getpid())));
 }
 

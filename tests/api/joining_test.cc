@@ -13,6 +13,7 @@ struct Parties {
   explicit Parties(const Job& job) {
     for (int rank = 0; rank <= job.size(); ++rank) {  // the last is a stranger
       files.push_back(job.key("party" + std::to_string(rank)));
+      // NOLINTNEXTLINE(bugprone-command-processor): the path is the test's own
       FILE* const command = popen(("'" HUSHRING_COMMAND "' pubkey '" + files.back() + "'").c_str(), "r");
       char line[128] = "";
       EXPECT_TRUE(std::fgets(line, sizeof line, command));

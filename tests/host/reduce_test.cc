@@ -178,8 +178,13 @@ TEST(HostCompute, WorksOnWhenEveryTicketIsHeld) {
   HostEngine engine({}, crew);
   Buffer idle(256 << 10), from(256 << 10, 7), to(256 << 10);
   std::vector<Engine::Ticket> held;
-  while (held.size() < 8 * kMaxThreads) held.push_back(engine.compute(bound({}, idle, idle, idle)).value());
-  EXPECT_EQ(engine.poll(engine.compute(bound({}, to, from, from)).value()), Engine::Outcome::kDone);
+  while (held.size() < 8 * kMaxThreads) {
+    const std::optional<Engine::Ticket> ticket = engine.compute(bound({}, idle, idle, idle));
+    if (!ticket) FAIL() << "full after " << held.size();
+    held.push_back(*ticket);
+  }
+  const std::optional<Engine::Ticket> copy = engine.compute(bound({}, to, from, from));
+  EXPECT_TRUE(copy && engine.poll(*copy) == Engine::Outcome::kDone);
   EXPECT_EQ(to, from);
   for (const Engine::Ticket ticket : held) EXPECT_TRUE(engine.cancel(ticket));
 }

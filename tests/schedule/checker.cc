@@ -31,8 +31,8 @@ struct Symbol {
   Symbol operator+(Symbol other) const { return {terms + other.terms, mix(tree + other.tree) | 1}; }
 };
 
-struct Fault {
-  std::string text;
+struct Fault : std::runtime_error {
+  using runtime_error::runtime_error;
 };
 
 bool isTransfer(const Step& step) { return step.kind == Kind::kSend || step.kind == Kind::kReceive; }
@@ -234,7 +234,7 @@ std::string faultIn(const Problem& problem, const std::vector<Schedule>& schedul
   try {
     for (const bool inPlace : {false, true}) Simulation(problem, schedules, inPlace).run();
   } catch (const Fault& fault) {
-    return fault.text;
+    return fault.what();
   }
   return "";
 }
