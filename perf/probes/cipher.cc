@@ -60,7 +60,7 @@ class Framed final : public Sealer {
   Buffers& buffers_;
   Crew crew_{0};
   HostEngine engine_;
-  std::unique_ptr<Engine::Key> key_ = engine_.prepare({});
+  std::unique_ptr<Engine::Key> key_ = engine_.prepare(TrafficKey{});
   HeaderStream sent_{keys(), kMaxRekeyBytes}, received_{keys(), kMaxRekeyBytes};
   std::array<std::array<uint8_t, kHeaderBytes>, kBatch> headers_{};
   Chunk chunk_;

@@ -82,10 +82,11 @@ TEST_F(KeySlots, AKeyThatAStuckJobMayReadStays) {
 TEST(Keys, OneTooManyIsRefused) {
   Rig rig(8);
   std::vector<std::unique_ptr<Engine::Key>> keys(kSlotsOfEightCells);
-  for (auto& key : keys) key = rig.engine.prepare({});
-  EXPECT_EQ(errorOf([&] { rig.engine.prepare({}); }), "GPU 0 has room for 20 keys; raise HUSHRING_POOL_BYTES");
+  for (auto& key : keys) key = rig.engine.prepare(TrafficKey{});
+  EXPECT_EQ(errorOf([&] { rig.engine.prepare(TrafficKey{}); }),
+            "GPU 0 has room for 20 keys; raise HUSHRING_POOL_BYTES");
   keys.pop_back();
-  EXPECT_NO_THROW(rig.engine.prepare({}));
+  EXPECT_NO_THROW(rig.engine.prepare(TrafficKey{}));
   EXPECT_EQ(rig.engine.activity().posted, 0) << "an unused key needs no wipe job";
 }
 
@@ -105,7 +106,7 @@ TEST(Keys, ASlotIsReusedOnlyAfterItsWipeAndForgetsItsOldKey) {
       ASSERT_TRUE(same(readCells(rig, chunk), sealOnHost(key, chunk, plain)));
     }
     keys.clear();
-    EXPECT_FALSE(rig.engine.start(Operation::kSeal, *rig.engine.prepare({}), chunk, 1));
+    EXPECT_FALSE(rig.engine.start(Operation::kSeal, *rig.engine.prepare(TrafficKey{}), chunk, 1));
     rig.drain();
   }
 }

@@ -6,7 +6,7 @@ namespace {
 
 TEST(LostGpu, CancelGivesUpOnAStartedJobAndFailsTheEngine) {
   Rig rig(4, 1);
-  const auto key = rig.engine.prepare({});
+  const auto key = rig.engine.prepare(TrafficKey{});
   const auto started = rig.engine.start(Operation::kSeal, *key, chunkOf(nullptr, 64), 1);
   EXPECT_THROW(rig.drain(), Error);
   const auto waiting = rig.engine.start(Operation::kSeal, *key, chunkOf(nullptr, 64, 1), 1);
