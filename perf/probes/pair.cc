@@ -124,9 +124,9 @@ void runPair(const Options& options, const std::function<void(const End&)>& body
   try {
     run();
     _exit(0);
+  } catch (const Unavailable&) {  // NOLINT(bugprone-empty-catch): the first end reports it
   } catch (const std::exception& error) {
     std::fprintf(stderr, "probe: second end: %s\n", error.what());
-  } catch (const Unavailable&) {  // NOLINT(bugprone-empty-catch): the first end reports it
   }
   _exit(1);
 }
