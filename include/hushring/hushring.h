@@ -114,6 +114,20 @@ int hushring_comm_node_of(const hushring_comm* comm, int rank);
 /* For the allreduces that are called or initialised from now on: a value of HUSHRING_ALGO, the same on every rank. */
 hushring_status hushring_comm_set_algorithm(hushring_comm* comm, const char* algorithm);
 
+/* How HUSHRING_ALLREDUCE=hear masks an allreduce of floats. docs/hear.md says what each scheme hides. */
+typedef enum hushring_masking {
+  HUSHRING_MASK_SHARED_EXPONENTS = 0, /* the default: 32 neighbours agree on one exponent */
+  HUSHRING_MASK_OWN_EXPONENTS = 1,    /* each element has its own */
+  HUSHRING_MASK_FIXED_POINT = 2,      /* every |x| is below 2^parameter; one that is not fails the communicator */
+  HUSHRING_MASK_HFP = 3,    /* HFP's product and sum v1, with gamma as the parameter. Weaker, and never verified */
+  HUSHRING_MASK_HFP_V2 = 4, /* the same with sum v2 */
+  HUSHRING_MASK_NOTHING = 5 /* seal with AES-GCM instead, integers too */
+} hushring_masking;
+
+/* Like hushring_comm_set_algorithm, and refused without HUSHRING_ALLREDUCE=hear. The parameter is 0 where the scheme
+ * has none. What the scheme cannot carry is sealed with AES-GCM. */
+hushring_status hushring_comm_set_masking(hushring_comm* comm, hushring_masking masking, int parameter);
+
 /* ---- Requests ----
  * A function whose name has an i returns a request at once, and the operation goes on in the background. Its buffers
  * belong to the library until test or wait has seen it end. That frees the request and sets it to NULL, even after a

@@ -74,6 +74,9 @@ class Comm {
   int nodes() const noexcept { return hushring_comm_nodes(get()); }
   int nodeOf(int other) const noexcept { return hushring_comm_node_of(get(), other); }
   void setAlgorithm(const char* algorithm) { check(hushring_comm_set_algorithm(get(), algorithm)); }
+  void setMasking(hushring_masking masking, int parameter = 0) {
+    check(hushring_comm_set_masking(get(), masking, parameter));
+  }
   void abort() { check(hushring_comm_abort(get())); }
 
   void send(const void* data, uint64_t bytes, int peer, int lane = 0, hushring_stream stream = nullptr) {

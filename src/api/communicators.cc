@@ -126,3 +126,30 @@ hushring_status hushring_comm_set_algorithm(hushring_comm* comm, const char* alg
     required(comm, "comm").algorithm = *named;
   });
 }
+
+std::optional<hear::Options> MaskingChoice::options() const {
+  using enum hear::Options::Floats;
+  const int number = static_cast<int>(scheme);
+  if (number < 0 || number > HUSHRING_MASK_NOTHING) throw Error(Error::kUsage, "there is no masking ", number);
+  if (scheme == HUSHRING_MASK_FIXED_POINT) return hear::Options{.floats = kFixedPoint, .exponent = parameter};
+  if (scheme == HUSHRING_MASK_HFP || scheme == HUSHRING_MASK_HFP_V2) {
+    if (parameter < 0 || parameter > static_cast<int>(hear::kMaxGamma)) {
+      throw Error(Error::kUsage, "gamma is ", parameter, ", but must be from 0 to ", hear::kMaxGamma);
+    }
+    return hear::Options{.floats = scheme == HUSHRING_MASK_HFP ? kHfp : kHfpV2,
+                         .gamma = static_cast<unsigned>(parameter)};
+  }
+  if (parameter != 0) throw Error(Error::kUsage, "masking ", number, " has no parameter, and was given ", parameter);
+  if (scheme == HUSHRING_MASK_NOTHING) return std::nullopt;
+  return hear::Options{.floats = scheme == HUSHRING_MASK_OWN_EXPONENTS ? kOwnExponents : kSharedExponents};
+}
+
+hushring_status hushring_comm_set_masking(hushring_comm* comm, hushring_masking masking, int parameter) {
+  return guarded([&] {
+    const MaskingChoice choice{masking, parameter};
+    if (choice.options() && !required(comm, "comm").communicator->hearTerms().on) {
+      throw Error(Error::kUsage, "nothing is masked without HUSHRING_ALLREDUCE=hear");
+    }
+    required(comm, "comm").masking = choice;
+  });
+}

@@ -26,12 +26,21 @@ T& required(T* pointer, const char* name) {
   return *pointer;
 }
 
+struct alignas(8) MaskingChoice {
+  hushring_masking scheme = HUSHRING_MASK_SHARED_EXPONENTS;
+  int parameter = 0;
+
+  // Nothing if allreduces are to be sealed. Throws for a choice that does not exist.
+  std::optional<hear::Options> options() const;
+};
+
 }  // namespace hushring::api
 
 struct hushring_comm {
   std::shared_ptr<hushring::Communicator> communicator;
   hushring::OnDemandGpu* gpu = nullptr;
   std::atomic<hushring::Algorithm> algorithm{};
+  std::atomic<hushring::api::MaskingChoice> masking;
 };
 
 struct hushring_request {

@@ -62,6 +62,9 @@ auto collective(Collective which, const void* input, void* output, Counts counts
     } else {
       call.problem.count = counts.each;
     }
+    if (const auto options = comm.masking.load().options(); options && which == Collective::kAllreduce) {
+      call.masking = communicator.masking(call, *options);
+    }
     const void* read = which == Collective::kBroadcast && call.problem.root != communicator.rank() ? output : input;
     void* written = output;
     // An empty block may point just past its buffer, where there is other memory or none.

@@ -2,8 +2,9 @@
 hushring_layer(nccl_environment ../plugin/nccl_environment.cc)
 target_link_libraries(hushring_nccl_environment PUBLIC hushring_base)
 
-add_executable(hushring_cli env.cc job_environment.cc keygen.cc main.cc pubkey.cc run.cc tune.cc tune_collectives.cc)
+add_executable(hushring_cli
+  aggregate.cc env.cc job_environment.cc keygen.cc main.cc pubkey.cc run.cc tune.cc tune_collectives.cc)
 set_target_properties(hushring_cli PROPERTIES OUTPUT_NAME hushring)
-target_link_libraries(hushring_cli PRIVATE hushring_coll_tuning hushring_nccl_environment CLI11::CLI11)
+target_link_libraries(hushring_cli PRIVATE hushring_aggregator hushring_coll_tuning hushring_nccl_environment CLI11::CLI11)
 # Optimising the argument parser would double the time to compile it, for nothing.
 set_source_files_properties(main.cc PROPERTIES COMPILE_OPTIONS -O0)

@@ -16,6 +16,12 @@ int pubkey(const std::optional<std::string>& path);
 int run(const std::vector<std::string>& command, bool collNet);
 int env(bool collNet);
 
+struct AggregateOptions {
+  std::string listen = "127.0.0.1:29700", memory = "1G";
+};
+// Returns at SIGINT or SIGTERM.
+int aggregate(const AggregateOptions& options);
+
 struct TuneOptions {
   std::string output = "hushring-profile.json";
   std::string listen, connect;  // HOST:PORT, in at most one of them

@@ -40,7 +40,7 @@ void requireLoadable(const std::string& plugin) {
 
 std::vector<Assignment> ncclAssignments(bool collNet) {
   std::vector<plugin::NcclVariable> variables = plugin::ncclVariables();
-  if (collNet) std::ranges::move(plugin::collNetVariables(), std::back_inserter(variables));
+  if (collNet || plugin::hearWanted()) std::ranges::move(plugin::collNetVariables(), std::back_inserter(variables));
   std::vector<Assignment> assignments;
   for (const plugin::NcclVariable& variable : variables) {
     if (const std::string note = variable.describeOverride(); !note.empty()) logInfo(note);

@@ -84,6 +84,17 @@ void addTune(CLI::App& app, int& status) {
   command->callback([options, &status] { status = tune(*options); });
 }
 
+void addAggregate(CLI::App& app, int& status) {
+  CLI::App* const command = app.add_subcommand("aggregate", "Combine masked allreduces, with no key to read them");
+  command->footer(
+      "Jobs reach it with HUSHRING_ALLREDUCE=hear and HUSHRING_AGGREGATOR=HOST:PORT.\n"
+      "With HUSHRING_AGGREGATOR_KEY_FILE set, it admits only jobs that hold that key. It runs until it is signalled.");
+  const auto options = std::make_shared<AggregateOptions>();
+  command->add_option("--listen", options->listen, "Where to serve")->type_name("HOST:PORT")->capture_default_str();
+  command->add_option("--memory", options->memory, "For all jobs' frames")->type_name("SIZE")->capture_default_str();
+  command->callback([options, &status] { status = aggregate(*options); });
+}
+
 // Where the job's own words begin. They bypass CLI11, which would give "--", "++" and "[a,b]" meanings of its own.
 size_t startOfJob(std::span<char*> words) {
   if (words.size() < 2 || std::string_view(words[1]) != "run") return words.size();
@@ -109,6 +120,7 @@ int dispatch(std::span<char*> words) {
   addRun(app, status, words.subspan(ours));
   addEnv(app, status);
   addTune(app, status);
+  addAggregate(app, status);
   try {
     app.parse(static_cast<int>(ours), words.data());
   } catch (const CLI::ParseError& error) {

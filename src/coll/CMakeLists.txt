@@ -4,5 +4,10 @@ add_subdirectory(tuning)
 hushring_layer(coll
   call.cc communicator.cc dispatcher.cc executor.cc on_demand_gpu.cc plan.cc planner.cc runtime.cc tree.cc
   group/backoff.cc group/group.cc group/launcher.cc group/member.cc group/rendezvous.cc group/sealed_pipe.cc
-  group/seat.cc group/shared_pipe.cc group/shared_segment.cc)
+  group/seat.cc group/shared_pipe.cc group/shared_segment.cc
+  aggregator/client.cc aggregator/protocol.cc hear/block_plan.cc hear/masker.cc)
 target_link_libraries(hushring_coll PUBLIC hushring_net hushring_schedule PRIVATE hushring_escort)
+
+# Only the command has the server.
+hushring_layer(aggregator aggregator/server.cc aggregator/team.cc)
+target_link_libraries(hushring_aggregator PUBLIC hushring_coll)

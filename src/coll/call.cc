@@ -33,7 +33,8 @@ const char* difference(const CallSummary& a, const CallSummary& b) {
   if (a.count != b.count) return "the count";
   if (a.op != b.op) return "the operation";
   if (a.root != b.root) return "the root";
-  if (a.algorithm != b.algorithm || a.collective == Collective::kAllreduce) return "the algorithm";
+  if (a.algorithm != b.algorithm) return "the algorithm";
+  if (a.collective == Collective::kAllreduce) return "the masking, or the algorithm's parameters";
   return "the count of each rank";
 }
 
@@ -61,6 +62,12 @@ uint64_t Call::hash() const {
     mix(method->leaders);
     mix(method->bruckShort);
     for (const uint32_t factor : method->bruckFactors) mix(factor);
+  }
+  if (const auto& format = masking.format) {
+    mix(format->scheme);
+    mix(format->gamma);
+    mix(format->ownExponents);
+    mix(format->exponent);
   }
   return state;
 }

@@ -4,9 +4,18 @@
 #include <optional>
 
 #include "coll/schedule/schedule.h"
-#include "crypto/reduce.h"
+#include "crypto/hear/format.h"
 
 namespace hushring {
+
+// What HEAR makes of an allreduce.
+struct Masking {
+  std::optional<hear::Format> format;  // without one, the allreduce is sealed
+  uint32_t reducers = 0;               // outside the group; with none, the ranks reduce
+  bool fallback = false;               // it is sealed, though masks were asked for
+
+  bool operator==(const Masking&) const = default;
+};
 
 struct Call {
   Problem problem;
@@ -14,6 +23,7 @@ struct Call {
   ReduceOp op = ReduceOp::kSum;
   Algorithm algorithm = Algorithm::kAuto;
   std::optional<Method> method;  // overrides the choice, for measuring
+  Masking masking;
 
   bool operator==(const Call&) const = default;
 

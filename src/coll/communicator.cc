@@ -19,8 +19,10 @@ Communicator::Communicator(Identity identity, Seat seat, const MemberTable& tabl
                            const Options& options)
     : polledByCaller_(options.polledByCaller),
       group_(std::move(identity), std::move(seat), table, workspace, gpu),
+      maskedBlockBytes_(hear::blockBytesFor(layout(), std::min(options.sliceBytes, hearTerms().rekeyBytes))),
       dispatcher_(group_, options.concurrency),
-      planner_(group_.layout(), group_.rank(), Profile::parse(confirm(), "rank 0's profile"), options.sliceBytes),
+      planner_(group_.layout(), group_.rank(), Profile::parse(confirm(), "rank 0's profile"), options.sliceBytes,
+               maskedBlockBytes_),
       background_(startThread("hushring-coll", [this] { serve(); })) {}
 
 // Every rank plans by rank 0's profile, so that all decide alike.
@@ -28,7 +30,9 @@ std::string Communicator::confirm() {
   Profile profile = group_.network().profile();
   profile.link = group_.network().link(group_.interface());
   try {
-    return dispatcher_.confirm(profile.json());
+    std::string note = dispatcher_.confirm(profile.json());
+    if (hearTerms().on && layout().nodes() > 1) dispatcher_.startMasking(maskedBlockBytes_);
+    return note;
   } catch (...) {
     throw dispatcher_.fail(currentError());
   }
@@ -63,6 +67,11 @@ void Communicator::close() {
 void Communicator::reserve(uint64_t scratchBytes, bool onDevice) {
   const std::lock_guard driving(driving_);
   dispatcher_.reserve(scratchBytes, onDevice);
+}
+
+void Communicator::attach(const std::function<std::shared_ptr<Reducer>(Bytes pool)>& open) {
+  const std::lock_guard driving(driving_);
+  dispatcher_.attach(open);
 }
 
 void Communicator::submit(Operation& operation) {

@@ -28,12 +28,20 @@ class Communicator {
   uint32_t ranks() const { return group_.ranks(); }
   const Layout& layout() const { return group_.layout(); }
   Algorithm algorithm() const { return group_.algorithm(); }
+  const HearTerms& hearTerms() const { return group_.hearTerms(); }
+  // For an allreduce's Call. The group's settings decide whether it is masked at all, and whether it is verified.
+  Masking masking(const Call& call, const hear::Options& options) const {
+    return hear::maskingFor(call, options, hearTerms(), layout());
+  }
   Planner& planner() { return planner_; }
   // In a forked child it is the parent's, and must not be destroyed.
   bool inherited() const { return mark_.inherited(); }
 
   // Gets scratch now, so that no plan that fits will allocate.
   void reserve(uint64_t scratchBytes, bool onDevice);
+
+  // Before the first masked allreduce, if the terms say that there is an inner CollNet. See Dispatcher.
+  void attach(const std::function<std::shared_ptr<Reducer>(Bytes pool)>& open);
 
   // Returns at once, and the operation goes on in the background. It throws only if the operation has not started.
   void start(Operation& operation);
@@ -60,6 +68,7 @@ class Communicator {
   const ForkMark mark_;
   const bool polledByCaller_;
   Group group_;
+  const uint64_t maskedBlockBytes_;
   Dispatcher dispatcher_;
   Planner planner_;
 

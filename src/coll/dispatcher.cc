@@ -1,6 +1,7 @@
 #include "coll/dispatcher.h"
 
 #include "base/counters.h"
+#include "coll/aggregator/client.h"
 
 namespace hushring {
 namespace {
@@ -20,6 +21,20 @@ Operation& Dispatcher::Queue::pop() { return *std::exchange(first, first->next_)
 Dispatcher::Dispatcher(Group& group, unsigned concurrency) : group_(group), tree_(group) {
   for (unsigned i = 0; i < std::clamp<unsigned>(concurrency, 1, kCollectiveLanes); ++i) {
     runners_.emplace_back(group, kFirstCollectiveLane + i);
+  }
+}
+
+void Dispatcher::startMasking(uint64_t blockBytes) {
+  const Secret groupKey = tree_.shareFreshSecret();
+  for (unsigned i = 0; i < runners_.size(); ++i) {
+    runners_[i].masker = std::make_unique<hear::Masker>(group_, i, groupKey, blockBytes);
+  }
+  aggregator::join(group_, groupKey, runners_.size());
+}
+
+void Dispatcher::attach(const std::function<std::shared_ptr<Reducer>(Bytes pool)>& open) {
+  for (unsigned i = 0; i < runners_.size(); ++i) {
+    group_.attach(0, kFirstCollectiveLane + i, open(runners_[i].masker->lanePool()));
   }
 }
 
@@ -78,25 +93,33 @@ void Dispatcher::advanceCollectives() {
     beginSlice(runner);
   }
   for (Runner& runner : runners_) {
-    if (!runner.operation || !runner.executor.advance()) continue;
-    if (runner.slice++ < runner.operation->program->slices) {
-      beginSlice(runner);
-    } else {
-      count(Counter::kCollectives);
-      finish(*std::exchange(runner.operation, nullptr), std::nullopt);
-    }
+    if (!runner.operation || !advance(runner)) continue;
+    count(Counter::kCollectives);
+    if (runner.operation->program->call.masking.fallback) count(Counter::kMaskFallbacks);
+    finish(*std::exchange(runner.operation, nullptr), std::nullopt);
   }
+}
+
+bool Dispatcher::advance(Runner& runner) {
+  const Program& program = *runner.operation->program;
+  if (program.call.masking.format) return runner.masker->advance();
+  if (!runner.executor.advance()) return false;
+  if (runner.slice++ == program.slices) return true;
+  beginSlice(runner);
+  return false;
 }
 
 void Dispatcher::beginSlice(Runner& runner) {
   const Program& program = *runner.operation->program;
   Executor::Buffers buffers = runner.operation->buffers;
+  const auto tag = static_cast<uint32_t>(program.hash + runner.sequence);
+  if (program.call.masking.format) return runner.masker->begin(program, buffers, tag);
   if (runner.slice > 0) {
     buffers.input += runner.slice * program.sliceBytes;
     buffers.output += runner.slice * program.sliceBytes;
   }
   runner.executor.begin(runner.slice < program.slices ? program.plans.front() : program.plans.back(), program.call,
-                        buffers, static_cast<uint32_t>(program.hash + runner.sequence));
+                        buffers, tag);
 }
 
 void Dispatcher::checkNowAndThen() {
@@ -128,6 +151,7 @@ Error Dispatcher::fail(const Error& error) {
   };
   for (Runner& runner : runners_) {
     runner.executor.halt();
+    if (runner.masker) runner.masker->halt();
     if (runner.operation) finish(*std::exchange(runner.operation, nullptr), cause);
   }
   for (auto& [key, transfers] : transfers_) {

@@ -3,18 +3,23 @@
 
 #include <deque>
 
+#include "coll/hear/masker.h"
 #include "coll/operation.h"
 #include "coll/tree.h"
 
 namespace hushring {
 
-// For one thread at a time. Only confirm blocks.
+// For one thread at a time. Only confirm and startMasking block.
 class Dispatcher {
  public:
   // With a `concurrency` above 1, that many collectives run at once, so none may depend on another's result.
   Dispatcher(Group& group, unsigned concurrency);
 
   std::string confirm(std::string note) { return tree_.confirm(std::move(note)); }
+  // After confirm, for HEAR: shares a fresh key, gets the pools, and joins any aggregators.
+  void startMasking(uint64_t blockBytes);
+  // Gives each collective lane the reducer that `open` makes for the memory of its masked lanes.
+  void attach(const std::function<std::shared_ptr<Reducer>(Bytes pool)>& open);
   void reserve(uint64_t scratchBytes, bool onDevice);
 
   void add(Operation& operation) noexcept;
@@ -43,6 +48,7 @@ class Dispatcher {
     Runner(Group& group, uint16_t lane) : executor(group, lane) {}
 
     Executor executor;
+    std::unique_ptr<hear::Masker> masker;
     Operation* operation = nullptr;
     uint64_t sequence = 0, slice = 0;
   };
@@ -50,6 +56,8 @@ class Dispatcher {
   void sortArrivals();
   void advance(Transfers& transfers);
   void advanceCollectives();
+  // Returns whether its operation is done.
+  bool advance(Runner& runner);
   void beginSlice(Runner& runner);
   void checkNowAndThen();
   void finish(Operation& operation, const std::optional<Error>& error);

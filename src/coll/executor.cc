@@ -18,14 +18,14 @@ uint64_t pieceBytes(const Plan::Action& action, uint64_t piece) {
   return std::min(action.bytes - piece * Plan::kPieceBytes, Plan::kPieceBytes);
 }
 
+}  // namespace
+
 std::shared_ptr<uint8_t> allocateOnHost(uint64_t bytes) {
   void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (memory == MAP_FAILED) throw Error(Error::kSystem, "cannot map ", bytes, " bytes of scratch: ", describeErrno());
   for (const int advice : {MADV_DONTFORK, MADV_HUGEPAGE}) madvise(memory, bytes, advice);
   return {static_cast<uint8_t*>(memory), [bytes](uint8_t* mapped) { munmap(mapped, bytes); }};
 }
-
-}  // namespace
 
 void Executor::reserve(uint64_t scratchBytes, bool onDevice) {
   Scratch& scratch = scratch_[onDevice];
@@ -87,7 +87,8 @@ void Executor::transfer(uint32_t index, bool mayBegin) {
     // Only now, since a connection that is begun must be polled until it is up.
     if (!progress.pipe) progress.pipe = sends ? &group_.to({action.peer, lane_}) : &group_.from({action.peer, lane_});
     uint8_t* const data = address(sends ? action.left : action.to, progress.begun);
-    if (!progress.pipe->post({data, pieceBytes(action, progress.begun), onDevice_, tag_})) break;
+    const uint64_t bytes = pieceBytes(action, progress.begun);
+    if (!progress.pipe->post({data, bytes, onDevice_, tag_, masked_, arithmetic_.type, arithmetic_.op})) break;
   }
   for (; progress.done < progress.begun && (first || isDone(action.previousOnPipe)); ++progress.done) {
     const std::optional<uint64_t> bytes = progress.pipe->poll();

@@ -6,6 +6,9 @@
 
 namespace hushring {
 
+// Whole pages, which a forked child does not get.
+std::shared_ptr<uint8_t> allocateOnHost(uint64_t bytes);
+
 // One plan at a time, on a lane of its own. Once warm it allocates nothing.
 class Executor {
  public:
@@ -15,11 +18,14 @@ class Executor {
     bool onDevice = false;
   };
 
-  Executor(Group& group, uint16_t lane) : group_(group), lane_(lane) {}
+  // With `masked` its messages are not sealed, and must lie there.
+  Executor(Group& group, uint16_t lane, const MaskedMemory* masked = nullptr)
+      : group_(group), lane_(lane), masked_(masked) {}
   ~Executor() { halt(); }
 
   // Scratch grows to the largest plan so far. This gets it ahead of time.
   void reserve(uint64_t scratchBytes, bool onDevice);
+  ConstBytes hostScratch() const { return {scratch_[0].memory.get(), scratch_[0].bytes}; }
 
   // The plan must last until it is done. `tag` is on all of its messages.
   void begin(const Plan& plan, const Call& call, const Buffers& buffers, uint32_t tag);
@@ -52,6 +58,7 @@ class Executor {
 
   Group& group_;
   const uint16_t lane_;
+  const MaskedMemory* const masked_;
   std::array<Scratch, 2> scratch_;  // on the host, and on the device
 
   const Plan* plan_ = nullptr;

@@ -58,6 +58,12 @@ std::shared_ptr<uint8_t> OnDemandGpu::allocate(size_t bytes) {
   return {allocateOnDevice<uint8_t>(bytes).release(), CudaRelease<cudaFree>()};
 }
 
+std::shared_ptr<uint8_t> OnDemandGpu::allocateMapped(size_t bytes) {
+  const CudaDeviceGuard selected(device_);
+  const RelaxedCaptureGuard relaxed;
+  return {allocatePinned<uint8_t>(bytes).release(), CudaRelease<cudaFreeHost>()};
+}
+
 std::shared_ptr<uint8_t> OnDemandGpu::pin(Bytes memory) {
   const CudaDeviceGuard selected(device_);
   const RelaxedCaptureGuard relaxed;

@@ -22,6 +22,7 @@ class OnDemandGpu final : public GpuMemory {
 
   void adoptThread() override;
   std::shared_ptr<uint8_t> allocate(size_t bytes) override;
+  std::shared_ptr<uint8_t> allocateMapped(size_t bytes) override;
   std::shared_ptr<uint8_t> pin(Bytes memory) override;
 
   // A test for whether all that is in the stream now has finished. It throws if that work has failed.

@@ -103,7 +103,7 @@ Plan::Plan(const Call& call, const Method& method, bool inPlace, const Layout& l
     } else {
       action.previousOnPipe =
           std::exchange(lastOnPipe.try_emplace({action.kind, action.peer}, kNone).first->second, index);
-      if (layout.nodeOf(action.peer) != layout.nodeOf(rank)) {
+      if (action.peer >= layout.ranks() || layout.nodeOf(action.peer) != layout.nodeOf(rank)) {
         networkRounds += std::exchange(lastNetworkRound, action.round) != action.round;
       }
     }

@@ -17,8 +17,12 @@ Call withOrder(Call call) {
 
 }  // namespace
 
-Planner::Planner(const Layout& layout, uint32_t rank, Profile profile, uint64_t sliceBytes)
-    : layout_(layout), rank_(rank), profile_(std::move(profile)), sliceBytes_(sliceBytes) {}
+Planner::Planner(const Layout& layout, uint32_t rank, Profile profile, uint64_t sliceBytes, uint64_t maskedBlockBytes)
+    : layout_(layout),
+      rank_(rank),
+      profile_(std::move(profile)),
+      sliceBytes_(sliceBytes),
+      maskedBlockBytes_(maskedBlockBytes) {}
 
 Method Planner::methodFor(const Call& call) const {
   if (call.method) return *call.method;
@@ -64,6 +68,32 @@ bool Planner::worksInPlace(const Call& call, const Executor::Buffers& buffers) c
   throw Error(Error::kUsage, "the input and the output overlap, and not in the way of a collective in place");
 }
 
+void Planner::planSealed(Program& program) const {
+  const Call& call = program.call;
+  Call part = withOrder(call);
+  if (call.problem.collective == Collective::kAllreduce && call.problem.count * sizeOf(call.type) > sliceBytes_) {
+    part.problem.count = sliceBytes_ / sizeOf(call.type);
+    program.slices = (call.problem.count - 1) / part.problem.count;
+    program.sliceBytes = part.problem.count * sizeOf(call.type);
+    program.plans.emplace_back(part, methodFor(part), program.inPlace, layout_, rank_);
+    part.problem.count = call.problem.count - program.slices * part.problem.count;
+  }
+  program.plans.emplace_back(part, methodFor(part), program.inPlace, layout_, rank_);
+}
+
+void Planner::planMasked(Program& program, const hear::Format& format) const {
+  const uint64_t count = program.call.problem.count, whole = maskedBlockBytes_ / format.elementBytes;
+  program.slices = (count - 1) / whole;
+  program.sliceBytes = whole * sizeOf(format.type);
+  const auto plan = [&](uint64_t elements) {
+    Call lanes = hear::allreduceOf(format.lanes(), format.laneBytes(elements));
+    lanes.algorithm = program.call.algorithm;
+    program.blocks.emplace_back(format, elements, methodFor(lanes), program.call.masking.reducers, layout_, rank_);
+  };
+  if (program.slices > 0) plan(whole);
+  plan(count - program.slices * whole);
+}
+
 std::shared_ptr<const Program> Planner::prepare(const Call& call, const Executor::Buffers& buffers) {
   check(call);
   const bool inPlace = worksInPlace(call, buffers);
@@ -74,15 +104,11 @@ std::shared_ptr<const Program> Planner::prepare(const Call& call, const Executor
   }
 
   auto program = std::make_shared<Program>(Program{call, hash, inPlace});
-  Call part = withOrder(call);
-  if (call.problem.collective == Collective::kAllreduce && call.problem.count * sizeOf(call.type) > sliceBytes_) {
-    part.problem.count = sliceBytes_ / sizeOf(call.type);
-    program->slices = (call.problem.count - 1) / part.problem.count;
-    program->sliceBytes = part.problem.count * sizeOf(call.type);
-    program->plans.emplace_back(part, methodFor(part), inPlace, layout_, rank_);
-    part.problem.count = call.problem.count - program->slices * part.problem.count;
+  if (call.masking.format) {
+    planMasked(*program, *call.masking.format);
+  } else {
+    planSealed(*program);
   }
-  program->plans.emplace_back(part, methodFor(part), inPlace, layout_, rank_);
   if (recent_.size() == kMostRecent) recent_.clear();
   return recent_[hash + inPlace] = std::move(program);
 }

@@ -36,19 +36,19 @@ Tree::Tree(Group& group) : group_(group) {
   }
 }
 
+uint64_t Tree::over(Pipe& (Group::*direction)(Route), Side side, const Message& message) {
+  uint64_t size = 0;
+  for (const Neighbour& neighbour : neighbours_) {
+    if ((neighbour.rank < group_.rank()) != (side == kParent)) continue;
+    size = transfer((group_.*direction)({neighbour.rank, kTreeLane}), neighbour.rank, message,
+                    group_.network().settings().timeout);
+  }
+  return size;
+}
+
 // Each connection binds the table's hash, so an empty message up the tree and the note down it are the proof.
 std::string Tree::confirm(std::string note) {
   const uint32_t rank = group_.rank();
-  const Milliseconds timeout = group_.network().settings().timeout;
-  enum Side { kParent, kChildren };
-  const auto over = [&](Pipe& (Group::*direction)(Route), Side side, const Message& message) {
-    uint64_t size = 0;
-    for (const Neighbour& neighbour : neighbours_) {
-      if ((neighbour.rank < rank) != (side == kParent)) continue;
-      size = transfer((group_.*direction)({neighbour.rank, kTreeLane}), neighbour.rank, message, timeout);
-    }
-    return size;
-  };
   const auto wholeNote = [&] { return Message{reinterpret_cast<uint8_t*>(note_.data()), note_.size()}; };
 
   // Every connection is made first, so that a failure has a way to every rank that has come this far.
@@ -63,6 +63,17 @@ std::string Tree::confirm(std::string note) {
   if (rank > 0) note_.resize(over(&Group::from, kParent, wholeNote()));
   over(&Group::to, kChildren, wholeNote());
   return std::exchange(note_, {});
+}
+
+Secret Tree::shareFreshSecret() {
+  const Message message{secret_.data(), secret_.size()};
+  if (group_.rank() == 0) {
+    fillRandom(secret_);
+  } else if (over(&Group::from, kParent, message) != message.bytes) {
+    throw Error(Error::kRemote, "the group's key has the wrong size");
+  }
+  over(&Group::to, kChildren, message);
+  return std::exchange(secret_, {});
 }
 
 void Tree::compare(const std::optional<CallSummary>& waiting) {

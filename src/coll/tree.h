@@ -19,6 +19,8 @@ class Tree {
 
   // Blocks until every rank has proved that it holds the same table. Returns rank 0's `note`.
   std::string confirm(std::string note);
+  // Once, after that: blocks until this rank has a secret that rank 0 has just drawn.
+  Secret shareFreshSecret();
 
   // To be called now and then, with the oldest unfinished collective if that has been waiting.
   void compare(const std::optional<CallSummary>& waiting);
@@ -34,12 +36,17 @@ class Tree {
     std::optional<CallSummary> latest;
   };
 
+  enum Side { kParent, kChildren };
+
+  // Blocks until the message has gone to, or come from, each neighbour on that side. Returns its size.
+  uint64_t over(Pipe& (Group::*direction)(Route), Side side, const Message& message);
   void listen(Neighbour& neighbour);
   void show(Neighbour& neighbour, const CallSummary& call);
 
   Group& group_;
   std::deque<Neighbour> neighbours_;  // the parent first, if there is one
   std::string note_;
+  Secret secret_;  // like the note, here so that it outlasts a receive that has failed
 };
 
 }  // namespace hushring

@@ -5,8 +5,8 @@ hushring_layer(size_classes size_classes.cc)
 target_link_libraries(hushring_size_classes PUBLIC hushring_coll)
 
 add_library(hushring_plugin SHARED
-  alias.cc boundary.cc broken_handle.cc collnet.cc collnet_tables.cc communicator.cc devices.cc leader.cc net.cc
-  net_tables.cc process.cc profiler.cc scratch.cc steering.cc tuner_tables.cc)
+  alias.cc boundary.cc broken_handle.cc collnet.cc collnet_tables.cc communicator.cc devices.cc inner_collnet.cc
+  leader.cc net.cc net_tables.cc process.cc profiler.cc scratch.cc steering.cc tuner_tables.cc)
 target_link_libraries(hushring_plugin PRIVATE hushring_size_classes hushring_device_mode hushring_nccl_environment)
 set_target_properties(hushring_plugin PROPERTIES OUTPUT_NAME nccl-net-hushring EXPORT_NAME plugin)
 hushring_export_only(hushring_plugin exports.map)

@@ -18,6 +18,8 @@ void forward(LogLevel level, const char* message) noexcept {
                     "NET/hushring: %s", message);
 }
 
+void discard(nccl::LogLevel, unsigned long, const char*, int, const char*, ...) {}
+
 nccl::Result resultFor(Error::Kind kind) {
   switch (kind) {
     case Error::kUsage:
@@ -42,6 +44,8 @@ void logThrough(nccl::Logger logger) noexcept {
   ncclLogger = logger;
   setLogSink(forward);
 }
+
+nccl::Logger currentLogger() noexcept { return ncclLogger ? ncclLogger.load() : discard; }
 
 nccl::Result reportCurrentError() noexcept {
   try {

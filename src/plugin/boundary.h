@@ -7,6 +7,8 @@
 namespace hushring::plugin {
 
 void logThrough(nccl::Logger logger) noexcept;
+// NCCL's, for a plugin that we load. Never null.
+nccl::Logger currentLogger() noexcept;
 
 // Logs the exception being handled, unless this thread has just logged the same.
 nccl::Result reportCurrentError() noexcept;

@@ -47,7 +47,8 @@ Communicator::Standing& Communicator::stand(int device, Member::Encoded& handle)
     Identity identity{Binding::Purpose::kCollNet, "", binding_.communicator, 0, 0, on.key()};
     Seat seat(on, interface, identity, "", on.settings().algorithm);
     handle = seat.row.encode();
-    standing.candidacy.emplace(Candidacy{std::move(identity), std::move(seat), *workspace_, gpu_});
+    standing.candidacy.emplace(
+        Candidacy{std::move(identity), std::move(seat), *workspace_, gpu_, binding_.communicator, device});
   } catch (...) {
     writeBrokenHandle(handle, standing.error.emplace(currentError()));
   }

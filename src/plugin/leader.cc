@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/counters.h"
+#include "plugin/inner_collnet.h"
 
 namespace hushring::plugin {
 
@@ -21,9 +22,11 @@ Leader::Leader(Candidacy candidacy, const MemberTable& table)
     : hasGpu_(candidacy.gpu),
       communicator_([&] {
         Identity identity = identify(candidacy, table);  // before the seat moves
+        // Another vendor's group takes calls in one order, and a switch has few groups to give.
+        const unsigned concurrency = candidacy.seat.row.hear.innerCollNet ? 1 : kCollectiveLanes;
         return hushring::Communicator(
             std::move(identity), std::move(candidacy.seat), table, candidacy.workspace, hasGpu_ ? &scratch_ : nullptr,
-            {.concurrency = kCollectiveLanes, .sliceBytes = SizeClasses::kSliceBytes, .polledByCaller = true});
+            {.concurrency = concurrency, .sliceBytes = SizeClasses::kSliceBytes, .polledByCaller = true});
       }()),
       classes_(communicator_.planner(), communicator_.algorithm(), communicator_.layout(), communicator_.rank()) {
   communicator_.reserve(classes_.scratchBytes(), false);
@@ -32,6 +35,9 @@ Leader::Leader(Candidacy candidacy, const MemberTable& table)
     communicator_.reserve(classes_.scratchBytes(), true);
   }
   scratch_.endSetUp();
+  if (communicator_.hearTerms().innerCollNet && communicator_.ranks() > 1) {
+    joinInnerCollNet(communicator_, settings().innerCollNet, candidacy.commId, candidacy.device);
+  }
 }
 
 Leader::Request* Leader::allreduce(const Region& from, const void* input, const Region& to, void* output, size_t count,
@@ -43,7 +49,10 @@ Leader::Request* Leader::allreduce(const Region& from, const void* input, const 
   // Kernels can reach NCCL's host buffers too.
   Operation& operation = request->operation;
   operation.buffers = {static_cast<const uint8_t*>(input), static_cast<uint8_t*>(output), from.onDevice || to.onDevice};
-  operation.program = communicator_.planner().prepare(classes_.callFor(count, type, op), operation.buffers);
+  Call& call = classes_.callFor(count, type, op);
+  // NCCL pads with stale data, which must not decide a real element's exponent.
+  call.masking = communicator_.masking(call, {.floats = hear::Options::Floats::kOwnExponents});
+  operation.program = communicator_.planner().prepare(call, operation.buffers);
   communicator_.start(operation);
   request->leader = this;
   request->from = from;

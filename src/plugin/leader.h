@@ -14,6 +14,9 @@ struct Candidacy {
   Seat seat;
   Workspace& workspace;
   const Gpu* gpu;
+  // For an inner CollNet.
+  uint64_t commId;
+  int device;
 };
 
 // Safe from any thread.

@@ -77,7 +77,7 @@ std::vector<NcclVariable> ncclVariables() {
 std::vector<NcclVariable> collNetVariables() {
   using enum NcclVariable::Read;
   return {
-      {"NCCL_COLLNET_ENABLE", "1", kBeforeInit, "--collnet asks for it"},
+      {"NCCL_COLLNET_ENABLE", "1", kBeforeInit, "--collnet and HUSHRING_ALLREDUCE=hear need it"},
       {"NCCL_TUNER_PLUGIN", "libnccl-net-hushring.so", kAfterInit,
        "another tuner would take CollNet for a switch that reduces in one step"},
   };
@@ -86,6 +86,8 @@ std::vector<NcclVariable> collNetVariables() {
 bool collNetEnabled() {
   return std::strtol(std::string(environmentValue("NCCL_COLLNET_ENABLE")).c_str(), nullptr, 0) == 1;
 }
+
+bool hearWanted() { return lowercase(environmentValue("HUSHRING_ALLREDUCE")) == "hear"; }
 
 std::string withoutImpliedLl128(std::string_view protocols) {
   std::string safe;

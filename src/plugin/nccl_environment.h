@@ -25,11 +25,13 @@ struct NcclVariable {
 // The whole table, for this process's environment.
 std::vector<NcclVariable> ncclVariables();
 
-// What `--collnet` adds to it.
+// What `--collnet` or HEAR adds to it.
 std::vector<NcclVariable> collNetVariables();
 
 // By NCCL_COLLNET_ENABLE.
 bool collNetEnabled();
+// By HUSHRING_ALLREDUCE, even while another setting is bad.
+bool hearWanted();
 
 // An NCCL_PROTO in which LL128 is on only where it is named. NCCL turns it on for any "^" list that omits it.
 std::string withoutImpliedLl128(std::string_view protocols);

@@ -46,6 +46,12 @@ void Process::setUp(int abi) {
   setStatsLabel("transport", "tcp");
   setStatsLabel("cipher", cipherName(chosen.cipher));
 
+  if (chosen.hear && !collNet_) {
+    logWarning(
+        "HUSHRING_ALLREDUCE=hear needs CollNet, which NCCL has off, so allreduces are sealed with AES-GCM and not "
+        "masked; set NCCL_COLLNET_ENABLE=1 or use `hushring run`");
+  }
+
   const JobKey key = JobKey::fromSettings(chosen);
   const std::vector<Interface> interfaces = configuredInterfaces();
   const EngineDecision engine = decideEngine(chosen, abi);

@@ -10,7 +10,7 @@ namespace {
 
 class Pool {
  public:
-  using Kind = std::pair<int /*device*/, size_t /*bytes*/>;
+  using Kind = std::pair<int /*device, or -1 for the host*/, size_t /*bytes*/>;
 
   uint8_t* take(Kind kind) {
     const std::lock_guard lock(mutex_);
@@ -29,15 +29,15 @@ class Pool {
 
 }  // namespace
 
-std::shared_ptr<uint8_t> Scratch::allocate(size_t bytes) {
+std::shared_ptr<uint8_t> Scratch::take(size_t bytes, bool onHost) const {
   if (!settingUp_) throw Error(Error::kInternal, "an allreduce needs ", bytes, " bytes of scratch, more than it has");
   static Pool& pool = *new Pool;  // NCCL's threads may outlive the static destructors
-  Pool::Kind kind{0, bytes};
-  checkCuda(cudaGetDevice(&kind.first), "cudaGetDevice");
+  Pool::Kind kind{-1, bytes};
+  if (!onHost) checkCuda(cudaGetDevice(&kind.first), "cudaGetDevice");
   uint8_t* memory = pool.take(kind);
   if (!memory) {
     const RelaxedCaptureGuard relaxed;
-    memory = allocateOnDevice<uint8_t>(bytes).release();
+    memory = onHost ? allocatePinned<uint8_t>(bytes).release() : allocateOnDevice<uint8_t>(bytes).release();
   }
   return {memory, [kind](uint8_t* done) { pool.give(kind, done); }};
 }

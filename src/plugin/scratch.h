@@ -12,10 +12,13 @@ class Scratch final : public GpuMemory {
   void endSetUp() { settingUp_ = false; }
 
   void adoptThread() override {}
-  std::shared_ptr<uint8_t> allocate(size_t bytes) override;
+  std::shared_ptr<uint8_t> allocate(size_t bytes) override { return take(bytes, false); }
+  std::shared_ptr<uint8_t> allocateMapped(size_t bytes) override { return take(bytes, true); }
   std::shared_ptr<uint8_t> pin(Bytes memory) override;
 
  private:
+  std::shared_ptr<uint8_t> take(size_t bytes, bool onHost) const;
+
   bool settingUp_ = true;
 };
 

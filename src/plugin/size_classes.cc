@@ -21,7 +21,7 @@ SizeClasses::SizeClasses(const Planner& planner, Algorithm algorithm, const Layo
   scratchBytes_ *= 2;
 }
 
-const Call& SizeClasses::callFor(uint64_t count, DataType type, ReduceOp op) {
+Call& SizeClasses::callFor(uint64_t count, DataType type, ReduceOp op) {
   const uint64_t bytes =
       std::clamp(std::min(count, kSliceBytes) * sizeOf(type), uint64_t{1} << kSmallestBits, kSliceBytes);
   Call& call = calls_[std::bit_width(bytes - 1) - kSmallestBits];

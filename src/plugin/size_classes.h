@@ -14,7 +14,7 @@ class SizeClasses {
   SizeClasses(const Planner& planner, Algorithm algorithm, const Layout& layout, uint32_t rank);
 
   // Valid until the next. It allocates nothing.
-  const Call& callFor(uint64_t count, DataType type, ReduceOp op);
+  Call& callFor(uint64_t count, DataType type, ReduceOp op);
   uint64_t scratchBytes() const { return scratchBytes_; }
 
  private:

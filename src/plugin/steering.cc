@@ -5,6 +5,8 @@
 #include <bit>
 #include <cmath>
 
+#include "base/log.h"
+
 namespace hushring::plugin {
 namespace {
 
@@ -36,10 +38,11 @@ struct Steering::Effort {
   }
 };
 
-Steering::Steering(size_t ranks, size_t nodes)
+Steering::Steering(size_t ranks, size_t nodes, bool masking)
     : nodes_(static_cast<double>(std::max<size_t>(nodes, 1))),
       local_(std::max(std::ceil(static_cast<double>(ranks) / nodes_), 1.0)),
-      doublings_(std::bit_width(std::max<size_t>(nodes, 1) - 1)) {}
+      doublings_(std::bit_width(std::max<size_t>(nodes, 1) - 1)),
+      masking_(masking) {}
 
 Steering::Effort Steering::effortOf(Algorithm algorithm, Protocol protocol, double bytes) const {
   if (protocol == Protocol::kLl) bytes *= 2;
@@ -66,14 +69,21 @@ double Steering::collNetMicroseconds(Algorithm algorithm, double bytes, double l
   return std::min(doubling.microseconds(linkRate), halving.microseconds(linkRate));
 }
 
-void Steering::steer(size_t bytes, std::span<Row> costs) const noexcept {
+void Steering::steer(size_t bytes, std::span<Row> costs) noexcept {
   const auto available = [&](Algorithm algorithm, Protocol protocol) -> float* {
     const auto row = static_cast<size_t>(algorithm);
     float* const cost = row < costs.size() ? &costs[row][static_cast<int>(protocol)] : nullptr;
     return cost && *cost >= 0 ? cost : nullptr;
   };
   const auto offered = [&](Algorithm algorithm) { return available(algorithm, Protocol::kSimple); };
-  if (nodes_ < 2 || std::ranges::none_of(kThroughCollNet, offered)) return;
+  if (nodes_ < 2) return;
+  if (std::ranges::none_of(kThroughCollNet, offered)) {
+    if (masking_ && !warned_.test_and_set()) {
+      logWarning("NCCL has CollNet off for an allreduce of ", bytes,
+                 " bytes, which is sealed with AES-GCM and not masked, in spite of HUSHRING_ALLREDUCE=hear");
+    }
+    return;
+  }
 
   const float* best = nullptr;
   Effort rival{};
@@ -96,7 +106,8 @@ void Steering::steer(size_t bytes, std::span<Row> costs) const noexcept {
     });
     const auto [least, most] = std::ranges::minmax(ratios);
     const bool wins = most <= kTie && least <= kWin;
-    *cost = wins ? *best * static_cast<float>((least + most) / 2) : *best * 2 + 1;
+    const auto ratio = static_cast<float>((least + most) / 2);
+    *cost = masking_ ? *best * ratio / (1 + ratio) : wins ? *best * ratio : *best * 2 + 1;
   }
 }
 

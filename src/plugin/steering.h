@@ -2,6 +2,7 @@
 // step, and knows nothing of sealing.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <span>
 
@@ -10,15 +11,17 @@
 namespace hushring::plugin {
 
 // Every rank must decide alike, and those that do not lead never hear from another node. So the decision is a function
-// of what NCCL tells all ranks alike, and of no profile, setting or engine. docs/collnet.md has the model.
+// of what NCCL tells all ranks alike, and of HUSHRING_ALLREDUCE, but of no profile or engine. docs/collnet.md has the
+// model.
 class Steering {
  public:
   using Row = float[nccl::kProtocols];
 
-  Steering(size_t ranks, size_t nodes);
+  // HEAR runs only through CollNet, which `masking` therefore prefers at any cost.
+  Steering(size_t ranks, size_t nodes, bool masking);
 
   // Moves each available CollNet entry below or above the best of the others.
-  void steer(size_t bytes, std::span<Row> costs) const noexcept;
+  void steer(size_t bytes, std::span<Row> costs) noexcept;
 
  private:
   struct Effort;
@@ -28,6 +31,8 @@ class Steering {
 
   double nodes_, local_;  // ranks on a node
   double doublings_;      // of the nodes
+  bool masking_;
+  std::atomic_flag warned_;
 };
 
 }  // namespace hushring::plugin

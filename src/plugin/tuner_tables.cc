@@ -11,7 +11,7 @@ using nccl::Result;
 
 // Out of memory this does fail, since a rank without a tuner would not decide as the others do.
 Result init(size_t ranks, size_t nodes, void** context) {
-  *context = new (std::nothrow) Steering(ranks, nodes);
+  *context = new (std::nothrow) Steering(ranks, nodes, hearWanted() && collNetEnabled());
   return *context ? Result::kSuccess : Result::kSystemError;
 }
 

@@ -18,7 +18,7 @@ import peer
 
 NAME, CREATION = b"auction", 9
 RENDEZVOUS, GROUP = 2, 3
-TREE_LANE, RENDEZVOUS_LANE = 68, 0xFFFF
+TREE_LANE, RENDEZVOUS_LANE = 72, 0xFFFF
 
 
 def private_key(key):

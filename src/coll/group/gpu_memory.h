@@ -12,6 +12,8 @@ class GpuMemory {
   // Called by a thread of ours before the others, so that it does not start CUDA on some other GPU.
   virtual void adoptThread() = 0;
   virtual std::shared_ptr<uint8_t> allocate(size_t bytes) = 0;
+  // Host memory that kernels reach at the same address.
+  virtual std::shared_ptr<uint8_t> allocateMapped(size_t bytes) = 0;
   // Lets kernels reach host memory, at the address returned, for as long as that is held.
   virtual std::shared_ptr<uint8_t> pin(Bytes memory) = 0;
 

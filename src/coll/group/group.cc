@@ -103,6 +103,11 @@ Pipe& Group::from(Route route) {
   return *incoming_.emplace(route, std::move(pipe)).first->second;
 }
 
+void Group::attach(uint32_t index, uint16_t lane, const std::shared_ptr<Reducer>& reducer) {
+  outgoing_[{ranks() + index, lane}] = std::make_unique<ReducerPipe>(reducer, Reducer::kContribution);
+  incoming_[{ranks() + index, lane}] = std::make_unique<ReducerPipe>(reducer, Reducer::kTotal);
+}
+
 void Group::checkPeers() {
   const Milliseconds grace = graceFor(network().settings().timeout);
   for (auto& [peer, tether] : tethers_) checkTether(peer, tether);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "coll/group/gpu_memory.h"
+#include "coll/group/reducer.h"
 #include "coll/group/sealed_pipe.h"
 #include "coll/group/seat.h"
 #include "coll/schedule/schedule.h"
@@ -11,8 +12,10 @@ namespace hushring {
 // A lane is an independent order of messages. The caller's come first.
 inline constexpr uint16_t kUserLanes = 64;
 inline constexpr uint16_t kFirstCollectiveLane = kUserLanes, kCollectiveLanes = 4;
+// Each collective lane has a second one, on which HEAR's exponents and tags travel beside its masked lanes.
+inline constexpr uint16_t kFirstSideLane = kFirstCollectiveLane + kCollectiveLanes;
 // These two are always sealed connections, even within a node.
-inline constexpr uint16_t kTreeLane = kFirstCollectiveLane + kCollectiveLanes, kTetherLane = kTreeLane + 1;
+inline constexpr uint16_t kTreeLane = kFirstSideLane + kCollectiveLanes, kTetherLane = kTreeLane + 1;
 
 // For one thread at a time. No call blocks.
 class Group {
@@ -26,6 +29,8 @@ class Group {
   uint32_t ranks() const { return identity_.ranks; }
   const Layout& layout() const { return layout_; }
   Algorithm algorithm() const { return seat_.row.algorithm; }
+  const HearTerms& hearTerms() const { return seat_.row.hear; }
+  const JobKey& key() const { return identity_.key; }
   Network& network() const { return seat_.network; }
   size_t interface() const { return seat_.interface; }
   Workspace& workspace() const { return wiring_.workspace; }
@@ -34,6 +39,8 @@ class Group {
   // Made at first use, and kept.
   Pipe& to(Route route);
   Pipe& from(Route route);
+  // From now on the two lead to this reducer, for the peer ranks() + index.
+  void attach(uint32_t index, uint16_t lane, const std::shared_ptr<Reducer>& reducer);
 
   // Throws if a peer has failed or died, or has left while a pipe waits for it. To be called now and then.
   void checkPeers();

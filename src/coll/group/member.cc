@@ -3,6 +3,11 @@
 #include "base/error.h"
 
 namespace hushring {
+namespace {
+
+constexpr uint8_t kHear = 1, kVerify = 2, kInnerCollNet = 4;
+
+}  // namespace
 
 // A row begins with a handle, which brings the magic number, the version and the address.
 Member::Encoded Member::encode() const {
@@ -18,7 +23,10 @@ Member::Encoded Member::encode() const {
       .bytes(segment.domain)
       .number(segment.process)
       .number(segment.descriptor)
-      .bytes(segment.name);
+      .bytes(segment.name)
+      .number<uint8_t>(hear.on * kHear | hear.verify * kVerify | hear.innerCollNet * kInnerCollNet)
+      .number(hear.aggregators)
+      .number(hear.rekeyBytes);
   return bytes;
 }
 
@@ -39,6 +47,9 @@ Member Member::decode(const Encoded& bytes) {
   member.segment.process = reader.number<uint32_t>();
   member.segment.descriptor = reader.number<uint32_t>();
   reader.bytes(member.segment.name);
+  const auto flags = reader.number<uint8_t>();
+  member.hear = {(flags & kHear) != 0, (flags & kVerify) != 0, (flags & kInnerCollNet) != 0, reader.number<uint8_t>(),
+                 reader.number<uint64_t>()};
   return member;
 }
 
@@ -52,6 +63,14 @@ void requireAgreement(const Member& first, uint32_t firstRank, const Member& sec
   require("the key, or the parties' public keys, by fingerprint", hex(first.key), hex(second.key));
   require("HUSHRING_CIPHER", cipherName(first.cipher), cipherName(second.cipher));
   require("HUSHRING_ALGO", nameOf(first.algorithm), nameOf(second.algorithm));
+  const auto requireSwitch = [&](const char* what, bool HearTerms::* which, std::string_view on, std::string_view off) {
+    require(what, first.hear.*which ? on : off, second.hear.*which ? on : off);
+  };
+  requireSwitch("HUSHRING_ALLREDUCE", &HearTerms::on, "hear", "gcm");
+  requireSwitch("HUSHRING_VERIFY", &HearTerms::verify, "on", "off");
+  requireSwitch("HUSHRING_INNER_COLLNET", &HearTerms::innerCollNet, "a library", "none");
+  require("the number of servers in HUSHRING_AGGREGATOR", +first.hear.aggregators, +second.hear.aggregators);
+  require("HUSHRING_REKEY_BYTES, which HEAR needs alike", first.hear.rekeyBytes, second.hear.rekeyBytes);
 }
 
 }  // namespace hushring

@@ -6,6 +6,15 @@
 
 namespace hushring {
 
+// The settings of HEAR that a group must agree on. All are zero without it.
+struct HearTerms {
+  bool on = false, verify = false, innerCollNet = false;
+  uint8_t aggregators = 0;
+  uint64_t rekeyBytes = 0;
+
+  unsigned reducers() const { return aggregators + innerCollNet; }
+};
+
 struct Member {
   using Encoded = std::array<uint8_t, 128>;  // the size of a CollNet handle
 
@@ -19,6 +28,7 @@ struct Member {
   ListenerPrefix listeners{};
   std::array<uint8_t, 16> host{};
   SharedSegment::Locator segment;
+  HearTerms hear;  // the same in every row
 
   Encoded encode() const;
   // Throws for a row that is foreign, garbled, or of another protocol version.

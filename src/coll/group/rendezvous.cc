@@ -163,8 +163,7 @@ Address resolve(const HostAndPort& where) {
   const addrinfo hints{.ai_socktype = SOCK_STREAM};
   addrinfo* list = nullptr;
   if (const int status = getaddrinfo(where.host.c_str(), nullptr, &hints, &list); status != 0) {
-    throw Error(Error::kUsage, "cannot resolve the rendezvous host ", printable(where.host), ": ",
-                gai_strerror(status));
+    throw Error(Error::kUsage, "cannot resolve the host ", printable(where.host), ": ", gai_strerror(status));
   }
   std::optional<Address> chosen;  // IPv4 if there is one, so that every rank picks the same family
   for (const addrinfo* entry = list; entry; entry = entry->ai_next) {
@@ -172,7 +171,7 @@ Address resolve(const HostAndPort& where) {
     if (address && (!chosen || (chosen->ipv6 && !address->ipv6))) chosen = address;
   }
   freeaddrinfo(list);
-  if (!chosen) throw Error(Error::kUsage, "the rendezvous host ", printable(where.host), " has no IP address");
+  if (!chosen) throw Error(Error::kUsage, "the host ", printable(where.host), " has no IP address");
   chosen->port = where.port;
   return *chosen;
 }

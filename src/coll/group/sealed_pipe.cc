@@ -57,8 +57,9 @@ bool SealedPipe::post(const Message& message) {
   wanted_ = true;
   if (requests_.full() || !connect()) return false;
   try {
-    Channel::Request* request =
-        channel_->post(message.onDevice ? device_ : host_, message.data, message.bytes, message.tag);
+    if (message.masked) masked_.masked = message.masked;
+    const Region& region = message.masked ? masked_ : message.onDevice ? device_ : host_;
+    Channel::Request* request = channel_->post(region, message.data, message.bytes, message.tag);
     if (request) requests_.push() = request;
     return request != nullptr;
   } catch (const Error& error) {

@@ -40,6 +40,7 @@ class SealedPipe final : public Pipe {
   const Wiring wiring_;
   const uint32_t peer_;
   const Region host_, device_;
+  Region masked_;  // a lane has one masker
   const std::chrono::steady_clock::time_point created_ = std::chrono::steady_clock::now();
   std::optional<Connector> connector_;
   std::optional<Error> refusal_;

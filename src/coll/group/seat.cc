@@ -12,6 +12,17 @@ Fingerprint fingerprintOf(const Identity& identity) {
   return fingerprint;
 }
 
+HearTerms hearTermsOf(const Settings& settings, const Identity& identity) {
+  if (!settings.hear) return {};
+  if (!identity.parties.empty()) {
+    throw Error(
+        Error::kUsage,
+        "parties cannot use HUSHRING_ALLREDUCE=hear: every member of a group holds the key to all of its masks");
+  }
+  return {true, settings.verify, !settings.innerCollNet.empty() && identity.purpose == Binding::Purpose::kCollNet,
+          static_cast<uint8_t>(settings.aggregators.size()), settings.rekeyBytes};
+}
+
 }  // namespace
 
 Binding Identity::binding(Binding::Purpose use, const Digest& table, uint32_t from, uint32_t to, uint16_t lane) const {
@@ -26,6 +37,7 @@ Seat::Seat(Network& on, size_t index, const Identity& identity, std::string_view
       interface(index),
       acceptor(on.acceptor(on.interfaces().at(index).address)),
       row{identity.ranks, on.settings().cipher, algorithm, fingerprintOf(identity), acceptor->address()} {
+  row.hear = hearTermsOf(on.settings(), identity);
   fillRandom(row.listeners);
   if (hostId.empty() || !identity.parties.empty()) {
     fillRandom(row.host);

@@ -94,10 +94,20 @@ class Composer {
     shiftAllgather(operand, team, blocks, stridesOf(team.size(), method_.bruckFactors));
   }
 
+  void allreduceByReducers(Operand& operand, Extent extent) const {
+    const Blocks shares = Blocks::even(extent, method_.reducers);
+    for (uint32_t i = 0; i < method_.reducers; ++i) operand.send(layout_.ranks() + i, shares.run(i));
+    operand.endRound();
+    for (uint32_t i = 0; i < method_.reducers; ++i) operand.receive(layout_.ranks() + i, shares.run(i));
+    operand.endRound();
+  }
+
   void allreduceOn(Operand& operand, const Team& team, Extent extent) const {
     using enum Algorithm;
     const Algorithm algorithm = method_.algorithm;
-    if (algorithm == kRd || algorithm == kSlRd || algorithm == kMlRd) {
+    if (method_.reducers > 0) {
+      allreduceByReducers(operand, extent);
+    } else if (algorithm == kRd || algorithm == kSlRd || algorithm == kMlRd) {
       recursiveDoubling(operand, team, extent);
     } else if (algorithm == kRs || algorithm == kSlRs || algorithm == kMlRs) {
       halvingAndDoubling(operand, team, extent);

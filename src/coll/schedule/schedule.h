@@ -55,6 +55,9 @@ struct Method {
   uint32_t leaders = 1;                    // on each node, for the ml- algorithms and kBruck
   bool bruckShort = false;
   std::vector<uint32_t> bruckFactors;  // the last one repeats as needed; none means twos
+  // If any, an allreduce's leaders do not talk to each other. Each sends a share of its slice to every one of these
+  // peers, which are numbered from the last rank on, and gets back the rail's total.
+  uint32_t reducers = 0;
 
   bool operator==(const Method&) const = default;
 };

@@ -1,0 +1,244 @@
+#include "coll/aggregator/client.h"
+
+#include <algorithm>
+#include <thread>
+
+#include "coll/aggregator/protocol.h"
+#include "coll/group/backoff.h"
+#include "coll/group/rendezvous.h"
+
+namespace hushring::aggregator {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+constexpr Milliseconds kRetryDelay(20);
+// A server that is flooded with strangers may drop a real client among them.
+constexpr unsigned kMaxHangUps = 5;
+// One call must not keep the caller from its other work for long.
+constexpr unsigned kFramesAtOnce = 8;
+
+// Polls until `done`. A rank that fails meanwhile, or the time-out, ends the wait with an error.
+template <class Done>
+void await(Group& group, const std::string& obstacle, Done done) {
+  const Milliseconds timeout = group.network().settings().timeout;
+  const Clock::time_point deadline = Clock::now() + timeout;
+  for (Backoff backoff; !done(); backoff.pause()) {
+    group.checkPeers();
+    if (Clock::now() > deadline) throw Error(Error::kRemote, obstacle, " for ", describeTimeout(timeout));
+  }
+}
+
+// The server may start after the job, so a refused connection is tried again.
+std::unique_ptr<Socket> dial(Group& group, const Address& server) {
+  std::unique_ptr<Socket> socket;
+  std::string obstacle = "no answer";
+  await(group, obstacle, [&] {
+    if (!socket) socket = Socket::connect(server);
+    const int status = socket->connectStatus();
+    if (status == 0 || status == EINPROGRESS) return status == 0;
+    obstacle = describeErrno(status);
+    socket.reset();
+    std::this_thread::sleep_for(kRetryDelay);
+    return false;
+  });
+  return socket;
+}
+
+// Null if the server hangs up without a word.
+std::unique_ptr<FrameSocket> apply(Group& group, const Address& server, const JobKey& key,
+                                   const Application& application) {
+  std::unique_ptr<Socket> socket = dial(group, server);
+  NoiseHandshake noise = handshake(Role::kInitiator, key);
+  std::array<uint8_t, Preamble::kBytes + kHandshakeMessageBytes> opening{};
+  Preamble{kListener}.encode(opening);
+  noise.write(application.encode(), Bytes(opening).subspan(Preamble::kBytes));
+
+  std::array<uint8_t, 1 + kNoiseOverhead> reply{};
+  size_t written = 0, received = 0;
+  bool hungUp = false;
+  await(group, "no answer to the handshake", [&] {
+    try {
+      if (written < opening.size()) written += socket->write(ConstBytes(opening).subspan(written));
+      received += socket->read(Bytes(reply).subspan(received));
+    } catch (const Error&) {
+      hungUp = true;
+    }
+    return hungUp || received == reply.size();
+  });
+  if (static_cast<Verdict>(reply[0]) == Verdict::kBadHandshake) {
+    throw Error(Error::kAuthentication,
+                "it refused the handshake: its key is not that of HUSHRING_AGGREGATOR_KEY_FILE");
+  }
+  if (received == 0) return nullptr;
+  if (hungUp || static_cast<Verdict>(reply[0]) != Verdict::kContinue) {
+    throw Error(Error::kRemote, "what listens there is not `hushring aggregate`");
+  }
+  noise.read(ConstBytes(reply).subspan(1), {});
+  return std::make_unique<FrameSocket>(std::move(socket), noise.split(), Role::kInitiator);
+}
+
+// One member's place in a team. It cuts messages into frames, and expects totals that are cut alike.
+class Client final : public Reducer {
+ public:
+  Client(Group& group, const std::string& server, const JobKey& key, const Application& application)
+      : server_(server), timeout_(application.timeout) {
+    naming([&] {
+      const Address address = resolve(parseHostAndPort(server).value_or(HostAndPort()));
+      for (unsigned i = 0; i < kMaxHangUps && !socket_; ++i) socket_ = apply(group, address, key, application);
+      if (!socket_) throw Error(Error::kRemote, "it hung up during the handshake");
+      socket_->send({.kind = RecordKind::kJoin});
+      await(group, "the other nodes did not come to it (each must list the same servers in the same order)", [&] {
+        const Header* header = socket_->flush() ? nextFrame() : nullptr;
+        if (header && header->kind != RecordKind::kJoin) throw Error(Error::kRemote, "it sent lanes unasked");
+        return header && socket_->receive(nullptr);
+      });
+    });
+  }
+
+  bool post(Direction direction, const Message& message) override {
+    Queue& queue = queues_[direction];
+    if (queue.messages.full()) return false;
+    if (owed_ == 0) silence_ = {};
+    if (direction == kContribution) owed_ += message.bytes;
+    queue.messages.push() = message;
+    return true;
+  }
+
+  std::optional<uint64_t> poll(Direction direction) override {
+    Queue& queue = queues_[direction];
+    if (queue.done == 0) naming([&] { advance(); });
+    if (queue.done == 0) return std::nullopt;
+    const uint64_t bytes = queue.messages[0].bytes;
+    queue.messages.pop();
+    --queue.done;
+    return bytes;
+  }
+
+  void abort() noexcept override { socket_.reset(); }
+
+ private:
+  struct Queue {
+    Ring<Message, 32> messages;
+    size_t done = 0;      // how many of them
+    uint64_t offset = 0;  // in the next
+
+    bool busy() const { return done < messages.size(); }
+    uint8_t* body() { return messages[done].data + offset; }
+    Header frame() {
+      const Message& message = messages[done];
+      return frameOfLanes(message.type, message.op, message.tag, std::min<size_t>(message.bytes - offset, kFrameBytes));
+    }
+    void endFrame() {
+      offset += frame().bytes;
+      if (offset < messages[done].bytes) return;
+      offset = 0;
+      ++done;
+    }
+  };
+
+  template <class Body>
+  void naming(Body body) {
+    try {
+      body();
+    } catch (const Error& error) {
+      throw Error(error.kind(), "aggregator ", printable(server_), ": ", error.what());
+    }
+  }
+
+  void advance() {
+    if (!socket_) throw Error(Error::kInternal, "the connection has been closed");
+    const uint64_t before = socket_->bytesReceived();
+    for (unsigned i = 0; i < kFramesAtOnce && sendFrame(); ++i) continue;
+    for (unsigned i = 0; i < kFramesAtOnce && receiveFrame(); ++i) continue;
+
+    // A server that owes us totals sends keep-alives. A long gap between polls is not its fault.
+    const Clock::time_point now = Clock::now();
+    silence_ += std::min<Clock::duration>(now - std::exchange(lastPoll_, now), timeout_ / 8);
+    if (socket_->bytesReceived() > before || totalWaits_) silence_ = {};
+    if (silence_ > timeout_) throw Error(Error::kRemote, "it has been silent for ", describeTimeout(timeout_));
+  }
+
+  bool sendFrame() {
+    Queue& queue = queues_[kContribution];
+    if (!queue.busy()) return false;
+    if (!socket_->sending()) socket_->send(queue.frame(), queue.body());
+    try {
+      if (!socket_->flush()) return false;
+    } catch (const Error&) {
+      while (receiveFrame()) continue;  // its last words say more than a broken pipe
+      throw;
+    }
+    queue.endFrame();
+    return true;
+  }
+
+  bool receiveFrame() {
+    Queue& queue = queues_[kTotal];
+    const Header* header = owed_ > 0 ? nextFrame() : nullptr;
+    totalWaits_ = header && !queue.busy();
+    if (!header || totalWaits_) return false;
+    const Header due = queue.frame();
+    if (header->kind != due.kind || header->segments != due.segments || header->tag != due.tag ||
+        header->bytes != due.bytes) {
+      throw Error(Error::kRemote, "it sent another frame than the total that was due");
+    }
+    if (!socket_->receive(queue.body())) return false;
+    owed_ -= due.bytes;
+    queue.endFrame();
+    return true;
+  }
+
+  // Passes over a keep-alive, and throws the reason of an abort.
+  const Header* nextFrame() {
+    const Header* header = socket_->arriving();
+    if (!header || (header->kind != RecordKind::kKeepAlive && header->kind != RecordKind::kAbort)) return header;
+    const Header notice = *header;
+    if (socket_->receive(reason_.data()) && notice.kind == RecordKind::kAbort) {
+      throw Error(Error::kRemote, printable(asText(ConstBytes(reason_).first(notice.bytes))));
+    }
+    return nullptr;
+  }
+
+  const std::string server_;
+  const Milliseconds timeout_;
+  std::unique_ptr<FrameSocket> socket_;
+  std::array<Queue, 2> queues_;
+  uint64_t owed_ = 0;        // bytes of totals
+  bool totalWaits_ = false;  // for its receive to be posted
+  Clock::duration silence_{};
+  Clock::time_point lastPoll_ = Clock::now();
+  std::array<uint8_t, kMaxReasonBytes> reason_{};
+};
+
+// Kept, since a pipe can be read only once.
+JobKey keyFor(const Group& group) {
+  static const auto* const key = new JobKey(admissionKey(group.network().settings().aggregatorKeyFile));
+  if (equalInConstantTime(key->secret(), group.key().secret())) {
+    throw Error(Error::kUsage, "HUSHRING_AGGREGATOR_KEY_FILE holds the job's key, which an aggregator must never have");
+  }
+  return *key;
+}
+
+}  // namespace
+
+void join(Group& group, const Secret& groupKey, unsigned lanes) {
+  const Settings& settings = group.network().settings();
+  if (settings.aggregators.empty()) return;
+  const JobKey key = keyFor(group);
+  const Layout& layout = group.layout();
+  const uint32_t node = layout.nodeOf(group.rank());
+  const size_t rail = std::ranges::find(layout.members(node), group.rank()) - layout.members(node).begin();
+  if (rail >= layout.smallestNode()) return;
+
+  Application application{.members = layout.nodes(), .member = node, .timeout = settings.timeout};
+  for (unsigned lane = 0; lane < lanes; ++lane) {
+    for (unsigned server = 0; server < settings.aggregators.size(); ++server) {
+      hkdfExpand(groupKey, asBytes(concat("hushring hear team ", lane, ' ', rail, ' ', server)), application.team);
+      group.attach(server, kFirstCollectiveLane + lane,
+                   std::make_shared<Client>(group, settings.aggregators[server], key, application));
+    }
+  }
+}
+
+}  // namespace hushring::aggregator

@@ -1,0 +1,62 @@
+// `hushring aggregate`: the keyless reducer. This is its door, which admits clients and gathers them into teams.
+#pragma once
+
+#include "coll/aggregator/team.h"
+#include "net/acceptor.h"
+
+namespace hushring::aggregator {
+
+// It serves, on threads of its own, for as long as it lives.
+class Server final : private Acceptor::Client {
+ public:
+  struct Limits {
+    uint64_t memoryBytes;  // for frames, of all teams together
+    size_t connections;
+  };
+
+  Server(const Address& address, const JobKey& key, const Settings& settings, const Limits& limits);
+  ~Server();
+
+  const Address& address() const { return acceptor_.address(); }
+
+ private:
+  // A handshake that we have answered. It may be a replay, until the first frame has come.
+  struct Candidate {
+    std::unique_ptr<FrameSocket> socket;
+    Application::Encoded application{};
+    Milliseconds age{};
+    std::optional<Reactor::Watch> watch;
+  };
+  using Candidates = std::list<Candidate>;
+  // A team that still lacks members.
+  struct Gathering {
+    uint32_t members = 0;
+    std::map<uint32_t, std::unique_ptr<FrameSocket>> present;
+    Milliseconds shortestTimeout = Milliseconds::max(), age{};
+  };
+  using Gatherings = std::map<Application::TeamId, Gathering>;
+
+  void onHandshake(std::unique_ptr<Socket> socket, ConstBytes message) override;
+  void onJoin(std::unique_ptr<Socket>, unsigned, Bytes) override {}
+  void onTick(Milliseconds elapsed) override;
+  void onFailure(const Error& error) override;
+
+  void listenTo(Candidates::iterator candidate);
+  void admit(const Application& application, std::unique_ptr<FrameSocket>& socket);
+  void form(Gatherings::iterator gathering);
+  Gatherings::iterator disband(Gatherings::iterator gathering, const std::string& reason);
+
+  const JobKey key_;
+  const Milliseconds timeout_;
+  const Limits limits_;
+  const Descriptor stop_;
+  Reactor reactor_;
+  Acceptor acceptor_;
+
+  // Under the reactor's lock.
+  Candidates candidates_;  // oldest first
+  Gatherings gatherings_;
+  std::list<Team> teams_;
+};
+
+}  // namespace hushring::aggregator

@@ -1,0 +1,159 @@
+#include "coll/aggregator/team.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "base/thread.h"
+
+namespace hushring::aggregator {
+
+Team::Team(Sockets sockets, std::chrono::milliseconds timeout, int stop)
+    : size_(sockets.size()), keepAlivePeriod_(timeout / 8), members_(size_), events_(size_ + 1) {
+  for (size_t i = 0; i < size_; ++i) members_[i].socket = std::move(sockets[i]);
+  events_.back() = {stop, POLLIN};
+  thread_ = startThread("hushring-team", [this] { run(); });
+}
+
+void Team::run() {
+  try {
+    serve();
+  } catch (const std::exception& error) {
+    logWarning("a team of ", size_, " has failed: ", error.what());
+    for (Member& member : members_) {
+      if (member.socket) member.socket->sendLastWords(error.what());
+    }
+  }
+  totals_.clear();
+  ended_ = true;  // before its members can learn of it, and apply again
+  members_.clear();
+}
+
+void Team::serve() {
+  for (Member& member : members_) member.socket->send({.kind = RecordKind::kJoin});
+  for (bool moved = true; review();) {
+    if (!wait(!moved)) throw Error(Error::kSystem, "it is shutting down");
+    moved = false;
+    const auto forEachMember = [&](auto step) {
+      for (size_t i = 0; i < size_; ++i) {
+        try {
+          if (members_[i].socket) moved |= step(i);
+        } catch (const Error& error) {
+          throw Error(error.kind(), "node ", i, " (", members_[i].socket->peer().host(), "): ", error.what());
+        }
+      }
+    };
+    forEachMember([&](size_t i) {
+      const bool received = events_[i].revents != 0 && receive(members_[i]);
+      return combine(i) || received;
+    });
+    const Clock::time_point now = Clock::now();
+    forEachMember([&](size_t i) { return answer(members_[i], now); });
+  }
+}
+
+// A broken socket is only a member that has left. Anything else that is wrong with one ends the team.
+bool Team::receive(Member& member) {
+  if (member.held) return false;
+  try {
+    const Header* const arriving = member.socket->arriving();
+    if (!arriving) return false;
+    const Header header = *arriving;
+    if (!member.socket->receive(member.inbox->data())) return false;
+    member.held = header;
+    if (member.answered == member.combined) member.lastSent = Clock::now();  // it has only now begun to wait
+  } catch (const Error&) {
+    if (!member.socket->broken()) throw;
+    member.socket.reset();
+  }
+  return true;
+}
+
+bool Team::combine(size_t index) {
+  Member& member = members_[index];
+  if (!member.held || member.combined >= freed_ + kWindow) return false;
+  const Header header = *member.held;
+  Arithmetic combination = combinationOf(header);
+  Total& total = totals_[member.combined % kWindow];
+  const bool opens = member.combined == opened_;
+  if (!opens && (header.segments != total.header.segments || header.tag != total.header.tag ||
+                 header.bytes != total.header.bytes)) {
+    throw Error(Error::kRemote, "the ranks disagree on an allreduce: its frame differs from another node's");
+  }
+  // What rounds is combined in the members' order, so that timing cannot change the bits.
+  if (isFloat(combination.type) && index != (opens ? 0 : total.contributions)) return false;
+
+  if (opens) {
+    std::swap(total.lanes, member.inbox);
+    total.header = frameOfLanes(combination.type, combination.op, header.tag, header.bytes);
+    total.contributions = 0;
+    ++opened_;
+  } else {
+    combination.left = combination.to = total.lanes->data();
+    combination.right = member.inbox->data();
+    computeOnHost(combination);
+  }
+  if (++total.contributions == size_) ++complete_;
+  ++member.combined;
+  member.held.reset();
+  return true;
+}
+
+bool Team::answer(Member& member, Clock::time_point now) {
+  FrameSocket& socket = *member.socket;
+  if (!socket.sending()) {
+    member.answering = member.answered < complete_;
+    const bool waits = member.held || member.answered < member.combined;
+    if (member.answering) {
+      const Total& total = totals_[member.answered % kWindow];
+      socket.send(total.header, total.lanes->data());
+    } else if (waits && now - member.lastSent >= keepAlivePeriod_) {
+      socket.send({.kind = RecordKind::kKeepAlive});
+    } else {
+      return false;
+    }
+  }
+  try {
+    if (!socket.flush()) return false;
+    member.lastSent = now;
+    member.answered += std::exchange(member.answering, false);
+  } catch (const Error&) {
+    member.socket.reset();
+  }
+  return true;
+}
+
+// A member that has all of its totals may leave while others still get theirs.
+bool Team::review() {
+  if (std::ranges::none_of(members_, [](const Member& member) { return member.socket != nullptr; })) return false;
+  uint64_t wanted = opened_;
+  freed_ = complete_;
+  for (const Member& member : members_) {
+    if (!member.socket) continue;
+    freed_ = std::min(freed_, member.answered);
+    wanted = std::max(wanted, member.combined + member.held.has_value());
+  }
+  for (size_t i = 0; i < size_; ++i) {
+    if (!members_[i].socket && members_[i].combined < wanted) {
+      throw Error(Error::kRemote, "node ", i, " has left, and a total needs it");
+    }
+  }
+  return true;
+}
+
+bool Team::wait(bool block) {
+  bool anyWaits = false;
+  for (size_t i = 0; i < size_; ++i) {
+    const Member& member = members_[i];
+    const int wanted = member.socket ? (member.held ? 0 : POLLIN) | (member.socket->sending() ? POLLOUT : 0) : 0;
+    events_[i] = {wanted ? member.socket->descriptor() : -1, static_cast<short>(wanted)};
+    anyWaits |= member.held || member.answered < member.combined;
+  }
+  const int milliseconds = !block ? 0 : anyWaits ? static_cast<int>(keepAlivePeriod_.count()) : -1;
+  if (poll(events_.data(), events_.size(), milliseconds) < 0 && errno != EINTR) {
+    throw Error(Error::kSystem, "cannot wait for its sockets: ", describeErrno());
+  }
+  return events_.back().revents == 0;
+}
+
+}  // namespace hushring::aggregator
