@@ -1,13 +1,13 @@
 # The C API, used only as a program would use it.
 add_library(api_test_support STATIC cases.cc job.cc)
 target_link_libraries(api_test_support PUBLIC hushring_options hushring::hushring GTest::gtest_main)
+target_compile_definitions(api_test_support PUBLIC HUSHRING_COMMAND="$<TARGET_FILE:hushring_cli>")
+add_dependencies(api_test_support hushring_cli)
 
 add_executable(api_tests
-  collectives_test.cc costs_test.cc failures_test.cc joining_test.cc messages_test.cc usage_test.cc)
+  collectives_test.cc costs_test.cc failures_test.cc hear_test.cc joining_test.cc messages_test.cc usage_test.cc)
 target_compile_options(api_tests PRIVATE -O0) # a third of the compile time
-target_compile_definitions(api_tests PRIVATE HUSHRING_COMMAND="$<TARGET_FILE:hushring_cli>")
 target_link_libraries(api_tests PRIVATE api_test_support)
-add_dependencies(api_tests hushring_cli)
 gtest_discover_tests(api_tests TEST_PREFIX api. DISCOVERY_MODE PRE_TEST PROPERTIES LABELS host)
 
 add_executable(api_device_tests device_test.cc)
@@ -33,3 +33,10 @@ set_target_properties(api_header_check PROPERTIES CXX_STANDARD 14)
 include(../support/pytest.cmake)
 pytest_each(api test_launchers.py)
 pytest_each(api test_protocol.py)
+foreach(topic aggregator masked_wire)
+  add_test(NAME api.${topic} COMMAND ${PYTEST} ${CMAKE_CURRENT_SOURCE_DIR}/test_${topic}.py)
+  set_tests_properties(api.${topic} PROPERTIES LABELS api)
+endforeach()
+add_test(NAME api.ten_thousand_lies CONFIGURATIONS full
+  COMMAND ${PYTEST} ${CMAKE_CURRENT_SOURCE_DIR}/test_masked_wire.py -k lying)
+set_tests_properties(api.ten_thousand_lies PROPERTIES LABELS api ENVIRONMENT LIES=10000 TIMEOUT 3600)

@@ -1,6 +1,8 @@
 import os
+import pickle
 import socket
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -49,3 +51,35 @@ def start(key):
     for process in started:
         process.kill()
         process.wait()
+
+
+class MaskedJob:
+    """See masked_job.py."""
+
+    def __init__(self, library, variables):
+        command = [sys.executable, "-BS", Path(__file__).with_name("masked_job.py"), library]
+        self.process = subprocess.Popen(command, env=variables, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+
+    def begin(self, *calls):
+        pickle.dump(calls, self.process.stdin)
+        self.process.stdin.flush()
+
+    def answers(self):
+        return pickle.load(self.process.stdout)
+
+
+@pytest.fixture
+def masked_job(build, key):
+    """Starts a job for the aggregator at a port of loopback."""
+    jobs = []
+
+    def call(port, **variables):
+        ours = {"NCCL_SOCKET_IFNAME": "lo", "HUSHRING_KEY_FILE": key, "HUSHRING_POOL_BYTES": "16M"}
+        ours |= {"HUSHRING_ALLREDUCE": "hear", "HUSHRING_AGGREGATOR": f"127.0.0.1:{port}"} | variables
+        jobs.append(MaskedJob(build / "lib/libhushring.so", {name: str(value) for name, value in ours.items()}))
+        return jobs[-1]
+
+    yield call
+    for job in jobs:
+        job.process.kill()
+        job.process.wait()

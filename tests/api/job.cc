@@ -52,6 +52,16 @@ void dropCallersSettings() {
   for (const std::string& name : names) unsetenv(name.c_str());
 }
 
+std::string freeAddress() {
+  sockaddr_in address{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+  socklen_t bytes = sizeof address;
+  auto* const generic = reinterpret_cast<sockaddr*>(&address);
+  const int probe = socket(AF_INET, SOCK_STREAM, 0);
+  if (bind(probe, generic, bytes) != 0 || getsockname(probe, generic, &bytes) != 0) throw std::runtime_error("no port");
+  close(probe);
+  return "127.0.0.1:" + std::to_string(ntohs(address.sin_port));
+}
+
 std::function<void(Applicant&)> joined(const std::function<void(Comm&)>& body) {
   return [&body](Applicant& applicant) {
     Comm comm(applicant.config);
@@ -88,13 +98,7 @@ Job& Job::set(const std::string& name, const std::string& value, int rank) {
 }
 
 Job& Job::byAddress() {
-  sockaddr_in address{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
-  socklen_t bytes = sizeof address;
-  auto* const generic = reinterpret_cast<sockaddr*>(&address);
-  const int probe = socket(AF_INET, SOCK_STREAM, 0);
-  if (bind(probe, generic, bytes) != 0 || getsockname(probe, generic, &bytes) != 0) throw std::runtime_error("no port");
-  close(probe);
-  address_ = "127.0.0.1:" + std::to_string(ntohs(address.sin_port));
+  address_ = freeAddress();
   return *this;
 }
 
@@ -195,6 +199,22 @@ void Job::await(int arrivals, int point) {
 }
 
 std::atomic<uint64_t>& Job::note(int rank) { return shared_->notes.at(rank); }
+
+Aggregator::Aggregator() : address_(freeAddress()), process_(::fork()) {
+  if (process_ < 0) throw std::runtime_error("cannot fork");
+  if (process_ > 0) return;
+  prctl(PR_SET_PDEATHSIG, SIGKILL);
+  dropCallersSettings();
+  execl(HUSHRING_COMMAND, "hushring", "aggregate", "--listen", address_.c_str(), nullptr);
+  _exit(1);
+}
+
+Aggregator::~Aggregator() {
+  int status = -1;
+  kill(process_, SIGTERM);
+  waitpid(process_, &status, 0);
+  EXPECT_EQ(status, 0) << "the aggregator's wait status";
+}
 
 uint64_t counter(const std::string& name) {
   const char* const pattern = std::getenv("HUSHRING_STATS_FILE");

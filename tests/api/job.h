@@ -73,6 +73,20 @@ class Job {
   Shared* shared_;
 };
 
+// `hushring aggregate` on loopback, for as long as this lives. Clients wait for it to come up.
+class Aggregator {
+ public:
+  Aggregator();
+  Aggregator(const Aggregator&) = delete;
+  ~Aggregator();
+
+  const std::string& address() const { return address_; }
+
+ private:
+  std::string address_;
+  pid_t process_;
+};
+
 // From HUSHRING_STATS_FILE, for this process up to now.
 uint64_t counter(const std::string& name);
 // A line of /proc/self/status, such as VmHWM, without its unit.

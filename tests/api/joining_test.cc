@@ -166,6 +166,14 @@ TEST_P(Meeting, RefusesAStrangerAndSwappedParties) {
   }
 }
 
+TEST(PartyKeys, DoNotGoWithMasks) {
+  Job job("ab");
+  const Parties parties(job);
+  job.set("HUSHRING_ALLREDUCE", "hear").inThreads([&](Applicant& self) {
+    EXPECT_FAILURE(parties.join(self, {0, 1}), HUSHRING_ERROR_USAGE, "parties cannot use HUSHRING_ALLREDUCE=hear");
+  });
+}
+
 TEST(PartyKeys, AreCheckedBeforeTheRendezvous) {
   Job job("a");
   Parties parties(job);

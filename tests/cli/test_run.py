@@ -104,6 +104,11 @@ def test_collnet_adds_two_variables(hushring, dashes):
     assert hushring("run", *dashes, "echo", "--collnet").stdout == "--collnet\n"
 
 
+def test_hear_turns_collnet_on(hushring):
+    assert hushring("env", HUSHRING_ALLREDUCE=" HEAR").stdout == hushring("env", "--collnet").stdout
+    assert "NCCL_COLLNET_ENABLE=1" in hushring("run", "env", HUSHRING_ALLREDUCE="hear").stdout.splitlines()
+
+
 def test_run_says_what_it_overrides(job_environment):
     variables, notes = job_environment(NCCL_NET="IB", NCCL_MNNVL_ENABLE=1, NCCL_IB_DISABLE=1, NCCL_DEBUG="INFO")
     assert nccl_part(variables) == EXPECTED | {"NCCL_DEBUG": "INFO"}

@@ -9,6 +9,12 @@ add_executable(plugin_forgetful forgetful.c)
 set_target_properties(plugin_forgetful PROPERTIES ENABLE_EXPORTS ON)
 target_link_libraries(plugin_forgetful PRIVATE hushring_options plugin_logger ${CMAKE_DL_LIBS})
 
+foreach(abi 8 12)
+  add_library(plain_collnet_v${abi} MODULE plain_collnet.c)
+  target_compile_definitions(plain_collnet_v${abi} PRIVATE ABI=${abi})
+  target_link_libraries(plain_collnet_v${abi} PRIVATE hushring_options)
+endforeach()
+
 add_executable(plugin_steady_state_test steady_state_test.cc)
 target_link_libraries(plugin_steady_state_test PRIVATE hushring_options hushring_plugin GTest::gtest)
 add_test(NAME plugin.steady_state COMMAND plugin_steady_state_test)
@@ -19,7 +25,7 @@ target_link_libraries(plugin_size_classes_test PRIVATE hushring_size_classes GTe
 gtest_discover_tests(plugin_size_classes_test TEST_PREFIX plugin. PROPERTIES LABELS plugin)
 
 include(../support/pytest.cmake)
-foreach(topic library tables settings bad_input protocol broken_rules tampering collnet tuner)
+foreach(topic library tables settings bad_input protocol broken_rules tampering collnet hear tuner)
   add_test(NAME plugin.${topic} COMMAND ${PYTEST} ${CMAKE_CURRENT_SOURCE_DIR}/test_${topic}.py)
   set_tests_properties(plugin.${topic} PROPERTIES LABELS plugin ENVIRONMENT CUDART=$<TARGET_FILE:CUDA::cudart>)
 endforeach()
