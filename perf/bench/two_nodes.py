@@ -4,7 +4,7 @@ import base64
 import json
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from bench.harness import MIB, Bench, Measurement, Unavailable
@@ -25,6 +25,8 @@ class Nodes:
     bench: Bench
     gigabits: int  # 0 is loopback
     ranks_per_node: int
+    element: str = "float32"  # or int32
+    settings: Mapping[str, str] = field(default_factory=dict)  # which reach both nodes only on loopback
 
     def __str__(self) -> str:
         return f"2 nodes of {self.ranks_per_node}, " + (f"{self.gigabits} Gbit/s" if self.gigabits else "loopback")
@@ -33,13 +35,20 @@ class Nodes:
         if not (self.bench.build / "perf/allreduce").exists():
             raise Unavailable("the build found no MPI")
         key = base64.b64encode(os.urandom(32)).decode()
-        variables = {"HUSHRING_KEY": key, "HUSHRING_KEY_FILE": "", "HUSHRING_PROFILE": profile}
+        variables = {"HUSHRING_KEY": key, "HUSHRING_KEY_FILE": "", "HUSHRING_PROFILE": profile, **self.settings}
         return self.bench.execute(SCRIPT, self.gigabits, self.ranks_per_node, *command, variables=variables).stdout
 
     def allreduce(
         self, contenders: Sequence[str], sizes: Sequence[int], rounds: int, seconds: float, profile: str = ""
     ) -> Measurement:
-        words = [self.bench.build / "perf/allreduce", rounds, seconds, ",".join(map(str, sizes)), *contenders]
+        words = [
+            self.bench.build / "perf/allreduce",
+            self.element,
+            rounds,
+            seconds,
+            ",".join(map(str, sizes)),
+            *contenders,
+        ]
         try:
             findings = json.loads(self.launch(*words, profile=profile))
         except Unavailable as reason:

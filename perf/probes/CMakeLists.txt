@@ -12,7 +12,10 @@ set_source_files_properties(main.cc PROPERTIES COMPILE_OPTIONS -O0)
 add_executable(footprint allocations.cc footprint.cc)
 target_link_libraries(footprint PRIVATE probe_support hushring_cudart nlohmann_json::nlohmann_json)
 
-add_dependencies(bench_programs footprint probe hushring_perf softgpu)
+add_executable(wire_bytes wire_bytes.cc)
+target_link_libraries(wire_bytes PRIVATE probe_support hushring_library)
+
+add_dependencies(bench_programs footprint probe wire_bytes hushring_cli hushring_perf softgpu)
 
 # Without Open MPI, the comparisons that need it are skipped.
 set(MPI_CXX_SKIP_MPICXX ON)

@@ -1,8 +1,9 @@
-// allreduce ROUNDS SECONDS BYTES,... CONTENDER...
-// A rank of two-nodes.sh. It times sums of floats in interleaved rounds, and prints every round's figure as JSON.
+// allreduce TYPE ROUNDS SECONDS BYTES,... CONTENDER...
+// A rank of two-nodes.sh. It times sums of float32 or int32 in interleaved rounds, and prints each figure as JSON.
 // A contender is mpi, hushring, one of Hushring's algorithms, or tcp: a plain exchange of as many bytes each way.
 #include <mpi.h>
 
+#include <bit>
 #include <fstream>
 #include <hushring/hushring.hpp>
 #include <iostream>
@@ -44,8 +45,9 @@ double bytesSentOn(const std::string& interface) {
 
 class Job {
  public:
-  explicit Job(size_t mostBytes) : input_(mostBytes / sizeof(float)), output_(input_.size()) {
-    for (size_t i = 0; i < input_.size(); ++i) input_[i] = static_cast<float>(i % kPeriod + comm_.rank());
+  Job(bool integers, size_t mostBytes)
+      : integers_(integers), input_(mostBytes / sizeof(float)), output_(input_.size()) {
+    for (size_t i = 0; i < input_.size(); ++i) input_[i] = bitsOf(i % kPeriod + comm_.rank());
     if (comm_.nodes() != 2) throw Error(Error::kUsage, "this needs two nodes, and not ", comm_.nodes());
     connectFirstRanks();
   }
@@ -61,9 +63,10 @@ class Job {
     const tuning::Stopwatch watch;
     for (unsigned i = 0; i < iterations; ++i) {
       if (mpi) {
-        MPI_Allreduce(input_.data(), output_.data(), count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
+        MPI_Allreduce(input_.data(), output_.data(), count, integers_ ? MPI_INT : MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
       } else if (!tcp) {
-        comm_.allreduce(input_.data(), output_.data(), count, HUSHRING_FLOAT32, HUSHRING_SUM);
+        comm_.allreduce(input_.data(), output_.data(), count, integers_ ? HUSHRING_INT32 : HUSHRING_FLOAT32,
+                        HUSHRING_SUM);
       } else if (socket_) {
         exchange(bytes);
       }
@@ -79,7 +82,7 @@ class Job {
     const size_t ranks = comm_.size();
     for (size_t i = 0; contender != "tcp" && i < bytes / sizeof(float); ++i) {
       const size_t sum = i % kPeriod * ranks + ranks * (ranks - 1) / 2;
-      if (output_[i] != static_cast<float>(sum)) throw Error(Error::kInternal, contender, " gave a wrong sum");
+      if (output_[i] != bitsOf(sum)) throw Error(Error::kInternal, contender, " gave a wrong sum");
     }
   }
 
@@ -92,6 +95,8 @@ class Job {
 
  private:
   static constexpr size_t kPeriod = 65521;
+
+  uint32_t bitsOf(size_t value) const { return integers_ ? value : std::bit_cast<uint32_t>(static_cast<float>(value)); }
 
   void connectFirstRanks() {
     std::optional<ListeningSocket> listening;
@@ -116,9 +121,10 @@ class Job {
     }
   }
 
+  const bool integers_;
   Comm comm_;
   const Interface interface_ = configuredInterfaces().at(0);
-  std::vector<float> input_, output_;
+  std::vector<uint32_t> input_, output_;
   std::unique_ptr<Socket> socket_;
 };
 
@@ -129,8 +135,9 @@ std::string mpiVersion() {
   return std::string(split(text.data(), ',')[0]);
 }
 
-void measure(unsigned rounds, double seconds, const std::vector<size_t>& sizes, std::vector<std::string> contenders) {
-  Job job(std::ranges::max(sizes));
+void measure(bool integers, unsigned rounds, double seconds, const std::vector<size_t>& sizes,
+             std::vector<std::string> contenders) {
+  Job job(integers, std::ranges::max(sizes));
   const std::string congestion = readSystemFile("/proc/sys/net/ipv4/tcp_congestion_control").value_or("unknown");
   Json findings = {{"facts", {{"mpi", mpiVersion()}, {"allreduce_congestion_control", split(congestion, '\n')[0]}}}};
   std::minstd_rand alike;  // NOLINT(cert-msc32-c,cert-msc51-cpp): every rank must shuffle the same way
@@ -160,13 +167,14 @@ int main(int argc, char** argv) {
   using namespace hushring;
   MPI_Init(&argc, &argv);
   try {
-    if (argc < 5) throw Error(Error::kUsage, "usage: allreduce ROUNDS SECONDS BYTES,... CONTENDER...");
+    if (argc < 6) throw Error(Error::kUsage, "usage: allreduce TYPE ROUNDS SECONDS BYTES,... CONTENDER...");
     std::vector<size_t> sizes;
-    for (const auto& text : split(argv[3], ',')) {
+    for (const auto& text : split(argv[4], ',')) {
       sizes.push_back(parseSize(text).value_or(0));
       if (sizes.back() < 4 || sizes.back() > 1 << 30) throw Error(Error::kUsage, "sizes are from 4 to 1G");
     }
-    perf::measure(std::stoul(argv[1]), std::stod(argv[2]), sizes, {argv + 4, argv + argc});
+    perf::measure(argv[1] == std::string_view("int32"), std::stoul(argv[2]), std::stod(argv[3]), sizes,
+                  {argv + 5, argv + argc});
   } catch (const std::exception& error) {
     std::cerr << "allreduce: " << error.what() << '\n';
     MPI_Abort(MPI_COMM_WORLD, 1);

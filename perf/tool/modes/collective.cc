@@ -108,6 +108,13 @@ class ApiCollective final : public Benchmark {
   const unsigned rank_;
 };
 
+std::string describeMasks() {
+  const Settings& chosen = settings();
+  if (!chosen.hear) return "";
+  return concat(" for what HEAR cannot mask; ", chosen.verify ? "verified" : "not verified", "; reduced by ",
+                chosen.aggregators.empty() ? "the ranks" : "HUSHRING_AGGREGATOR");
+}
+
 std::vector<std::string> algorithmsOf(const Options& options) {
   if (options.algorithms.empty()) return {std::string(nameOf(settings().algorithm))};
   if (std::ranges::count(options.algorithms, "all")) return {kAlgorithmNames.begin(), kAlgorithmNames.end()};
@@ -124,7 +131,7 @@ Plan planCollective(const Options& options, World& world) {
   const bool inBlocks = kind == Kind::kReduceScatter || kind == Kind::kAllgather;
   const double others = (world.size() - 1.0) / world.size();
   Plan plan{.note = concat(options.onDevice ? "device" : "host", " buffers; ", cipherName(settings().cipher),
-                           " between nodes"),
+                           " between nodes", kind == Kind::kAllreduce ? describeMasks() : ""),
             .reduces = kind == Kind::kAllreduce || kind == Kind::kReduceScatter,
             .hasInPlace = kind != Kind::kBarrier,
             .busFactor = kind == Kind::kAllreduce ? 2 * others

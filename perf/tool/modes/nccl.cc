@@ -59,6 +59,8 @@ void chooseNetwork(bool encrypted) {
   setenv("NCCL_DEBUG_FILE", "/dev/stderr", 0);  // standard output is the table's
   if (encrypted) {
     cli::libraryPathAssignment();  // loads the plugin beside this program, which NCCL then finds by its name
+    if (!plugin::hearWanted()) return;
+    for (const auto& variable : plugin::collNetVariables()) setenv(variable.name, variable.value.c_str(), 1);
   } else {
     setenv("NCCL_NET", "Socket", 1);
     setenv("NCCL_NET_PLUGIN", "none", 1);
