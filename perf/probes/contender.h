@@ -26,6 +26,7 @@ class Contender {
 std::unique_ptr<Contender> plainTcp(const End& end, Findings& findings);
 std::unique_ptr<Contender> tls(const End& end, Findings& findings);
 std::unique_ptr<Contender> plugin(const End& end, Findings& findings);
+std::unique_ptr<Contender> cApi(const End& end);
 
 struct SocketPair {
   std::unique_ptr<Socket> out, in;

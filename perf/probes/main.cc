@@ -18,7 +18,7 @@ int dispatch(int argc, char** argv) {
   CLI::App app("Times Hushring and its peers in interleaved rounds.", "probe");
   app.option_defaults()->always_capture_default();
   app.add_option("PROBE", probe)->required()->check(CLI::IsMember(probes));
-  app.add_option("CONTENDERS", options.contenders, "hushring, tcp, tls; to seal and open: hushring, ipsec-mb")
+  app.add_option("CONTENDERS", options.contenders, "hushring, c-api, tcp, tls; to seal and open: hushring, ipsec-mb")
       ->required();
   app.add_option("--bytes", options.sizes, "Message sizes")
       ->delimiter(',')
@@ -28,6 +28,7 @@ int dispatch(int argc, char** argv) {
   app.add_option("--seconds", options.seconds, "For each contender in each round")->check(CLI::Range(1e-4, 600.0));
   app.add_option("--cores", options.coresPerEnd, "For each end; 0 pins nothing");
   app.add_option("--gbit", options.gigabits, "Cross a tbf link of this many Gbit/s; 0 is loopback");
+  app.add_option("--rails", options.rails, "How many such links")->check(CLI::Range(1, 8));
   CLI11_PARSE(app, argc, argv);
 
   const Findings findings = probes.at(probe)(options);

@@ -48,14 +48,15 @@ bool enterOwnNetwork() {
   return true;
 }
 
-void buildLink(End& end, pid_t second, unsigned gigabits) {
-  if (!end.first && !enterOwnNetwork()) throw Error(Error::kSystem, "unshare: ", describeErrno());
-  end.interface = end.first ? "bench0" : "bench1";
-  end.exchange(true);
+std::string railName(const End& end, unsigned rail) { return concat("bench", 2 * rail + !end.first); }
+
+void buildLink(const End& end, pid_t second, unsigned gigabits, unsigned rail) {
+  const std::string name = railName(end, rail);
   const auto both = [&](bool ours) { return end.exchange(ours) && ours; };
-  if (!both(!end.first || succeeds(concat("ip link add bench0 type veth peer name bench1 netns ", second))) ||
-      !both(succeeds(concat("ip address add 192.0.2.", end.first ? 1 : 2, "/30 dev ", end.interface, " && ip link set ",
-                            end.interface, " up && tc qdisc add dev ", end.interface, " root tbf rate ", gigabits,
+  if (!both(!end.first ||
+            succeeds(concat("ip link add ", name, " type veth peer name bench", 2 * rail + 1, " netns ", second))) ||
+      !both(succeeds(concat("ip address add 192.0.2.", 4 * rail + (end.first ? 1 : 2), "/30 dev ", name,
+                            " && ip link set ", name, " up && tc qdisc add dev ", name, " root tbf rate ", gigabits,
                             "gbit burst ", kBurst, " latency 50ms")))) {
     throw Unavailable{"this kernel offers no veth pair with a tbf queue"};
   }
@@ -69,6 +70,14 @@ Address addressOf(const std::string& name) {
     }
   }
   throw Error(Error::kSystem, name, " did not come up");
+}
+
+void buildLinks(End& end, pid_t second, const Options& options) {
+  if (!end.first && !enterOwnNetwork()) throw Error(Error::kSystem, "unshare: ", describeErrno());
+  end.interface = railName(end, 0);
+  end.exchange(true);
+  for (unsigned rail = 0; rail < options.rails; ++rail) buildLink(end, second, options.gigabits, rail);
+  for (unsigned rail = 0; rail < options.rails; ++rail) addressOf(railName(end, rail));
 }
 
 }  // namespace
@@ -109,7 +118,7 @@ void runPair(const Options& options, const std::function<void(const End&)>& body
   close(sides[second > 0]);
 
   const auto run = [&] {
-    if (options.gigabits) buildLink(end, second, options.gigabits);
+    if (options.gigabits) buildLinks(end, second, options);
     end.address = addressOf(end.interface);
     pin(end.first ? 0 : 1, options.coresPerEnd);
     body(end);

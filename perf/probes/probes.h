@@ -14,6 +14,7 @@ struct Options {
   double seconds = 0.15;     // for each contender in each round
   unsigned coresPerEnd = 1;  // 0 pins nothing
   unsigned gigabits = 0;     // a second; 0 is loopback
+  unsigned rails = 1;        // such links, of which only the C API uses more than the first
 };
 
 struct Findings {

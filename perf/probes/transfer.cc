@@ -17,9 +17,10 @@ enum class Pattern { kStream, kPingPong };
 
 std::unique_ptr<Contender> connect(const std::string& name, const End& end, Findings& findings) {
   if (name == "hushring") return plugin(end, findings);
+  if (name == "c-api") return cApi(end);
   if (name == "tcp") return plainTcp(end, findings);
   if (name == "tls") return tls(end, findings);
-  throw Error(Error::kUsage, "the contenders are hushring, tcp and tls, and not ", name);
+  throw Error(Error::kUsage, "the contenders are hushring, c-api, tcp and tls, and not ", name);
 }
 
 // One size of one pattern, at one end.

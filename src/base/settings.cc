@@ -64,6 +64,15 @@ bool servers(Value value, std::vector<std::string>& into) {
   return !into.empty() && into.size() <= kMaxAggregators;
 }
 
+bool transport(Value value, Settings& into) {
+  using enum TransportChoice;
+  const size_t colon = value.find(':');
+  if (colon == Value::npos) return keyword(value, into.transport, {{"auto", kAuto}, {"tcp", kTcp}, {"ucx", kUcx}});
+  into.transportLibrary = trim(value.substr(colon + 1));
+  return keyword(trim(value.substr(0, colon)), into.transport, {{"ucx", kUcx}, {"plugin", kPlugin}}) &&
+         !into.transportLibrary.empty();
+}
+
 struct Variable {
   Value name;
   Value accepts;
@@ -83,10 +92,7 @@ const Variable kVariables[] = {
        using enum Cipher;
        return keyword(v, s.cipher, {{cipherName(kAes128Gcm), kAes128Gcm}, {cipherName(kAes256Gcm), kAes256Gcm}});
      }},
-    {"HUSHRING_TRANSPORT", "auto or tcp",
-     [](Value v, Settings& s) {
-       return keyword(v, s.transport, {{"auto", TransportChoice::kAuto}, {"tcp", TransportChoice::kTcp}});
-     }},
+    {"HUSHRING_TRANSPORT", "auto, tcp, ucx, ucx:LIBRARY or plugin:LIBRARY", transport},
     {"HUSHRING_PROFILE", "a path", [](Value v, Settings& s) { return text(v, s.profile); }},
     {"HUSHRING_PORTS", "any, a port, or a range such as 40000-40999",
      [](Value v, Settings& s) { return portRange(v, s.ports); }},

@@ -40,6 +40,7 @@ int env(bool collNet) {
     for (const Assignment& assignment : ncclAssignments(collNet)) print(exportLine(assignment));
     print(exportLine(libraryPathAssignment()));
     print(keyExports());
+    pointOutVendorPlugin();
   } catch (...) {
     print("false\n");
     throw;

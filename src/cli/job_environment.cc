@@ -1,6 +1,7 @@
 #include "cli/job_environment.h"
 
 #include <dlfcn.h>
+#include <link.h>
 
 #include <algorithm>
 #include <cstdlib>
@@ -8,6 +9,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "base/settings.h"
 #include "plugin/nccl_environment.h"
 
 namespace hushring::cli {
@@ -36,7 +38,31 @@ void requireLoadable(const std::string& plugin) {
     throw Error(Error::kUsage, "cannot load the plugin: ", dlerror());
 }
 
+// What NCCL would load, by the name that HUSHRING_TRANSPORT takes for it. Empty if there is none.
+std::string vendorPlugin() {
+  for (const std::string_view name : split(environmentValue("NCCL_NET_PLUGIN"), ',')) {
+    if (lowercase(name) != "none" && name.find(plugin::kNetworkName) == std::string_view::npos)
+      return std::string(name);
+  }
+  if (!environmentValue("NCCL_NET_PLUGIN").empty()) return {};
+  void* const library = dlopen("libnccl-net.so", RTLD_LAZY | RTLD_LOCAL);
+  link_map* found = nullptr;
+  if (!library || dlinfo(library, RTLD_DI_LINKMAP, &found) != 0) return {};
+  std::error_code ignored;
+  return fs::canonical(found->l_name, ignored).filename() == kPluginFile ? "" : found->l_name;
+}
+
 }  // namespace
+
+void pointOutVendorPlugin() {
+  if (settings().transport != TransportChoice::kAuto) return;
+  if (const std::string vendor = printable(vendorPlugin()); !vendor.empty()) {
+    logWarning(
+        "Hushring takes the place of the NCCL plugin ", vendor,
+        ", and the job may lose its fast network; to send the sealed data through it, set HUSHRING_TRANSPORT=plugin:",
+        vendor);
+  }
+}
 
 std::vector<Assignment> ncclAssignments(bool collNet) {
   std::vector<plugin::NcclVariable> variables = plugin::ncclVariables();

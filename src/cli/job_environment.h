@@ -13,6 +13,10 @@ struct Assignment {
 // The variables of plugin/nccl_environment.h. Logs each value of the user's that they replace.
 std::vector<Assignment> ncclAssignments(bool collNet);
 
+// Warns of a vendor's net plugin that NCCL would have used, unless HUSHRING_TRANSPORT says what to do without it. To be
+// called before NCCL_NET_PLUGIN is assigned.
+void pointOutVendorPlugin();
+
 // LD_LIBRARY_PATH, led by the folder of the plugin that belongs to this executable. Throws unless that plugin loads.
 Assignment libraryPathAssignment();
 

@@ -44,6 +44,7 @@ int run(const std::vector<std::string>& command, bool collNet) {
   assign(libraryPathAssignment());
   const JobKey key = JobKey::fromSettings(settings());
   if (!keyFile.empty()) assign(keyFileAssignment(readableOnlyOnce(keyFile) ? holdInMemory(key) : keyFile));
+  pointOutVendorPlugin();
   for (const Assignment& assignment : ncclAssignments(collNet)) assign(assignment);
 
   std::vector<char*> words(command.size() + 1);

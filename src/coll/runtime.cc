@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/counters.h"
+#include "base/log.h"
 #include "base/machine.h"
 #include "coll/group/launcher.h"
 
@@ -16,11 +17,13 @@ Runtime& Runtime::get() {
   return *instance;
 }
 
-Runtime::Runtime() : network_(settings(), std::nullopt, configuredInterfaces(), CoreLimits::ofThisProcess().usable()) {
+Runtime::Runtime()
+    : network_(settings(), std::nullopt, configuredInterfaces(), CoreLimits::ofThisProcess().usable(),
+               Network::Striping::kOn) {
   setStatsFile(settings().statsFile);
   setStatsLabel("engine", "host");
-  setStatsLabel("transport", "tcp");
   setStatsLabel("cipher", cipherName(settings().cipher));
+  logInfo("transport ", network_.describeTransport());
 }
 
 OnDemandGpu& Runtime::gpu(int device) {

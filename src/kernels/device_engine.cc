@@ -6,6 +6,7 @@
 #include <thread>
 #include <utility>
 
+#include "base/numa.h"
 #include "kernels/key_table.h"
 
 namespace hushring {
@@ -38,6 +39,14 @@ unsigned defaultBlocks(int device) {
   int multiprocessors = 0;
   checkCuda(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device), "counting SMs");
   return std::clamp<unsigned>(multiprocessors / 8, 1, kMaxDefaultBlocks);
+}
+
+// On the GPU's NUMA node. NCCL pairs a GPU with the nearest NIC, so that is the NIC's too.
+PinnedMemory<uint8_t> allocateStaging(int device, size_t bytes) {
+  char address[32] = {};
+  checkCuda(cudaDeviceGetPCIBusId(address, sizeof address, device), "cudaDeviceGetPCIBusId");
+  const NumaScope near(NumaNode::ofDevice("/sys/bus/pci/devices/" + lowercase(address)));
+  return allocatePinned<uint8_t>(bytes);
 }
 
 // Segments `first` to `last` - 1 of the chunk.
@@ -86,7 +95,7 @@ struct DeviceEngine::State {
       : device(ordinal),
         blocks(width ? width : defaultBlocks(device)),
         cells(cellsOf(poolBytes)),
-        staging(allocatePinned<uint8_t>(cells * kCellBytes)),
+        staging(allocateStaging(device, cells * kCellBytes)),
         forged(allocatePinned<uint32_t>(cells)),
         sweeping(allocatePinned<uint32_t>(1)),
         claims(allocateOnDevice<Claims>(1)),

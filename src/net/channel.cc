@@ -181,11 +181,13 @@ bool Channel::retire() {
 }
 
 void Channel::halt() noexcept {
-  stopLanes();
+  const bool lanesQuiet = stopLanes();
   for (; !pieces_.empty(); pieces_.pop()) {
     Piece& piece = pieces_[0];
     piece.trace.end();
-    if (piece.stage != Piece::Stage::kInEngine || engineOf(piece).cancel(piece.ticket)) cells_.give(piece.cells());
+    const bool quiet = piece.stage == Piece::Stage::kInEngine ? engineOf(piece).cancel(piece.ticket)
+                                                              : piece.stage != Piece::Stage::kInSocket || lanesQuiet;
+    if (quiet) cells_.give(piece.cells());
     if (piece.epoch) keys_.release(*std::exchange(piece.epoch, nullptr));
   }
 }

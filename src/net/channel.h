@@ -126,7 +126,8 @@ class Channel {
  private:
   // One pass over the pipeline. Returns whether another might get further.
   virtual bool advance() = 0;
-  virtual void stopLanes() noexcept = 0;
+  // After false, the cells of the pieces that are in a socket may still be written to.
+  virtual bool stopLanes() noexcept = 0;
 
   void progress();
   // Stops all work and gives back what it held.

@@ -21,6 +21,7 @@ Connector::Connector(const Endpoint& endpoint, const Handle& handle, Binding bin
       handle_(handle),
       binding_(std::move(binding)),
       sockets_(sockets),
+      hello_(endpoint.hello(binding_, sockets)),
       listening_(listening),
       sameKey_(handle.key == endpoint.key.fingerprint()),
       patience_(std::min<Milliseconds>(endpoint.settings.timeout, sameKey_ ? Milliseconds::max() : kKnockTime)) {
@@ -58,28 +59,36 @@ std::optional<Session> Connector::advance() {
     if (!deliver(control_)) return std::nullopt;
     if (!sameKey_) throw keyMismatch();
     if (!readReply()) return std::nullopt;
-    beginJoins();
+    deriveKeys();
   }
-  bool joined = true;
+  if (!keys_) return std::nullopt;
+  const SessionKeys& keys = *keys_;
+  if (!joining_) {
+    if (!readRoutes(keys)) return std::nullopt;
+    const Routes routes = keys.openRoutes(routes_);
+    keys.overFabric() ? openConduits(keys, routes) : beginJoins(keys, routes);
+    joining_ = true;
+  }
+  bool joined = deliver(control_);
   for (Opening& join : joins_) joined &= deliver(join);
-  if (!joined || !keys_) return std::nullopt;
+  if (!joined) return std::nullopt;
+  if (keys.overFabric()) return keys.establish(std::move(control_.socket), std::move(conduits_));
   for (unsigned i = 0; i < sockets_; ++i) data_[i].stream = std::move(joins_[i].socket);
-  return keys_->establish(std::move(control_.socket), std::move(data_));
+  return keys.establish(std::move(control_.socket), std::move(data_));
 }
 
-Connector::Opening Connector::opening(uint8_t socket, size_t bodyBytes) const {
-  Opening fresh{.bytes = std::vector<uint8_t>(Preamble::kBytes + bodyBytes)};
+Connector::Opening Connector::opening(const Address& address, uint8_t socket, size_t bodyBytes) const {
+  Opening fresh{.address = address, .bytes = std::vector<uint8_t>(Preamble::kBytes + bodyBytes)};
   Preamble{handle_.listener, socket}.encode(fresh.bytes);
   return fresh;
 }
 
 void Connector::beginHandshake() {
-  control_ = opening(0, kHandshakeMessageBytes);
+  control_ = opening(handle_.address, 0, kHandshakeMessageBytes);
   if (noise_) control_.notBefore = retryTime();
   replyBytes_ = 0;
   noise_.emplace(binding_.handshake(Role::kInitiator, endpoint_.key, handle_.listener))
-      .write(Hello::ofThisProcess(endpoint_.settings, sockets_).encode(),
-             Bytes(control_.bytes).subspan(Preamble::kBytes));
+      .write(hello_.encode(), Bytes(control_.bytes).subspan(Preamble::kBytes));
 }
 
 Connector::Clock::time_point Connector::retryTime() {
@@ -91,16 +100,19 @@ bool Connector::deliver(Opening& opening) {
   if (opening.written == opening.bytes.size()) return true;
   if (!opening.socket) {
     if (Clock::now() < opening.notBefore) return false;
-    opening.socket = Socket::connect(handle_.address);
+    opening.socket = Socket::connect(opening.address);
   }
   const int status = opening.socket->connectStatus();
+  const bool onRail = opening.address.ip != handle_.address.ip;
+  if (status != 0 && onRail) obstacle_ = concat("its rail at ", opening.address.text(), " does not answer");
   if (status == EINPROGRESS) return false;
   if (status == ECONNREFUSED &&
       listening_ == Listening::kAlready) {  // the listener was up before its handle went out, so waiting will not help
-    throw Error(Error::kRemote, describeErrno(status), ": the peer has gone, or a firewall rejects the port");
+    throw Error(Error::kRemote, describeErrno(status), onRail ? " on its rail at " + opening.address.text() : "",
+                ": the peer has gone, or a firewall rejects the port");
   }
   if (status != 0) {
-    obstacle_ = describeErrno(status);
+    if (!onRail) obstacle_ = describeErrno(status);
     opening.socket.reset();
     opening.notBefore = retryTime();
     return false;
@@ -136,7 +148,7 @@ bool Connector::readReply() {
   throw Error(Error::kRemote, "what listens there is not Hushring");
 }
 
-void Connector::beginJoins() {
+void Connector::deriveKeys() {
   if (!noise_) throw Error(Error::kInternal, "no handshake is under way");
   Hello::Encoded hello;
   try {
@@ -146,15 +158,49 @@ void Connector::beginJoins() {
     throw;
   }
   const Hello peer = Hello::decode(hello);
-  const SessionKeys& keys = keys_.emplace(endpoint_, Role::kInitiator, noise_->split(), peer);
+  const SessionKeys& keys = keys_.emplace(endpoint_, Role::kInitiator, noise_->split(), hello_, peer);
   noise_.reset();
   keys.requireAgreement();
   if (peer.sockets != sockets_) {
     throw Error(Error::kRemote, "the peer expects ", +peer.sockets, " sockets, and we asked for ", sockets_);
   }
+}
 
+bool Connector::readRoutes(const SessionKeys& keys) {
+  if (!keys.routed()) return true;
+  routes_.resize(sockets_ * kRouteBytes);
+  try {
+    routeBytes_ += control_.socket->read(Bytes(routes_).subspan(routeBytes_));
+  } catch (const Error& error) {
+    throw Error(Error::kRemote, "the peer hung up during the handshake: ", error.what());
+  }
+  return routeBytes_ == routes_.size();
+}
+
+void Connector::openConduits(const SessionKeys& keys, const Routes& routes) {
+  Routes ours;
+  try {
+    for (unsigned i = 0; i < sockets_; ++i) {
+      Conduit& conduit = *conduits_.emplace_back(endpoint_.rails->open(i % keys.rails(), true));
+      conduit.meet(routes[i]);
+      ours.push_back(conduit.address());
+    }
+  } catch (const Error& error) {
+    control_.socket->write(ConstBytes(keys.sealRefusal(error)));
+    throw;
+  }
+  control_.bytes = keys.sealRoutes(ours);
+  control_.written = 0;
+}
+
+void Connector::beginJoins(const SessionKeys& keys, const Routes& routes) {
   for (unsigned socket = 1; socket <= sockets_; ++socket) {
-    Writer body(Bytes(joins_.emplace_back(opening(socket, kJoinBytes)).bytes).subspan(Preamble::kBytes));
+    Address address = handle_.address;
+    if (const unsigned rail = (socket - 1) % keys.rails(); rail > 0) {
+      address = decodeRoute(routes[socket - 1]);
+      if (address.linkLocal()) address.scope = endpoint_.rails->nic(rail).index;
+    }
+    Writer body(Bytes(joins_.emplace_back(opening(address, socket, kJoinBytes)).bytes).subspan(Preamble::kBytes));
     body.bytes(keys.handshakeHash());
     data_.push_back({nullptr, keys.dataHeaders(socket)});
     data_.back().headers.seal({.kind = RecordKind::kJoin}, body.rest());

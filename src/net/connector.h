@@ -22,6 +22,7 @@ class Connector {
 
   // A socket on its way up, and the first bytes to write to it.
   struct Opening {
+    Address address;
     std::unique_ptr<Socket> socket;
     std::vector<uint8_t> bytes;
     size_t written = 0;
@@ -32,15 +33,19 @@ class Connector {
   void beginHandshake();
   bool deliver(Opening& opening);
   bool readReply();
-  void beginJoins();
+  void deriveKeys();
+  bool readRoutes(const SessionKeys& keys);
+  void beginJoins(const SessionKeys& keys, const Routes& routes);
+  void openConduits(const SessionKeys& keys, const Routes& routes);
   Clock::time_point retryTime();
-  Opening opening(uint8_t socket, size_t bodyBytes) const;
+  Opening opening(const Address& address, uint8_t socket, size_t bodyBytes) const;
   Error keyMismatch() const;
 
   Endpoint endpoint_;
   Handle handle_;
   Binding binding_;
   unsigned sockets_;
+  Hello hello_;
   Listening listening_;
   bool sameKey_;
   Clock::duration patience_;
@@ -56,8 +61,12 @@ class Connector {
   size_t replyBytes_ = 0;
 
   std::optional<SessionKeys> keys_;
+  std::vector<uint8_t> routes_;
+  size_t routeBytes_ = 0;
+  bool joining_ = false;
   std::vector<Opening> joins_;
   std::vector<DataSocket> data_;
+  std::vector<std::unique_ptr<Conduit>> conduits_;
 };
 
 }  // namespace hushring

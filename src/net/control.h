@@ -86,6 +86,9 @@ class Control {
   std::optional<Reactor::Watch> watch_;
 };
 
+// How long after a peer has gone its last bytes, or the news of why, may still be on their way.
+inline Milliseconds graceFor(Milliseconds timeout) { return std::min(timeout / 4, Milliseconds(1000)); }
+
 // "1.5 s (HUSHRING_TIMEOUT)"
 std::string describeTimeout(Milliseconds timeout);
 

@@ -13,13 +13,13 @@ constexpr size_t kHandOffBytes = 96 << 10;
 bool Lane::pump() {
   if (!finished()) return false;
   if (error_) std::rethrow_exception(error_);
-  if (missing_ >= kHandOffBytes && crew_.helpers() > 0) {
+  if (missing_ >= kHandOffBytes && crew_.helpers() > 0 && socket_.stream->copies()) {
     settledBytes_ = bytesMoved_;
     if (!blocked_ || ready()) crew_.submit(*this, 1);  // a peer that is late must not keep a helper spinning
     return false;
   }
   if (missing_ > 0) step();
-  settledBytes_ = bytesMoved_;
+  settledBytes_ = bytesMoved_ + socket_.stream->held();
   return missing_ == 0;
 }
 

@@ -21,9 +21,16 @@ class Lane : private Task {
   [[nodiscard]] bool pump();
   // Returns once no helper works on this lane.
   void stop() noexcept { crew_.withdraw(*this); }
+  // Stops for good. After false the cells of its transfer may still be written to.
+  bool abandon() noexcept {
+    stop();
+    return socket_.stream->abandon();
+  }
+  // Whether the transport has the transfer, and will itself say how that ended.
+  bool handedOver() const { return socket_.stream->held() > 0; }
 
   bool idle() const { return finished() && missing_ == 0 && !error_; }
-  // All that has passed the socket, as of the last time that no helper was at it.
+  // All that the transport has taken or given, as of the last time that no helper was at it.
   uint64_t bytesMoved() const { return settledBytes_; }
 
  protected:

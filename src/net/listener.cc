@@ -11,6 +11,16 @@ namespace {
 // Only replays of the real peer's first message can add to its own.
 constexpr size_t kMaxCandidates = 16;
 
+// A new socket has room for all that a handshake sends.
+bool answer(Socket& socket, ConstBytes bytes) {
+  try {
+    return socket.write(bytes) == bytes.size();
+  } catch (const Error&) {
+    count(Counter::kStrangers);
+    return false;
+  }
+}
+
 }  // namespace
 
 Listener::Listener(const Endpoint& endpoint, std::shared_ptr<Acceptor> acceptor, Binding binding,
@@ -30,7 +40,8 @@ Listener::Listener(const Endpoint& endpoint, std::shared_ptr<Acceptor> acceptor,
 // Under the lock, so that the last listener's port is closed before anyone tries to open it again.
 Listener::~Listener() {
   const auto lock = endpoint_.reactor.lock();
-  acceptor_->remove(handle_.listener);
+  conclude();
+  rails_.clear();
   acceptor_.reset();
 }
 
@@ -64,26 +75,81 @@ void Listener::onHandshake(std::unique_ptr<Socket> socket, ConstBytes message) {
   if (candidates_.size() == kMaxCandidates) return;  // the earliest is the likeliest to be real
 
   const Hello peer = Hello::decode(encoded);
-  std::array<uint8_t, 1 + kHandshakeMessageBytes> reply{static_cast<uint8_t>(Verdict::kContinue)};
-  noise.write(Hello::ofThisProcess(endpoint_.settings, peer.sockets).encode(), Bytes(reply).subspan(1));
-  const SessionKeys keys(endpoint_, Role::kResponder, noise.split(), peer);
+  const Hello own = endpoint_.hello(binding_, peer.sockets);
+  std::vector<uint8_t> reply(1 + kHandshakeMessageBytes);
+  reply[0] = static_cast<uint8_t>(Verdict::kContinue);
+  noise.write(own.encode(), Bytes(reply).subspan(1));
+  const SessionKeys keys(endpoint_, Role::kResponder, noise.split(), own, peer);
   suspicion_.emplace(Error::kRemote, peer.name, " (", host, ") began a handshake and did not finish it within ",
                      describeTimeout(endpoint_.settings.timeout));
-  bool answered = false;
-  try {
-    answered = socket->write(ConstBytes(reply)) == reply.size();  // a new socket has room for this much
-  } catch (const Error&) {
-    count(Counter::kStrangers);
-  }
+  const bool answered = answer(*socket, reply);
   keys.requireAgreement();  // after the answer, so that the peer can name both values too
-  if (answered) candidates_.emplace_back(std::move(socket), keys);
+  if (!answered) return;
+
+  const auto candidate = candidates_.emplace(candidates_.end(), std::move(socket), keys);
+  if (!keys.routed()) return;
+  Routes routes;
+  try {
+    routes = prepareRoutes(*candidate);
+  } catch (const Error& error) {
+    answer(*candidate->control, keys.sealRefusal(error));
+    throw;
+  }
+  if (!answer(*candidate->control, keys.sealRoutes(routes))) {
+    candidates_.erase(candidate);
+  } else if (keys.overFabric()) {
+    candidate->routes.resize(routes.size() * kRouteBytes);
+    candidate->watch.emplace(endpoint_.reactor, candidate->control->descriptor(),
+                             Reactor::Handlers{[this, candidate] { readRoutes(candidate); }});
+  }
+}
+
+Routes Listener::prepareRoutes(Candidate& candidate) {
+  const Rails& rails = *endpoint_.rails;
+  Routes routes;
+  for (unsigned i = 0; i < candidate.data.size(); ++i) {
+    const unsigned rail = i % candidate.keys.rails();
+    if (candidate.keys.overFabric()) {
+      routes.push_back(candidate.conduits.emplace_back(rails.open(rail, false))->address());
+      continue;
+    }
+    const std::shared_ptr<Acceptor> port = rail == 0 ? acceptor_ : rails.acceptor(rails.nic(rail).address);
+    if (port != acceptor_ && std::ranges::count(rails_, port, &Rail::acceptor) == 0) {
+      port->add(handle_.listener, rails_.emplace_back(*this, port));
+    }
+    routes.push_back(encodeRoute(port->address()));
+  }
+  return routes;
+}
+
+void Listener::readRoutes(Candidates::iterator candidate) {
+  try {
+    candidate->routeBytes += candidate->control->read(Bytes(candidate->routes).subspan(candidate->routeBytes));
+  } catch (const Error&) {
+    candidates_.erase(candidate);
+    return;
+  }
+  if (candidate->routeBytes < candidate->routes.size()) return;
+  candidate->watch.reset();
+  try {
+    const Routes routes = candidate->keys.openRoutes(candidate->routes);
+    for (size_t i = 0; i < routes.size(); ++i) candidate->conduits[i]->meet(routes[i]);
+    session_ = candidate->keys.establish(std::move(candidate->control), std::move(candidate->conduits));
+    conclude();
+  } catch (...) {
+    const Error error = currentError();
+    if (error.kind() != Error::kAuthentication) return onFailure(error);
+    suspicion_ = error;  // the real peer may still come
+    candidates_.erase(candidate);
+  }
 }
 
 void Listener::onJoin(std::unique_ptr<Socket> socket, unsigned number, Bytes join) {
   const auto candidate = std::ranges::find_if(candidates_, [&](const Candidate& each) {
     return std::ranges::equal(each.keys.handshakeHash(), join.first(sizeof(Digest)));
   });
-  if (candidate == candidates_.end() || number > candidate->data.size() || candidate->data[number - 1]) {
+  if (candidate == candidates_.end() || candidate->keys.overFabric() || number > candidate->data.size() ||
+      candidate->data[number - 1]) {
     return count(Counter::kStrangers);
   }
   HeaderStream headers = candidate->keys.dataHeaders(number);
@@ -127,6 +193,7 @@ void Listener::onFailure(const Error& error) {
 
 void Listener::conclude() {
   acceptor_->remove(handle_.listener);
+  for (const Rail& rail : rails_) rail.acceptor->remove(handle_.listener);
   candidates_.clear();
   concluded_ = true;
 }

@@ -28,7 +28,8 @@ class Listener final : private Acceptor::Client {
   void abort(const Error& cause);
 
  private:
-  // A handshake that we have answered. Its first message may be a replay, until every data socket has joined.
+  // A handshake that we have answered. Its first message may be a replay, until every data socket has joined or,
+  // over a fabric, the initiator's routes have come.
   struct Candidate {
     Candidate(std::unique_ptr<Socket> socket, const SessionKeys& derived)
         : control(std::move(socket)), keys(derived), data(derived.peer().sockets) {}
@@ -38,7 +39,33 @@ class Listener final : private Acceptor::Client {
     std::vector<std::optional<DataSocket>> data;
     Milliseconds age{};
     TraceRange trace{"handshake"};
+
+    std::vector<std::unique_ptr<Conduit>> conduits;
+    std::vector<uint8_t> routes;
+    size_t routeBytes = 0;
+    std::optional<Reactor::Watch> watch;
   };
+  using Candidates = std::list<Candidate>;
+
+  // The listener as the port of a further rail knows it. Only data sockets come there.
+  struct Rail final : Acceptor::Client {
+    Rail(Listener& of, std::shared_ptr<Acceptor> at) : listener(of), acceptor(std::move(at)) {}
+
+    void onHandshake(std::unique_ptr<Socket> socket, ConstBytes) override {
+      Acceptor::refuse(*socket, Verdict::kUnknownListener);
+    }
+    void onJoin(std::unique_ptr<Socket> socket, unsigned number, Bytes join) override {
+      listener.onJoin(std::move(socket), number, join);
+    }
+    void onTick(Milliseconds) override {}
+    void onFailure(const Error& error) override { listener.onFailure(error); }
+
+    Listener& listener;
+    std::shared_ptr<Acceptor> acceptor;
+  };
+
+  Routes prepareRoutes(Candidate& candidate);
+  void readRoutes(Candidates::iterator candidate);
 
   void onHandshake(std::unique_ptr<Socket> socket, ConstBytes message) override;
   void onJoin(std::unique_ptr<Socket> socket, unsigned number, Bytes join) override;
@@ -52,7 +79,8 @@ class Listener final : private Acceptor::Client {
   Handle handle_;
 
   // Under the reactor's lock.
-  std::list<Candidate> candidates_;
+  std::list<Rail> rails_;
+  Candidates candidates_;
   std::optional<Error> suspicion_, failure_;
   std::optional<Session> session_;
   Milliseconds suspectedFor_{}, awaitedFor_{};

@@ -4,12 +4,17 @@
 
 #include <cmath>
 
+#include "base/counters.h"
+#include "net/discovery.h"
+
 namespace hushring {
 namespace {
 
 // Eight cores seal faster than a 400 Gbit/s link carries.
 constexpr unsigned kMostAutoThreads = 8;
 constexpr unsigned kMostAutoSockets = 4;
+// One record at a time is under way on a conduit, and the next can hide its round trips.
+constexpr unsigned kConduitsPerRail = 2;
 constexpr double kAssumedLatencyMicroseconds = 20;
 
 // The calling thread is one of those that work, and one core stays with the application.
@@ -17,14 +22,55 @@ unsigned helpersFor(const Settings& settings, unsigned cores) {
   return (settings.threads ? settings.threads : std::clamp(cores, 2U, kMostAutoThreads + 1) - 1) - 1;
 }
 
+Transport chooseTransport(const Settings& settings, std::vector<Interface> interfaces) {
+  return Transport::choose(settings, std::move(interfaces), Transport::Machine::fromEnvironment());
+}
+
+void attach(Session& session, const Workspace& workspace) {
+  try {
+    for (const DataSocket& socket : session.sockets) socket.stream->attach(workspace.pool.memory());
+  } catch (const Error& error) {
+    throw session.control->fail(error);
+  }
+}
+
 }  // namespace
 
-Network::Network(Settings settings, std::optional<JobKey> key, std::vector<Interface> interfaces, unsigned cores)
+Network::Network(const Settings& settings, std::optional<JobKey> key, std::vector<Interface> interfaces, unsigned cores,
+                 Striping striping)
+    : Network(settings, std::move(key), chooseTransport(settings, std::move(interfaces)), cores, striping) {}
+
+Network::Network(Settings settings, std::optional<JobKey> key, Transport transport, unsigned cores, Striping striping)
     : settings_(std::move(settings)),
       key_(std::move(key)),
       profile_(settings_.profile.empty() ? Profile() : Profile::load(settings_.profile)),
-      interfaces_(std::move(interfaces)),
-      crew_(helpersFor(settings_, cores)) {}
+      helpers_(helpersFor(settings_, cores)),
+      transport_(std::move(transport)) {
+  const auto portAt = [this](const Address& host) { return acceptor(host); };
+  if (striping == Striping::kOn) {
+    const bool named = transport_.fabric || !environmentValue("NCCL_SOCKET_IFNAME").empty();
+    rails_.push_back({transport_, railsAmong(interfaces(), named), portAt});
+  } else {
+    for (size_t nic = 0; nic < interfaces().size(); ++nic) rails_.push_back({transport_, {nic}, portAt});
+  }
+  setStatsLabel("transport", transportName(transport_.accepted));
+  crew();
+}
+
+std::string Network::describeTransport() const {
+  std::string names;
+  for (const Rails& each : rails_) {
+    for (unsigned rail = 0; rail < each.count(); ++rail) {
+      const Interface& nic = each.nic(rail);
+      names += concat(names.empty() ? ""
+                      : rail        ? "+"
+                                    : " ",
+                      nic.name, transport_.fabric ? "" : '=' + nic.address.host());
+    }
+  }
+  return concat(transportName(transport_.accepted), " (", names, transport_.reason.empty() ? "" : "; ",
+                transport_.reason, ')');
+}
 
 const JobKey& Network::key() const {
   if (!key_) throw Error(Error::kInternal, "this network has no key of its own");
@@ -33,17 +79,41 @@ const JobKey& Network::key() const {
 
 void Network::Unmap::operator()(uint8_t* memory) const noexcept { munmap(memory, bytes); }
 
-Workspace& Network::hostWorkspace() {
+NumaNode Network::nodeOf(size_t interface) const {
+  if (rails_.empty()) return {};
+  const Rails& used = rails(interface);
+  for (unsigned rail = 1; rail < used.count(); ++rail) {
+    if (used.nic(rail).numa.number != used.nic(0).numa.number) return {};
+  }
+  return used.nic(0).numa;
+}
+
+Network::Home& Network::home(const NumaNode& node) {
+  if (const auto known = homes_.find(node.number); known != homes_.end()) return known->second;
+  const NumaScope near(node);
+  return homes_.try_emplace(node.number, helpers_).first->second;
+}
+
+Crew& Network::crew(size_t interface) {
   const std::lock_guard lock(mutex_);
-  if (hostWorkspace_) return *hostWorkspace_;
+  return home(nodeOf(interface)).crew;
+}
+
+Workspace& Network::hostWorkspace(size_t interface) {
+  const std::lock_guard lock(mutex_);
+  const NumaNode node = nodeOf(interface);
+  Home& near = home(node);
+  if (near.workspace) return *near.workspace;
   const size_t bytes = settings_.poolBytes;
   void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (memory == MAP_FAILED) {
     throw Error(Error::kSystem, "cannot map ", bytes, " bytes of staging (HUSHRING_POOL_BYTES): ", describeErrno());
   }
-  hostStaging_ = {static_cast<uint8_t*>(memory), {bytes}};
+  near.staging = {static_cast<uint8_t*>(memory), {bytes}};
   for (const int advice : {MADV_DONTFORK, MADV_DONTDUMP, MADV_HUGEPAGE}) madvise(memory, bytes, advice);
-  return hostWorkspace_.emplace(Bytes(hostStaging_.get(), bytes), crew_);
+  const Bytes staging(near.staging.get(), bytes);
+  node.attract(staging);
+  return near.workspace.emplace(staging, near.crew);
 }
 
 std::shared_ptr<Acceptor> Network::acceptor(const Address& host) {
@@ -55,33 +125,43 @@ std::shared_ptr<Acceptor> Network::acceptor(const Address& host) {
 }
 
 std::unique_ptr<Listener> Network::listen(size_t interface, const Binding& binding) {
-  return std::make_unique<Listener>(endpoint(), acceptor(interfaces_.at(interface).address), binding);
+  return std::make_unique<Listener>(endpoint(interface), acceptor(rails(interface).nic(0).address), binding);
 }
 
 std::unique_ptr<Connector> Network::connect(size_t interface, Handle handle, const Binding& binding) {
-  if (handle.address.linkLocal()) handle.address.scope = interfaces_.at(interface).index;
-  return std::make_unique<Connector>(endpoint(), handle, binding, socketsFor(interface));
+  if (handle.address.linkLocal()) handle.address.scope = rails(interface).nic(0).index;
+  return std::make_unique<Connector>(endpoint(interface), handle, binding, socketsFor(interface));
 }
 
 std::unique_ptr<Sender> Network::sender(size_t interface, Session session, Workspace& workspace) const {
+  attach(session, workspace);
   return std::make_unique<Sender>(std::move(session), workspace, profile_, link(interface));
 }
 
 std::unique_ptr<Receiver> Network::receiver(size_t interface, Session session, Workspace& workspace) const {
+  attach(session, workspace);
   return std::make_unique<Receiver>(std::move(session), workspace, profile_, link(interface));
 }
 
-LinkCost Network::link(size_t interface) const {
-  const unsigned megabits = interfaces_.at(interface).megabits;
+LinkCost Network::railLink(size_t interface) const {
+  const unsigned megabits = rails(interface).nic(0).megabits;
   return profile_.link.value_or(LinkCost{kAssumedLatencyMicroseconds, megabits ? megabits / 8e3 : profile_.socketRate});
+}
+
+LinkCost Network::link(size_t interface) const {
+  const LinkCost one = railLink(interface);
+  return {one.latency, one.rate * rails(interface).count()};
 }
 
 // Another socket pays when the link is faster than one socket, and there is a helper to drive it and one to seal.
 unsigned Network::socketsFor(size_t interface) const {
   if (settings_.sockets) return settings_.sockets;
-  const double toFillLink = std::ceil(link(interface).rate / profile_.socketRate);
-  const unsigned drivable = std::clamp((crew_.helpers() + 1) / 2, 1U, kMostAutoSockets);
-  return static_cast<unsigned>(std::clamp<double>(toFillLink, 1, drivable));
+  const unsigned count = rails(interface).count();
+  const double toFillLink = std::ceil(railLink(interface).rate / profile_.socketRate);
+  const unsigned drivable = std::clamp((helpers_ + 1) / 2 / count, 1U, kMostAutoSockets);
+  const unsigned each =
+      transport_.fabric ? kConduitsPerRail : static_cast<unsigned>(std::clamp<double>(toFillLink, 1, drivable));
+  return count * std::min(each, kMaxSockets / count);
 }
 
 }  // namespace hushring

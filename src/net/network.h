@@ -1,28 +1,38 @@
-// A process's side of the network: its key, interfaces, threads and host staging. The fronts start here.
+// A process's side of the network: its key, transport, threads and host staging. The fronts start here.
 #pragma once
 
 #include "net/connector.h"
 #include "net/listener.h"
 #include "net/receiver.h"
 #include "net/sender.h"
-#include "net/tcp/interfaces.h"
+#include "net/transport.h"
 
 namespace hushring {
 
 // It must outlive all that it makes. Safe from any thread.
 class Network {
  public:
+  // NCCL spreads its connections over the NICs itself. With kOn there is in effect one NIC, 0, made of the rails.
+  enum class Striping { kOff, kOn };
+
   // `cores` is how many this rank may use. The key is for listen and connect; a group brings its own.
-  Network(Settings settings, std::optional<JobKey> key, std::vector<Interface> interfaces, unsigned cores);
+  Network(Settings settings, std::optional<JobKey> key, Transport transport, unsigned cores,
+          Striping striping = Striping::kOff);
+  // Chooses the transport by the settings and the environment.
+  Network(const Settings& settings, std::optional<JobKey> key, std::vector<Interface> interfaces, unsigned cores,
+          Striping striping = Striping::kOff);
 
   const JobKey& key() const;
   const Settings& settings() const { return settings_; }
   const Profile& profile() const { return profile_; }
-  const std::vector<Interface>& interfaces() const { return interfaces_; }
-  Crew& crew() { return crew_; }
+  const std::vector<Interface>& interfaces() const { return transport_.nics; }
+  const Rails& rails(size_t interface) const { return rails_.at(interface); }
+  // For the log.
+  std::string describeTransport() const;
   Reactor& reactor() { return reactor_; }
-  // For connections without a device engine.
-  Workspace& hostWorkspace();
+  // These two are on the interface's NUMA node. The workspace is for connections without a device engine.
+  Crew& crew(size_t interface = 0);
+  Workspace& hostWorkspace(size_t interface = 0);
 
   // Whoever lets go of it last must hold the reactor's lock.
   std::shared_ptr<Acceptor> acceptor(const Address& host);
@@ -42,21 +52,33 @@ class Network {
     void operator()(uint8_t* memory) const noexcept;
   };
 
-  Endpoint endpoint() { return {settings_, key(), reactor_}; }
+  // What is kept for each NUMA node.
+  struct Home {
+    explicit Home(unsigned helpers) : crew(helpers) {}
+
+    Crew crew;
+    std::unique_ptr<uint8_t, Unmap> staging;
+    std::optional<Workspace> workspace;
+  };
+
+  Endpoint endpoint(size_t interface) { return {settings_, key(), reactor_, false, &rails(interface)}; }
+  NumaNode nodeOf(size_t interface) const;
+  Home& home(const NumaNode& node);
+  LinkCost railLink(size_t interface) const;
 
   const Settings settings_;
   const std::optional<JobKey> key_;
   const Profile profile_;
-  const std::vector<Interface> interfaces_;
-  Crew crew_;
+  const unsigned helpers_;
+
+  std::mutex mutex_;
+  std::map<int, Home> homes_;  // they outlive the transport, which registers their staging
+  Transport transport_;
+  std::vector<Rails> rails_;
   Reactor reactor_;
 
   // A port is open only while someone listens. Under the reactor's lock.
   std::map<std::string, std::weak_ptr<Acceptor>> acceptors_;
-
-  std::mutex mutex_;
-  std::unique_ptr<uint8_t, Unmap> hostStaging_;
-  std::optional<Workspace> hostWorkspace_;
 };
 
 }  // namespace hushring

@@ -9,8 +9,10 @@ Receiver::Receiver(Session session, Workspace& workspace, const Profile& profile
   for (DataSocket& socket : session.sockets) lanes_.emplace_back(std::move(socket), workspace.crew);
 }
 
-void Receiver::stopLanes() noexcept {
-  for (ReceiveLane& lane : lanes_) lane.stop();
+bool Receiver::stopLanes() noexcept {
+  bool quiet = true;
+  for (ReceiveLane& lane : lanes_) quiet &= lane.abandon();
+  return quiet;
 }
 
 // A stream that has ended stays so, and what arrived before its end is delivered first.

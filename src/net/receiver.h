@@ -19,7 +19,7 @@ class Receiver final : public Channel {
 
  private:
   bool advance() override;
-  void stopLanes() noexcept override;
+  bool stopLanes() noexcept override;
   template <class Attempt>
   bool read(size_t piecesBefore, Attempt attempt);
   bool cutNext();

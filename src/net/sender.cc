@@ -7,8 +7,10 @@ Sender::Sender(Session session, Workspace& workspace, const Profile& profile, co
   for (DataSocket& socket : session.sockets) lanes_.emplace_back(std::move(socket), workspace.crew);
 }
 
-void Sender::stopLanes() noexcept {
-  for (SendLane& lane : lanes_) lane.stop();
+bool Sender::stopLanes() noexcept {
+  bool quiet = true;
+  for (SendLane& lane : lanes_) quiet &= lane.abandon();
+  return quiet;
 }
 
 bool Sender::advance() {
@@ -59,7 +61,7 @@ bool Sender::cutNext() {
 bool Sender::write(Piece& piece) {
   SendLane& lane = lanes_[piece.lane];
   // A receiver may leave as soon as it has everything, so its leaving matters only with bytes still unwritten.
-  if (control_->peerLeft()) {
+  if (control_->peerLeft() && !lane.handedOver()) {
     lane.stop();
     if (!lane.idle()) throw control_->explain({Error::kRemote, "the peer has left"});
   }

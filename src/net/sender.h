@@ -16,7 +16,7 @@ class Sender final : public Channel {
 
  private:
   bool advance() override;
-  void stopLanes() noexcept override;
+  bool stopLanes() noexcept override;
   bool cutNext();
   bool write(Piece& piece);
 

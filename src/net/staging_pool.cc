@@ -1,6 +1,8 @@
 #include "net/staging_pool.h"
 
 #include <algorithm>
+#include <bit>
+#include <numeric>
 #include <utility>
 
 #include "base/error.h"
@@ -10,13 +12,31 @@ namespace {
 
 // A connection may hold this fraction of what is still free.
 constexpr size_t kLoanDivisor = 8;
+constexpr size_t kWordBits = 64;
 
 size_t cellsIn(Bytes memory) { return std::min<size_t>(memory.size() / kCellBytes, UINT16_MAX); }
 
 }  // namespace
 
-StagingPool::StagingPool(Bytes memory) : memory_(memory), homeCount_(cellsIn(memory) / 4) {
-  for (size_t cell = cellsIn(memory); cell-- > 0;) (cell < homeCount_ ? homes_ : loans_).push_back(cell);
+// The loans come first, and then the homes.
+StagingPool::StagingPool(Bytes memory)
+    : memory_(memory), homeCount_(cellsIn(memory) / 4), freeLoans_(cellsIn(memory) - homeCount_) {
+  for (size_t cell = cellsIn(memory); cell-- > freeLoans_;) homes_.push_back(cell);
+  loans_.resize(divideRoundingUp(freeLoans_, kWordBits));
+  for (size_t cell = 0; cell < freeLoans_; ++cell) loans_[cell / kWordBits] |= uint64_t{1} << cell % kWordBits;
+}
+
+std::optional<StagingPool::Cell> StagingPool::lend(size_t count) {
+  for (size_t word = 0; word < loans_.size(); ++word) {
+    uint64_t starts = loans_[word];
+    for (size_t length = 1; length < count && starts; ++length) starts &= starts >> 1;
+    if (!starts) continue;
+    const int first = std::countr_zero(starts);
+    loans_[word] &= ~(((uint64_t{1} << count) - 1) << first);
+    freeLoans_ -= count;
+    return word * kWordBits + first;
+  }
+  return std::nullopt;
 }
 
 StagingPool::Account::Account(StagingPool& pool) : pool_(pool) {
@@ -36,28 +56,33 @@ StagingPool::Account::~Account() {
 
 size_t StagingPool::Account::take(std::span<Cell> cells, size_t least) {
   const size_t own = homeFree_ ? 1 : 0;
-  size_t loan = cells.size() - own;
-  if (loan > 0) {
+  if (cells.size() > own) {
     const std::lock_guard lock(pool_.mutex_);
-    const size_t limit = pool_.loans_.size() / kLoanDivisor;
-    loan = std::min(loan, limit - std::min(limit, borrowed_));
-    if (own + loan < least) return 0;
-    std::copy_n(pool_.loans_.rbegin(), loan, cells.begin() + own);
-    pool_.loans_.resize(pool_.loans_.size() - loan);
-    borrowed_ += loan;
+    const size_t limit = pool_.freeLoans_ / kLoanDivisor;
+    for (size_t loan = std::min(cells.size(), limit - std::min(limit, borrowed_)); loan > own && loan >= least;
+         loan /= 2) {
+      const std::optional<Cell> first = pool_.lend(loan);
+      if (!first) continue;
+      std::iota(cells.begin(), cells.begin() + loan, *first);
+      borrowed_ += loan;
+      return loan;
+    }
   }
-  if (std::exchange(homeFree_, false)) cells[0] = home_;
-  return own + loan;
+  if (!homeFree_ || least > 1) return 0;
+  homeFree_ = false;
+  cells[0] = home_;
+  return 1;
 }
 
 void StagingPool::Account::give(std::span<const Cell> cells) noexcept {
-  if (!cells.empty() && cells[0] == home_) {
-    homeFree_ = true;
-    cells = cells.subspan(1);
-  }
   if (cells.empty()) return;
+  if (cells[0] == home_) {
+    homeFree_ = true;
+    return;
+  }
   const std::lock_guard lock(pool_.mutex_);
-  pool_.loans_.insert(pool_.loans_.end(), cells.rbegin(), cells.rend());
+  for (const Cell cell : cells) pool_.loans_[cell / kWordBits] |= uint64_t{1} << cell % kWordBits;
+  pool_.freeLoans_ += cells.size();
   borrowed_ -= cells.size();
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <mutex>
+#include <optional>
 #include <vector>
 
 #include "base/bytes.h"
@@ -25,6 +26,7 @@ class StagingPool {
     ~Account();
 
     // Fills a prefix of `cells` and returns its length: as many as can be had, or none if that is under `least`.
+    // They are adjacent, so that a fabric can move them as one message.
     size_t take(std::span<Cell> cells, size_t least);
     // Cells that are not given back stay out of use for good.
     void give(std::span<const Cell> cells) noexcept;
@@ -39,12 +41,18 @@ class StagingPool {
   explicit StagingPool(Bytes memory);
 
   uint8_t* address(Cell cell) const { return &memory_[cell * kCellBytes]; }
+  Bytes memory() const { return memory_; }
 
  private:
+  // The lowest run of free loans, so that the same few cells stay in the cache.
+  std::optional<Cell> lend(size_t count);
+
   Bytes memory_;
   size_t homeCount_;
   std::mutex mutex_;
-  std::vector<Cell> homes_, loans_;  // stacks, so that the same few cells stay in the cache
+  std::vector<Cell> homes_;
+  std::vector<uint64_t> loans_;  // a bit for each cell, set while it is free
+  size_t freeLoans_ = 0;
 };
 
 }  // namespace hushring

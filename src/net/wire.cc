@@ -11,7 +11,7 @@ namespace hushring {
 namespace {
 
 constexpr std::string_view kMagic = "hushring";
-constexpr size_t kChecksumBytes = 8;
+constexpr size_t kChecksumBytes = 8, kTcpRouteBytes = 19;
 
 // Against accidents only: it turns a garbled address into an error rather than a connection to some other host.
 Digest checksum(const Handle::Encoded& bytes) {
@@ -85,6 +85,10 @@ std::optional<Preamble> Preamble::decode(ConstBytes bytes) {
   return preamble;
 }
 
+std::string_view transportName(Transports set) {
+  return set & kInnerPlugin ? "plugin" : set & kUcx ? "ucx" : set & kTcp ? "tcp" : "an unknown transport";
+}
+
 Hello Hello::ofThisProcess(const Settings& settings, unsigned sockets) {
   return {settings.cipher, static_cast<uint8_t>(sockets), settings.timeout,
           concat(hostName().substr(0, 44), " pid ", getpid())};
@@ -94,6 +98,7 @@ Hello::Encoded Hello::encode() const {
   Encoded bytes{};
   Writer writer(bytes);
   writer.number(static_cast<uint8_t>(cipher)).number(sockets).number(static_cast<uint32_t>(timeout.count()));
+  writer.number<uint8_t>(transports).number(rails);
   writer.bytes(asBytes(std::string_view(name).substr(0, writer.rest().size())));
   return bytes;
 }
@@ -104,6 +109,8 @@ Hello Hello::decode(const Encoded& bytes) {
   hello.cipher = static_cast<Cipher>(reader.number<uint8_t>());
   hello.sockets = reader.number<uint8_t>();
   hello.timeout = std::chrono::milliseconds(reader.number<uint32_t>());
+  hello.transports = static_cast<Transports>(reader.number<uint8_t>());
+  hello.rails = std::max<uint8_t>(reader.number<uint8_t>(), 1);
   const std::string_view name = asText(reader.rest());
   hello.name = printable(name.substr(0, name.find('\0')));
   if (hello.sockets < 1 || hello.sockets > kMaxSockets || hello.timeout.count() < 100) {
@@ -111,6 +118,23 @@ Hello Hello::decode(const Encoded& bytes) {
                 hello.timeout.count(), " ms; the limits are 1 to ", kMaxSockets, " and at least 100");
   }
   return hello;
+}
+
+std::vector<uint8_t> encodeRoute(const Address& address) {
+  std::vector<uint8_t> route(kTcpRouteBytes);
+  Writer(route).number<uint8_t>(address.ipv6 ? 6 : 4).bytes(address.ip).number(address.port);
+  return route;
+}
+
+Address decodeRoute(ConstBytes route) {
+  if (route.size() != kTcpRouteBytes || (route[0] != 4 && route[0] != 6)) {
+    throw Error(Error::kRemote, "the peer sent a route that is no IP address");
+  }
+  Reader reader(route);
+  Address address{.ipv6 = reader.number<uint8_t>() == 6};
+  reader.bytes(address.ip);
+  address.port = reader.number<uint16_t>();
+  return address;
 }
 
 }  // namespace hushring

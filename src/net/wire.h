@@ -27,6 +27,8 @@ struct Binding {
   std::vector<uint8_t> context;  // what else a group's connections bind
   // With it the endpoint's key is this party's own, rather than one that both ends share.
   std::optional<PublicKey> pinnedPeer;
+  // For the library's own short messages, which are not worth a fabric's resources: one rail of TCP.
+  bool light = false;
 
   NoiseHandshake handshake(Role role, const JobKey& key, const ListenerId& listener) const;
 };
@@ -55,6 +57,12 @@ struct Preamble {
   static std::optional<Preamble> decode(ConstBytes bytes);
 };
 
+// A set of transports. Of those that both ends have, a connection takes the highest.
+enum Transports : uint8_t { kTcp = 1, kUcx = 2, kInnerPlugin = 4, kUcxOrTcp = kUcx | kTcp };
+
+// "tcp", "ucx" or "plugin", for the highest of the set.
+std::string_view transportName(Transports set);
+
 // The payload of both handshake messages.
 struct Hello {
   using Encoded = std::array<uint8_t, 64>;
@@ -63,6 +71,8 @@ struct Hello {
   uint8_t sockets = 0;  // for data; the initiator chooses
   std::chrono::milliseconds timeout{};
   std::string name;  // host and process, for messages
+  Transports transports = kTcp;
+  uint8_t rails = 1;  // the most that this end can use
 
   static Hello ofThisProcess(const Settings& settings, unsigned sockets);
   Encoded encode() const;
@@ -76,5 +86,11 @@ enum class Verdict : uint8_t { kContinue = 1, kUnknownListener = 2, kBadHandshak
 inline constexpr size_t kHandshakeMessageBytes = sizeof(Hello::Encoded) + kNoiseOverhead;
 // After the preamble, a data socket names its handshake by the hash and proves that it has the keys.
 inline constexpr size_t kJoinBytes = sizeof(Digest) + kHeaderBytes;
+// A route says where a data socket ends, in a connection over a fabric or over several rails.
+inline constexpr size_t kRouteBytes = 1024;
+using Routes = std::vector<std::vector<uint8_t>>;  // one for each data socket
+
+std::vector<uint8_t> encodeRoute(const Address& address);
+Address decodeRoute(ConstBytes route);
 
 }  // namespace hushring

@@ -7,7 +7,6 @@ namespace hushring::plugin {
 Communicator::Communicator(Process& process, uint64_t id) : process_(process), binding_{.communicator = id} {
   try {
     gpu_ = process.currentGpu();
-    workspace_ = &process.workspace(gpu_);
   } catch (...) {
     error_ = currentError();
   }
@@ -48,7 +47,7 @@ Communicator::Standing& Communicator::stand(int device, Member::Encoded& handle)
     Seat seat(on, interface, identity, "", on.settings().algorithm);
     handle = seat.row.encode();
     standing.candidacy.emplace(
-        Candidacy{std::move(identity), std::move(seat), *workspace_, gpu_, binding_.communicator, device});
+        Candidacy{std::move(identity), std::move(seat), workspace(interface), gpu_, binding_.communicator, device});
   } catch (...) {
     writeBrokenHandle(handle, standing.error.emplace(currentError()));
   }
@@ -86,7 +85,8 @@ std::unique_ptr<Connection> Communicator::connect(int device, const Handle::Enco
   std::unique_ptr<Connector> connector =
       pending ? std::move(pending.mapped()) : network.connect(interface, handle, binding_);
   if (std::optional<Session> session = connector->poll()) {
-    return std::make_unique<Connection>(Connection{network.sender(interface, std::move(*session), *workspace_), gpu_});
+    return std::make_unique<Connection>(
+        Connection{network.sender(interface, std::move(*session), workspace(interface)), gpu_});
   }
   connectors_.emplace(handle.listener, std::move(connector));
   return nullptr;
@@ -98,7 +98,7 @@ std::unique_ptr<Connection> Communicator::accept(Listening& listening) {
   std::optional<Session> session = listening.listener->poll();
   if (!session) return nullptr;
   return std::make_unique<Connection>(
-      Connection{network.receiver(listening.interface, std::move(*session), *workspace_), gpu_});
+      Connection{network.receiver(listening.interface, std::move(*session), workspace(listening.interface)), gpu_});
 }
 
 }  // namespace hushring::plugin

@@ -52,13 +52,13 @@ class Communicator {
 
  private:
   Network& network();
+  Workspace& workspace(size_t interface) { return process_.workspace(gpu_, interface); }
   size_t interfaceOf(int device) const;
 
   Process& process_;
   const Binding binding_;
   const ForkMark mark_;
   const Gpu* gpu_ = nullptr;
-  Workspace* workspace_ = nullptr;
   std::optional<Error> error_;
 
   std::mutex mutex_;

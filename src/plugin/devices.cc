@@ -6,7 +6,6 @@
 
 #include "base/bytes.h"
 #include "base/text.h"
-#include "plugin/device_mode.h"
 #include "plugin/nccl_environment.h"
 
 namespace hushring::plugin {
@@ -33,10 +32,9 @@ unsigned shareOf(unsigned megabits, unsigned ways) {
 
 }  // namespace
 
-unsigned wantedLeaders(const Settings& settings) {
+unsigned wantedLeaders(const Settings& settings, unsigned visibleGpus) {
   if (settings.leaders) return settings.leaders;
-  const unsigned shown = visibleGpus();
-  return std::clamp(shown ? shown : gpusByNvml(), 1U, kMaxLeaders);
+  return std::clamp(visibleGpus ? visibleGpus : gpusByNvml(), 1U, kMaxLeaders);
 }
 
 std::vector<Device> devicesFor(const std::vector<Interface>& interfaces, unsigned leaders) {
@@ -48,6 +46,11 @@ std::vector<Device> devicesFor(const std::vector<Interface>& interfaces, unsigne
       // NCCL merges devices of one name, its own networks' included. No interface has a slash in its name.
       devices.push_back({concat(kNetworkName, '-', interface.name, part ? concat('/', part) : ""), interface.pciPath,
                          shareOf(interface.megabits ? interface.megabits : kAssumedMegabits, ways), index});
+      Device& device = devices.back();
+      device.guid = interface.guid ? interface.guid : index;
+      // NCCL gives devices of one guid and port a single budget. Both functions of a dual-port card call theirs 1.
+      const auto clashes = [&](const Device& other) { return other.guid == device.guid && other.port == device.port; };
+      for (device.port = interface.port; std::ranges::count_if(devices, clashes) > 1;) ++device.port;
     }
   }
   return devices;

@@ -12,10 +12,12 @@ struct Device {
   std::string name, pciPath;
   unsigned megabits = kAssumedMegabits;
   size_t interface = 0;
+  uint64_t guid = 0;
+  int port = 0;
 };
 
-// How many of a node's GPUs should lead under CollNet. No CUDA call.
-unsigned wantedLeaders(const Settings& settings);
+// How many of a node's GPUs should lead under CollNet. `visibleGpus` is 0 if unknown. No CUDA call.
+unsigned wantedLeaders(const Settings& settings, unsigned visibleGpus);
 
 // NCCL makes at most one leader for each device, so the interfaces are split until there are enough.
 std::vector<Device> devicesFor(const std::vector<Interface>& interfaces, unsigned leaders);

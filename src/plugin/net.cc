@@ -80,9 +80,12 @@ Result describe(int device, DeviceFacts* facts) {
       throw Error(Error::kUsage, "there is no network device ", device);
     }
     const Device& found = process.devices()[device];
-    *facts = {found.name.c_str(), found.pciPath.empty() ? nullptr : found.pciPath.c_str(),
+    *facts = {found.name.c_str(),
+              found.pciPath.empty() ? nullptr : found.pciPath.c_str(),
               static_cast<int>(found.megabits),
-              nccl::kHostPointer | (process.takesDevicePointers() ? nccl::kDevicePointer : 0)};
+              nccl::kHostPointer | (process.takesDevicePointers() ? nccl::kDevicePointer : 0),
+              found.guid,
+              found.port};
   });
   return device == 0 ? Result::kSuccess : result;  // as for init
 }

@@ -16,6 +16,8 @@ struct DeviceFacts {
   const char* pciPath;
   int megabits;
   int pointerSupport;
+  uint64_t guid;
+  int port;
 };
 
 // `context` is null for the versions that have none.

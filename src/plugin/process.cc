@@ -43,7 +43,7 @@ void Process::setUp(int abi) {
   const Settings& chosen = settings();
   setStatsFile(chosen.statsFile);
   setStatsLabel("engine", "none");
-  setStatsLabel("transport", "tcp");
+  setStatsLabel("transport", "none");
   setStatsLabel("cipher", cipherName(chosen.cipher));
 
   if (chosen.hear && !collNet_) {
@@ -53,23 +53,21 @@ void Process::setUp(int abi) {
   }
 
   const JobKey key = JobKey::fromSettings(chosen);
-  const std::vector<Interface> interfaces = configuredInterfaces();
+  // Before the engine: an inner plugin may set variables of NCCL's that bear on it.
+  Transport transport = Transport::choose(chosen, configuredInterfaces(), Transport::Machine::fromEnvironment());
   const EngineDecision engine = decideEngine(chosen, abi);
   const unsigned gpus = chosen.engine == EngineChoice::kHost ? 1 : visibleGpus();
-  const Network& network = network_.emplace(chosen, key, interfaces, CoreLimits::ofThisProcess(gpus).usable());
+  const Network& network =
+      network_.emplace(chosen, key, std::move(transport), CoreLimits::ofThisProcess(gpus).usable());
   deviceEngine_ = engine.device;
-  devices_ = devicesFor(interfaces, collNet_ ? wantedLeaders(chosen) : 1);
+  devices_ = devicesFor(network.interfaces(), collNet_ ? wantedLeaders(chosen, visibleGpus()) : 1);
 
-  std::string names;
-  for (const Interface& interface : network.interfaces()) {
-    names += concat(names.empty() ? "" : " ", interface.name, '=', interface.address.host());
-  }
   const char* const engineName = engine.device ? "device" : "host";
   setStatsLabel("engine", engineName);
   setStatsLabel("key_fingerprint", hex(key.fingerprint()));
   logInfo("version " HUSHRING_VERSION ", cipher ", cipherName(chosen.cipher), ", engine ", engineName, " (",
-          engine.reason, "), transport tcp (", names, "), key fingerprint ", hex(key.fingerprint()), ", host threads ",
-          network_->crew().helpers() + 1, " (", gcmLibraryName(fastestGcmLibrary()), ')');
+          engine.reason, "), transport ", network.describeTransport(), ", key fingerprint ", hex(key.fingerprint()),
+          ", host threads ", network_->crew().helpers() + 1, " (", gcmLibraryName(fastestGcmLibrary()), ')');
 }
 
 Network& Process::network() {
@@ -83,10 +81,10 @@ const Gpu* Process::currentGpu() {
   return deviceEngine_ ? &plugin::currentGpu(settings()) : nullptr;
 }
 
-Workspace& Process::workspace(const Gpu* gpu) {
-  if (!gpu) return network().hostWorkspace();
+Workspace& Process::workspace(const Gpu* gpu, size_t interface) {
+  if (!gpu) return network().hostWorkspace(interface);
   const std::lock_guard lock(mutex_);
-  return workspaces_.try_emplace(gpu, gpu->staging, network().crew(), &gpu->engine).first->second;
+  return workspaces_.try_emplace(gpu, gpu->staging, network().crew(interface), &gpu->engine).first->second;
 }
 
 }  // namespace hushring::plugin

@@ -28,7 +28,8 @@ class Process {
   Network& network();
   // The calling thread's GPU, or null with the host engine. Makes CUDA calls, so only for init.
   const Gpu* currentGpu();
-  Workspace& workspace(const Gpu* gpu);
+  // A GPU has one, whose threads stay near the first NIC that NCCL pairs it with.
+  Workspace& workspace(const Gpu* gpu, size_t interface);
 
  private:
   explicit Process(int abi);

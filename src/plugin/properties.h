@@ -13,9 +13,10 @@ nccl::Result getProperties(int device, nccl::Properties<kVersion>* properties) {
   *properties = {
       .name = facts.name,
       .pciPath = facts.pciPath,
-      .guid = static_cast<uint64_t>(device),
+      .guid = facts.guid,
       .pointerSupport = facts.pointerSupport,
       .megabits = facts.megabits,
+      .port = facts.port,
       .maxConnections = 65536,
       .maxGroupedReceives = 1,  // more would make ranks share connections
       .members = typename nccl::Properties<kVersion>::Members{1, {device}},

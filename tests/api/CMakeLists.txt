@@ -5,9 +5,13 @@ target_compile_definitions(api_test_support PUBLIC HUSHRING_COMMAND="$<TARGET_FI
 add_dependencies(api_test_support hushring_cli)
 
 add_executable(api_tests
-  collectives_test.cc costs_test.cc failures_test.cc hear_test.cc joining_test.cc messages_test.cc usage_test.cc)
+  collectives_test.cc costs_test.cc failures_test.cc hear_test.cc joining_test.cc messages_test.cc
+  transports_test.cc usage_test.cc)
 target_compile_options(api_tests PRIVATE -O0) # a third of the compile time
+target_compile_definitions(api_tests PRIVATE
+  STRICT_PLUGIN="$<TARGET_FILE:nccl-net-strict12>" BUILT_WITH_UCX=$<BOOL:${BUILT_WITH_UCX}>)
 target_link_libraries(api_tests PRIVATE api_test_support)
+add_dependencies(api_tests nccl-net-strict12)
 gtest_discover_tests(api_tests TEST_PREFIX api. DISCOVERY_MODE PRE_TEST PROPERTIES LABELS host)
 
 add_executable(api_device_tests device_test.cc)

@@ -213,3 +213,14 @@ def test_env_needs_no_key_yet_and_leaves_a_pipe_unread(hushring):
 def test_a_failed_env_fails_the_eval_and_still_forbids_plaintext(after_eval, fault):
     status, exported, notes = after_eval(**fault)
     assert (status, nccl_part(exported)) == (1, EXPECTED) and "hushring: error: " in notes
+
+
+def test_a_vendors_plugin_that_is_displaced_is_pointed_out(job_environment, after_eval, build, tmp_path):
+    advice = "set HUSHRING_TRANSPORT=plugin:"
+    assert advice + "ofi" in job_environment(NCCL_NET_PLUGIN="ofi")[1]
+    assert advice + "ofi" in after_eval(NCCL_NET_PLUGIN="ofi")[2]
+    assert advice not in job_environment()[1]
+    vendor = shutil.copy(build / "tests/lib/libnccl-net-strict12.so", tmp_path / "libnccl-net.so")
+    assert f"{advice}{vendor}" in job_environment(LD_LIBRARY_PATH=tmp_path)[1]
+    for decided in ({"HUSHRING_TRANSPORT": "tcp"}, {"NCCL_NET_PLUGIN": "none"}, {"NCCL_NET_PLUGIN": "hushring"}):
+        assert advice not in job_environment(LD_LIBRARY_PATH=tmp_path, **decided)[1]

@@ -24,6 +24,12 @@ Link::Link(const Options& options)
   if (options.meddler) handle.address = relay.emplace(handle.address, options.meddler).address();
 }
 
+Link::Link(const Options& options, Transport atSender, Transport atReceiver)
+    : sending(options.sending, key, std::move(atSender), 1, Network::Striping::kOn),
+      receiving(options.receiving, key, std::move(atReceiver), 1, Network::Striping::kOn),
+      listener(receiving.listen(0, {})),
+      handle(listener->handle()) {}
+
 std::unique_ptr<Link> Link::connected(const Options& options) {
   auto link = std::make_unique<Link>(options);
   link->connect();

@@ -29,6 +29,8 @@ struct Link {
 
   // Only listens.
   explicit Link(const Options& options);
+  // Both ends stripe.
+  Link(const Options& options, Transport atSender, Transport atReceiver);
   static std::unique_ptr<Link> connected(const Options& options);
   void connect();
 

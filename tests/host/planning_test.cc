@@ -56,6 +56,7 @@ TEST(StagingPool, StarvesNobodyAndLendsNoCellTwice) {
     ASSERT_TRUE(!cells.empty() || !held[who].empty());
     for (const auto cell : cells) {
       ASSERT_FALSE(taken.at(cell));
+      ASSERT_LT(static_cast<size_t>(cell - cells[0]), cells.size()) << "the cells are not adjacent";
       taken[cell] = true;
     }
     if (!cells.empty()) held[who].push_back(cells);

@@ -7,6 +7,7 @@ include(../support/pytest.cmake)
 pytest_each(nccl test_collectives.py)
 pytest_each(nccl test_collnet.py)
 pytest_each(nccl test_loading.py)
+pytest_each(nccl test_transports.py)
 
 add_executable(nccl_environment_test environment_test.cc)
 target_link_libraries(nccl_environment_test PRIVATE hushring_nccl_environment GTest::gtest_main)

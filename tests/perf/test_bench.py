@@ -36,6 +36,14 @@ def test_the_timed_comparisons_give_a_table_and_a_page(tmp_path):
         pytest.skip("; ".join(reasons))
 
 
+def test_the_network_comparisons_run(tmp_path):
+    rows = bench(tmp_path, "networks", "--rounds=1", "--seconds=0.001")
+    assert len(rows) == 2
+    if reasons := {row["skipped"] for row in rows} - {""}:
+        pytest.skip("; ".join(reasons))
+    assert all(row["figure"] == row["ours"][0] / row["theirs"][0] > 0 for row in rows)
+
+
 def test_the_allreduce_comparisons_run(tmp_path):
     rows = bench(tmp_path, "allreduce", "selection", "--rounds=1", "--seconds=0.001", "--no-curves")
     assert len(rows) == 14

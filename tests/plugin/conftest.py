@@ -15,7 +15,7 @@ def start(tmp_path):
         return nodes[-1]
 
     yield start_node
-    statuses = [node.process.poll() for node in nodes]
+    statuses = [node.process.poll() for node in nodes if not node.doomed]
     for node in nodes:
         node.kill()
         print(f"{node.log_file}:\n{node.log()}")  # pytest shows this after a failure

@@ -61,6 +61,7 @@ class Node:
         with open(self.log_file, "wb") as log:
             pipe = subprocess.PIPE
             self.process = subprocess.Popen(command, env=variables, stdin=pipe, stdout=pipe, stderr=log)
+        self.doomed = False
         self.background = ThreadPoolExecutor(1)
         self.context = None if comm_id is None else self.init(comm_id)
 
@@ -91,6 +92,12 @@ class Node:
         """Lets the process end normally, with whatever it has open."""
         self.process.stdin.close()
         assert self.process.wait(PATIENCE) == 0, self.log()
+
+    def doom(self, signal):
+        """Kills or stops the process on purpose."""
+        self.doomed = True
+        self.process.send_signal(signal)
+        os.waitid(os.P_PID, self.process.pid, os.WEXITED | os.WSTOPPED | os.WNOWAIT)
 
     def kill(self):
         self.process.kill()

@@ -18,11 +18,12 @@ from noise.connection import NoiseConnection
 MAGIC = b"hushring\0\1"  # with the version
 CIPHERS = {"aes128-gcm": 1, "aes256-gcm": 2}
 KEY_BYTES = {1: 16, 2: 32}
+TCP, UCX, PLUGIN = 1, 2, 4
 JOIN, DATA, KEEP_ALIVE, CLOSE, ABORT = range(1, 6)
 NEW_PAYLOAD_EPOCH, LAST_OF_EPOCH = 0x01, 0x02
 ACCEPTED, UNKNOWN_LISTENER, NOT_AUTHENTIC = b"\1", b"\2", b"\3"
 PREAMBLE_BYTES, NOISE_BYTES, HASH_BYTES, HEADER_BYTES, CONTROL_BYTES, TAG_BYTES = 27, 112, 32, 32, 256, 16
-SEGMENT_BYTES, MAX_SEGMENTS = 32768, 16
+SEGMENT_BYTES, MAX_SEGMENTS, ROUTE_BYTES = 32768, 16, 1024
 PATIENCE = 60  # seconds
 
 
@@ -89,9 +90,11 @@ class Hello:
     cipher: int = 1
     sockets: int = 1
     timeout_ms: int = 60_000
+    transports: int = TCP
+    rails: int = 1
     name: bytes = b"the Python peer"
 
-    LAYOUT = struct.Struct(">BBI58s")
+    LAYOUT = struct.Struct(">BBIBB56s")
 
     def __bytes__(self):
         return self.LAYOUT.pack(*astuple(self))
@@ -172,8 +175,19 @@ class End:
         ours, theirs = state.cipher_state_encrypt.k, state.cipher_state_decrypt.k
         initiators = ours if isinstance(self, Initiator) else theirs
         self.control_out, self.control_in = (Stream(root, "hushring control", cipher) for root in (ours, theirs))
+        self.routes_out, self.routes_in = (Stream(root, "hushring routes", cipher) for root in (ours, theirs))
         self.headers = [Stream(initiators, f"hushring headers {k + 1}", cipher) for k in range(self.hello.sockets)]
         self.payload = Stream(initiators, "hushring payload", cipher)
+
+    def send_routes(self, routes, **fields):
+        for route in routes:
+            header = Header(**{"kind": JOIN, "size": len(route), "text": route} | fields)
+            self.control.sendall(self.routes_out.seal_header(header, ROUTE_BYTES))
+
+    def read_routes(self):
+        headers = [self.routes_in.open_header(read(self.control, ROUTE_BYTES)) for _ in range(self.hello.sockets)]
+        assert all(header.kind == JOIN and len(header.text) <= header.size for header in headers)
+        return [header.text.ljust(header.size, b"\0") for header in headers]
 
     def send_control(self, kind, **fields):
         written = self.data_bytes if isinstance(self, Initiator) else 0

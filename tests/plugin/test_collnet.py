@@ -268,7 +268,11 @@ def test_devices_for_leaders(member, count):
     assert node.devices() == node.through_net("devices") == count
     devices = [node.properties(index) for index in range(count)]
     assert devices == [node.through_net("properties", index) for index in range(count)]
-    assert len({device["name"] for device in devices}) == len({device["guid"] for device in devices}) == count
+    assert (
+        len({device["name"] for device in devices})
+        == len({(device["guid"], device["port"]) for device in devices})
+        == count
+    )
     assert {device["speed"] for device in devices} == {10_000 if count == 1 else 2_000}
     handles, listeners = zip(*(each.listen(count - 1) for each in nodes), strict=True)
     check_allreduces(nodes, together(nodes, "join", [(handles, each) for each in listeners]), [(40, UINT32, SUM)])

@@ -29,7 +29,6 @@ Pair::Pair(const Options& options, World& world, size_t bufferBytes)
       duplex_(network_, gpu_ ? *gpuWorkspace_ : network_.hostWorkspace(), world.ranks, peer_) {
   setStatsFile(settings().statsFile);
   setStatsLabel("engine", gpu_ ? "device" : "host");
-  setStatsLabel("transport", "tcp");
 }
 
 void Pair::prepare(const Trial& trial) {

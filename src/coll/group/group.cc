@@ -49,7 +49,10 @@ Group::Group(Identity identity, Seat seat, const MemberTable& table, Workspace& 
       members_(decodeTable(table, identity_, seat_.row)),
       tableHash_(sha256({{table[0].data(), table.size() * sizeof(Member::Encoded)}})),
       layout_(layoutOf(members_, !identity_.parties.empty())),
-      wiring_{{network().settings(), identity_.key, network().reactor(), true}, network(), seat_.interface, workspace},
+      wiring_{{network().settings(), identity_.key, network().reactor(), true, &network().rails(seat_.interface)},
+              network(),
+              seat_.interface,
+              workspace},
       gpu_(gpu) {
   // Now, since a neighbour is free to leave once the table is confirmed.
   const std::vector<uint32_t>& neighbours = layout_.members(layout_.nodeOf(rank()));
@@ -59,9 +62,14 @@ Group::Group(Identity identity, Seat seat, const MemberTable& table, Workspace& 
   }
   listeners_.emplace(wiring_.endpoint, seat_.acceptor, seat_.row.listeners, [this](Route route) {
     const bool exists = route.peer < ranks() && route.peer != rank() && route.lane <= kTetherLane;
-    return exists ? std::optional(identity_.binding(identity_.purpose, tableHash_, route.peer, rank(), route.lane))
-                  : std::nullopt;
+    return exists ? std::optional(binding(route.peer, rank(), route.lane)) : std::nullopt;
   });
+}
+
+Binding Group::binding(uint32_t from, uint32_t to, uint16_t lane) const {
+  Binding bound = identity_.binding(identity_.purpose, tableHash_, from, to, lane);
+  bound.light = lane >= kTreeLane;
+  return bound;
 }
 
 // Containers on one host may be unable to, and then use sealed connections.
@@ -83,7 +91,7 @@ std::unique_ptr<SealedPipe> Group::dial(Route route) {
   const Member& peer = members_[route.peer];
   return std::make_unique<SealedPipe>(
       wiring_, route.peer, cargoOf(route), peer.address, listenerId(peer.listeners, {rank(), route.lane}),
-      identity_.binding(identity_.purpose, tableHash_, rank(), route.peer, route.lane),
+      binding(rank(), route.peer, route.lane),
       route.lane == kTreeLane ? Connector::Listening::kLate : Connector::Listening::kAlready);
 }
 

@@ -58,6 +58,7 @@ class Group {
     std::optional<Clock::time_point> goneSince;
   };
 
+  Binding binding(uint32_t from, uint32_t to, uint16_t lane) const;
   bool sharesMemory(uint32_t peer) const;
   std::unique_ptr<Pipe> sharedPipe(bool sending, Route route);
   std::unique_ptr<SealedPipe> dial(Route route);

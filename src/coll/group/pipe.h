@@ -37,7 +37,4 @@ class Pipe {
   virtual bool waitsBlindly() = 0;
 };
 
-// How long after a peer has gone its last bytes, or the news of why, may still be on their way.
-inline Milliseconds graceFor(Milliseconds timeout) { return std::min(timeout / 4, Milliseconds(1000)); }
-
 }  // namespace hushring

@@ -5,10 +5,11 @@ namespace hushring {
 SealedPipe::SealedPipe(const Wiring& wiring, uint32_t peer, Cargo cargo, Address address, const ListenerId& listener,
                        Binding binding, Connector::Listening listening)
     : wiring_(wiring), peer_(peer), host_{false, cargo == Cargo::kPayload}, device_{true, host_.payload} {
-  if (address.linkLocal()) address.scope = wiring.network.interfaces()[wiring.interface].index;
+  if (address.linkLocal()) address.scope = wiring.network.rails(wiring.interface).nic(0).index;
+  const unsigned sockets = binding.light || !wiring.endpoint.rails ? 1 : wiring.network.socketsFor(wiring.interface);
   // Keys were compared in the member table, so the handle carries our own fingerprint.
   connector_.emplace(wiring.endpoint, Handle{address, listener, wiring.endpoint.key.fingerprint()}, std::move(binding),
-                     wiring.network.socketsFor(wiring.interface), listening);
+                     sockets, listening);
 }
 
 SealedPipe::SealedPipe(const Wiring& wiring, uint32_t peer, Cargo cargo, Listener& listener)

@@ -35,7 +35,7 @@ Binding Identity::binding(Binding::Purpose use, const Digest& table, uint32_t fr
 Seat::Seat(Network& on, size_t index, const Identity& identity, std::string_view hostId, Algorithm algorithm)
     : network(on),
       interface(index),
-      acceptor(on.acceptor(on.interfaces().at(index).address)),
+      acceptor(on.acceptor(on.rails(index).nic(0).address)),
       row{identity.ranks, on.settings().cipher, algorithm, fingerprintOf(identity), acceptor->address()} {
   row.hear = hearTermsOf(on.settings(), identity);
   fillRandom(row.listeners);

@@ -4,23 +4,16 @@
 #include <net/if.h>
 
 #include <algorithm>
-#include <filesystem>
 #include <memory>
 
 #include "base/error.h"
-#include "base/file.h"
 #include "base/settings.h"
+#include "net/discovery.h"
 
 namespace hushring {
 namespace {
 
 constexpr size_t kMaxInterfaces = 16;  // as for NCCL's own sockets
-
-bool consume(std::string_view& text, char first) {
-  if (!text.starts_with(first)) return false;
-  text.remove_prefix(1);
-  return true;
-}
 
 bool matches(std::string_view name, std::string_view list) {
   const bool exclude = consume(list, '^'), whole = consume(list, '=');
@@ -58,11 +51,8 @@ std::vector<Interface> systemInterfaces() {
   for (const ifaddrs* entry = list; entry; entry = entry->ifa_next) {
     const auto address = entry->ifa_addr ? Address::from(*entry->ifa_addr) : std::nullopt;
     if (!address || !(entry->ifa_flags & IFF_RUNNING)) continue;
-    const std::string folder = concat("/sys/class/net/", entry->ifa_name);
-    std::error_code absent;
-    all.push_back({entry->ifa_name, *address, if_nametoindex(entry->ifa_name),
-                   static_cast<unsigned>(parseCount(readSystemFile(folder + "/speed").value_or("")).value_or(0)),
-                   std::filesystem::canonical(folder + "/device", absent)});
+    all.push_back({entry->ifa_name, *address, if_nametoindex(entry->ifa_name)});
+    describeInterface(all.back());
   }
   return all;
 }

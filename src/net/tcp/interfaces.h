@@ -4,17 +4,29 @@
 #include <string>
 #include <vector>
 
+#include "base/numa.h"
 #include "net/tcp/address.h"
 
 namespace hushring {
 
+// A network interface, an RDMA port, or another plugin's device.
 struct Interface {
   std::string name;
   Address address;
   unsigned index = 0;
   unsigned megabits = 0;  // a second; 0 if unknown
   std::string pciPath;    // empty for a virtual interface
+  uint64_t guid = 0;      // 0 if unknown
+  int port = 0;
+  NumaNode numa;
 };
+
+// Drops the character if a list of NICs begins with it.
+inline bool consume(std::string_view& list, char first) {
+  if (!list.starts_with(first)) return false;
+  list.remove_prefix(1);
+  return true;
+}
 
 // An entry for each address of each interface that is up.
 std::vector<Interface> systemInterfaces();

@@ -1,0 +1,56 @@
+// A transport that moves whole messages between registered buffers: UCX, or another NCCL net plugin.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "base/bytes.h"
+#include "crypto/record.h"
+
+namespace hushring {
+
+inline bool liesIn(ConstBytes part, ConstBytes whole) {
+  const uintptr_t offset = reinterpret_cast<uintptr_t>(part.data()) - reinterpret_cast<uintptr_t>(whole.data());
+  return offset < whole.size() && part.size() <= whole.size() - offset;
+}
+
+// One end of a one-way connection. No call blocks; one thread calls at a time. Errors are final.
+class Conduit {
+ public:
+  // Messages come in two kinds: a short head, and after some heads a body. Both ends start them in the same order, have
+  // at most one of each kind under way, and ask after the older first.
+  enum Part { kHead, kBody };
+  static constexpr size_t kMaxHeadBytes = 4 + kHeaderBytes + kTagBytes + 4096;
+  static constexpr size_t kMaxBodyBytes = kMaxChunkSegments * kCellBytes - kCellTagOffset;
+
+  // Gives what has been sent a bounded time to leave.
+  virtual ~Conduit() = default;
+
+  // The ends swap these before anything else. They need not be connected by then.
+  virtual std::vector<uint8_t> address() const = 0;
+  virtual void meet(ConstBytes address) = 0;
+
+  // A message lies in memory that was admitted, and outlives the fabric, or in memory that belongs to the conduit.
+  virtual void admit(Bytes memory) = 0;
+  virtual Bytes allocate(size_t bytes) = 0;
+
+  // Sends the buffer, or receives a message of at most its size. False means not now.
+  [[nodiscard]] virtual bool start(Part part, Bytes buffer) = 0;
+  // The message's size, once it is done.
+  virtual std::optional<size_t> finish(Part part) = 0;
+
+  // Ends the conduit within a bounded time. After false a body may still be written to its buffer.
+  virtual bool stop() noexcept = 0;
+};
+
+// It outlives its conduits. Safe from any thread.
+class Fabric {
+ public:
+  virtual ~Fabric() = default;
+
+  // `nic` counts the transport's NICs.
+  virtual std::unique_ptr<Conduit> open(size_t nic, bool sending) = 0;
+};
+
+}  // namespace hushring

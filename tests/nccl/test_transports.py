@@ -1,0 +1,50 @@
+"""Real NCCL over UCX and over an inner plugin. The other files run it over TCP."""
+
+import os
+
+import pytest
+from job import BUILD, run
+from test_collectives import Phase, each, run_phases
+from test_collnet import allreduces, check_leaders, collnet, forced
+
+STRICT = BUILD / "tests/lib/libnccl-net-strict12.so"
+UCX = {
+    "HUSHRING_TRANSPORT": ":".join(filter(None, ["ucx", os.environ.get("TEST_UCX_LIBRARY")])),
+    "UCX_NET_DEVICES": "lo",
+    "UCX_TLS": "tcp",
+}
+INNER = {"HUSHRING_TRANSPORT": f"plugin:{STRICT}"}
+PHASES = [
+    Phase("Ring", "Simple", each(["allreduce", "sendrecv"], [1, 70_003])),
+    Phase("Ring", "LL", each(["allreduce"], [1001])),
+]
+
+
+def require_ucx():
+    if "ucx/absent.cc" in (BUILD / "build.ninja").read_text():
+        pytest.skip("the build found no headers of UCX")
+
+
+def test_over_ucx(tmp_path, device, host):
+    require_ucx()
+    ranks = run_phases(tmp_path, [device | UCX, host | UCX], PHASES)
+    assert [rank.stats()["transport"] for rank in ranks] == ["ucx", "ucx"]
+
+
+def test_over_an_inner_plugin(tmp_path, device, host):
+    for rank in run_phases(tmp_path, [device | INNER, host | INNER], PHASES):
+        assert rank.stats()["transport"] == "plugin"
+        assert rank.lines("via NET/hushring/0") and rank.lines("via NET/hushring/1")  # channels on both of its NICs
+
+
+def test_collnet_over_ucx(tmp_path, host):
+    require_ucx()
+    ranks = collnet(tmp_path, [host | UCX] * 2, forced("collnetchain", *allreduces([4, 70_004])))
+    check_leaders(ranks, "collnetchain", ["host", "host"])
+
+
+def test_nccl_itself_keeps_the_strict_plugins_rules(tmp_path):
+    bare = {"NCCL_NET_PLUGIN": str(STRICT), "NCCL_NET": "strict", "NCCL_IB_DISABLE": None}
+    bare |= {"NCCL_IB_HCA": "=none", "NCCL_PROTO": "Simple"}
+    for rank in run(tmp_path, [bare, bare], ["create", "allreduce:70004", "sendrecv:0", "destroy"], launcher=()):
+        assert rank.lines("Using network strict")
