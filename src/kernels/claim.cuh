@@ -60,11 +60,11 @@ class Claimant {
     uint64_t lastClaimed = kNoJob, quietSince = 0;
     unsigned turn = (blockIdx.x * kGroupsPerBlock + Group::index() + 1) * kTurnsBetweenEndChecks - 1;
     for (;; __nanosleep(kNapNanoseconds)) {
-      const uint4 counts = loadRelaxed(vectors(&claims.posted));
+      uint64_t posted = loadRelaxed(&claims.posted);
+      const uint64_t next = loadRelaxed(&claims.claimed);
+      bool permitsLeft = static_cast<int>(loadRelaxed(&claims.permits)) > 0;
       const bool someonePolls = loadRelaxed(&claims.polling) != 0;
       const bool someoneLeft = exit_.departed && loadRelaxed(exit_.departed) != 0;
-      uint64_t posted = lowHalf(counts);
-      const uint64_t next = highHalf(counts);
       if (next != lastClaimed) lastClaimed = next, quietSince = nanoseconds();
       if (++turn == groups() * kTurnsBetweenEndChecks) turn = 0;
 
@@ -78,16 +78,18 @@ class Claimant {
           posted = readPosted(posted);
           storeRelaxed(&claims.polling, 0);
         }
+        permitsLeft = true;  // any job that is known now is one that this group has just found
       }
-      if (next < posted && takePermit()) return atomicAdd(forAtomics(claims.claimed), 1);
+      // A try that fails hides a permit for a moment. Were all groups to try regardless, they would hide it for good.
+      if (next < posted && permitsLeft && takePermit()) return atomicAdd(forAtomics(claims.claimed), 1);
     }
   }
 
   // A chunk's jobs arrive together and every idle group wants one. With compare-and-swap they would win one at a
   // time, a round trip to L2 apart; this way all are served at once.
   __device__ bool takePermit() const {
-    int* const permits = &memory_.claims->permits;
-    if (atomicSub(permits, 1) > 0) {
+    uint32_t* const permits = &memory_.claims->permits;
+    if (static_cast<int>(atomicSub(permits, 1)) > 0) {
       fenceDevice();  // the number may be one that a later permit stands for, so this one's knowledge is passed on
       return true;
     }
@@ -100,7 +102,7 @@ class Claimant {
     if (posted <= known) return known;
     fenceDevice();  // passes on what was acquired to the groups that only read the copy
     const uint64_t before = atomicMax(forAtomics(memory_.claims->posted), posted);
-    if (posted > before) atomicAdd(&memory_.claims->permits, static_cast<int>(posted - before));
+    if (posted > before) atomicAdd(&memory_.claims->permits, static_cast<uint32_t>(posted - before));
     return posted;
   }
 

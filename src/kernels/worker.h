@@ -76,7 +76,7 @@ struct CachedKey {
 struct alignas(16) Claims {
   uint64_t posted;   // the highest count that any group has read from the host
   uint64_t claimed;  // the next job to take
-  int permits;       // posted - claimed, less the groups that are trying for one
+  uint32_t permits;  // signed: posted - claimed, less the groups that are trying for one
   uint32_t polling;  // 1 while a group reads the host's count
 };
 
