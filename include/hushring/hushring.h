@@ -100,9 +100,10 @@ typedef struct hushring_config {
 /* Returns once every rank has joined, or fails after about HUSHRING_TIMEOUT. NULL is the default configuration. */
 hushring_status hushring_comm_create(const hushring_config* config, hushring_comm** comm);
 /* Waits for no other rank. Operations that are still pending fail, here and there. No other call on the communicator
- * may be under way or follow, but its requests stay valid. NULL is ignored. */
+ * or its requests may be under way. The requests stay valid afterwards. NULL is ignored. */
 hushring_status hushring_comm_destroy(hushring_comm* comm);
-/* Fails the communicator on every rank, and returns once no buffer is in use. It ends other threads' waits. */
+/* Fails the communicator on every rank, and returns once no buffer is in use. It ends other threads' waits. A GPU that
+ * does not finish a started job within 5 s counts as lost: it may still write that job's buffer. */
 hushring_status hushring_comm_abort(hushring_comm* comm);
 
 /* These give -1 for a null communicator or a rank that does not exist. Nodes count from 0. */
