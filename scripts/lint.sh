@@ -28,5 +28,5 @@ on '\.sh$|^\.ci/run$' shellcheck
 on '\.py$' ruff format --quiet --check
 on '\.py$' ruff check --quiet
 on '^(?!tests/).*\.py$' mypy
-on '^(?!tests/softgpu/).*\.(c|cc)$' -n1 -P"$(nproc)" clang-tidy -p build --quiet
+on '^(?!tests/softgpu/).*\.(c|cc)$' -n1 -P"$(nproc)" clang-tidy -p build --quiet --extra-arg=-Wno-ignored-gch
 echo "lint: clean"

@@ -1,5 +1,8 @@
 find_package(GTest REQUIRED)
 include(GoogleTest)
+if(HUSHRING_PRECOMPILE)
+  target_compile_definitions(GTest::gtest INTERFACE HUSHRING_WITH_GTEST)
+endif()
 find_package(Python3 3.10 REQUIRED)
 
 # build/bin holds only what users run.
@@ -8,6 +11,10 @@ set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/lib)
 
 set(SOFTGPU_TESTS ON)
 add_subdirectory(softgpu)
+if(HUSHRING_PRECOMPILE)
+  target_precompile_headers(softgpu_ptx PRIVATE softgpu/ptx/warp.h softgpu/ptx/decoder.h)
+  target_precompile_headers(softgpu_runtime PRIVATE softgpu/runtime/stream.h)
+endif()
 
 # `on-gpu [SOFTGPU SWITCHES] -- PROGRAM...` runs a CUDA program on the real GPU if there is one, else on softgpu.
 set(ON_GPU ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/on-gpu)

@@ -4,6 +4,8 @@ target_link_libraries(kernel-bench PRIVATE hushring_kernels CLI11::CLI11 nlohman
 # For kernel_report.py: the workload, linked with the worker for one architecture and form, with line information.
 add_library(kernel_workload OBJECT EXCLUDE_FROM_ALL workload.cc)
 target_link_libraries(kernel_workload PUBLIC hushring_kernels CLI11::CLI11 nlohmann_json::nlohmann_json)
+# Optimising the argument parser would double the time to compile these, for nothing.
+set_source_files_properties(bench.cc workload.cc PROPERTIES COMPILE_OPTIONS -O0)
 add_custom_target(kernel_profiles DEPENDS softgpu)
 foreach(form clmad table)
   foreach(architecture 80 90 100 120)

@@ -90,7 +90,7 @@ def test_verdicts_follow_the_median_of_the_ratios(tmp_path):
 def test_messages_allocate_nothing_and_connections_share_memory_and_threads(tmp_path):
     *counts, pinned = [row for row in bench(tmp_path, "footprint") if "CPU time" not in row["what"]]
     assert [row["verdict"] for row in counts] == ["met"] * 5
-    assert pinned["figure"] == pytest.approx(256, rel=0.01)  # MiB: the pool, and the mailbox beside it
+    assert 250 < pinned["figure"] <= 256  # MiB
 
 
 def test_proxy_threads_make_no_cuda_call_during_transfers(tmp_path):

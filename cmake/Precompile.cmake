@@ -1,0 +1,23 @@
+# Half of a file's compile time goes to the standard library's headers, so GCC gets them precompiled. It takes whichever
+# variant in common.h.gch/ fits a file's flags, and reads the header itself if none does. A compiler cache does better
+# without them.
+if(NOT HUSHRING_PRECOMPILE OR NOT CMAKE_CXX_COMPILER_ID STREQUAL GNU OR CMAKE_CXX_COMPILER_LAUNCHER OR HUSHRING_SANITIZE)
+  set(HUSHRING_PRECOMPILE OFF)
+  return()
+endif()
+
+set(header ${PROJECT_BINARY_DIR}/precompiled/common.h)
+configure_file(${CMAKE_CURRENT_LIST_DIR}/common.h ${header} COPYONLY)
+file(MAKE_DIRECTORY ${header}.gch)
+add_custom_target(precompiled_headers)
+set(gtest -DHUSHRING_WITH_GTEST -DGTEST_HAS_PTHREAD=1)
+foreach(flags "-O2" "-O2;${gtest}" "-O0;${gtest}")
+  string(MAKE_C_IDENTIFIER "${flags}" variant)
+  add_custom_command(OUTPUT ${header}.gch/${variant}
+    COMMAND ${CMAKE_CXX_COMPILER} -std=c++20 -fPIC ${flags} -x c++-header ${header} -o ${header}.gch/${variant}
+    DEPENDS ${header} VERBATIM)
+  target_sources(precompiled_headers PRIVATE ${header}.gch/${variant})
+endforeach()
+
+add_dependencies(hushring_options precompiled_headers)
+target_compile_options(hushring_options INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:-fPIC;SHELL:-include \"${header}\">")
