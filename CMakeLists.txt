@@ -3,7 +3,6 @@ cmake_minimum_required(VERSION 3.22)
 project(hushring VERSION 0.1.0 DESCRIPTION "Encrypts what GPU jobs send between nodes" LANGUAGES C CXX)
 
 option(HUSHRING_TESTS "Build the tests, the examples and softgpu" OFF)
-option(HUSHRING_WERROR "Treat warnings as errors" OFF)
 option(HUSHRING_PRECOMPILE "Precompile the headers of the standard library and GoogleTest" OFF)
 option(HUSHRING_IPSEC_MB "Seal on the host with Intel's ipsec-mb where it is installed" ON)
 option(HUSHRING_UCX "Build the UCX transport where UCX's headers are installed" ON)

@@ -11,6 +11,13 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 
+# A newer compiler's new warnings must not keep a user from building.
+set(known_clean OFF)
+if(HUSHRING_TESTS AND NOT HUSHRING_SANITIZE AND "${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}" MATCHES "^GNU 12")
+  set(known_clean ON)
+endif()
+option(HUSHRING_WERROR "Treat warnings as errors" ${known_clean})
+
 # Every target of ours links this.
 add_library(hushring_options INTERFACE)
 set(warnings -Wall -Wextra -Wshadow -Wformat=2 -Wno-missing-field-initializers)
