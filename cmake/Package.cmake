@@ -23,3 +23,7 @@ install(EXPORT hushring NAMESPACE hushring:: FILE hushringConfig.cmake DESTINATI
 write_basic_package_version_file(${PROJECT_BINARY_DIR}/package/hushringConfigVersion.cmake
   COMPATIBILITY SameMinorVersion)
 install(FILES ${PROJECT_BINARY_DIR}/package/hushringConfigVersion.cmake DESTINATION ${package_folder})
+
+file(RELATIVE_PATH to_prefix ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig ${CMAKE_INSTALL_PREFIX})
+configure_file(cmake/hushring.pc.in package/hushring.pc @ONLY)
+install(FILES ${PROJECT_BINARY_DIR}/package/hushring.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)

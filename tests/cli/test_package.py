@@ -1,6 +1,7 @@
 """`cmake --install`, and a project that finds the package after the prefix has moved."""
 
 import os
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -52,3 +53,10 @@ def test_a_moved_installation_is_found_and_runs(build, tmp_path):
     assert f"loaded hushring from {prefix}/" in output
     assert "rank 0 of 1 heard from 0" in output
     assert (prefix / "include/hushring/hushring.hpp").exists()
+
+    [lib] = {path.parent for path in prefix.rglob("libhushring.so")}
+    variables = os.environ | {"PKG_CONFIG_PATH": str(lib / "pkgconfig"), "LD_LIBRARY_PATH": str(lib)}
+    flags = subprocess.check_output(["pkg-config", "--cflags", "--libs", "hushring"], env=variables, text=True)
+    subprocess.run(["cc", example, *shlex.split(flags), "-o", "average"], check=True)
+    variables |= {"HUSHRING_KEY_FILE": "consumer/job.key", "NCCL_SOCKET_IFNAME": "lo", "RANK": "0", "WORLD_SIZE": "1"}
+    assert "rank 0 of 1 heard from 0" in subprocess.check_output("./average", env=variables, text=True)
