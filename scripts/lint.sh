@@ -25,6 +25,8 @@ fi
 
 on '\.(c|cc|cu|cuh|h|hpp)$' clang-format --dry-run --Werror
 on '\.sh$|^\.ci/run$' shellcheck
+on '^docker/compose\.yaml$' check-jsonschema --quiet --builtin-schema vendor.compose-spec
+on '^\.github/workflows/' check-jsonschema --quiet --builtin-schema vendor.github-workflows
 on '\.py$' ruff format --quiet --check
 on '\.py$' ruff check --quiet
 on '^(?!tests/).*\.py$' mypy

@@ -1,0 +1,51 @@
+# Two nodes of eight GPUs. Put in your own image, with /opt/hushring copied into it, and then:
+#
+#   hushring keygen | kubectl create secret generic train-key --from-file=job.key=/dev/stdin
+#   kubectl apply -f docker/kubernetes.yaml
+apiVersion: v1
+kind: Service
+metadata:
+  name: train
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true
+  selector:
+    job-name: train
+---
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: train
+spec:
+  completionMode: Indexed
+  completions: 2
+  parallelism: 2
+  backoffLimit: 0
+  template:
+    spec:
+      subdomain: train
+      restartPolicy: Never
+      containers:
+        - name: train
+          image: your-training-image
+          command: [/opt/hushring/bin/hushring, run, --]
+          args:
+            - torchrun
+            - --nnodes=2
+            - --nproc-per-node=8
+            - --node-rank=$(JOB_COMPLETION_INDEX)
+            - --master-addr=train-0.train
+            - train.py
+          env:
+            - {name: HUSHRING_KEY_FILE, value: /run/hushring/job.key}
+            - {name: NCCL_SOCKET_IFNAME, value: eth0}
+          resources:
+            limits: {nvidia.com/gpu: "8"}
+          volumeMounts:
+            - {name: key, mountPath: /run/hushring, readOnly: true}
+            - {name: shm, mountPath: /dev/shm}
+      volumes:
+        - name: key
+          secret: {secretName: train-key, defaultMode: 256} # 0400
+        - name: shm
+          emptyDir: {medium: Memory}
