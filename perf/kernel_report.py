@@ -7,6 +7,7 @@ docs/kernels.md has the model.
 
 import argparse
 import json
+import math
 import os
 import re
 import subprocess
@@ -23,7 +24,10 @@ from statistics import median_high
 ROOT = Path(__file__).resolve().parent.parent
 FORMS = ("clmad", "table")
 ARCHITECTURES = (80, 90, 100, 120)
-JOBS = (("seal", 128), ("open", 128), ("seal", 256), ("open", 256))
+GCM_JOBS = (("seal", 128), ("open", 128), ("seal", 256), ("open", 256))
+HEAR_JOBS = tuple(
+    (job, 128) for job in ("mask int32", "unmask int32", "exponents float32", "mask float32", "unmask float32")
+)
 # Boost clocks of the A100, H100 and B200. sm_120 has no rate, since its clmad is far slower than the model's.
 GIGAHERTZ = {80: 1.41, 90: 1.98, 100: 1.965}
 
@@ -31,6 +35,9 @@ GIGAHERTZ = {80: 1.41, 90: 1.98, 100: 1.965}
 BUDGETS = {("seal", 128): (465, 150), ("open", 128): (500, 150), ("seal", 256): (650, 215), ("open", 256): (690, 215)}
 TABLE_EXTRA = (135, 72)
 INSTRUCTION_SLACK, WAVEFRONT_SLACK, MAX_BUS_RATIO = 1.1, 1.2, 1.02
+# The same for each of HEAR's keystreams. Conversion and hash have no budget, so only unverified integers have limits.
+KEYSTREAM_BUDGET, KEYSTREAM_SLACK = (420, 145), 1.1
+KEYSTREAMS = {"mask int32": 2, "unmask int32": 1}
 MAX_REGISTERS, MAX_SHARED_BYTES = 128, 99 * 1024
 
 ALU_OPCODES = {"LOP3", "PRMT", "SHF", "SEL", "ISETP", "IADD3", "IADD", "VIADD", "LEA", "MOV", "CS2R", "PLOP3", "VIMNMX"}
@@ -66,10 +73,18 @@ class Row:
     modelled_clocks: float  # of a multiprocessor, for 32 blocks
     modelled_gb_s_per_sm: float | None
 
-    def limits(self) -> tuple[float, float]:
+    def budgets(self) -> tuple[tuple[float, float], tuple[float, float]]:
+        """For instructions and wavefronts: the budgets, and by what factors they may be passed."""
+        if (self.operation, self.key_bits) in HEAR_JOBS:
+            streams = KEYSTREAMS.get(self.operation, math.inf)
+            return (KEYSTREAM_BUDGET[0] * streams, KEYSTREAM_BUDGET[1] * streams), (KEYSTREAM_SLACK, KEYSTREAM_SLACK)
         instructions, wavefronts = BUDGETS[self.operation, self.key_bits]
         extra = TABLE_EXTRA if self.ghash == "table" else (0, 0)
-        return (instructions + extra[0]) * INSTRUCTION_SLACK, (wavefronts + extra[1]) * WAVEFRONT_SLACK
+        return (instructions + extra[0], wavefronts + extra[1]), (INSTRUCTION_SLACK, WAVEFRONT_SLACK)
+
+    def limits(self) -> tuple[float, float]:
+        budgets, slacks = self.budgets()
+        return budgets[0] * slacks[0], budgets[1] * slacks[1]
 
     def misses(self) -> Iterator[str]:
         instructions, wavefronts = self.limits()
@@ -105,6 +120,8 @@ def basic_blocks(listing: str) -> list[list[Instruction]]:
             blocks[-1].append(Instruction(match[1], ptx_line))
             if blocks[-1][-1].name in BLOCK_ENDS:
                 blocks.append([])
+        elif line.startswith("$__internal"):  # the assembler's own slow paths, which no line of PTX accounts for
+            ptx_line = 0
         elif line.startswith(".L_"):
             blocks.append([])
     return [block for block in blocks if block]
@@ -157,7 +174,10 @@ class Worker:
         return opcodes
 
     def measure(self, operation: str, key_bits: int, ways: int) -> Row:
-        switches = ["--ways", str(ways), *["--open"] * (operation == "open"), *["--aes256"] * (key_bits == 256)]
+        job, _, element = operation.partition(" ")
+        switches = ["--job", job, "--ways", str(ways)]
+        switches += ["--floats"] * (element == "float32") + ["--aes256"] * (key_bits == 256)
+        inward = job in ("open", "unmask")
         # A run with no chunks has all that is not the chunks' own: the launches, and expanding the key.
         _, idle_counters, idle_lines = self.observe(*switches, "--chunks", "0")
         said, counters, lines = self.observe(*switches, "--chunks", "1")
@@ -169,7 +189,8 @@ class Worker:
         def count(*prefixes: str) -> float:
             return sum(n for opcode, n in opcodes.items() if opcode.startswith(prefixes)) / warp_blocks
 
-        if abs(count("LDS", "STS") * warp_blocks / counters["shared_accesses"] - 1) > 0.03:
+        # softgpu does not count an access that no lane makes, which matters where there are few.
+        if not math.isclose(count("LDS", "STS"), counters["shared_accesses"] / warp_blocks, rel_tol=0.03, abs_tol=0.5):
             sys.exit(f"kernel_report: the SASS of {self.program.name} does not match the profile of its PTX")
         instructions = count("")
         wavefronts = (counters["shared_wavefronts"] + counters["global_sectors"] / 4) / warp_blocks
@@ -189,8 +210,8 @@ class Worker:
             registers=self.resources["REG"],
             spill_bytes=self.resources["STACK"] + self.resources["LOCAL"],
             shared_bytes=said["shared_bytes"],
-            bus_with_payload=bus[operation == "open"],
-            bus_against_payload=bus[operation == "seal"],
+            bus_with_payload=bus[inward],
+            bus_against_payload=bus[not inward],
             modelled_clocks=clocks,
             modelled_gb_s_per_sm=512 / clocks * gigahertz if gigahertz else None,
         )
@@ -203,11 +224,11 @@ def table(rows: list[Row]) -> Iterator[str]:
     )
     yield "|---" * 11 + "|"
     for row in rows:
-        instructions, wavefronts = row.limits()
+        instructions, wavefronts = (f" ({limit:.0f})" if limit < math.inf else "" for limit in row.limits())
         rate = f"{row.modelled_gb_s_per_sm:.1f}" if row.modelled_gb_s_per_sm else "-"
         yield (
             f"| {row.ghash} | sm_{row.architecture} | {row.operation} {row.key_bits} "
-            f"| {row.instructions:.0f} ({instructions:.0f}) | {row.wavefronts:.0f} ({wavefronts:.0f}) "
+            f"| {row.instructions:.0f}{instructions} | {row.wavefronts:.0f}{wavefronts} "
             f"| {row.bank_conflicts} | {row.registers} | {row.spill_bytes} | {row.shared_bytes} "
             f"| {row.bus_with_payload:.4f} / {row.bus_against_payload:.4f} | {rate} |"
         )
@@ -225,7 +246,7 @@ def main() -> int:
 
     def measure(build: tuple[str, int]) -> list[Row]:
         worker = Worker(options.build.resolve(), options.tools.absolute(), *build)
-        return [worker.measure(operation, key_bits, options.ways) for operation, key_bits in JOBS]
+        return [worker.measure(operation, key_bits, options.ways) for operation, key_bits in GCM_JOBS]
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         rows = [row for rows in pool.map(measure, product(options.ghash, options.arch)) for row in rows]

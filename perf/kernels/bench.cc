@@ -67,7 +67,7 @@ class Saturated {
              medianSeconds(plan_.repeats, [&] { run(kind, slot, staging, blocks); });
     };
     const double seal = rate(Job::kSeal), open = rate(Job::kOpen);
-    if (forged_[0]) throw Error(Error::kCuda, "the worker refused what it had sealed");
+    if (faults_[0]) throw Error(Error::kCuda, "the worker refused what it had sealed");
     return {{"cipher", cipherName(cipher)},
             {"staging", std::array{"device", "pinned", "pageable"}[staging]},
             {"blocks", blocks},
@@ -110,9 +110,9 @@ class Saturated {
   const PinnedMemory<uint8_t> pinned_ = allocatePinned<uint8_t>(pageable_.size());
   const DeviceMemory<uint8_t> onDevice_ = allocateOnDevice<uint8_t>(pageable_.size());
   const DeviceMemory<uint8_t> plain_ = allocateOnDevice<uint8_t>(plan_.cells * kSegmentBytes);
-  const PinnedMemory<uint32_t> forged_ = allocatePinned<uint32_t>(1);
+  const PinnedMemory<uint32_t> faults_ = allocatePinned<uint32_t>(1);
   const DeviceMemory<Claims> claims_ = allocateOnDevice<Claims>(1);
-  WorkerMemory memory_{.forged = forged_.get(), .claims = claims_.get()};
+  WorkerMemory memory_{.faults = faults_.get(), .claims = claims_.get()};
 };
 
 void finish(DeviceEngine& engine, Engine::Operation operation, const Engine::Key& key, const Chunk& chunk) {

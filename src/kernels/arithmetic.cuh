@@ -27,6 +27,18 @@ class GroupArithmetic {
     if (at < job_.bytes) runElement(at, size);
   }
 
+  // Neither inlined nor unrolled, so that the kernel holds each operation once, for 8 bytes.
+  __device__ __noinline__ static uint4 apply(Formula formula, uint4 left, uint4 right) {
+    elementwise::visit<uint64_t>(formula, [&](auto function) {
+#pragma unroll 1
+      for (unsigned half = 0; half < 2; ++half) {
+        left = fromHalves(highHalf(left), applyToHalf(function, lowHalf(left), lowHalf(right)));
+        right = fromHalves(highHalf(right), 0);
+      }
+    });
+    return left;
+  }
+
  private:
   static constexpr unsigned kVectorBytes = sizeof(uint4), kStride = kGroupThreads * kVectorBytes;
   static constexpr unsigned kBatch = 4;  // vectors of each operand that a thread has in flight
@@ -84,18 +96,6 @@ class GroupArithmetic {
 
   __device__ uint4 result(uint4 left, uint4 right) const {
     return kind() == Arithmetic::Kind::kCopy ? left : apply(job_.operands.formula, left, right);
-  }
-
-  // Neither inlined nor unrolled, so that the kernel holds each operation once, for 8 bytes.
-  __device__ __noinline__ static uint4 apply(Formula formula, uint4 left, uint4 right) {
-    elementwise::visit<uint64_t>(formula, [&](auto function) {
-#pragma unroll 1
-      for (unsigned half = 0; half < 2; ++half) {
-        left = fromHalves(highHalf(left), applyToHalf(function, lowHalf(left), lowHalf(right)));
-        right = fromHalves(highHalf(right), 0);
-      }
-    });
-    return left;
   }
 
   template <class Function>

@@ -66,6 +66,18 @@ Job jobFor(const Arithmetic& part, const Formula& formula) {
           .operands = {part.left, part.kind == Arithmetic::Kind::kCombine ? part.right : part.left, formula}};
 }
 
+Job jobFor(const hear::Pass& part) {
+  constexpr Job::Kind kKinds[] = {Job::kFindExponents, Job::kMask, Job::kUnmask};
+  Job job{.plain = part.plain,
+          .message = part.operation,
+          .bytes = static_cast<uint32_t>(part.count),
+          .position = static_cast<uint32_t>(part.first / hear::kBlockLanes),
+          .kind = kKinds[static_cast<unsigned>(part.kind)],
+          .pass = {part.lanes, part.tags, {part.exponents}, PackedFormat(part.format), part.contributor}};
+  if (part.format.scheme == hear::Scheme::kFixedPoint) job.pass.exponent = part.format.exponent;
+  return job;
+}
+
 }  // namespace
 
 struct DeviceEngine::State {
@@ -85,10 +97,14 @@ struct DeviceEngine::State {
     mutable std::optional<uint16_t> slot;  // under the mutex
   };
 
+  struct HearKeys final : Key {
+    std::unique_ptr<Key> mask, hash;
+  };
+
   // What a ticket stands for.
   struct Request {
     uint64_t firstJob = 0, endJob = 0;
-    std::optional<uint16_t> key;
+    std::optional<uint16_t> key, hashKey;
   };
 
   State(int ordinal, size_t poolBytes, unsigned width)
@@ -96,7 +112,7 @@ struct DeviceEngine::State {
         blocks(width ? width : defaultBlocks(device)),
         cells(cellsOf(poolBytes)),
         staging(allocateStaging(device, cells * kCellBytes)),
-        forged(allocatePinned<uint32_t>(cells)),
+        faults(allocatePinned<uint32_t>(cells)),
         sweeping(allocatePinned<uint32_t>(1)),
         claims(allocateOnDevice<Claims>(1)),
         departures(allocateOnDevice<uint32_t>(kDepartureCounters)),
@@ -105,7 +121,7 @@ struct DeviceEngine::State {
         requests(cells),
         freeTickets(cells) {
     std::iota(freeTickets.rbegin(), freeTickets.rend(), 0);
-    memory = {.forged = forged.get(), .staging = staging.get(), .claims = claims.get()};
+    memory = {.faults = faults.get(), .staging = staging.get(), .claims = claims.get()};
     mailbox.describe(memory);
     keys.describe(memory);
   }
@@ -122,6 +138,42 @@ struct DeviceEngine::State {
     }
   }
 
+  // How many jobs so many bytes of arithmetic, or of lanes, become.
+  size_t jobsFor(size_t bytes) const {
+    if (bytes > kMaxArithmeticBytes) {
+      throw Error(Error::kUsage, "the device engine computes at most ", kMaxArithmeticBytes, " bytes at once, not ",
+                  bytes);
+    }
+    return std::min(
+        {divideRoundingUp(bytes, kMinArithmeticJobBytes), size_t{blocks} * kGroupsPerBlock, kMaxArithmeticJobs});
+  }
+
+  // The next three are under the mutex. The end of a key cannot wait or fail, so the ring keeps room for every slot's
+  // wipe job.
+  bool hasRoom(size_t jobs) { return !freeTickets.empty() && mailbox.hasRoom(jobs + keys.size()); }
+
+  std::optional<uint16_t> slotOf(const Key& key) {
+    const auto& ours = static_cast<const DeviceKey&>(key);
+    if (!ours.slot) ours.slot = keys.take(ours.key);
+    return ours.slot;
+  }
+
+  Ticket post(std::span<Job> jobs, std::optional<uint16_t> key = {}, std::optional<uint16_t> hashKey = {}) {
+    const uint16_t ticket = freeTickets.back();
+    freeTickets.pop_back();
+    for (Job& job : jobs) {
+      job.ticket = ticket;
+      job.key = key.value_or(0);
+      job.keyIsCached = key && keys.isCached(*key);
+      if (hashKey) job.pass.hashKey = *hashKey;
+    }
+    faults[ticket] = 0;
+    requests[ticket] = {mailbox.posted(), mailbox.posted() + jobs.size(), key, hashKey};
+    mailbox.post(jobs);
+    posting.notify_one();  // no system call unless a thread sleeps
+    return ticket;
+  }
+
   void throwIfFailed() const {
     if (failed.load(std::memory_order_acquire) && failure) throw Error(*failure);
   }
@@ -134,7 +186,7 @@ struct DeviceEngine::State {
   const unsigned blocks;
   const size_t cells;
   const PinnedMemory<uint8_t> staging;
-  const PinnedMemory<uint32_t> forged, sweeping;
+  const PinnedMemory<uint32_t> faults, sweeping;
   const DeviceMemory<Claims> claims;
   const DeviceMemory<uint32_t> departures;
   std::atomic<uint32_t> countersInUse = 1;
@@ -196,31 +248,18 @@ std::optional<Engine::Ticket> DeviceEngine::start(Operation operation, const Key
   State& s = *state_;
   s.throwIfFailed();
   s.check(chunk);
-  const auto& ours = static_cast<const State::DeviceKey&>(key);
   const uint32_t segments = chunk.segments();
   const uint32_t count = std::min(std::clamp(ways, 1U, segments) * kGroupsPerBlock, segments);
-
-  const std::lock_guard lock(s.mutex);
-  // The end of a key cannot wait or fail, so the ring keeps room for every slot's wipe job.
-  if (s.freeTickets.empty() || !s.mailbox.hasRoom(count + s.keys.size())) return std::nullopt;
-  if (!ours.slot) ours.slot = s.keys.take(ours.key);
-  if (!ours.slot) return std::nullopt;
-  const uint16_t slot = *ours.slot, ticket = s.freeTickets.back();
-  s.freeTickets.pop_back();
-
   std::array<Job, kMaxChunkSegments> jobs;
   for (uint32_t i = 0; i < count; ++i) {
-    Job& job = jobs[i] = jobFor(chunk, segments * i / count, segments * (i + 1) / count);
-    job.key = slot;
-    job.ticket = ticket;
-    job.kind = operation == Operation::kSeal ? Job::kSeal : Job::kOpen;
-    job.keyIsCached = s.keys.isCached(slot);
+    jobs[i] = jobFor(chunk, segments * i / count, segments * (i + 1) / count);
+    jobs[i].kind = operation == Operation::kSeal ? Job::kSeal : Job::kOpen;
   }
-  s.forged[ticket] = 0;
-  s.requests[ticket] = {s.mailbox.posted(), s.mailbox.posted() + count, slot};
-  s.mailbox.post(std::span(jobs).first(count));
-  s.posting.notify_one();  // no system call unless a thread sleeps
-  return ticket;
+
+  const std::lock_guard lock(s.mutex);
+  const std::optional<uint16_t> slot = s.hasRoom(count) ? s.slotOf(key) : std::nullopt;
+  if (!slot) return std::nullopt;
+  return s.post(std::span(jobs).first(count), slot);
 }
 
 std::optional<Engine::Ticket> DeviceEngine::compute(const Arithmetic& arithmetic) {
@@ -228,33 +267,40 @@ std::optional<Engine::Ticket> DeviceEngine::compute(const Arithmetic& arithmetic
   s.throwIfFailed();
   arithmetic.check();
   if (Formula::of(arithmetic).isForHear()) throw Error(Error::kInternal, "only the host combines what HEAR sends");
-  if (arithmetic.bytes > kMaxArithmeticBytes) {
-    throw Error(Error::kUsage, "the device engine computes at most ", kMaxArithmeticBytes, " bytes at once, not ",
-                arithmetic.bytes);
-  }
-  const size_t count = std::min({divideRoundingUp(arithmetic.bytes, kMinArithmeticJobBytes),
-                                 size_t{s.blocks} * kGroupsPerBlock, kMaxArithmeticJobs});
+  const size_t count = s.jobsFor(arithmetic.bytes);
   const Formula formula = Formula::of(arithmetic);
   std::array<Job, kMaxArithmeticJobs> jobs;
   for (size_t i = 0; i < count; ++i) jobs[i] = jobFor(arithmetic.part(i, count), formula);
 
   const std::lock_guard lock(s.mutex);
-  if (s.freeTickets.empty() || !s.mailbox.hasRoom(count + s.keys.size())) return std::nullopt;
-  const uint16_t ticket = s.freeTickets.back();
-  s.freeTickets.pop_back();
-  s.forged[ticket] = 0;
-  s.requests[ticket] = {s.mailbox.posted(), s.mailbox.posted() + count, std::nullopt};
-  s.mailbox.post(std::span(jobs).first(count));
-  s.posting.notify_one();
-  return ticket;
+  if (!s.hasRoom(count)) return std::nullopt;
+  return s.post(std::span(jobs).first(count));
 }
 
-std::unique_ptr<Engine::Key> DeviceEngine::prepare(const hear::Keys&) {
-  throw Error(Error::kUsage, "the device engine does not mask");
+std::unique_ptr<Engine::Key> DeviceEngine::prepare(const hear::Keys& keys) {
+  auto prepared = std::make_unique<State::HearKeys>();
+  prepared->mask = prepare(keys.mask);
+  prepared->hash = prepare(keys.hash);
+  return prepared;
 }
 
-std::optional<Engine::Ticket> DeviceEngine::start(const hear::Pass&, const Key*) {
-  throw Error(Error::kUsage, "the device engine does not mask");
+std::optional<Engine::Ticket> DeviceEngine::start(const hear::Pass& pass, const Key* keys) {
+  State& s = *state_;
+  s.throwIfFailed();
+  pass.check(keys != nullptr);
+  static_assert(kMinArithmeticJobBytes >= hear::Pass::kGrainBytes, "no part may be empty");
+  const size_t count = s.jobsFor(pass.format.laneBytes(pass.count));
+  std::array<Job, kMaxArithmeticJobs> jobs;
+  for (size_t i = 0; i < count; ++i) jobs[i] = jobFor(pass.part(i, count));
+
+  const std::lock_guard lock(s.mutex);
+  if (!s.hasRoom(count)) return std::nullopt;
+  // A ticket with a key says, once done, that the key is cached, so only one whose jobs use it may have one.
+  if (count == 0 || pass.kind == hear::Pass::Kind::kFindExponents) return s.post(std::span(jobs).first(count));
+  const auto& ours = static_cast<const State::HearKeys&>(*keys);
+  const std::optional<uint16_t> mask = s.slotOf(*ours.mask), hash = s.slotOf(*ours.hash);
+  if (!mask || !hash) return std::nullopt;
+  return s.post(std::span(jobs).first(count), mask, hash);
 }
 
 Engine::Outcome DeviceEngine::poll(Ticket ticket) {
@@ -265,7 +311,8 @@ Engine::Outcome DeviceEngine::poll(Ticket ticket) {
   for (uint64_t job = request.endJob; job-- > request.firstJob;) {
     if (!s.mailbox.hasFinished(job)) return Outcome::kPending;
   }
-  const Outcome outcome = s.forged[ticket] ? Outcome::kForged : Outcome::kDone;
+  const uint32_t fault = s.faults[ticket];
+  const Outcome outcome = fault == 0 ? Outcome::kDone : fault == kRefusedFault ? Outcome::kRefused : Outcome::kForged;
   const std::lock_guard lock(s.mutex);
   if (request.key) s.keys.noteCached(*request.key);
   s.freeTickets.push_back(ticket);
@@ -293,6 +340,7 @@ bool DeviceEngine::cancel(Ticket ticket) noexcept {
     s.freeTickets.push_back(ticket);
   } else {
     if (request.key) s.keys.keepForever(*request.key);
+    if (request.hashKey) s.keys.keepForever(*request.hashKey);
     s.cancelLimit = {};  // a lost GPU is waited for once, not once for each ticket
     lock.unlock();
     fail(s.stuck);

@@ -49,8 +49,8 @@ class DeviceEngine final : public Engine {
   int device() const;
   Bytes staging() const;
 
-  // Throws unless the kernel agrees with the host's AES-GCM and arithmetic, and refuses a forgery. It launches its own
-  // workers, allocates, and overwrites the first cells, so call it before staging is handed out.
+  // Throws unless the kernel agrees with the host's AES-GCM, arithmetic and masks, and refuses a forgery. It launches
+  // its own workers, allocates, and overwrites the first cells, so call it before staging is handed out.
   void selfTest();
 
   // Each launch is one CUDA call, on a stream of the engine's device, which must be current. Any number of workers

@@ -1,8 +1,8 @@
 // A group's AES-GCM jobs: expanding a key, sealing and opening segments, and wiping.
 #pragma once
 
-#include "kernels/aes.cuh"
 #include "kernels/field.cuh"
+#include "kernels/keys.cuh"
 #include "kernels/share.cuh"
 
 namespace hushring::device {
@@ -15,11 +15,11 @@ class GroupGcm {
     CachedKey& key = memory.keys[job.key];
     if (!job.keyIsCached) cacheKey(aes, memory.keyMaterial[job.key], key);
     const uint4 stride = loadRelaxed(&key.powers[0]);
-    Group::forEachVector<KeySchedule>([&](unsigned i) { vectors(&schedule_)[i] = loadRelaxed(vectors(&key) + i); });
+    loadSchedule(schedule_, key);
     ghash_.setStride(unpack(stride));
     Group::sync();
 #pragma unroll 1
-    for (unsigned i = 0; i * kSegmentBytes < job.bytes; ++i) runSegment(aes, job, memory, i);
+    for (unsigned i = 0; i * unsigned{kSegmentBytes} < job.bytes; ++i) runSegment(aes, job, memory, i);
   }
 
   // Once the group has synchronised after run. No key stays in shared memory between jobs.
@@ -31,15 +31,7 @@ class GroupGcm {
   // Several groups may do this for one key at once, while others already read it. All write the same final values, so
   // none has to wait for another.
   __device__ void cacheKey(Aes aes, const KeyMaterial& material, CachedKey& key) {
-    if (Group::leads()) {
-      const uint4* from = vectors(&material);
-      const uint4 low = loadRelaxed(from), high = loadRelaxed(from + 1), ivAndRounds = loadRelaxed(from + 2);
-      schedule_ = {{{low, high}}, {ivAndRounds.x, ivAndRounds.y, ivAndRounds.z}, ivAndRounds.w};
-      aes.expandKey(schedule_.roundKeys, schedule_.rounds);
-    }
-    Group::sync();
-    Group::forEachVector<KeySchedule>([&](unsigned i) { storeRelaxed(vectors(&key) + i, vectors(&schedule_)[i]); });
-
+    cacheSchedule(aes, material, schedule_, key);
     const Element h = timesX(fromBlock(Aes::Keystream(aes, schedule_.roundKeys, schedule_.rounds, {}).block(0)));
     const unsigned exponent = kGroupThreads - Group::thread();
     Element power = one();
@@ -56,9 +48,9 @@ class GroupGcm {
   // the one that is decrypted, since it never leaves the registers.
   __device__ void runSegment(Aes aes, const Job& job, const WorkerMemory& memory, unsigned segment) {
     const bool seals = job.kind == Job::kSeal;
-    const unsigned rest = job.bytes - segment * kSegmentBytes, bytes = min(rest, unsigned{kSegmentBytes});
+    const unsigned rest = job.bytes - segment * unsigned{kSegmentBytes}, bytes = min(rest, unsigned{kSegmentBytes});
     // Worked out at each use, which spares four registers.
-    const auto plain = [&] { return job.plain + segment * kSegmentBytes; };
+    const auto plain = [&] { return job.plain + segment * unsigned{kSegmentBytes}; };
     const auto cell = [&](size_t offset) { return memory.staging + job.cells[segment] * kCellBytes + offset; };
 
     Share text(seals ? plain() : cell(kCellTextOffset), bytes);
@@ -93,7 +85,7 @@ class GroupGcm {
     } else if ((tag.x | tag.y | tag.z | tag.w) == 0) {
       text.publish(plain());
     } else if (ownsTag) {
-      storeRelaxed(&memory.forged[job.ticket], 1);
+      storeRelaxed(&memory.faults[job.ticket], kForgedFault);
     }
   }
 
@@ -122,9 +114,5 @@ class GroupGcm {
   KeySchedule schedule_;
   uint4 sums_[2][kGroupWarps];
 };
-
-__device__ inline void wipeKey(CachedKey& key) {
-  Group::forEachVector<CachedKey>([&](unsigned i) { storeRelaxed(vectors(&key) + i, {}); });
-}
 
 }  // namespace hushring::device

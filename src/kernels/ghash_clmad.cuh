@@ -18,6 +18,7 @@ class ClmadGhash {
   __device__ Element timesStride(Element a) const { return stride_.times(a); }
 
   __device__ static Element multiply(Element a, Element b) { return Factor(b).times(a); }
+  __device__ static Element multiply64(uint64_t a, uint64_t b) { return {low(a, b, 0), high(a, b, 0)}; }
 
  private:
   // One half of the product of a and b, plus c.

@@ -45,6 +45,12 @@ class alignas(128) TableGhash {
     return fold(fold(low) ^ middle) ^ high;
   }
 
+  __device__ static Element multiply64(uint64_t a, uint64_t b) {
+    const uint64_t low = multiply32(a, b), high = multiply32(a >> 32, b >> 32);
+    const uint64_t middle = multiply32(a ^ a >> 32, b ^ b >> 32) ^ low ^ high;
+    return {low ^ middle << 32, high ^ middle >> 32};
+  }
+
  private:
   // a x^-64
   __device__ static Element fold(Element a) {
@@ -78,12 +84,6 @@ class alignas(128) TableGhash {
                  : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
                  : "r"(__dp4a(bytes, rowSelector(kByte), column ^ kByte * sizeof(Element))));
     return v;
-  }
-
-  __device__ static Element multiply64(uint64_t a, uint64_t b) {
-    const uint64_t low = multiply32(a, b), high = multiply32(a >> 32, b >> 32);
-    const uint64_t middle = multiply32(a ^ a >> 32, b ^ b >> 32) ^ low ^ high;
-    return {low ^ middle << 32, high ^ middle >> 32};
   }
 
   // Integer products of every fourth bit. At most eight terms meet in a bit, so their carries stay in the gaps.

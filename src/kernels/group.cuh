@@ -11,9 +11,15 @@ inline constexpr unsigned kGroupWarps = kGroupThreads / kWarpThreads;
 
 struct Group {
   __device__ static unsigned index() { return threadIdx.x / kGroupThreads; }
-  __device__ static unsigned thread() { return threadIdx.x % kGroupThreads; }
+  // Read afresh. Otherwise all that follows from it, for every kind of job, is worked out ahead of the worker's loop
+  // and held in registers.
+  __device__ static unsigned thread() {
+    unsigned inBlock;
+    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(inBlock));
+    return inBlock % kGroupThreads;
+  }
   __device__ static unsigned lane() { return threadIdx.x % kWarpThreads; }
-  __device__ static bool leads() { return thread() == 0; }
+  __device__ static bool leads() { return threadIdx.x % kGroupThreads == 0; }
 
   // Barrier 0 is the whole block's. This form lets a warp's threads arrive apart, as the leader and its warp do.
   __device__ static void sync() {
@@ -43,7 +49,6 @@ struct Group {
     }
   }
 
- private:
   __device__ static uint4 xorWarp(uint4 v) {
     return {__reduce_xor_sync(~0U, v.x), __reduce_xor_sync(~0U, v.y), __reduce_xor_sync(~0U, v.z),
             __reduce_xor_sync(~0U, v.w)};

@@ -1,7 +1,8 @@
-// DeviceEngine::selfTest: the kernel against the host's AES-GCM and arithmetic, on this very GPU and driver.
+// DeviceEngine::selfTest: the kernel against the host's AES-GCM, arithmetic and masks, on this very GPU and driver.
 #include <numeric>
 #include <vector>
 
+#include "crypto/hear/host.h"
 #include "kernels/device_engine.h"
 
 namespace hushring {
@@ -10,6 +11,7 @@ namespace {
 // Two whole segments, so that one job has several, and a third that ends inside a block.
 constexpr uint32_t kTestBytes = 2 * kSegmentBytes + 4321;
 constexpr size_t kSumBytes = 5000;
+constexpr size_t kMaskedElements = hear::kBlockLanes + 77;
 
 class SelfTest {
  public:
@@ -56,6 +58,41 @@ class SelfTest {
                     engine_.device());
       }
     }
+  }
+
+  // A verified float32 sum, which takes every step that HEAR has. All its buffers lie in the one on the device.
+  void runHear() {
+    using Kind = hear::Pass::Kind;
+    hear::Keys raw{traffic_, traffic_};
+    raw.hash.material[0] ^= 1;
+    const hear::HostKeys hostKeys(raw);
+    key_ = engine_.prepare(raw);
+    std::vector<uint8_t> expected = plain_;
+    const auto agrees = [&](Kind kind, unsigned contributors, Engine::Outcome wanted) {
+      const auto passIn = [&](uint8_t* memory) {
+        return hear::Pass{
+            .kind = kind,
+            .format =
+                hear::choose(DataType::kFloat32, ReduceOp::kAvg, contributors, {}).format.value_or(hear::Format{}),
+            .operation = chunk_.message,
+            .count = kMaskedElements,
+            .plain = memory,
+            .exponents = memory + kSegmentBytes / 2,
+            .lanes = memory + kSegmentBytes,
+            .tags = memory + 2 * kSegmentBytes};
+      };
+      return finish(engine_.start(passIn(buffer_.get()), key_.get())) == wanted &&
+             hear::runOnHost(passIn(expected.data()), &hostKeys) == wanted && download() == expected;
+    };
+    upload(plain_);
+    // One contribution of three is no total, but a lone one is.
+    if (!agrees(Kind::kFindExponents, 3, Engine::Outcome::kDone) || !agrees(Kind::kMask, 3, Engine::Outcome::kDone) ||
+        !agrees(Kind::kUnmask, 3, Engine::Outcome::kForged) || !agrees(Kind::kMask, 1, Engine::Outcome::kDone) ||
+        !agrees(Kind::kUnmask, 1, Engine::Outcome::kDone)) {
+      throw Error(Error::kCuda, "the kernel masked or unmasked wrongly in its self-test on GPU ", engine_.device());
+    }
+    key_.reset();
+    sweep();
   }
 
  private:
@@ -132,6 +169,7 @@ void DeviceEngine::selfTest() {
   const CudaDeviceGuard onDevice(device());
   for (const Cipher cipher : {Cipher::kAes128Gcm, Cipher::kAes256Gcm}) SelfTest(*this, cipher).run();
   SelfTest(*this, Cipher::kAes128Gcm).runArithmetic();
+  SelfTest(*this, Cipher::kAes128Gcm).runHear();
 }
 
 }  // namespace hushring

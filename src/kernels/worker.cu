@@ -2,6 +2,7 @@
 #include "kernels/arithmetic.cuh"
 #include "kernels/claim.cuh"
 #include "kernels/gcm.cuh"
+#include "kernels/hear/passes.cuh"
 #include "kernels/worker.h"
 
 #if !defined(HUSHRING_GHASH_TABLE) && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1303
@@ -17,7 +18,10 @@ namespace device {
 
 struct SharedMemory {
   Aes::Table aes;
-  GroupGcm<Ghash> gcm[kGroupsPerBlock];
+  union {
+    GroupGcm<Ghash> gcm;
+    GroupHear<Ghash> hear;
+  } groups[kGroupsPerBlock];
   Job jobs[kGroupsPerBlock];
   uint64_t numbers[kGroupsPerBlock];
 };
@@ -28,9 +32,11 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
   extern __shared__ SharedMemory shared[];
   const Aes aes = Aes::setUp<kBlockThreads>(shared->aes);
   const Claimant claimant(memory, exit);
-  GroupGcm<Ghash>& gcm = shared->gcm[Group::index()];
-  Job& job = shared->jobs[Group::index()];
-  uint64_t& number = shared->numbers[Group::index()];
+  // The shuffle tells the compiler that a warp agrees on it, so what follows from it can stay in uniform registers.
+  const unsigned group = __shfl_sync(~0U, Group::index(), 0);
+  GroupGcm<Ghash>& gcm = shared->groups[group].gcm;
+  Job& job = shared->jobs[group];
+  uint64_t& number = shared->numbers[group];
 
   for (;;) {
     if (Group::leads()) number = claimant.take();
@@ -44,6 +50,8 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
       wipeKey(memory.keys[job.key]);
     } else if (job.kind == Job::kArithmetic) {
       GroupArithmetic(job).run();
+    } else if (job.kind >= Job::kFindExponents) {
+      shared->groups[group].hear.run(aes, job, memory);
     } else {
       gcm.run(aes, job, memory);
     }

@@ -7,6 +7,7 @@
 
 #include "crypto/reduce.h"
 #include "crypto/segment.h"
+#include "kernels/hear/packed_format.h"
 
 namespace hushring {
 
@@ -21,22 +22,39 @@ struct Operands {
   Formula formula;
 };
 
+// Of a HEAR job. Its `message` is the operation, its `bytes` the count of elements, and its `position` the first
+// element's number over hear::kBlockLanes.
+struct PassOperands {
+  uint8_t *lanes, *tags;
+  union {
+    uint8_t* exponents;
+    int64_t exponent;  // the caller's
+  };
+  PackedFormat format;
+  uint16_t contributor;
+  uint16_t hashKey;  // a key slot
+};
+
+// What a job may report on its ticket.
+inline constexpr uint32_t kForgedFault = 1, kRefusedFault = 2;
+
 // One group's share of the work. It is one cache line, so the worker fetches it in one round trip.
 struct alignas(64) Job {
-  enum Kind : uint8_t { kSeal, kOpen, kWipeKey, kArithmetic };
+  enum Kind : uint8_t { kSeal, kOpen, kWipeKey, kArithmetic, kFindExponents, kMask, kUnmask };
 
   uint8_t* plain;
   uint64_t message;
   uint32_t bytes;
   uint32_t position;  // the first segment's index, plus kLastSegmentBit if the job ends the message
   uint16_t key;       // a key slot
-  uint16_t ticket;    // where to report a forgery
+  uint16_t ticket;    // where to report a fault
   Kind kind;
   bool keyIsCached;
   uint16_t cancelled;  // the one field that changes after posting
   union {
     uint16_t cells[kMaxChunkSegments];
     Operands operands;
+    PassOperands pass;
   };
 };
 static_assert(sizeof(Job) == 64);
@@ -60,7 +78,7 @@ struct alignas(16) KeyMaterial {
 
 using RoundKeys = uint4[2][15];  // for each half of a warp, in the form that aes.cuh needs
 
-struct KeySchedule {
+struct alignas(16) KeySchedule {
   RoundKeys roundKeys;
   uint32_t iv[3];
   uint32_t rounds;
@@ -69,7 +87,7 @@ struct KeySchedule {
 // A key slot in device memory. Only workers touch it.
 struct CachedKey {
   KeySchedule schedule;
-  uint4 powers[kGroupThreads];  // H^256 down to H^1
+  uint4 powers[kGroupThreads];  // H^256 down to H^1, or half of HEAR's hash key
 };
 
 // In device memory, and common to all workers.
@@ -88,7 +106,7 @@ struct WorkerMemory {
   const KeyMaterial* keyMaterial;
   // Pinned, and written by workers.
   Progress* progress;  // for each ring entry
-  uint32_t* forged;    // for each ticket
+  uint32_t* faults;    // for each ticket
   uint8_t* staging;
   // On the device.
   Claims* claims;

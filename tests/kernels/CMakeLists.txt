@@ -4,7 +4,8 @@ target_compile_definitions(table_worker PRIVATE HUSHRING_GHASH_TABLE)
 target_link_libraries(table_worker PRIVATE hushring_options)
 
 add_library(kernel_test_cases OBJECT
-  arithmetic_test.cc cipher_test.cc keys_test.cc mailbox_test.cc publish_test.cc rig.cc watcher.cu lost_gpu_test.cc)
+  arithmetic_test.cc cipher_test.cc hear_test.cc keys_test.cc mailbox_test.cc publish_test.cc rig.cc watcher.cu
+  lost_gpu_test.cc)
 target_link_libraries(kernel_test_cases PUBLIC hushring_kernels hushring_test_support GTest::gtest_main)
 
 add_executable(kernel_tests)
@@ -28,7 +29,9 @@ if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 13.3)
 endif()
 add_kernel_test(cipher kernel_tests ${shipped_form} *Cipher*)
 add_kernel_test(cipher_table kernel_tests_table table *Cipher*)
-add_kernel_test(engine kernel_tests ${shipped_form} -*Cipher*:LostGpu.*)
+add_kernel_test(hear kernel_tests ${shipped_form} DeviceHear.*)
+add_kernel_test(hear_table kernel_tests_table table DeviceHear.Tags* --seed 1)
+add_kernel_test(engine kernel_tests ${shipped_form} -*Cipher*:DeviceHear.*:LostGpu.*)
 add_kernel_test(lost_gpu kernel_tests ${shipped_form} LostGpu.*)
 foreach(seed 1 2)
   add_kernel_test(shuffled_${seed} kernel_tests ${shipped_form} Races.*:Publishing.* --seed ${seed})

@@ -1,6 +1,7 @@
 """The worker kernel against its budgets, for one architecture. `make kernel-report` has the others."""
 
 import json
+import math
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -28,13 +29,11 @@ def run(bench: Bench) -> Iterator[Row]:
 
     bench.results.facts["worker_kernel"] = f"counted from the SASS for sm_{ARCHITECTURE} and on softgpu; not timed"
     for job in jobs:
-        if job.key_bits != 128:
+        if job.key_bits != 128 or job.limits()[0] == math.inf:
             continue
-        budgets = kernel_report.BUDGETS[job.operation, job.key_bits]
-        for name, count, budget, slack in (
-            ("instructions", job.instructions, budgets[0], kernel_report.INSTRUCTION_SLACK),
-            ("wavefronts", job.wavefronts, budgets[1], kernel_report.WAVEFRONT_SLACK),
-        ):
+        budgets, slacks = job.budgets()
+        counts = {"instructions": job.instructions, "wavefronts": job.wavefronts}
+        for (name, count), budget, slack in zip(counts.items(), budgets, slacks, strict=True):
             what = f"Worker kernel, {job.operation}: {name} per 16 B"
             yield Row(what, "budget", Target("at most", slack), "", [count], [budget])
         bus = job.bus_with_payload + job.bus_against_payload

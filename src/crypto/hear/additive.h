@@ -194,6 +194,11 @@ HUSHRING_ELEMENTWISE bool isAdditive(const Format& format) {
   return format.scheme != Scheme::kIntegerProduct && format.scheme < Scheme::kHfpProduct;
 }
 
+// Fixed point averages before it rounds. The other schemes divide their result, as a plain allreduce does.
+HUSHRING_ELEMENTWISE bool dividesAfterwards(const Format& format) {
+  return format.averages && format.scheme != Scheme::kFloatSum && format.scheme != Scheme::kFixedPoint;
+}
+
 // Calls `body` with the float that `type` names.
 template <class Body>
 HUSHRING_ELEMENTWISE void visitFloat(DataType type, Body body) {

@@ -78,6 +78,8 @@ struct Format {
     return verified ? (count * (elementBytes == 16 ? 2 : 1) + kBlockLanes - 1) / kBlockLanes * kBlockTagBytes : 0;
   }
   constexpr unsigned codeBytes() const { return type == DataType::kFloat64 ? 2 : 1; }
+  // Whether a lane is anything but the element itself.
+  constexpr bool converts() const { return elementBytes != sizeOf(type) || isFloat(type); }
 
   bool operator==(const Format&) const = default;
 };

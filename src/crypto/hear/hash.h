@@ -23,14 +23,4 @@ HUSHRING_ELEMENTWISE uint64_t narrowTerm(int32_t key, int32_t lane) { return int
 
 HUSHRING_ELEMENTWISE Uint128 wideTerm(int64_t key, int64_t lane) { return static_cast<__int128>(key) * lane; }
 
-// For processors with no instruction for it. Its time does not depend on the operands.
-HUSHRING_ELEMENTWISE Uint128 carrylessTerm(uint64_t key, uint64_t word) {
-  Uint128 product = 0;
-#ifdef __CUDACC__
-#pragma unroll 1
-#endif
-  for (int i = 0; i < 64; ++i, key <<= 1) product = product << 1 ^ (word & -(key >> 63));
-  return product;
-}
-
 }  // namespace hushring::hear

@@ -13,8 +13,7 @@ using Outcome = Engine::Outcome;
 
 // Keystream is made a tile at a time. Two tiles and the data that passes by fit the first-level cache.
 constexpr size_t kTileBytes = 8 << 10;
-// Only a block of the widest elements is larger.
-constexpr size_t kMaxTileBytes = 16 * kBlockLanes;
+static_assert(kTileBytes % (8 * kBlockLanes) == 0 && kTileBytes <= Ctr::kMaxBytes);
 
 // Buffers arrive as bytes, and are worked on as whatever their elements are.
 template <class T>
@@ -56,6 +55,13 @@ void findExponents(const Pass& pass) {
   if (count % kExponentGroup != 0) findShared(count / kExponentGroup, count % kExponentGroup);
 }
 
+// For processors with no instruction for it. Its time does not depend on the operands.
+Uint128 carrylessTerm(uint64_t key, uint64_t word) {
+  Uint128 product = 0;
+  for (int i = 0; i < 64; ++i, key <<= 1) product = product << 1 ^ (word & -(key >> 63));
+  return product;
+}
+
 #ifdef __x86_64__
 [[gnu::target("pclmul")]] Uint128 hashByInstruction(const uint64_t* keys, Items<uint64_t> words, size_t count) {
   __m128i sum{};
@@ -74,8 +80,9 @@ class Tiles {
         format_(pass.format),
         keys_(keys),
         unit_(unit),
-        converts_(format_.elementBytes != sizeOf(format_.type) || isFloat(format_.type)),
-        tileElements_(std::max<size_t>(kTileBytes / format_.elementBytes, kBlockLanes)) {}
+        converts_(format_.converts()),
+        tileElements_(kTileBytes / format_.elementBytes),
+        blockElements_(format_.elementBytes == 16 ? kBlockLanes / 2 : kBlockLanes) {}
 
   ~Tiles() {
     const size_t used = format_.laneBytes(std::min(pass_.count, tileElements_));
@@ -94,8 +101,8 @@ class Tiles {
           pass_.slice(done, std::min(pass_.count - done, tileElements_ - (pass_.first + done) % tileElements_));
       generate(tile, stream, own_);
       if (hasNext) generate(tile, stream + 1, next_);
-      for (size_t at = 0; at < tile.count; at += kBlockLanes) {
-        const Pass block = tile.slice(at, std::min<size_t>(tile.count - at, kBlockLanes));
+      for (size_t at = 0; at < tile.count; at += blockElements_) {
+        const Pass block = tile.slice(at, std::min(tile.count - at, blockElements_));
         const size_t offset = format_.laneBytes(at);
         masks ? mask(block, own_ + offset, next_ + offset) : unmask(block, own_ + offset);
       }
@@ -122,9 +129,7 @@ class Tiles {
       std::memcpy(lanes_, block.plain, format_.laneBytes(block.count));
     }
     applyMasks<true>(block.lanes, converts_ || format_.verified ? lanes_ : block.plain, own, next, block.count);
-    for (size_t i = 0; i < format_.tagBytes(block.count) / kBlockTagBytes; ++i) {
-      Items<Uint128>(block.tags)[i] = tagOf(i, block.count);
-    }
+    if (format_.verified) Items<Uint128>(block.tags)[0] = tagOf(block.count);
   }
 
   void unmask(const Pass& block, const uint8_t* pad) {
@@ -136,13 +141,13 @@ class Tiles {
       applyMasks<false>(block.plain, block.lanes, pad, pad, block.count);
     } else {
       applyMasks<false>(lanes_, block.lanes, pad, pad, block.count);
-      if (!tagsMatch(block)) {
+      if (format_.verified && (Items<Uint128>(block.tags)[0] ^ tagOf(block.count)) != 0) {
         outcome_ = Outcome::kForged;
         return;
       }
       converts_ ? decode(block) : void(std::memcpy(block.plain, lanes_, format_.laneBytes(block.count)));
     }
-    if (format_.averages && format_.scheme != Scheme::kFloatSum && format_.scheme != Scheme::kFixedPoint) {
+    if (dividesAfterwards(format_)) {
       computeOnHost({Arithmetic::Kind::kDivide, format_.type, ReduceOp::kAvg, format_.contributors, block.plain,
                      block.plain, nullptr, block.count * sizeOf(format_.type)},
                     unit_);
@@ -221,23 +226,13 @@ class Tiles {
     });
   }
 
-  bool tagsMatch(const Pass& block) {
-    Uint128 difference = 0;
-    for (size_t i = 0; i < format_.tagBytes(block.count) / kBlockTagBytes; ++i) {
-      difference |= Items<Uint128>(block.tags)[i] ^ tagOf(i, block.count);
-    }
-    return difference == 0;
-  }
-
-  // Of the lanes at hand. Halved integers have two tags to a block of elements.
-  Uint128 tagOf(size_t index, size_t elements) {
+  // Of the block at hand.
+  Uint128 tagOf(size_t elements) {
     const size_t bytes = format_.laneBytes(elements);
     if (hashOf(format_) == Hash::kCarryless) return carrylessTag(bytes);
     Uint128 tag = 0;
     if (hashOf(format_) == Hash::kWide) {
-      const Items<int64_t> lanes = lanes_ + 8 * kBlockLanes * index;
-      const size_t count = std::min<size_t>(bytes / 8 - kBlockLanes * index, kBlockLanes);
-      for (size_t j = 0; j < count; ++j) tag += wideTerm(keys_.hash.whole[j], lanes[j]);
+      for (size_t j = 0; j < bytes / 8; ++j) tag += wideTerm(keys_.hash.whole[j], Items<int64_t>(lanes_)[j]);
       return tag;
     }
     const auto loop = [&](auto lanes) {
@@ -314,10 +309,10 @@ class Tiles {
   const HostKeys& keys_;
   const VectorUnit unit_;
   const bool converts_;
-  const size_t tileElements_;
+  const size_t tileElements_, blockElements_;
   Outcome outcome_ = Outcome::kDone;
-  alignas(64) uint8_t own_[kMaxTileBytes], next_[kMaxTileBytes];
-  alignas(64) uint8_t lanes_[kMaxTileBytes];  // of one block, unmasked
+  alignas(64) uint8_t own_[kTileBytes], next_[kTileBytes];
+  alignas(64) uint8_t lanes_[8 * kBlockLanes];  // of one block, unmasked
   alignas(64) int exponents_[kBlockLanes];
 };
 

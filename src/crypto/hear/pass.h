@@ -34,7 +34,7 @@ struct Pass {
 
   // Throws unless the rules above are kept, apart from those on overlap and reuse.
   void check(bool hasKeys = true) const;
-  // Elements [offset, offset + elements) of this pass. `offset` is a multiple of kBlockLanes.
+  // Elements [offset, offset + elements) of this pass. `offset` is where a block of lanes starts.
   Pass slice(size_t offset, size_t elements) const;
   // One of `parts` nearly equal slices, which may run at the same time.
   Pass part(unsigned index, unsigned parts) const;
