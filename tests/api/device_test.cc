@@ -49,6 +49,23 @@ class Pairs : public testing::TestWithParam<std::string> {};
 
 INSTANTIATE_TEST_SUITE_P(On, Pairs, testing::Values("aa", "ab"), [](const auto& each) { return each.param; });
 
+TEST(Device, MasksAsTheHostDoes) {
+  const Aggregator aggregator;
+  for (const std::string& servers : {std::string(), aggregator.address()}) {
+    Job job("ab");
+    job.withGpu().set("HUSHRING_ALLREDUCE", "hear").set("HUSHRING_AGGREGATOR", servers);
+    job.set("HUSHRING_REKEY_BYTES", "32K").inProcesses([](Comm& comm) {
+      // Rank 1 uses the device only for the last, so that masks of one engine cancel those of the other.
+      for (const hushring_type type : {HUSHRING_FLOAT32, HUSHRING_BFLOAT16, HUSHRING_INT32}) {
+        const bool last = type == HUSHRING_INT32;
+        const Memory* memory = comm.rank() == 0 || last ? &kDeviceMemory : &kHostMemory;
+        EXPECT_EQ(run(comm, {.count = scaled(17'001), .type = type, .inPlace = last, .memory = memory}), "");
+      }
+      EXPECT_EQ(counter("masked_bytes"), scaled(17'001) * (4 + 2 + 4));
+    });
+  }
+}
+
 TEST_P(Pairs, MessagesGoBetweenAnyTwoKindsOfMemory) {
   Job(GetParam()).withGpu().inProcesses([](Comm& comm) {
     const int peer = 1 - comm.rank();

@@ -6,6 +6,7 @@ add_dependencies(nccl_rank softgpu)
 include(../support/pytest.cmake)
 pytest_each(nccl test_collectives.py)
 pytest_each(nccl test_collnet.py)
+pytest_each(nccl test_hear.py)
 pytest_each(nccl test_loading.py)
 pytest_each(nccl test_transports.py)
 

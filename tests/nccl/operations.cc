@@ -78,6 +78,18 @@ Data floatsOf(const Call& call, int firstRank, int endRank) {
   return {first, first + call.block};
 }
 
+// Whole numbers below 16, whose sums bfloat16 holds exactly.
+Data bfloatsOf(const Call& call, int firstRank, int endRank) {
+  std::vector<float> sums(2 * call.words());
+  for (int rank = firstRank; rank < endRank; ++rank) {
+    const Data random = blockOf(call, rank);
+    for (size_t i = 0; i < sums.size(); ++i) sums[i] += static_cast<float>(random[i] % 16);
+  }
+  Data halves(call.block);
+  for (size_t i = 0; i < sums.size(); ++i) std::memcpy(&halves[2 * i], reinterpret_cast<uint8_t*>(&sums[i]) + 2, 2);
+  return halves;
+}
+
 // Positive and finite 8-bit floats, which are in the order of their bytes.
 Data largestFp8Of(const Call& call, int firstRank, int endRank) {
   Data largest(call.block);
@@ -104,6 +116,15 @@ const Operation kOperations[] = {
      [](const Call& c) { check(ncclAllReduce(c.input, c.output, c.words(), ncclFloat, ncclSum, c.comm, c.stream)); },
      [](const Call& c) { return floatsOf(c, 0, c.ranks); },
      [](const Call& c) { return floatsOf(c, c.rank, c.rank + 1); }},
+    {"bfloats", true, false,
+     [](const Call& c) {
+       check(ncclAllReduce(c.input, c.output, 2 * c.words(), ncclBfloat16, ncclSum, c.comm, c.stream));
+     },
+     [](const Call& c) { return bfloatsOf(c, 0, c.ranks); },
+     [](const Call& c) { return bfloatsOf(c, c.rank, c.rank + 1); }},
+    {"ints", true, false,
+     [](const Call& c) { check(ncclAllReduce(c.input, c.output, c.words(), ncclInt32, ncclSum, c.comm, c.stream)); },
+     [](const Call& c) { return sumOf(c); }},
     {"fp8", false, false,
      [](const Call& c) { check(ncclAllReduce(c.input, c.output, c.block, ncclFloat8e4m3, ncclMax, c.comm, c.stream)); },
      [](const Call& c) { return largestFp8Of(c, 0, c.ranks); },
