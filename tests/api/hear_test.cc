@@ -1,9 +1,30 @@
 // HUSHRING_ALLREDUCE=hear, with the ranks and with real aggregators as reducers. test_masked_wire.py looks at the wire.
+#include <sys/socket.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
 #include <cmath>
 #include <deque>
+#include <set>
+#include <span>
 
 #include "cases.h"
 #include "job.h"
+
+// If set, it stands on the wire of this process's masked records, whose body is the second of two parts.
+std::atomic<void (*)(std::span<uint8_t> body)> meddle;
+
+extern "C" ssize_t sendmsg(int socket, const msghdr* message, int flags) {
+  if (!meddle || message->msg_iovlen != 2 || message->msg_iov[0].iov_len > 32) {
+    return syscall(SYS_sendmsg, socket, message, flags);
+  }
+  const auto* const first = static_cast<const uint8_t*>(message->msg_iov[1].iov_base);
+  std::vector<uint8_t> body(first, first + message->msg_iov[1].iov_len);
+  meddle.load()(body);
+  iovec parts[] = {message->msg_iov[0], {body.data(), body.size()}};
+  const msghdr changed{.msg_iov = parts, .msg_iovlen = 2};
+  return syscall(SYS_sendmsg, socket, &changed, flags);
+}
 
 namespace hushring::test {
 namespace {
@@ -244,6 +265,35 @@ TEST(Masks, ANodeSendsItsSumToTheAggregatorOnce) {
     reduced(comm, std::vector<float>(kBytes / sizeof(float), 1));
     EXPECT_NEAR(counter("wire_bytes_sent") - before, 0.52 * kBytes, 0.03 * kBytes);
   });
+}
+
+TEST(Masks, BetweenRanksZerosDoNotShowAndAChangeIsCaught) {
+  for (const char* algorithm : {"ring", "rd", "sl-a"}) {
+    MaskedJob job("abc");
+    job.set("HUSHRING_TRANSPORT", "tcp").set("HUSHRING_ALGO", algorithm).inProcesses([&](Comm& comm) {
+      const std::vector<float> zeros(3000);
+      static std::atomic<size_t> seen;
+      meddle = [](std::span<uint8_t> body) {
+        seen += body.size();
+        EXPECT_GT(std::set(body.begin(), body.end()).size(), 250);
+      };
+      EXPECT_EQ(reduced(comm, zeros), zeros);
+      EXPECT_GE(seen, zeros.size() * sizeof(float));
+      job.arrive();
+      job.await(comm.size());
+
+      meddle = comm.rank() == 1 ? +[](std::span<uint8_t> body) { body.back() ^= 0x80; } : nullptr;
+      std::vector<float> values = zeros;
+      try {
+        comm.allreduce(values.data(), values.data(), values.size(), HUSHRING_FLOAT32, HUSHRING_SUM);
+        comm.barrier();  // a rank whose own copy was sound learns of it here
+        ADD_FAILURE() << algorithm << " passed";
+      } catch (const Failure& failure) {
+        EXPECT_NE(std::string(failure.what()).find("failed verification"), std::string::npos) << failure.what();
+      }
+      EXPECT_EQ(values, zeros);
+    });
+  }
 }
 
 TEST(Masks, SettingsThatDifferAreNamed) {

@@ -83,11 +83,12 @@ def test_a_forced_collnet_stays():
     assert steer({(CHAIN, SIMPLE): 7}, 2, 2, 8) == {(CHAIN, SIMPLE): 7}
 
 
-def test_hear_prefers_collnet_wherever_it_is_offered(monkeypatch):
+def test_hear_prefers_collnet_wherever_it_is_offered(monkeypatch, capfd):
     costs = {(TREE, LL): 10.0, (RING, SIMPLE): 50.0, (CHAIN, SIMPLE): 900.0}
     assert choice(costs, 2, 2, 8) == TREE
     monkeypatch.setenv("HUSHRING_ALLREDUCE", "hear")
     monkeypatch.setenv("NCCL_COLLNET_ENABLE", "1")
     assert {choice(costs, ranks, 2, size) for ranks in (2, 16) for size in (8, MIB, 1024 * MIB)} == {CHAIN}
     del costs[CHAIN, SIMPLE]
-    assert steer(costs, 2, 2, 8) == costs
+    assert steer(costs, 2, 1, 8) == costs and not capfd.readouterr().err
+    assert steer(costs, 2, 2, 8) == costs and "NCCL has CollNet off" in capfd.readouterr().err
