@@ -1,5 +1,6 @@
 """What an aggregator sees and what it can get away with. This one is the test's own, and the ranks are the library."""
 
+import json
 import os
 import random
 import zlib
@@ -92,6 +93,24 @@ def test_sizes_do_not_depend_on_the_data(masked_job, listening):
     guests = welcome(listening, 2)
     sizes = {serve_honestly(guests, 1).shape for _ in values}
     assert sizes == {(3, 400)} and [len(answers) for answers in job.answers()] == [len(values)] * 2
+
+
+def test_masking_runs_ahead_of_a_total_and_unmasking_behind(masked_job, listening, tmp_path):
+    variables = {"HUSHRING_VERIFY": "off", "HUSHRING_REKEY_BYTES": "64K", "HUSHRING_STATS_FILE": tmp_path / "stats"}
+    job, block = masked_job(listening.getsockname()[1], **variables), FRAME_BYTES // 4
+    job.begin(call(INT32, SUM, np.ones((2, 10 * block))))
+    guests = welcome(listening, 2)
+    for guest in guests * 20:  # a rank takes one at each turn, so it has many turns before the first total
+        guest.send(KEEP_ALIVE)
+    serve_honestly(guests, 1)
+    gather(guests)
+    for guest in guests:
+        guest.socket.close()
+    for ((status, _, output),) in job.answers():
+        assert status == PEER and output == np.full(block, 2, "i4").tobytes() + UNTOUCHED * 9 * FRAME_BYTES
+    job.process.stdin.close()
+    assert job.process.wait(60) == 0
+    assert json.loads((tmp_path / "stats").read_text())["masked_bytes"] == 2 * 5 * FRAME_BYTES  # the first, and four
 
 
 def forge(lie, chance, lanes, earlier, combine):
