@@ -49,6 +49,9 @@ class Fabric {
  public:
   virtual ~Fabric() = default;
 
+  // A conduit has one record under way at a time, and further ones hide its round trips.
+  virtual unsigned conduitsPerRail() const { return 2; }
+
   // `nic` counts the transport's NICs.
   virtual std::unique_ptr<Conduit> open(size_t nic, bool sending) = 0;
 };

@@ -13,8 +13,6 @@ namespace {
 // Eight cores seal faster than a 400 Gbit/s link carries.
 constexpr unsigned kMostAutoThreads = 8;
 constexpr unsigned kMostAutoSockets = 4;
-// One record at a time is under way on a conduit, and the next can hide its round trips.
-constexpr unsigned kConduitsPerRail = 2;
 constexpr double kAssumedLatencyMicroseconds = 20;
 
 // The calling thread is one of those that work, and one core stays with the application.
@@ -159,8 +157,8 @@ unsigned Network::socketsFor(size_t interface) const {
   const unsigned count = rails(interface).count();
   const double toFillLink = std::ceil(railLink(interface).rate / profile_.socketRate);
   const unsigned drivable = std::clamp((helpers_ + 1) / 2 / count, 1U, kMostAutoSockets);
-  const unsigned each =
-      transport_.fabric ? kConduitsPerRail : static_cast<unsigned>(std::clamp<double>(toFillLink, 1, drivable));
+  const unsigned each = transport_.fabric ? transport_.fabric->conduitsPerRail()
+                                          : static_cast<unsigned>(std::clamp<double>(toFillLink, 1, drivable));
   return count * std::min(each, kMaxSockets / count);
 }
 

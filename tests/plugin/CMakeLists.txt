@@ -19,6 +19,11 @@ add_executable(plugin_steady_state_test steady_state_test.cc)
 target_link_libraries(plugin_steady_state_test PRIVATE hushring_options hushring_plugin GTest::gtest)
 add_test(NAME plugin.steady_state COMMAND plugin_steady_state_test)
 set_tests_properties(plugin.steady_state PROPERTIES LABELS plugin)
+if(BUILT_WITH_UCX)
+  add_test(NAME plugin.steady_state.ucx COMMAND plugin_steady_state_test)
+  set_tests_properties(plugin.steady_state.ucx PROPERTIES
+    LABELS plugin ENVIRONMENT "HUSHRING_TRANSPORT=ucx;UCX_NET_DEVICES=lo;UCX_TLS=tcp")
+endif()
 
 add_executable(plugin_size_classes_test size_classes_test.cc)
 target_link_libraries(plugin_size_classes_test PRIVATE hushring_size_classes GTest::gtest_main)

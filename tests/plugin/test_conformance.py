@@ -90,6 +90,15 @@ def test_a_late_receiver_pushes_back_and_never_times_out(node, size):
     assert finished.result() == [size]
 
 
+def test_a_forked_child_leaves_the_connection_alone(node):
+    sender, receiver = node(), node()
+    sending, receiving = connect(sender, receiver)
+    for each, comm in ((sender, sending), (receiver, receiving)):
+        stream(sender, [sending], receiver, [receiving], [100_000, 1])
+        assert each.in_forked_child([("isend", comm, None, 0, None)]) == [("failed", ("isend", INVALID_USAGE))]
+    stream(sender, [sending], receiver, [receiving], [100_000, 1])
+
+
 def test_256_connections(node):
     sender, receiver = node(HUSHRING_POOL_BYTES="40M"), node(HUSHRING_POOL_BYTES="40M")
     handles, listeners = zip(*receiver.listen_many(256), strict=True)
@@ -140,6 +149,7 @@ def test_a_peer_that_is_lost_in_mid_message(node, victim, blow, words):
 
     other = node()
     sending, receiving = connect(other, left)
+    lost.process.send_signal(signal.SIGCONT)  # what a thawed peer still sends must not land in another's staging
     stream(other, [sending], left, [receiving], [MIB, 1])
     left.exit()
 

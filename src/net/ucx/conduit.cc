@@ -10,7 +10,7 @@ namespace {
 using namespace std::chrono_literals;
 
 // Heads are sent at once, so a sender may be only this many ahead. A body waits at its sender until it is asked for.
-constexpr uint32_t kWindow = 16;
+constexpr uint32_t kWindow = 8;
 // For a peer that lives to finish what is under way, when a conduit ends.
 constexpr auto kPatience = 250ms;
 

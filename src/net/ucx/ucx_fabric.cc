@@ -99,6 +99,7 @@ class UcxFabric final : public Fabric {
 
   const std::string& version() const { return library_->version; }
 
+  unsigned conduitsPerRail() const override { return 4; }  // they share an endpoint, and so cost little
   std::unique_ptr<Conduit> open(size_t nic, bool sending) override { return openConduit(workerOn(nic), sending); }
 
  private:
