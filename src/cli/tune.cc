@@ -51,7 +51,12 @@ class Tuner {
         if (turn == leads()) measureEngines(untuned.crew());
         ranks->barrier();
       }
-      measureLink(peer, interfaces[0]);
+      const bool fabric = untuned.rails(0).transport.fabric != nullptr;
+      if (peer.exchange(fabric) && fabric) {
+        logInfo("the transport is ", untuned.describeTransport(), ", so the NIC's own speed stands for the link");
+      } else {
+        measureLink(peer, interfaces[0]);
+      }
     } else {
       measureEngines(untuned.crew());
       logInfo("no peer, so the profile leaves the link out; see --listen and --connect");

@@ -141,21 +141,17 @@ std::unique_ptr<Receiver> Network::receiver(size_t interface, Session session, W
   return std::make_unique<Receiver>(std::move(session), workspace, profile_, link(interface));
 }
 
-LinkCost Network::railLink(size_t interface) const {
-  const unsigned megabits = rails(interface).nic(0).megabits;
-  return profile_.link.value_or(LinkCost{kAssumedLatencyMicroseconds, megabits ? megabits / 8e3 : profile_.socketRate});
-}
-
 LinkCost Network::link(size_t interface) const {
-  const LinkCost one = railLink(interface);
-  return {one.latency, one.rate * rails(interface).count()};
+  const Rails& used = rails(interface);
+  const double each = used.nic(0).megabits ? used.nic(0).megabits / 8e3 : profile_.socketRate;
+  return profile_.link.value_or(LinkCost{kAssumedLatencyMicroseconds, each * used.count()});
 }
 
 // Another socket pays when the link is faster than one socket, and there is a helper to drive it and one to seal.
 unsigned Network::socketsFor(size_t interface) const {
   if (settings_.sockets) return settings_.sockets;
   const unsigned count = rails(interface).count();
-  const double toFillLink = std::ceil(railLink(interface).rate / profile_.socketRate);
+  const double toFillLink = std::ceil(link(interface).rate / count / profile_.socketRate);
   const unsigned drivable = std::clamp((helpers_ + 1) / 2 / count, 1U, kMostAutoSockets);
   const unsigned each = transport_.fabric ? transport_.fabric->conduitsPerRail()
                                           : static_cast<unsigned>(std::clamp<double>(toFillLink, 1, drivable));

@@ -64,7 +64,6 @@ class Network {
   Endpoint endpoint(size_t interface) { return {settings_, key(), reactor_, false, &rails(interface)}; }
   NumaNode nodeOf(size_t interface) const;
   Home& home(const NumaNode& node);
-  LinkCost railLink(size_t interface) const;
 
   const Settings settings_;
   const std::optional<JobKey> key_;

@@ -22,11 +22,14 @@ def test_alone_it_leaves_the_link_out_and_the_library_loads_the_profile(tmp_path
     assert (user.returncode, user.stderr) == (0, "")
 
 
-def pair(folder, keys):
+def pair(folder, keys, **variables):
     address = f"127.0.0.1:{free_port()}"
     roles = zip(("--listen", "--connect"), keys, strict=True)
     return together(
-        *(([*TUNE, role, address, "-o", folder / role[2:]], HOST | {"HUSHRING_KEY": k}) for role, k in roles)
+        *(
+            ([*TUNE, role, address, "-o", folder / role[2:]], HOST | variables | {"HUSHRING_KEY": k})
+            for role, k in roles
+        )
     )
 
 
@@ -36,6 +39,12 @@ def test_two_peers_measure_one_link(tmp_path):
         assert len(result.stdout.partition("One message to the peer")[2].splitlines()) == 6
     first, second = (json.loads((tmp_path / name).read_text()) for name in ("listen", "connect"))
     assert first["link"]["gb_per_s"] == second["link"]["gb_per_s"] >= first["socket_gb_per_s"] > 0
+
+
+def test_a_fabrics_link_is_not_taken_for_tcps(tmp_path):
+    inner = f"plugin:{BUILD}/tests/lib/libnccl-net-strict12.so"  # whose sends wait for their receives
+    assert [result.returncode for result in pair(tmp_path, [new_key()] * 2, HUSHRING_TRANSPORT=inner)] == [0, 0]
+    assert "link" not in json.loads((tmp_path / "listen").read_text())
 
 
 def test_peers_with_different_keys_write_nothing(tmp_path):

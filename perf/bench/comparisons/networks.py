@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
+from statistics import median
 
 from bench.harness import KIB, Bench, Unavailable
 from bench.results import Row, Target
@@ -18,9 +19,9 @@ SEGMENTS = {"UCX_TCP_TX_SEG_SIZE": "256K", "UCX_TCP_RX_SEG_SIZE": "256K"}
 
 
 def stream(bench: Bench, contender: str, *options: str, variables: Mapping[str, str]) -> float:
-    words = ["stream", contender, f"--bytes={SIZE}", "--rounds=1", f"--seconds={bench.seconds}", *options]
+    words = ["stream", contender, f"--bytes={SIZE}", "--rounds=3", f"--seconds={bench.seconds}", *options]
     findings = json.loads(bench.execute(bench.build / "perf/probe", *words, variables=variables).stdout)
-    return float(findings["samples"][str(SIZE)][contender][0])
+    return float(median(findings["samples"][str(SIZE)][contender]))
 
 
 def perftest(bench: Bench) -> float:

@@ -5,12 +5,26 @@
 namespace hushring::tuning {
 namespace {
 
-void complete(Channel& channel, const Region& region, uint8_t* data, size_t bytes) {
+// One message on a channel.
+struct Transfer {
+  Channel& channel;
+  const Region& region;
+  Bytes bytes;
   Channel::Request* request = nullptr;
-  spinUntil([&] { return (request = channel.post(region, data, bytes, 0)) != nullptr; });
   std::optional<uint64_t> moved;
-  spinUntil([&] { return (moved = channel.test(*request)).has_value(); });
-  if (moved != bytes) throw Error(Error::kRemote, "the peer sent ", moved.value_or(0), " bytes, and not ", bytes);
+
+  bool done() {
+    if (!request) request = channel.post(region, bytes.data(), bytes.size(), 0);
+    if (request && !moved) moved = channel.test(*request);
+    if (moved && *moved != bytes.size()) {
+      throw Error(Error::kRemote, "the peer sent ", *moved, " bytes, and not ", bytes.size());
+    }
+    return moved.has_value();
+  }
+};
+
+void complete(Transfer transfer) {
+  spinUntil([&] { return transfer.done(); });
 }
 
 }  // namespace
@@ -34,9 +48,17 @@ Duplex::Duplex(Network& network, Workspace& workspace, Rendezvous& ranks, unsign
 }
 
 void Duplex::send(ConstBytes bytes, const Region& region) {
-  complete(*out_, region, const_cast<uint8_t*>(bytes.data()), bytes.size());
+  complete({*out_, region, {const_cast<uint8_t*>(bytes.data()), bytes.size()}});
 }
 
-void Duplex::receive(Bytes bytes, const Region& region) { complete(*in_, region, bytes.data(), bytes.size()); }
+void Duplex::receive(Bytes bytes, const Region& region) { complete({*in_, region, bytes}); }
+
+void Duplex::swap(Bytes ours, Bytes theirs) {
+  Transfer sending{*out_, kHost, ours}, receiving{*in_, kHost, theirs};
+  spinUntil([&] {
+    const bool sent = sending.done();
+    return receiving.done() && sent;
+  });
+}
 
 }  // namespace hushring::tuning

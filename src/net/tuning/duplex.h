@@ -21,14 +21,16 @@ class Duplex {
   // The peer's value for ours, so it is a barrier too.
   template <class T>
   T exchange(T value) {
-    const Bytes bytes(reinterpret_cast<uint8_t*>(&value), sizeof value);
-    send(bytes);
-    receive(bytes);
-    return value;
+    T theirs = value;
+    swap({reinterpret_cast<uint8_t*>(&value), sizeof value}, {reinterpret_cast<uint8_t*>(&theirs), sizeof theirs});
+    return theirs;
   }
 
  private:
   static constexpr Region kHost{};
+
+  // Both at once, since over some transports a send waits for its receive.
+  void swap(Bytes ours, Bytes theirs);
 
   std::unique_ptr<Channel> out_, in_;
 };
