@@ -53,7 +53,7 @@ void Duplex::send(ConstBytes bytes, const Region& region) {
 
 void Duplex::receive(Bytes bytes, const Region& region) { complete({*in_, region, bytes}); }
 
-void Duplex::swap(Bytes ours, Bytes theirs) {
+void Duplex::trade(Bytes ours, Bytes theirs) {
   Transfer sending{*out_, kHost, ours}, receiving{*in_, kHost, theirs};
   spinUntil([&] {
     const bool sent = sending.done();

@@ -22,7 +22,7 @@ class Duplex {
   template <class T>
   T exchange(T value) {
     T theirs = value;
-    swap({reinterpret_cast<uint8_t*>(&value), sizeof value}, {reinterpret_cast<uint8_t*>(&theirs), sizeof theirs});
+    trade({reinterpret_cast<uint8_t*>(&value), sizeof value}, {reinterpret_cast<uint8_t*>(&theirs), sizeof theirs});
     return theirs;
   }
 
@@ -30,7 +30,7 @@ class Duplex {
   static constexpr Region kHost{};
 
   // Both at once, since over some transports a send waits for its receive.
-  void swap(Bytes ours, Bytes theirs);
+  void trade(Bytes ours, Bytes theirs);
 
   std::unique_ptr<Channel> out_, in_;
 };
