@@ -5,7 +5,7 @@ target_include_directories(probe_support PUBLIC ..)
 target_link_libraries(probe_support PUBLIC hushring_net)
 add_dependencies(probe_support hushring_plugin)
 
-add_executable(probe c_api.cc cipher.cc main.cc pair.cc plain_tcp.cc plugin.cc tls.cc transfer.cc)
+add_executable(probe c_api.cc cipher.cc main.cc mask.cc pair.cc plain_tcp.cc plugin.cc tls.cc transfer.cc)
 target_link_libraries(probe PRIVATE
   probe_support hushring_library OpenSSL::SSL CLI11::CLI11 nlohmann_json::nlohmann_json)
 set_source_files_properties(main.cc PROPERTIES COMPILE_OPTIONS -O0)

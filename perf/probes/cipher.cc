@@ -1,5 +1,4 @@
 // Sealing and opening on one core: the host engine with its record headers, beside one bare call of ipsec-mb.
-#include <ctime>
 #include <numeric>
 #include <random>
 
@@ -104,12 +103,6 @@ std::unique_ptr<Sealer> makeSealer(const std::string& name, Buffers& buffers, si
   if (fastestGcmLibrary() == GcmLibrary::kIpsecMb) return std::make_unique<Bare>(buffers, bytes);
 #endif
   throw Unavailable{"ipsec-mb is not available in this build or on this CPU"};
-}
-
-double cpuSeconds() {
-  timespec now{};
-  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
-  return now.tv_sec + 1e-9 * now.tv_nsec;
 }
 
 // Messages a second. Both halves always run, since headers must be opened in the order of their sealing.

@@ -12,13 +12,15 @@ constexpr int kUnavailable = 77;
 
 int dispatch(int argc, char** argv) {
   const std::map<std::string, Findings (*)(const Options&)> probes = {
-      {"stream", stream}, {"pingpong", pingPong}, {"seal", seal}, {"open", open}};
+      {"stream", stream}, {"pingpong", pingPong}, {"seal", seal}, {"open", open}, {"mask", mask}};
   std::string probe;
   Options options;
   CLI::App app("Times Hushring and its peers in interleaved rounds.", "probe");
   app.option_defaults()->always_capture_default();
   app.add_option("PROBE", probe)->required()->check(CLI::IsMember(probes));
-  app.add_option("CONTENDERS", options.contenders, "hushring, c-api, tcp, tls; to seal and open: hushring, ipsec-mb")
+  app.add_option("CONTENDERS", options.contenders,
+                 "hushring, c-api, tcp, tls; to seal and open: hushring, ipsec-mb; "
+                 "to mask: ipsec-mb, or as in mask-int32 and unmask-float32-verified")
       ->required();
   app.add_option("--bytes", options.sizes, "Message sizes")
       ->delimiter(',')

@@ -1,6 +1,7 @@
 // The measurements behind `make bench`. They throw on failure. Only main.cc knows the command line and the JSON.
 #pragma once
 
+#include <ctime>
 #include <map>
 #include <string>
 #include <vector>
@@ -27,6 +28,13 @@ struct Unavailable : std::runtime_error {
   using runtime_error::runtime_error;
 };
 
+// Of the calling thread.
+inline double cpuSeconds() {
+  timespec now{};
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+  return now.tv_sec + 1e-9 * now.tv_nsec;
+}
+
 // GB/s, one way.
 Findings stream(const Options& options);
 // Microseconds for half a round trip.
@@ -34,5 +42,7 @@ Findings pingPong(const Options& options);
 // GB/s of one thread's CPU time.
 Findings seal(const Options& options);
 Findings open(const Options& options);
+// Likewise, of the caller's elements.
+Findings mask(const Options& options);
 
 }  // namespace hushring::perf

@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "crypto/gcrypt_handles.h"
+#include "crypto/reduce.h"
 
 #ifdef HUSHRING_HAVE_IPSEC_MB
 #include <intel-ipsec-mb.h>
@@ -74,6 +75,13 @@ class IpsecMbCtr final : public Ctr {
 #endif
 
 }  // namespace
+
+GcmLibrary ctrLibraryFor([[maybe_unused]] GcmLibrary library) {
+#ifdef IMB_SUBMIT_CIPHER_BURST_NOCHECK
+  if (!__builtin_cpu_supports("vaes") || widestVectorUnit() == VectorUnit::kAvx512) return library;
+#endif
+  return GcmLibrary::kGcrypt;
+}
 
 std::unique_ptr<Ctr> Ctr::create(ConstBytes key, [[maybe_unused]] GcmLibrary library) {
   if (key.size() != 16 && key.size() != 32) throw Error(Error::kInternal, "an AES key of ", key.size(), " bytes");

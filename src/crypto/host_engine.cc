@@ -133,7 +133,7 @@ std::optional<Engine::Ticket> HostEngine::compute(const Arithmetic& arithmetic) 
 }
 
 std::unique_ptr<Engine::Key> HostEngine::prepare(const hear::Keys& keys) {
-  return std::make_unique<hear::HostKeys>(keys, library_);
+  return std::make_unique<hear::HostKeys>(keys, ctrLibraryFor(library_));
 }
 
 std::optional<Engine::Ticket> HostEngine::start(const hear::Pass& pass, const Key* keys) {

@@ -282,8 +282,10 @@ TEST_F(Hear, TenThousandForgeriesAreCaughtBeforeTheirBlockIsStored) {
       }
       Buffer result(truth.size(), kUntouched);
       caught += allreduce.run(PassKind::kUnmask, 0, result, lie) == Outcome::kForged;
-      for (const auto& [begin, end] : {std::pair<size_t, size_t>{0, 1024}, {1024, kCount}}) {
-        const size_t offset = begin * sizeOf(format.type), bytes = (end - begin) * sizeOf(format.type);
+      const size_t block = format.elementBytes == 16 ? 512 : 1024;  // elements of two lanes each, or of one
+      for (size_t begin = 0; begin < kCount; begin += block) {
+        const size_t offset = begin * sizeOf(format.type),
+                     bytes = std::min(block, kCount - begin) * sizeOf(format.type);
         ASSERT_TRUE(std::memcmp(&result[offset], &truth[offset], bytes) == 0 ||
                     std::memcmp(&result[offset], Buffer(bytes, kUntouched).data(), bytes) == 0)
             << describe(format) << ", attempt " << attempts;

@@ -99,8 +99,7 @@ class FixedPoint {
   HUSHRING_ELEMENTWISE explicit FixedPoint(const Format& format)
       : fraction_(8 * sizeof(Lane) - 1 - headroom(format.contributors)),
         largest_(below(twoTo<Real>(fraction_))),
-        divisor_(format.contributors),
-        averages_(format.averages) {}
+        divisor_(format.contributors) {}
 
   // The clamp keeps the total from wrapping whatever x is, NaN included.
   HUSHRING_ELEMENTWISE Lane encode(Plain x, int exponent) const {
@@ -116,19 +115,29 @@ class FixedPoint {
   }
 
   HUSHRING_ELEMENTWISE Plain decode(Lane total, int exponent) const {
+    if constexpr (sizeof(Lane) == sizeof(Plain)) {  // either the conversion or the narrowing is exact
+      const Real value = static_cast<std::make_signed_t<Lane>>(total);
+      return unlessSpecial(Float::narrow(timesTwoTo<Real>(value, -shiftFor(exponent))), exponent);
+    } else {
+      return unlessSpecial(roundOnce(timesTwoTo<double>(toDouble(total), -shiftFor(exponent))), exponent);
+    }
+  }
+
+  HUSHRING_ELEMENTWISE Plain decodeAverage(Lane total, int exponent) const {
+    return unlessSpecial(roundOnce(timesTwoTo<double>(toDouble(total) / divisor_, -shiftFor(exponent))), exponent);
+  }
+
+ private:
+  using Real = std::conditional_t<sizeof(Lane) == 8, double, float>;
+
+  HUSHRING_ELEMENTWISE static Plain unlessSpecial(Plain finite, int exponent) {
     using Code = typename Codes::Code;
-    double value = toDouble(total);
-    if (averages_) value /= divisor_;
-    const Plain finite = roundOnce(timesTwoTo<double>(value, -shiftFor(exponent)));
     const int code = exponent - Codes::kBase;
     const Plain special = code == kInfinityCode<Code>        ? Float::kInfinity
                           : code == kMinusInfinityCode<Code> ? Float::kInfinity | ~elementwise::kMagnitude<Plain>
                                                              : elementwise::kMagnitude<Plain>;
     return code >= kInfinityCode<Code> ? special : finite;
   }
-
- private:
-  using Real = std::conditional_t<sizeof(Lane) == 8, double, float>;
 
   HUSHRING_ELEMENTWISE static int headroom(unsigned contributors) {
 #ifdef __CUDACC__
@@ -187,7 +196,6 @@ class FixedPoint {
   int fraction_;
   Real largest_;
   double divisor_;
-  bool averages_;
 };
 
 HUSHRING_ELEMENTWISE bool isAdditive(const Format& format) {

@@ -6,14 +6,17 @@
 #include "crypto/hear/product.h"
 #include "crypto/vector_unit.h"
 
+// For a lambda that a visitor calls, which onVectorUnit would otherwise leave compiled for the baseline.
+#define INLINED __attribute__((always_inline))
+
 namespace hushring::hear {
 namespace {
 
 using Outcome = Engine::Outcome;
 
-// Keystream is made a tile at a time. Two tiles and the data that passes by fit the first-level cache.
-constexpr size_t kTileBytes = 8 << 10;
-static_assert(kTileBytes % (8 * kBlockLanes) == 0 && kTileBytes <= Ctr::kMaxBytes);
+// Keystream is made a tile at a time: so many bytes, or one block of lanes if that is more.
+constexpr size_t kTileBytes = 4 << 10, kMaxBlockBytes = 8 * kBlockLanes;
+static_assert(kTileBytes <= kMaxBlockBytes && kMaxBlockBytes <= Ctr::kMaxBytes);
 
 // Buffers arrive as bytes, and are worked on as whatever their elements are.
 template <class T>
@@ -33,7 +36,7 @@ void visitWord(unsigned bytes, Body body) {
 }
 
 template <class Float>
-void findExponents(const Pass& pass) {
+[[gnu::always_inline]] inline void findExponents(const Pass& pass) {
   using Codes = ExponentCodes<Float>;
   using Bits = typename Float::Bits;
   const Items<Bits> plain = pass.plain;
@@ -44,7 +47,7 @@ void findExponents(const Pass& pass) {
     for (size_t i = 0; i < count; ++i) codes[i] = Codes::own(plain[i]);
     return;
   }
-  const auto findShared = [&](size_t group, size_t elements) {
+  const auto findShared = [&](size_t group, size_t elements) INLINED {
     Bits largest = 0;
     for (size_t i = 0; i < elements; ++i) {
       largest = std::max<Bits>(largest, plain[group * kExponentGroup + i] & elementwise::kMagnitude<Bits>);
@@ -81,8 +84,8 @@ class Tiles {
         keys_(keys),
         unit_(unit),
         converts_(format_.converts()),
-        tileElements_(kTileBytes / format_.elementBytes),
-        blockElements_(format_.elementBytes == 16 ? kBlockLanes / 2 : kBlockLanes) {}
+        blockElements_(format_.elementBytes == 16 ? kBlockLanes / 2 : kBlockLanes),
+        tileElements_(std::max(kTileBytes / format_.elementBytes, blockElements_)) {}
 
   ~Tiles() {
     const size_t used = format_.laneBytes(std::min(pass_.count, tileElements_));
@@ -99,6 +102,7 @@ class Tiles {
       // Tiles are aligned in the whole vector, so the counter's low word never carries within one.
       const Pass tile =
           pass_.slice(done, std::min(pass_.count - done, tileElements_ - (pass_.first + done) % tileElements_));
+      prefetch(tile);
       generate(tile, stream, own_);
       if (hasNext) generate(tile, stream + 1, next_);
       for (size_t at = 0; at < tile.count; at += blockElements_) {
@@ -112,6 +116,11 @@ class Tiles {
   }
 
  private:
+  // The caller's elements are seldom in a cache, and can be on their way while the keystream is made.
+  void prefetch(const Pass& tile) const {
+    for (size_t at = 0; at < tile.count * sizeOf(format_.type); at += 64) __builtin_prefetch(tile.plain + at, 0, 2);
+  }
+
   void generate(const Pass& tile, uint16_t stream, uint8_t* pads) const {
     const uint64_t index = format_.laneBytes(tile.first) / sizeof(CounterBlock);
     CounterBlock counter;
@@ -173,7 +182,7 @@ class Tiles {
 
   // Gives each element its own copy of its exponent, so that one loop serves every way of agreeing on them.
   template <class Codes>
-  void spreadExponents(const Pass& block) {
+  [[gnu::always_inline]] void spreadExponents(const Pass& block) {
     const Items<typename Codes::Code> codes = block.exponents;
     const size_t count = block.count;
     if (format_.ownExponents) {
@@ -189,7 +198,7 @@ class Tiles {
 
   void encode(const Pass& block) {
     onVectorUnit(unit_, [&] {
-      visitCodec(format_, [&]<class Codec>(const Codec codec) {
+      visitCodec(format_, [&]<class Codec>(const Codec codec) INLINED {
         const Items<typename Codec::Plain> plain = block.plain;
         const Items<typename Codec::Lane> lanes = lanes_;
         const size_t count = block.count;
@@ -205,7 +214,7 @@ class Tiles {
   }
 
   template <class Codec>
-  bool anyExceeds(const Codec codec, Items<typename Codec::Plain> plain, size_t count) const {
+  [[gnu::always_inline]] bool anyExceeds(const Codec codec, Items<typename Codec::Plain> plain, size_t count) const {
     const int exponent = format_.exponent;
     unsigned exceeded = 0;
     for (size_t i = 0; i < count; ++i) exceeded |= codec.exceeds(plain[i], exponent);
@@ -214,12 +223,19 @@ class Tiles {
 
   void decode(const Pass& block) {
     onVectorUnit(unit_, [&] {
-      visitCodec(format_, [&]<class Codec>(const Codec codec) {
+      visitCodec(format_, [&]<class Codec>(const Codec codec) INLINED {
         const Items<typename Codec::Plain> plain = block.plain;
         const Items<typename Codec::Lane> lanes = lanes_;
         const size_t count = block.count;
         const int* const exponents = exponents_;
-        if constexpr (Codec::kScales) spreadExponents<typename Codec::Codes>(block);
+        if constexpr (Codec::kScales) {
+          spreadExponents<typename Codec::Codes>(block);
+          if (format_.averages) {
+#pragma omp simd
+            for (size_t i = 0; i < count; ++i) plain[i] = codec.decodeAverage(lanes[i], exponents[i]);
+            return;
+          }
+        }
 #pragma omp simd
         for (size_t i = 0; i < count; ++i) plain[i] = codec.decode(lanes[i], Codec::kScales ? exponents[i] : 0);
       });
@@ -230,11 +246,12 @@ class Tiles {
   Uint128 tagOf(size_t elements) {
     const size_t bytes = format_.laneBytes(elements);
     if (hashOf(format_) == Hash::kCarryless) return carrylessTag(bytes);
-    Uint128 tag = 0;
     if (hashOf(format_) == Hash::kWide) {
-      for (size_t j = 0; j < bytes / 8; ++j) tag += wideTerm(keys_.hash.whole[j], Items<int64_t>(lanes_)[j]);
-      return tag;
+      Uint128 sum = 0;
+      for (size_t j = 0; j < bytes / 8; ++j) sum += wideTerm(keys_.hash.whole[j], Items<int64_t>(lanes_)[j]);
+      return sum;
     }
+    Uint128 tag = 0;
     const auto loop = [&](auto lanes) {
       uint64_t low = 0, high = 0;
       for (size_t j = 0; j < elements; ++j) {
@@ -263,7 +280,7 @@ class Tiles {
 
   void maskProduct(const Pass& block, const uint8_t* own, const uint8_t* next) const {
     onVectorUnit(unit_, [&] {
-      visitIntegerProduct(format_, [&]<class Product>(Product product) {
+      visitIntegerProduct(format_, [&]<class Product>(Product product) INLINED {
         const Items<typename Product::Plain> plain = block.plain;
         const Items<typename Product::Lane> lanes = block.lanes, owns = own, nexts = next;
         const size_t count = block.count;
@@ -275,7 +292,7 @@ class Tiles {
 
   void unmaskProduct(const Pass& block, const uint8_t* pad) const {
     onVectorUnit(unit_, [&] {
-      visitIntegerProduct(format_, [&]<class Product>(Product product) {
+      visitIntegerProduct(format_, [&]<class Product>(Product product) INLINED {
         const Items<typename Product::Plain> plain = block.plain;
         const Items<typename Product::Lane> lanes = block.lanes, pads = pad;
         const size_t count = block.count;
@@ -309,10 +326,10 @@ class Tiles {
   const HostKeys& keys_;
   const VectorUnit unit_;
   const bool converts_;
-  const size_t tileElements_, blockElements_;
+  const size_t blockElements_, tileElements_;
   Outcome outcome_ = Outcome::kDone;
-  alignas(64) uint8_t own_[kTileBytes], next_[kTileBytes];
-  alignas(64) uint8_t lanes_[8 * kBlockLanes];  // of one block, unmasked
+  alignas(64) uint8_t own_[kMaxBlockBytes], next_[kMaxBlockBytes];
+  alignas(64) uint8_t lanes_[kMaxBlockBytes];  // of one block, unmasked
   alignas(64) int exponents_[kBlockLanes];
 };
 
@@ -328,7 +345,8 @@ HostKeys::HostKeys(const Keys& keys, GcmLibrary library) : masks(Ctr::create(key
 
 Outcome runOnHost(const Pass& pass, const HostKeys* keys, VectorUnit unit) {
   if (pass.kind == Pass::Kind::kFindExponents) {
-    onVectorUnit(unit, [&] { visitFloat(pass.format.type, [&]<class Float>(Float) { findExponents<Float>(pass); }); });
+    onVectorUnit(
+        unit, [&] { visitFloat(pass.format.type, [&]<class Float>(Float) INLINED { findExponents<Float>(pass); }); });
     return Outcome::kDone;
   }
   const StandardFloatMode mode;

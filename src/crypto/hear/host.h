@@ -9,7 +9,7 @@ namespace hushring::hear {
 
 // Keys, made ready. Several threads may use them at once.
 struct HostKeys final : Engine::Key {
-  explicit HostKeys(const Keys& keys, GcmLibrary library = fastestGcmLibrary());
+  explicit HostKeys(const Keys& keys, GcmLibrary library = ctrLibraryFor(fastestGcmLibrary()));
   ~HostKeys() override { wipe(&hash, sizeof hash); }
 
   std::unique_ptr<Ctr> masks;

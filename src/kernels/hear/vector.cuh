@@ -117,6 +117,13 @@ __device__ __noinline__ inline uint4 decode(PackedFormat packed, uint4 lanes, ui
   uint4 plain;
   hear::visitCodec(format, [&]<class Codec>(Codec codec) {
     using Lane = typename Codec::Lane;
+    if constexpr (Codec::kScales) {
+      if (format.averages) {
+        plain = gather<typename Codec::Plain, Lane>(
+            [&](unsigned i) { return codec.decodeAverage(item<Lane>(lanes, i), exponentOf<Codec>(format, codes, i)); });
+        return;
+      }
+    }
     plain = gather<typename Codec::Plain, Lane>(
         [&](unsigned i) { return codec.decode(item<Lane>(lanes, i), exponentOf<Codec>(format, codes, i)); });
   });
