@@ -246,7 +246,7 @@ def main() -> int:
 
     def measure(build: tuple[str, int]) -> list[Row]:
         worker = Worker(options.build.resolve(), options.tools.absolute(), *build)
-        return [worker.measure(operation, key_bits, options.ways) for operation, key_bits in GCM_JOBS]
+        return [worker.measure(operation, key_bits, options.ways) for operation, key_bits in GCM_JOBS + HEAR_JOBS]
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         rows = [row for rows in pool.map(measure, product(options.ghash, options.arch)) for row in rows]

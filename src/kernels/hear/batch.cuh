@@ -73,6 +73,9 @@ class Batch {
     const int width = kWidth == Width::kLanes ? 16 : itemBytes << lgElements_;
     const uint8_t* from = buffer + first_ * width;
     const unsigned quick = quickRows(buffer, width);
+    if (kWidth == Width::kLanes && quick == kAllRows) {
+      return forEach<uint4>(kAllRows, from, [&](unsigned row, auto* at) { rows[row] = loadRelaxed(at); });
+    }
 #pragma unroll
     for (unsigned row = 0; row < kBatchRows; ++row) rows[row] = {};
     if (kWidth != Width::kCodes && width == 16) {
