@@ -1,7 +1,8 @@
 """masked_job.py LIBRARY: a job whose ranks are threads, each a node. It reads requests and writes answers, pickled.
 
-A request is a communicator's life: a list of (type, operation, count, each rank's input). The answer has a list for
-each rank, of (status, message, output), up to its first failure. An output starts as UNTOUCHED bytes.
+A request is a communicator's life: a list of (type, operation, count, each rank's input), to which a scheme and its
+parameter may be added. The answer has a list for each rank, of (status, message, output), up to its first
+failure. An output starts as UNTOUCHED bytes.
 """
 
 import ctypes
@@ -57,7 +58,8 @@ def play(library, store, calls, rank):
     comm, answers = c_void_p(), []
     if status := library.hushring_comm_create(byref(config), byref(comm)):
         return [(status, library.hushring_last_error().decode(), None)]
-    for kind, op, count, inputs in calls:
+    for kind, op, count, inputs, *masking in calls:
+        assert not masking or library.hushring_comm_set_masking(comm, *masking) == 0
         output = ctypes.create_string_buffer(UNTOUCHED * len(inputs[rank]), len(inputs[rank]))
         source = ctypes.create_string_buffer(inputs[rank])
         status = library.hushring_allreduce(comm, source, output, c_uint64(count), kind, op, None)

@@ -14,6 +14,7 @@ from peer import server
 
 INT8, INT32, INT64, FLOAT16, FLOAT32, FLOAT64 = 0, 2, 4, 6, 7, 8
 SUM, XOR = 0, 7
+FIXED_POINT = 2
 PEER, AUTHENTICATION = 3, 4
 TYPES = {INT8: "i1", INT32: "i4", INT64: "i8", FLOAT16: "f2", FLOAT32: "f4", FLOAT64: "f8"}
 LANES = {0: "u1", 1: "u1", 2: "u4", 3: "u4", 4: "u8", 5: "u8", 10: "u2"}
@@ -93,6 +94,19 @@ def test_sizes_do_not_depend_on_the_data(masked_job, listening):
     guests = welcome(listening, 2)
     sizes = {serve_honestly(guests, 1).shape for _ in values}
     assert sizes == {(3, 400)} and [len(answers) for answers in job.answers()] == [len(values)] * 2
+
+
+def test_a_frames_tag_does_not_betray_the_fixed_points_exponent(masked_job, listening):
+    job, tags = masked_job(listening.getsockname()[1]), set()
+    for _communicator in range(3):
+        job.begin((*call(FLOAT32, SUM, [[1.0], [2.0]]), FIXED_POINT, 4))
+        guests = welcome(listening, 2)
+        header, lanes, combine = gather(guests)
+        for guest in guests:
+            answer(guest, header, combine(lanes))
+        assert job.answers() == [[(0, "", np.float32(3).tobytes())]] * 2
+        tags.add(header.tag)
+    assert len(tags) == 3  # so it is no function of the call that a reducer could try out
 
 
 def test_masking_runs_ahead_of_a_total_and_unmasking_behind(masked_job, listening, tmp_path):

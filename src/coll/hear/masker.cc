@@ -13,6 +13,12 @@ Secret keyOfMasker(const Secret& groupKey, unsigned index) {
   return key;
 }
 
+uint32_t conceal(uint32_t tag, const Secret& key) {
+  std::array<uint8_t, sizeof tag> concealed;
+  hkdfExpand(key, asBytes(concat("hushring hear tag ", tag)), concealed);
+  return Reader(concealed).number<uint32_t>();
+}
+
 std::shared_ptr<uint8_t> allocatePool(const Group& group, uint64_t bytes) {
   return group.gpu() ? group.gpu()->allocateMapped(bytes) : allocateOnHost(bytes);
 }
@@ -29,11 +35,14 @@ Masker::Masker(Group& group, unsigned index, const Secret& groupKey, uint64_t bl
       blockBytes_(blockBytes),
       masked_(group, kFirstCollectiveLane + index, this),
       sealed_(group, kFirstSideLane + index),
-      keys_(keyOfMasker(groupKey, index), group.network().settings().cipher) {
+      root_(keyOfMasker(groupKey, index)),
+      keys_(root_, group.network().settings().cipher) {
   // At most, a lane of two bytes has an exponent of one, and lanes of one byte have tags.
   const uint64_t exponentBytes = blockBytes / 2, sideBytes = exponentBytes + blockBytes / kBlockLanes * kBlockTagBytes;
   lanePool_ = allocatePool(group, kSlots * blockBytes);
   sidePool_ = allocatePool(group, kSlots * sideBytes);
+  masked_.reserve(2 * blockBytes, false);
+  sealed_.reserve(2 * sideBytes, false);
   for (unsigned i = 0; i < kSlots; ++i) {
     uint8_t* const side = sidePool_.get() + i * sideBytes;
     slots_[i] = {lanePool_.get() + i * blockBytes, side, side + exponentBytes};
@@ -49,7 +58,8 @@ void Masker::begin(const Program& program, const Executor::Buffers& buffers, uin
   program_ = &program;
   format_ = *program.call.masking.format;
   buffers_ = buffers;
-  tag_ = tag;
+  // A reducer sees the tag, which hashes the caller's exponent, and could try all exponents.
+  tag_ = format_.scheme == Scheme::kFixedPoint ? conceal(tag, root_) : tag;
   blocks_ = program.slices + 1;
   admitted_ = masking_.done = unmasking_.done = lanes_.done = 0;
   // A stage that the format does without is done from the start.

@@ -69,6 +69,7 @@ class Masker final : private MaskedMemory {
   std::array<Slot, kSlots> slots_;
   Executor masked_, sealed_;
 
+  const Secret root_;
   KeySequence keys_;
   std::shared_ptr<Epoch> epoch_;
   uint64_t operations_ = 0;
