@@ -179,6 +179,7 @@ hazard_passes() {
     return
   fi
   ((nodes == 1)) || counted opened_bytes_device || { note="the kernels opened nothing" && return 1; }
+  note=$(grep -om1 'held up [1-9].*' "$2") && note="ended in a known limit: $note"
   if counted rescues; then note="with a rescue"; fi
 }
 

@@ -17,7 +17,7 @@ constexpr size_t kSpareKeys = 16;
 constexpr uint32_t kDepartureCounters = 64 << 10;  // the first is the sweeper's
 // Jobs that may wait at once, at the least. Many times what the widest worker can run.
 constexpr size_t kMinQueuedJobs = 256;
-// By the model in docs/kernels.md, 20 multiprocessors seal and open 400 Gb/s at once.
+// About as many as fill a PCIe 5 link in both directions: see docs/kernels.md.
 constexpr unsigned kMaxDefaultBlocks = 20;
 // A started job takes microseconds, but the GPU may be lent to another process for a while.
 constexpr auto kCancelLimit = std::chrono::seconds(5);

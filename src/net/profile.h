@@ -69,8 +69,8 @@ struct Profile {
 
   // One core with VAES. The set-up includes a record's system calls.
   EngineCost host{{{{3, 12, 6}, {4, 12, 8}, {5, 12, 9}}}};
-  // Modelled, for an H100, with a round trip through the mailbox as the set-up.
-  EngineCost device{{{{8, 3.4, 3.4}, {8, 5.4, 5}, {8, 5.4, 5}}}};
+  // As `hushring tune` fitted them on an H200.
+  EngineCost device{{{{13, 7.6, 0.2}, {18.3, 9, 6.5}, {20.5, 7.5, 6.5}}}};
   // Without one, the interface's speed stands in.
   std::optional<LinkCost> link;
   // What one TCP socket carries when a thread at each end does nothing else.

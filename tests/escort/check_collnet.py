@@ -11,6 +11,7 @@ def check_counters(outcome, scenario):
     assert not any(map(outcome.total, ["stalls", "auth_failures", "sealed_bytes_host", "opened_bytes_host"]))
     working = [rank for rank in outcome.ranks if rank["sealed_bytes_device"] > 0]
     assert len(working) >= 2 and all(rank["collnet_allreduces"] > 0 < rank["escort_launches"] for rank in working)
+    assert scenario != "overlapping_streams" or not outcome.on_softgpu or "held up 0 of" in outcome.log
     assert scenario not in check_hazard.RESCUED or not outcome.on_softgpu or outcome.total("rescues") > 0
 
 

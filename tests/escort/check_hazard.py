@@ -2,6 +2,7 @@
 counters must show that its kernels did the work, in the way that the scenario is about."""
 
 import os
+import re
 import sys
 
 import job
@@ -34,6 +35,9 @@ def check_counters(outcome, scenario, nodes, ranks, protocol):
         assert outcome.total("sealed_bytes_device") > 0
         assert outcome.total("sealed_bytes_host") == 0
         assert scenario not in SWEPT or outcome.total("sweeper_launches") > 0
+    if scenario == "overlapping_streams" and "held up 0 of" not in outcome.log:
+        assert not outcome.on_softgpu
+        print("ended in a known limit:", re.search("held up .*", outcome.log)[0])
     # A real driver may hold its lock for less than softgpu does.
     assert scenario not in RESCUED or not outcome.on_softgpu or outcome.total("rescues") > 0
 

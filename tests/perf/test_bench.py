@@ -68,7 +68,7 @@ def test_traffic_that_avoids_the_link_or_shared_memory_is_refused(sent):
 
 
 def test_auto_is_judged_against_each_sizes_best_algorithm():
-    slow = dict.fromkeys(FORCED, [99.0])
+    slow = {name: [99.0] for name in FORCED}
     samples = {"16": slow | {"hushring": [2.0], "rd": [2.0]}, "64": slow | {"hushring": [16.0], "ring": [4.0]}}
     mean, worst = selection_rows("auto", Measurement(samples))
     assert mean.figures() == pytest.approx([2]) and worst.figures() == [4] and worst.what.endswith("64 B")

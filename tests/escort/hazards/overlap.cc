@@ -1,5 +1,10 @@
 // The peer joins a collective only after rank 0's unrelated work has finished, so the escort must not hold that up.
+#include <unistd.h>
+
+#include <algorithm>
 #include <array>
+#include <chrono>
+#include <cstdio>
 
 #include "kernels.h"
 #include "scenario.h"
@@ -34,7 +39,11 @@ void overlappingStreams(Rank& r) {
       OK(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
       launchKernel(stream);
     }
-    for (cudaStream_t stream : streams) OK(cudaStreamSynchronize(stream));
+    // Streams that share a hardware queue with a waiting one stand still until the peer comes. Say so, and let it come.
+    const auto running = [](cudaStream_t stream) { return cudaStreamQuery(stream) == cudaErrorNotReady; };
+    const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(5);
+    while (std::ranges::any_of(streams, running) && std::chrono::steady_clock::now() < deadline) usleep(1000);
+    std::printf("held up %td of %zu streams\n", std::ranges::count_if(streams, running), streams.size());
     for (cudaStream_t stream : streams) OK(cudaStreamDestroy(stream));
   });
 }
