@@ -1,6 +1,7 @@
 """Packs gpu-check and its programs for a machine that has a GPU's driver and no network."""
 
 import argparse
+import lzma
 import re
 import shutil
 import struct
@@ -103,16 +104,18 @@ def main() -> None:
     parser.add_argument("--build", type=Path, default=ROOT / "build")
     parser.add_argument("--nccl", type=Path, default=ROOT / ".deps/nccl", help="has lib/libnccl.so.2")
     parser.add_argument("--arch", nargs="*", default=["sm_90"], help="NCCL's code to keep; none leaves NCCL out")
-    parser.add_argument("--output", type=Path, help=f"BUILD/{NAME}.tar.gz")
+    parser.add_argument("--output", type=Path, help=f"BUILD/{NAME}.tar.xz")
     options = parser.parse_args()
-    output = options.output or options.build / f"{NAME}.tar.gz"
+    output = options.output or options.build / f"{NAME}.tar.xz"
 
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch) / NAME
         add_programs(options.build, folder)
         if options.arch:
             add_nccl(options.nccl, folder / "nccl", options.arch)
-        with tarfile.open(output, "w:gz", compresslevel=6) as archive:
+        # The programs hold the same kernels, which a long window stores once.
+        filters = [{"id": lzma.FILTER_LZMA2, "preset": 1, "dict_size": 32 << 20}]
+        with lzma.open(output, "w", filters=filters) as packed, tarfile.open(fileobj=packed, mode="w") as archive:
             archive.add(folder, NAME)
     size = output.stat().st_size
     if size > LIMIT:

@@ -49,9 +49,9 @@ def test_the_report_names_the_card_and_counts_every_outcome(tmp_path):
 
 
 def test_an_unpacked_bundle_runs_dry_and_reports_no_figures(tmp_path):
-    packing = [sys.executable, ROOT / "perf/gpu/bundle.py", "--build", BUILD, "--output", tmp_path / "bundle.tgz"]
+    packing = [sys.executable, ROOT / "perf/gpu/bundle.py", "--build", BUILD, "--output", tmp_path / "bundle.txz"]
     assert run(*packing, "--arch").returncode == 0
-    with tarfile.open(tmp_path / "bundle.tgz") as archive:
+    with tarfile.open(tmp_path / "bundle.txz") as archive:
         archive.extractall(tmp_path)
     check = tmp_path / "hushring-gpu-check/gpu-check"
     assert run(check, "--dry-run", "--only", "device-buffers", "--output", tmp_path / "out").returncode == 0
