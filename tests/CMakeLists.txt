@@ -26,3 +26,4 @@ foreach(folder support networks host schedule kernels escort plugin nccl api cli
   add_subdirectory(${folder})
 endforeach()
 add_subdirectory(${PROJECT_SOURCE_DIR}/examples/demo demo)
+add_subdirectory(mpc)

@@ -93,9 +93,11 @@ typedef struct hushring_config {
   const char* const* public_keys;
   /* Ranks with equal ids are one node. NULL: HUSHRING_HOSTID, NCCL_HOSTID, or the machine's identity. */
   const char* host_id;
+  /* A JSON file that gives the size, the public keys and, unless one is set above, the address: see docs/mpc.md. */
+  const char* party_file;
 } hushring_config;
 
-#define HUSHRING_CONFIG_INIT {sizeof(hushring_config), -1, -1, -1, NULL, -1, NULL, NULL, NULL, NULL, NULL}
+#define HUSHRING_CONFIG_INIT {sizeof(hushring_config), -1, -1, -1, NULL, -1, NULL, NULL, NULL, NULL, NULL, NULL}
 
 /* Returns once every rank has joined, or fails after about HUSHRING_TIMEOUT. NULL is the default configuration. */
 hushring_status hushring_comm_create(const hushring_config* config, hushring_comm** comm);

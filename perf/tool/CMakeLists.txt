@@ -3,7 +3,8 @@ add_library(hushring_perf_core STATIC report.cc runner.cc sweep.cc values.cc
   $<TARGET_OBJECTS:hushring_library>)  # the C API, linked in, so that the program can be copied alone
 target_include_directories(hushring_perf_core PUBLIC .. PRIVATE ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(hushring_perf_core
-  PUBLIC hushring_coll_tuning PRIVATE hushring_escort hushring_nccl_environment nlohmann_json::nlohmann_json)
+  PUBLIC hushring_coll_tuning
+  PRIVATE hushring_escort hushring_nccl_environment hushring_party_file nlohmann_json::nlohmann_json)
 
 add_executable(hushring_perf main.cc ${PROJECT_SOURCE_DIR}/src/cli/job_environment.cc)
 target_link_libraries(hushring_perf PRIVATE hushring_perf_core CLI11::CLI11)

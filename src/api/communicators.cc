@@ -1,5 +1,6 @@
 #include "api/handles.h"
 #include "base/counters.h"
+#include "coll/group/party_file.h"
 
 using namespace hushring;
 using namespace hushring::api;
@@ -50,6 +51,19 @@ std::optional<T> unlessDefault(int64_t value, const char* name) {
   return value == -1 ? std::nullopt : std::optional(static_cast<T>(value));
 }
 
+void adoptPartyFile(const hushring_config& given, CommunicatorConfig& config) {
+  if (given.public_keys) throw Error(Error::kUsage, "give public keys or a party file, not both");
+  PartyFile file = PartyFile::load(given.party_file);
+  const uint32_t parties = file.publicKeys.size();
+  if (config.ranks.value_or(parties) != parties || config.rank.value_or(parties) >= parties) {
+    throw Error(Error::kUsage, "the party file ", given.party_file, " lists parties 0 to ", parties - 1,
+                ", and this is party ", given.rank, config.ranks ? concat(" of ", given.size) : "");
+  }
+  config.ranks = parties;
+  if (!given.address && !given.store) config.address = file.address;
+  config.publicKeyOf = [keys = std::move(file.publicKeys)](uint32_t rank) { return keys[rank]; };
+}
+
 CommunicatorConfig translate(const hushring_config& given) {
   CommunicatorConfig config{.rank = unlessDefault<uint32_t>(given.rank, "rank"),
                             .ranks = unlessDefault<uint32_t>(given.size, "size"),
@@ -67,6 +81,7 @@ CommunicatorConfig translate(const hushring_config& given) {
   if (const char* const* keys = given.public_keys) {
     config.publicKeyOf = [keys](uint32_t rank) { return keys[rank] ? keys[rank] : ""; };
   }
+  if (given.party_file) adoptPartyFile(given, config);
   return config;
 }
 

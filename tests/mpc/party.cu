@@ -1,0 +1,197 @@
+// One party of test_adapter.py: party PARTY_FILE NUMBER KEY_FILE SCENARIO GPU...
+#if __cplusplus >= 201703L
+#include <thrust/device_vector.h>
+#include <thrust/iterator/counting_iterator.h>
+#include <thrust/iterator/permutation_iterator.h>
+#include <thrust/iterator/transform_iterator.h>
+#endif
+
+#include <cstdio>
+#include <hushring/mpc.hpp>
+#include <map>
+#include <random>
+
+namespace {
+
+namespace mpc = hushring::mpc;
+using Words = std::vector<uint64_t>;
+
+void require(bool holds, const char* what) {
+  if (!holds) throw std::runtime_error(what);
+}
+
+template <class Exception, class Body>
+void printRefusal(Body body) {
+  try {
+    body();
+  } catch (const Exception& error) {
+    std::printf("refused: %s\n", error.what());
+  }
+}
+
+Words wordsOf(int seed, size_t count) {
+  std::mt19937_64 random(seed);
+  Words words(count);
+  for (uint64_t& word : words) word = random();
+  return words;
+}
+
+uint64_t* upload(const Words& words) {
+  uint64_t* memory = nullptr;
+  require(cudaMalloc(&memory, words.size() * 8 + 8) == cudaSuccess, "cudaMalloc");
+  require(cudaMemcpy(memory, words.data(), words.size() * 8, cudaMemcpyHostToDevice) == cudaSuccess, "upload");
+  require(cudaStreamSynchronize(nullptr) == cudaSuccess, "upload");
+  return memory;
+}
+
+Words download(const uint64_t* memory, size_t count) {
+  Words words(count);
+  require(cudaMemcpy(words.data(), memory, count * 8, cudaMemcpyDeviceToHost) == cudaSuccess, "download");
+  return words;
+}
+
+// Every transfer of every pair and stage is pending at once. The stages start in opposite orders at the two ends.
+void allAtOnce(mpc::Party& party) {
+  const auto message = [](int from, int to, int stage, size_t count) {
+    return wordsOf(from * 64 + to * 8 + stage, count);
+  };
+  std::vector<mpc::Buffer<uint64_t*>> buffers;
+  std::vector<std::pair<uint64_t*, Words>> expected;
+  for (int turn = 0; turn < 2 * party.stages(); ++turn) {
+    const bool sending = turn >= party.stages();
+    const int stage = sending ? turn - party.stages() : party.stages() - 1 - turn;
+    cudaSetDevice(party.gpu(stage));
+    for (int other = 0; other < party.parties(); ++other) {
+      if (other == party.number()) continue;
+      for (const size_t count : {size_t{stage == 0 ? 4100U : 3U}, size_t{0}, size_t{1}}) {
+        uint64_t* const memory = upload(sending ? message(party.number(), other, stage, count) : Words(count));
+        buffers.push_back(mpc::buffer(party.lane(stage), memory, count));
+        sending ? buffers.back().transmit(other) : buffers.back().receive(other);
+        if (!sending) expected.emplace_back(memory, message(other, party.number(), stage, count));
+      }
+    }
+  }
+  for (auto each = buffers.rbegin(); each != buffers.rend(); ++each) each->join();
+  for (const auto& each : expected) require(download(each.first, each.second.size()) == each.second, "wrong words");
+}
+
+// Each party sends every third word, backwards, and takes the next party's into its odd places. Twice, with new words.
+void strided(mpc::Party& party) {
+  constexpr size_t kCount = 300;
+  const int stage = party.stages() - 1, me = party.number();
+  const int next = (me + 1) % party.parties(), previous = (me + party.parties() - 1) % party.parties();
+  cudaStream_t stream;
+  cudaSetDevice(party.gpu(stage));
+  require(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking) == cudaSuccess, "stream");
+  Words expected = wordsOf(99, 2 * kCount);
+  uint64_t *const from = upload(Words(3 * kCount)), *const into = upload(expected);
+  uint64_t* const rounds[] = {upload(wordsOf(me, 3 * kCount)), upload(wordsOf(me + 10, 3 * kCount))};
+  cudaSetDevice(0);
+  auto out = mpc::buffer(party.lane(stage, stream), const_cast<const uint64_t*>(from) + 3 * (kCount - 1), kCount, -3);
+  auto in = mpc::buffer(party.lane(stage, stream), into + 1, kCount, 2);
+  for (const int round : {0, 1}) {
+    cudaMemcpyAsync(from, rounds[round], 3 * kCount * 8, cudaMemcpyDeviceToDevice, stream);
+    out.transmit(previous);
+    in.receive(next);
+    in.join();
+    out.join();
+    const Words sent = wordsOf(next + 10 * round, 3 * kCount);
+    for (size_t i = 0; i < kCount; ++i) expected[2 * i + 1] = sent[3 * (kCount - 1 - i)];
+    require(download(into, 2 * kCount) == expected, "wrong strided words");
+  }
+  int current = -1;
+  require(cudaGetDevice(&current) == cudaSuccess && current == 0, "the current GPU changed");
+}
+
+#ifdef THRUST_VERSION
+struct Twice {
+  __host__ __device__ uint64_t operator()(uint64_t value) const { return 2 * value; }
+};
+
+// A range that cannot be written goes into a vector's, and from there into a strided one that is built as Piranha's is.
+void thrustRanges(mpc::Party& party) {
+  using Contiguous = thrust::device_vector<uint64_t>::iterator;
+  static_assert(mpc::detail::Range<Contiguous>::Contiguous::value, "a vector needs no packed copy");
+  cudaSetDevice(party.gpu(0));
+  uint64_t *const middle = upload(Words(3)), *const end = upload(Words(6, 7));
+  const auto evens = thrust::make_transform_iterator(thrust::counting_iterator<uint64_t>(0), Twice());
+  auto first = mpc::buffer(party.lane(), evens + 1, 3);
+  auto second = mpc::buffer(party.lane(), Contiguous(thrust::device_pointer_cast(middle)), 3);
+  auto third = mpc::buffer(party.lane(),
+                           thrust::make_permutation_iterator(Contiguous(thrust::device_pointer_cast(end)), evens), 3);
+  const auto pass = [&](auto& from, auto& to) {
+    from.transmit((party.number() + 1) % party.parties());
+    to.receive((party.number() + party.parties() - 1) % party.parties());
+    from.join();
+    to.join();
+  };
+  pass(first, second);
+  pass(second, third);
+  require(download(end, 6) == Words{2, 7, 4, 7, 6, 7}, "wrong words through Thrust's iterators");
+}
+#endif
+
+void transfers(mpc::Party& party) {
+  allAtOnce(party);
+  strided(party);
+#ifdef THRUST_VERSION
+  thrustRanges(party);
+#endif
+}
+
+void misuse(mpc::Party& party) {
+  uint64_t word = 40 + party.number();
+  auto buffer = mpc::buffer(party.lane(), &word, 1);
+  buffer.join();
+  printRefusal<std::invalid_argument>([&] { party.lane(1); });
+  printRefusal<std::invalid_argument>([&] { buffer.transmit(2); });
+  party.number() == 0 ? buffer.transmit(1) : buffer.receive(0);
+  printRefusal<std::logic_error>([&] { buffer.receive(0); });
+  buffer.join();
+  require(word == 40, "a refusal spoiled the next transfer");
+}
+
+// In these, party 1 spoils stage 0 while both wait on stage 1 for a message that never comes.
+template <class Spoil>
+void whileWaiting(mpc::Party& party, Spoil spoil) {
+  uint64_t word = 0;
+  auto waiting = mpc::buffer(party.lane(1), &word, 1);
+  waiting.receive(1 - party.number());
+  party.comm().barrier();
+  printRefusal<std::length_error>(spoil);
+  waiting.join();
+}
+
+void shortMessage(mpc::Party& party) {
+  whileWaiting(party, [&] {
+    uint64_t words[3] = {};
+    auto buffer = mpc::buffer(party.lane(), words, 2 + party.number());
+    party.number() == 0 ? buffer.transmit(1) : buffer.receive(0);
+    buffer.join();
+  });
+}
+
+void neverJoined(mpc::Party& party) {
+  whileWaiting(party, [&] {
+    uint64_t word = 0;
+    if (party.number() == 1) mpc::buffer(party.lane(), &word, 1).receive(0);
+  });
+}
+
+}  // namespace
+
+int main(int argc, char** argv) try {
+  const std::map<std::string, void (*)(mpc::Party&)> scenarios = {{"join", [](mpc::Party&) {}},
+                                                                  {"transfers", transfers},
+                                                                  {"misuse", misuse},
+                                                                  {"short", shortMessage},
+                                                                  {"unjoined", neverJoined}};
+  std::vector<int> gpus;
+  for (int i = 5; i < argc; ++i) gpus.push_back(std::stoi(argv[i]));
+  mpc::Party party(argv[1], std::stoi(argv[2]), argv[3], gpus);
+  scenarios.at(argv[4])(party);
+  std::printf("party %d of %d is done\n", party.number(), party.parties());
+} catch (const std::exception& error) {
+  std::printf("error: %s\n", error.what());
+  return 1;
+}

@@ -1,0 +1,77 @@
+"""The party file, as people write it and get it wrong."""
+
+import json
+from pathlib import Path
+
+PARTY = "mpc_party14"
+
+
+def join(parties, number, **keywords):
+    parties.start(PARTY, number, "join", -1, **keywords)
+
+
+def test_an_editor_may_add_a_byte_order_mark_comments_and_spaces(parties):
+    content = parties.describe(2)
+    del content["parties"][0]["name"]
+    content["parties"][1]["public_key"] += "\n"
+    content["address"] += " "
+    text = "\ufeff// ours\n" + json.dumps(content, indent="\t", sort_keys=True) + "\n\n"
+    Path("edited.json").write_bytes(text.replace("\n", "\r\n").encode())
+    join(parties, 0)
+    join(parties, 1, file="edited.json")
+    assert parties.finish() == ([0, 0], ["party 0 of 2 is done\n", "party 1 of 2 is done\n"])
+
+
+def test_a_bad_file_is_refused_by_its_cause_and_shows_no_secret(parties):
+    good = parties.describe(2)
+    text, (first, second) = json.dumps(good, indent=2), good["parties"]
+    secret = Path("1.key").read_text().strip()
+    cases = [
+        ("", "is empty"),
+        (secret, "is not JSON in UTF-8"),
+        (text.replace(second["public_key"] + '"', secret), "is not JSON in UTF-8: parse error at line"),
+        (text.encode("utf-16"), "save it as UTF-8"),
+        (text + text, "is not JSON"),
+        ("[" * 100_000, "nested too deeply"),
+        (" " * 2**20 + text, "is larger than"),
+        ([first, second], "is not a JSON object"),
+        ({"party_ips": []}, 'needs "version": 1'),
+        (good | {"version": "1"}, 'needs "version": 1, as a number'),
+        (good | {"version": 2, "more": 0}, "has version 2, and Hushring"),
+        (good | {"adress": ""}, 'unknown field "adress"; the fields are "version", "address", "parties"'),
+        (good | {secret: ""}, "unknown field with a long name"),
+        (good | {"address": None}, 'needs "address", as a string'),
+        (good | {"address": "127.0.0.1"}, "party 0's HOST:PORT"),
+        (good | {"parties": [first]}, "a list of two or more"),
+        (good | {"parties": {"a": first, "b": second}}, "a list of two or more"),
+        (good | {"parties": [first, second["public_key"]]}, "party 1 must be as in"),
+        (good | {"parties": [first, {"name": "bob"}]}, 'party 1 needs "public_key"'),
+        (good | {"parties": [first, second | {"address": ""}]}, 'party 1 has an unknown field "address"'),
+        (good | {"parties": [first, {"public_key": secret}]}, "party 1's public key does not begin with"),
+        (good | {"parties": [first, {"public_key": second["public_key"][:-2]}]}, "party 1's public key is garbled"),
+        (good | {"parties": [first, first]}, "party 1 has the same public key as party 0"),
+        (text.replace('"name": "party 1"', '"public_key": ""'), 'has the field "public_key" twice'),
+    ]
+    for content, cause in cases:
+        written = content if isinstance(content, str | bytes) else json.dumps(content)
+        Path("bad.json").write_bytes(written if isinstance(written, bytes) else written.encode())
+        join(parties, 0, file="bad.json")
+        (status,), (output,) = parties.finish()
+        assert status == 1
+        assert "bad.json" in output
+        assert cause in output
+        assert secret[:8] not in output
+
+
+def test_the_number_and_the_key_must_be_in_the_file(parties):
+    parties.describe(2)
+    join(parties, 2, key="0.key")
+    join(parties, -1, key="0.key")
+    join(parties, 0, key="1.key")
+    join(parties, 0, file="absent.json")
+    statuses, outputs = parties.finish()
+    assert statuses == [1] * 4
+    assert "lists parties 0 to 1, and this is party 2" in outputs[0]
+    assert "lists parties 0 to 1, and this is party -1" in outputs[1]
+    assert "is not the one listed for rank 0" in outputs[2]
+    assert "cannot open absent.json" in outputs[3]
