@@ -16,6 +16,14 @@ int pubkey(const std::optional<std::string>& path);
 int run(const std::vector<std::string>& command, bool collNet);
 int env(bool collNet);
 
+struct DoctorOptions {
+  std::string nccl;             // empty: search for it
+  std::string listen, connect;  // HOST:PORT, in at most one of them
+  bool json = false;
+};
+// Returns 1 if a job under `run` would fail or send in clear.
+int doctor(const DoctorOptions& options);
+
 struct AggregateOptions {
   std::string listen = "127.0.0.1:29700", memory = "1G";
 };

@@ -60,6 +60,23 @@ void addEnv(CLI::App& app, int& status) {
   command->callback([collNet = addCollNetFlag(*command), &status] { status = env(collNet->count() > 0); });
 }
 
+void addDoctor(CLI::App& app, int& status) {
+  CLI::App* const command = app.add_subcommand("doctor", "Check this node, and say how to fix what is wrong");
+  command->footer(
+      "Run it with the job's variables. The status is 1 if a job under `hushring run` would fail or send in clear.\n"
+      "To test the link and compare keys, run it on two nodes: one listens, and the other connects.");
+  const auto options = std::make_shared<DoctorOptions>();
+  const auto notEmpty = [](const std::string& value) { return value.empty() ? "the value is empty" : ""; };
+  const auto add = [&](const char* name, std::string& value, const char* type, const char* description) {
+    return command->add_option(name, value, description)->type_name(type)->check(notEmpty);
+  };
+  command->add_flag("--json", options->json, "Print the report as JSON");
+  add("--nccl", options->nccl, "FILE", "The job's libnccl.so.2. Default: python3's, else the loader's");
+  auto* const listen = add("--listen", options->listen, "HOST:PORT", "Wait for a peer");
+  add("--connect", options->connect, "HOST:PORT", "Join a peer")->excludes(listen);
+  command->callback([options, &status] { status = doctor(*options); });
+}
+
 void addTune(CLI::App& app, int& status) {
   CLI::App* const command = app.add_subcommand("tune", "Measure this machine and its link, for HUSHRING_PROFILE");
   command->footer(
@@ -119,6 +136,7 @@ int dispatch(std::span<char*> words) {
   addPubkey(app, status);
   addRun(app, status, words.subspan(ours));
   addEnv(app, status);
+  addDoctor(app, status);
   addTune(app, status);
   addAggregate(app, status);
   try {

@@ -7,7 +7,7 @@
 #include "base/log.h"
 #include "base/machine.h"
 #include "cli/commands.h"
-#include "coll/group/rendezvous.h"
+#include "cli/meeting.h"
 #include "net/tuning/engine_timing.h"
 #include "net/tuning/link_timing.h"
 #include "net/tuning/stopwatch.h"
@@ -40,7 +40,7 @@ class Tuner {
     const std::vector<Interface> interfaces = alone ? std::vector<Interface>() : configuredInterfaces();
     if (options_.gpu) gpuName(*options_.gpu);
     std::optional<Rendezvous> ranks;
-    if (!alone) ranks = meet();
+    if (!alone) ranks = meetPeer(kPurpose, options_.listen, options_.connect, settings_.timeout);
 
     Network untuned(settings_, key, interfaces, cores_);
     if (ranks) {
@@ -74,16 +74,6 @@ class Tuner {
  private:
   bool leads() const { return options_.connect.empty(); }
   unsigned repeats(unsigned full) const { return quick_ ? std::max(full / 100, 1U) : full; }
-
-  Rendezvous meet() const {
-    const std::string& text = leads() ? options_.listen : options_.connect;
-    const std::optional<HostAndPort> where = parseHostAndPort(text);
-    if (!where) throw Error(Error::kUsage, '"', printable(text), "\" is not HOST:PORT with a port from 1 to 65535");
-    const Address root = leads() ? listeningAddress(*where) : resolve(*where);
-    logInfo("waiting for the peer at ", root.text());
-    if (!leads()) return {kPurpose, 2, 1, root, settings_.timeout};
-    return {kPurpose, 2, ListeningSocket(root, {root.port, root.port}), settings_.timeout};
-  }
 
   void measureEngines(Crew& crew) {
     logInfo("timing a record's fixed cost");

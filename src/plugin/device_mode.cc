@@ -8,12 +8,11 @@
 
 namespace hushring::plugin {
 
-EngineDecision decideEngine(const Settings& settings, int abi) {
+EngineDecision decideEngine(const Settings& settings, int abi, const std::optional<NcclRelease>& release) {
   if (settings.engine == EngineChoice::kHost) return {false, "HUSHRING_ENGINE=host"};
   const bool demanded = settings.engine == EngineChoice::kDevice;
   try {
     requireSuitableNccl(abi);
-    const std::optional<NcclRelease> release = callingNcclRelease();
     if (!demanded) requireTestedRelease(release);
     currentGpu(settings);
     setEscortVariables();

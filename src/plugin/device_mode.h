@@ -5,6 +5,7 @@
 
 #include "base/settings.h"
 #include "crypto/engine.h"
+#include "plugin/nccl_release.h"
 
 namespace hushring::plugin {
 
@@ -15,7 +16,8 @@ struct EngineDecision {
 
 // Called once, from the first net init. `abi` is the version of the table that NCCL chose. For the device engine it
 // also sets the NCCL variables that the escort needs. Throws if HUSHRING_ENGINE=device cannot be met.
-EngineDecision decideEngine(const Settings& settings, int abi);
+EngineDecision decideEngine(const Settings& settings, int abi,
+                            const std::optional<NcclRelease>& release = callingNcclRelease());
 
 // Lives as long as the process.
 struct Gpu {

@@ -1,4 +1,5 @@
 include(../support/pytest.cmake)
-foreach(topic containers keys manual package run)
+add_library(versioned_nccl MODULE versioned_nccl.c)
+foreach(topic containers doctor keys manual package run)
   add_test(NAME cli.${topic} COMMAND ${PYTEST} ${CMAKE_CURRENT_SOURCE_DIR}/test_${topic}.py)
 endforeach()

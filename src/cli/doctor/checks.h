@@ -1,0 +1,32 @@
+// The doctor's checks, in the order in which they run. Each adds its findings, and may throw.
+#pragma once
+
+#include "cli/commands.h"
+#include "cli/doctor/report.h"
+#include "net/network.h"
+#include "plugin/nccl_release.h"
+
+namespace hushring::cli {
+
+// What one check leaves for the later ones. A member is empty if its check failed.
+struct Patient {
+  std::optional<Settings> settings;
+  std::optional<JobKey> key;
+  std::optional<plugin::NcclRelease> nccl;
+  std::unique_ptr<Network> network;
+};
+
+// nccl.cc. After checkBypasses this process has the variables that the plugin would see under `hushring run`.
+void checkNccl(Report& report, Patient& patient, const std::string& library);
+void checkPlugin(Report& report);
+void checkBypasses(Report& report);
+void checkEngine(Report& report, const Settings& settings, const std::optional<plugin::NcclRelease>& nccl);
+void checkKernels(Report& report);
+
+// network.cc
+void checkNetwork(Report& report, Patient& patient, const Settings& settings);
+void checkUcx(Report& report, const Settings& settings);
+void checkReducers(Report& report, const Patient& patient, const Settings& settings);
+void checkPeer(Report& report, const Patient& patient, const DoctorOptions& options);
+
+}  // namespace hushring::cli

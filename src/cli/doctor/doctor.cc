@@ -1,0 +1,60 @@
+#include <fcntl.h>
+
+#include "base/file.h"
+#include "cli/doctor/checks.h"
+
+namespace hushring::cli {
+namespace {
+
+Report examine(const DoctorOptions& options) {
+  Report report;
+  Patient patient;
+  report.examine("settings", "correct or unset the variable; docs/settings.md lists them", [&] {
+    if (!settings().profile.empty()) Profile::load(settings().profile);
+    patient.settings = settings();
+    report.add(Health::kOk, concat("Hushring " HUSHRING_VERSION ", cipher ", cipherName(settings().cipher)));
+  });
+  // A check with other settings than the job's would mislead.
+  const auto withSettings = [&](const char* check, const char* fix, const std::function<void()>& body) {
+    if (patient.settings) report.examine(check, fix, body);
+  };
+
+  withSettings("key", "set HUSHRING_KEY_FILE to the same file from `hushring keygen` on every node, with mode 0600",
+               [&] {
+                 const JobKey& key = patient.key.emplace(JobKey::fromSettings(settings()));
+                 report.add(Health::kOk, concat("fingerprint ", hex(key.fingerprint()), ", from ",
+                                                settings().keyInEnvironment ? "HUSHRING_KEY" : settings().keyFile));
+               });
+  report.examine("nccl", "give --nccl the libnccl.so.2 that the job loads",
+                 [&] { checkNccl(report, patient, options.nccl); });
+  withSettings("plugin", "install Hushring whole, and keep any other plugin as docs/networks.md says",
+               [&] { checkPlugin(report); });
+  report.examine("bypasses", "unset NCCL_PROTO, or take LL128 out of it", [&] { checkBypasses(report); });
+  withSettings("network", "see NCCL_SOCKET_IFNAME, HUSHRING_TRANSPORT and HUSHRING_PORTS in docs/settings.md",
+               [&] { checkNetwork(report, patient, settings()); });
+  withSettings("ucx", "see docs/networks.md", [&] { checkUcx(report, settings()); });
+  withSettings("engine", "remove the cause, or set HUSHRING_ENGINE=auto",
+               [&] { checkEngine(report, settings(), patient.nccl); });
+  withSettings("kernels", "set HUSHRING_ENGINE=host", [&] { checkKernels(report); });
+  withSettings("hear", "see the reducers in docs/hear.md", [&] { checkReducers(report, patient, settings()); });
+  if (!options.listen.empty() || !options.connect.empty()) {
+    report.examine("peer",
+                   "run one doctor with --listen and one with --connect; check NCCL_SOCKET_IFNAME, and that both "
+                   "firewalls pass that port and HUSHRING_PORTS",
+                   [&] { checkPeer(report, patient, options); });
+  }
+  return report;
+}
+
+}  // namespace
+
+int doctor(const DoctorOptions& options) {
+  // UCX and vendors' plugins log to standard output, which is for the report alone.
+  const Descriptor output(fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, STDERR_FILENO + 1));
+  dup2(STDERR_FILENO, STDOUT_FILENO);
+  const Report report = examine(options);
+  writeAll(output, asBytes(options.json ? report.json() : report.text()), "standard output");
+  return report.healthy() ? 0 : 1;
+}
+
+}  // namespace hushring::cli

@@ -1,0 +1,173 @@
+// The checks of NCCL, and of what it asks of the GPUs.
+#include <dlfcn.h>
+
+#include <cstdio>
+#include <filesystem>
+#include <fstream>
+
+#include "cli/doctor/checks.h"
+#include "cli/job_environment.h"
+#include "crypto/gcm.h"
+#include "kernels/device_engine.h"
+#include "plugin/device_conditions.h"
+#include "plugin/device_mode.h"
+#include "plugin/nccl_environment.h"
+
+namespace hushring::cli {
+namespace {
+
+using plugin::NcclRelease;
+
+constexpr int kOldestMinor = 18;
+constexpr size_t kSelfTestPoolBytes = 1 << 20;
+
+// The newest net table that both the release and the plugin know.
+int abiOf(const NcclRelease& release) {
+  constexpr int kFirstMinorOfEach[] = {19, 20, 24, 26, 28, 30};
+  int abi = 6;
+  for (const int minor : kFirstMinorOfEach) abi += release.major > 2 || release.minor >= minor;
+  return abi;
+}
+
+// PyTorch's wheels use the NCCL beside them, whatever the system has.
+std::string ncclOfPython() {
+  // NOLINTNEXTLINE(bugprone-command-processor): the command is a constant
+  FILE* const python = popen("python3 -c 'import sys; print(*sys.path, sep=chr(10))' 2>/dev/null </dev/null", "r");
+  if (!python) return {};
+  std::string folders;
+  for (int c; (c = std::fgetc(python)) != EOF;) folders += static_cast<char>(c);
+  pclose(python);
+  for (const std::string_view folder : split(folders, '\n')) {
+    std::string file = concat(folder, "/nvidia/nccl/lib/libnccl.so.2");
+    if (std::error_code ignored; std::filesystem::exists(file, ignored)) return file;
+  }
+  return {};
+}
+
+// NCCL puts these files' variables into the environment, where they reach the plugin too.
+void adoptNcclConfiguration() {
+  const std::string_view own = environmentValue("NCCL_CONF_FILE");
+  for (const std::string& path : {own.empty() ? concat(environmentValue("HOME"), "/.nccl.conf") : std::string(own),
+                                  std::string("/etc/nccl.conf")}) {
+    std::ifstream file(path);
+    for (std::string line; std::getline(file, line);) {
+      const size_t equals = line.find('=');
+      if (equals == std::string::npos || line.starts_with('#')) continue;
+      setenv(line.substr(0, equals).c_str(), line.substr(equals + 1).c_str(), 0);
+    }
+  }
+}
+
+int countGpus() {
+  int count = 0;
+  return cudaGetDeviceCount(&count) == cudaSuccess ? count : 0;
+}
+
+}  // namespace
+
+void checkNccl(Report& report, Patient& patient, const std::string& library) {
+  std::string file = library.empty() ? ncclOfPython() : library;
+  // The loader would search for a bare name.
+  if (std::error_code ignored; std::filesystem::exists(file, ignored)) file = std::filesystem::absolute(file);
+  void* const nccl = dlopen(file.empty() ? "libnccl.so.2" : file.c_str(), RTLD_LAZY | RTLD_LOCAL);
+  if (!nccl && library.empty()) {
+    return report.add(Health::kWarning, concat("found none that loads (", dlerror(), "); the job may bring its own"),
+                      "give --nccl the libnccl.so.2 that the job loads");
+  }
+  if (!nccl) throw Error(Error::kUsage, "cannot load NCCL: ", dlerror());
+  void* const function = dlsym(nccl, "ncclGetVersion");
+  int code = 0;
+  Dl_info found{};
+  if (!function || reinterpret_cast<int (*)(int*)>(function)(&code) != 0 || !dladdr(function, &found)) {
+    throw Error(Error::kUsage, file, " is not NCCL");
+  }
+  const int major = code < 10000 ? 1000 : 10000;  // the code grew a digit with 2.9
+  const NcclRelease release = patient.nccl.emplace(NcclRelease{code / major, code % major / 100, code % 100});
+  const std::string what = concat("NCCL ", release, " in ", found.dli_fname);
+  const std::string fix = concat("use NCCL 2.", kOldestMinor, " to 2.", plugin::kNewestTestedMinor,
+                                 ", or give --nccl the library that the job loads");
+  if (std::pair(release.major, release.minor) < std::pair(2, kOldestMinor)) {
+    report.add(Health::kFailure, what + " is too old for the plugin", fix);
+  } else if (release.major > 2 || release.minor > plugin::kNewestTestedMinor) {
+    report.add(Health::kWarning, what + " is newer than any that was tested, and may have new ways around a plugin",
+               fix);
+  } else {
+    report.add(Health::kOk, concat(what, ", net ABI v", abiOf(release)));
+  }
+}
+
+void checkPlugin(Report& report) {
+  const std::string path = libraryPathAssignment().value;
+  report.add(Health::kOk, concat("NCCL will load ", path.substr(0, path.find(':')), "/libnccl-net-hushring.so"));
+  pointOutVendorPlugin();
+}
+
+void checkBypasses(Report& report) {
+  std::vector<plugin::NcclVariable> variables = plugin::ncclVariables();
+  if (plugin::hearWanted()) std::ranges::move(plugin::collNetVariables(), std::back_inserter(variables));
+  std::string unset;
+  for (const plugin::NcclVariable& variable : variables) {
+    if (const std::string note = variable.describeOverride(); !note.empty()) {
+      report.add(Health::kNote, "`hushring run` will be " + note, concat("unset ", variable.name));
+    } else if (environmentValue(variable.name).empty()) {
+      unset += concat(' ', variable.name);
+    }
+    setenv(variable.name, variable.value.c_str(), 1);
+  }
+  if (unset.empty()) {
+    report.add(Health::kOk, "NCCL's other ways between nodes are closed");
+  } else {
+    report.add(Health::kNote, "a job that is started without `hushring run` may send in clear, for want of" + unset,
+               "start it with `hushring run --`, or after `eval \"$(hushring env)\"`");
+  }
+  adoptNcclConfiguration();
+  plugin::warnIfLl128IsForced();
+}
+
+void checkEngine(Report& report, const Settings& settings, const std::optional<NcclRelease>& nccl) {
+  const NcclRelease release = nccl.value_or(NcclRelease{2, plugin::kNewestTestedMinor, 0});
+  // The decision recognises the plugin's hook by address, and here runs outside the plugin.
+  if (environmentValue("NCCL_PROFILER_PLUGIN").ends_with("libnccl-net-hushring.so")) unsetenv("NCCL_PROFILER_PLUGIN");
+  const std::string host = concat("host, with ", gcmLibraryName(fastestGcmLibrary()), ": ");
+  const int gpus = settings.engine == EngineChoice::kHost ? 0 : countGpus();
+  if (gpus == 0) {
+    const plugin::EngineDecision decision = plugin::decideEngine(settings, abiOf(release), release);
+    if (settings.engine == EngineChoice::kHost) return report.add(Health::kOk, host + decision.reason);
+    return report.add(Health::kNote, host + decision.reason,
+                      "if this node has a GPU, check its driver and CUDA_VISIBLE_DEVICES");
+  }
+  for (int gpu = 0; gpu < gpus; ++gpu) {
+    if (const cudaError_t status = cudaSetDevice(gpu); status != cudaSuccess) {
+      report.add(Health::kWarning, concat("GPU ", gpu, " cannot be used now: ", cudaGetErrorString(status)),
+                 "free it, or leave it out of CUDA_VISIBLE_DEVICES");
+      continue;
+    }
+    const plugin::EngineDecision decision = plugin::decideEngine(settings, abiOf(release), release);
+    if (decision.device) {
+      report.add(Health::kOk, concat("GPU ", gpu, ": device: ", decision.reason, nccl ? "" : ", which is assumed"));
+    } else {
+      report.add(Health::kNote, concat("GPU ", gpu, ": ", host, decision.reason),
+                 "none is needed; remove that cause to seal on the GPU");
+    }
+  }
+}
+
+// Apart from the engine's conditions, since the C API uses the kernels without NCCL.
+void checkKernels(Report& report) {
+  const int gpus = settings().engine == EngineChoice::kHost ? 0 : countGpus();
+  if (gpus == 0) report.add(Health::kNote, "not tested, as no GPU is in use");
+  for (int gpu = 0; gpu < gpus; ++gpu) {
+    try {
+      const CudaDeviceGuard selected(gpu);
+      cudaDeviceProp properties{};
+      checkCuda(cudaGetDeviceProperties(&properties, gpu), "cudaGetDeviceProperties");
+      DeviceEngine(gpu, kSelfTestPoolBytes).selfTest();
+      report.add(Health::kOk, concat("GPU ", gpu, " (", properties.name, ") passes the self-test"));
+    } catch (const Error& error) {
+      report.add(Health::kWarning, concat("GPU ", gpu, " fails the self-test: ", error.what()),
+                 "update the driver, or build for this GPU; until then only the host engine works on it");
+    }
+  }
+}
+
+}  // namespace hushring::cli

@@ -1,0 +1,162 @@
+// The checks of the NICs, and of what lies beyond them.
+#include <dlfcn.h>
+#include <sys/resource.h>
+
+#include <iomanip>
+
+#include "base/machine.h"
+#include "cli/doctor/checks.h"
+#include "cli/meeting.h"
+#include "coll/aggregator/protocol.h"
+#include "net/discovery.h"
+#include "net/tuning/link_timing.h"
+#include "plugin/nccl_environment.h"
+
+namespace hushring::cli {
+namespace {
+
+constexpr std::string_view kPurpose = "hushring doctor 1";  // the number is that of Introduction's layout
+constexpr std::chrono::milliseconds kAggregatorPatience(3000);
+constexpr size_t kLongMessage = 4 << 20;
+
+// What every node of a job must agree on, or had better.
+struct Term {
+  const char* name;
+  std::string value;  // empty if unknown
+  Health ifDifferent = Health::kFailure;
+};
+constexpr size_t kTerms = 10;
+
+std::array<Term, kTerms> termsOf(const Patient& patient) {
+  const Settings chosen = patient.settings.value_or(Settings());
+  const auto setting = [&](const auto& value) { return patient.settings ? concat(value) : ""; };
+  const Health underCollNet = chosen.hear || plugin::collNetEnabled() ? Health::kFailure : Health::kWarning;
+  return {{{"the key's fingerprint", patient.key ? hex(patient.key->fingerprint()) : ""},
+           {"HUSHRING_CIPHER", setting(cipherName(chosen.cipher))},
+           {"HUSHRING_ALLREDUCE", setting(chosen.hear ? "hear" : "gcm")},
+           {"HUSHRING_VERIFY", chosen.hear ? setting(chosen.verify ? "on" : "off") : ""},
+           {"HUSHRING_REKEY_BYTES", chosen.hear ? setting(chosen.rekeyBytes) : ""},
+           {"the number of aggregators", chosen.hear ? setting(chosen.aggregators.size()) : ""},
+           {"HUSHRING_ALGO", setting(nameOf(chosen.algorithm)), underCollNet},
+           {"HUSHRING_COLLNET_LEADERS", setting(chosen.leaders ? concat(chosen.leaders) : "auto"), underCollNet},
+           {"NCCL's release", patient.nccl ? concat(*patient.nccl) : "", Health::kWarning},
+           {"Hushring's version", HUSHRING_VERSION, Health::kWarning}}};
+}
+
+// Public, and sent in clear, so that differences can be named which would stop a handshake.
+struct Introduction {
+  using Text = std::array<char, 32>;
+
+  std::array<Text, kTerms> terms{};
+  uint8_t healthy = 0;
+};
+
+// Whether a sealed connection is worth trying.
+bool compareWithPeer(Report& report, const Patient& patient, tuning::Rendezvous& ranks) {
+  const std::array<Term, kTerms> terms = termsOf(patient);
+  Introduction ours{.healthy = report.healthy()};
+  for (size_t i = 0; i < kTerms; ++i) terms[i].value.copy(ours.terms[i].data(), ours.terms[i].size());
+  const Introduction theirs = ranks.allGather(ours)[1 - ranks.rank()];
+  if (!theirs.healthy) report.add(Health::kFailure, "the peer's own checks fail", "see the report there");
+  for (size_t i = 0; i < kTerms; ++i) {
+    const std::string other(theirs.terms[i].begin(), std::ranges::find(theirs.terms[i], '\0'));
+    if (other.empty() || terms[i].value.empty() || other == terms[i].value) continue;
+    report.add(terms[i].ifDifferent, concat(terms[i].name, " is ", terms[i].value, " here and ", other, " at the peer"),
+               i == 0 ? "copy one key to every node" : "use the same on every node");
+  }
+  if (!ours.healthy) report.add(Health::kNote, "the link is not tested while a check fails");
+  return report.healthy();
+}
+
+}  // namespace
+
+void checkNetwork(Report& report, Patient& patient, const Settings& settings) {
+  Transport transport = Transport::choose(settings, configuredInterfaces(), Transport::Machine::fromEnvironment());
+  auto network = std::make_unique<Network>(settings, patient.key.value_or(JobKey::generate()), std::move(transport),
+                                           CoreLimits::ofThisProcess().usable());
+  for (size_t nic = 0; nic < network->interfaces().size(); ++nic) network->listen(nic, {});
+  report.add(Health::kOk, "transport " + network->describeTransport());
+  for (const Interface& nic : network->interfaces()) {
+    const std::string what = concat(nic.name, " at ", nic.address.host());
+    if (nic.name == "lo") {
+      report.add(Health::kWarning, what + " reaches no other machine",
+                 "set NCCL_SOCKET_IFNAME to an interface that does");
+    } else {
+      report.add(Health::kOk, concat(what, ", ", nic.megabits ? concat(nic.megabits, " Mbit/s") : "speed unknown",
+                                     nic.numa.number < 0 ? "" : concat(", NUMA node ", nic.numa.number)));
+    }
+  }
+  patient.network = std::move(network);
+}
+
+void checkUcx(Report& report, const Settings& settings) {
+  if (settings.transport == TransportChoice::kTcp || settings.transport == TransportChoice::kPlugin) {
+    return report.add(Health::kOk, "not wanted, by HUSHRING_TRANSPORT");
+  }
+  const Transport::Machine machine = Transport::Machine::fromEnvironment();
+  const size_t ports = rdmaPorts().size(), chosen = chosenRdmaPorts(machine).size();
+  const std::string rdma = concat("RDMA ports: ", ports, " up, ", chosen, " chosen");
+  Settings demanding = settings;
+  demanding.transport = TransportChoice::kUcx;
+  try {
+    const std::string found = Transport::choose(demanding, configuredInterfaces(), machine).reason;
+    report.add(Health::kOk, concat(found.substr(0, found.find(" over ")), " works; ", rdma));
+  } catch (const Error& error) {
+    std::string_view cause = error.what();
+    if (const size_t but = cause.find(", but "); but != std::string_view::npos) cause.remove_prefix(but + 6);
+    return report.add(chosen > 0 ? Health::kWarning : Health::kNote, concat(cause, "; ", rdma),
+                      "for InfiniBand or RoCE, install UCX and check UCX_NET_DEVICES and UCX_TLS");
+  }
+  rlimit limit{};
+  if (chosen > 0 && getrlimit(RLIMIT_MEMLOCK, &limit) == 0 && limit.rlim_cur <= settings.poolBytes) {
+    report.add(Health::kWarning, concat("only ", limit.rlim_cur, " bytes may be locked, too few to register the pool"),
+               "set `ulimit -l unlimited`, or give a container IPC_LOCK");
+  }
+}
+
+void checkReducers(Report& report, const Patient& patient, const Settings& settings) {
+  if (!settings.hear) return;
+  if (!settings.verify) {
+    report.add(Health::kWarning, "the network can change an allreduce's result unnoticed", "unset HUSHRING_VERIFY");
+  }
+  if (!settings.innerCollNet.empty()) {
+    if (!dlopen(settings.innerCollNet.c_str(), RTLD_NOW | RTLD_LOCAL)) {
+      throw Error(Error::kUsage, "cannot load HUSHRING_INNER_COLLNET: ", dlerror());
+    }
+    return report.add(Health::kOk, settings.innerCollNet + " loads");
+  }
+  if (settings.aggregators.empty()) return report.add(Health::kOk, "the ranks reduce the masked data");
+  const JobKey admission = aggregator::admissionKey(settings.aggregatorKeyFile);
+  if (patient.key && admission.fingerprint() == patient.key->fingerprint()) {
+    return report.add(Health::kFailure, "HUSHRING_AGGREGATOR_KEY_FILE holds the job's key",
+                      "make the aggregator a key of its own");
+  }
+  for (const std::string& server : settings.aggregators) {
+    const std::optional<HostAndPort> where = parseHostAndPort(server);
+    try {
+      if (where) tuning::connectWithin(resolve(*where), std::min(settings.timeout, kAggregatorPatience));
+      report.add(Health::kOk, concat("the aggregator's port at ", server, " is open"));
+    } catch (const Error& error) {
+      const std::string_view cause = error.what();
+      report.add(Health::kFailure,
+                 concat("cannot reach ", server, cause.substr(std::min(cause.rfind(": "), cause.size()))),
+                 "start `hushring aggregate` there, or correct HUSHRING_AGGREGATOR");
+    }
+  }
+}
+
+void checkPeer(Report& report, const Patient& patient, const DoctorOptions& options) {
+  tuning::Rendezvous ranks =
+      meetPeer(kPurpose, options.listen, options.connect, patient.settings.value_or(Settings()).timeout);
+  if (!compareWithPeer(report, patient, ranks)) return;
+  const bool leads = ranks.rank() == 0;
+  tuning::Duplex peer(*patient.network, patient.network->hostWorkspace(), ranks, leads ? 1 : 0);
+  const double latency = tuning::timeMessage(peer, leads, 8, 20);
+  const double rate = 8e-3 * kLongMessage / tuning::timeMessage(peer, leads, kLongMessage, 3);
+  ranks.barrier();
+  report.add(Health::kOk, concat("has the same key; sealed messages pass both ways on ",
+                                 patient.network->interfaces()[0].name, ", in about ", std::fixed, std::setprecision(0),
+                                 latency, " us and at ", std::setprecision(2), rate, " Gbit/s"));
+}
+
+}  // namespace hushring::cli

@@ -1,0 +1,23 @@
+// --listen and --connect, by which a command finds its peer on another node.
+#pragma once
+
+#include "base/log.h"
+#include "coll/group/rendezvous.h"
+#include "net/tuning/rendezvous.h"
+
+namespace hushring::cli {
+
+// One of the two is HOST:PORT. The listener is rank 0.
+inline tuning::Rendezvous meetPeer(std::string_view purpose, const std::string& listen, const std::string& connect,
+                                   tuning::Timeout timeout) {
+  const bool leads = connect.empty();
+  const std::string& text = leads ? listen : connect;
+  const std::optional<HostAndPort> where = parseHostAndPort(text);
+  if (!where) throw Error(Error::kUsage, '"', printable(text), "\" is not HOST:PORT with a port from 1 to 65535");
+  const Address root = leads ? listeningAddress(*where) : resolve(*where);
+  logInfo("waiting for the peer at ", root.text());
+  if (!leads) return {purpose, 2, 1, root, timeout};
+  return {purpose, 2, ListeningSocket(root, {root.port, root.port}), timeout};
+}
+
+}  // namespace hushring::cli
