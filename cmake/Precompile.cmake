@@ -11,7 +11,7 @@ configure_file(${CMAKE_CURRENT_LIST_DIR}/common.h ${header} COPYONLY)
 file(MAKE_DIRECTORY ${header}.gch)
 add_custom_target(precompiled_headers)
 set(gtest -DHUSHRING_WITH_GTEST -DGTEST_HAS_PTHREAD=1)
-foreach(flags "-O2" "-O2;${gtest}" "-O0;${gtest}")
+foreach(flags "-O2" "-O0" "-O2;${gtest}" "-O0;${gtest}")
   string(MAKE_C_IDENTIFIER "${flags}" variant)
   add_custom_command(OUTPUT ${header}.gch/${variant}
     COMMAND ${CMAKE_CXX_COMPILER} -std=c++20 -fPIC ${flags} -x c++-header ${header} -o ${header}.gch/${variant}

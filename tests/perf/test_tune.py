@@ -5,7 +5,7 @@ from programs import BUILD, ON_GPU, free_port, new_key, run, together
 
 TUNE = [BUILD / "bin/hushring", "tune", "--quick"]
 HOST = {"HUSHRING_ENGINE": "host"}
-DEFAULT_DEVICE_SET_UP = 8
+DEFAULT_DEVICE_SET_UP = 13
 
 
 def test_alone_it_leaves_the_link_out_and_the_library_loads_the_profile(tmp_path):
