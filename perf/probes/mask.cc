@@ -132,11 +132,12 @@ Findings mask(const Options& options) {
         const Work work = arena.contender(name);
         work();
         const double start = cpuSeconds();
-        double spent = 0, done = 0;
-        for (; spent < options.seconds; spent = cpuSeconds() - start) {
-          for (const double goal = done + (1 << 20); done < goal; done += bytes) work();
+        const size_t repeats = divideRoundingUp<size_t>(1 << 20, bytes);  // between two readings of the clock
+        size_t done = 0;
+        while (done == 0 || cpuSeconds() - start < options.seconds) {
+          for (size_t i = 0; i < repeats; ++i, done += bytes) work();
         }
-        findings.samples[bytes][name].push_back(1e-9 * done / spent);
+        findings.samples[bytes][name].push_back(1e-9 * done / (cpuSeconds() - start));
       }
     }
   }

@@ -155,7 +155,7 @@ class Aes::Keystream {
       blocks[i] = round2_ ^ uint4{rotateLeft<1>(aes_.term<1>(y)), aes_.term<0>(y), rotateLeft<1>(aes_.term<3>(y)),
                                   aes_.term<2>(y)};
     }
-    const uint4 *key = keys_ + 3, *const last = keys_ + rounds_;
+    const uint4* key = keys_ + 3;
 #pragma unroll 1
     do {
       const uint4 k = *key;
@@ -165,8 +165,8 @@ class Aes::Keystream {
         blocks[i] = {aes_.column(s.x, s.y, s.z, s.w, k.x), aes_.column(s.y, s.z, s.w, s.x, k.y),
                      aes_.column(s.z, s.w, s.x, s.y, k.z), aes_.column(s.w, s.x, s.y, s.z, k.w)};
       }
-    } while (++key != last);
-    const uint4 k = *last;
+    } while (++key != keys_ + rounds_);
+    const uint4 k = *key;
 #pragma unroll
     for (unsigned i = 0; i < kCount; ++i) {
       const uint4 s = blocks[i];

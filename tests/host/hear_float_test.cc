@@ -245,7 +245,7 @@ TEST_P(HearFloats, HfpAtTheEndsOfItsRange) {
     EXPECT_TRUE(0.5 <= cancelled && cancelled <= 1);
     EXPECT_TRUE(near(run(product, 0, one_), twoTo(-bias_)));
     EXPECT_TRUE(run(product, large, large) < 1);  // it wraps
-    const uint64_t half = real_.encode(bias_ / 3);
+    const uint64_t half = real_.encode(bias_ / 3.0);
     EXPECT_TRUE(near(run(v2, half | sign_, half | sign_), -2 * real_.decode(half)));
   }
   for (const Format& format : {sum, product, v2}) {

@@ -98,6 +98,9 @@ class Batch {
     const int width = kWidth == Width::kLanes ? 16 : itemBytes << lgElements_;
     uint8_t* to = buffer + first_ * width;
     const unsigned quick = quickRows(buffer, width);
+    if (kWidth == Width::kLanes && quick == kAllRows) {
+      return forEach<uint4>(kAllRows, to, [&](unsigned row, auto* at) { storeRelaxed(at, rows[row]); });
+    }
     if (kWidth != Width::kCodes && width == 16) {
       forEach<uint4>(quick, to, [&](unsigned row, auto* at) { storeRelaxed(at, rows[row]); });
     } else if (width == 8) {

@@ -73,12 +73,14 @@ class GroupHear {
     } else {
       loadKeys(aes, format, job, memory);
       if (job.kind == Job::kMask) {
-        runBatches<true>(aes, format, job, memory, [&](const Step& step, Streams streams) { mask(step, streams); });
+        runBatches<true>(aes, format, job, memory,
+                         [&](const Step& step, const Aes::Keystream& own) { mask(step, own); });
       } else if (format.converts() || format.verified() || format.unpack().averages) {
-        runBatches<false>(aes, format, job, memory, [&](const Step& step, Streams streams) { unmask(step, streams); });
+        runBatches<false>(aes, format, job, memory,
+                          [&](const Step& step, const Aes::Keystream& own) { unmask(step, own); });
       } else {
         runBatches<false>(aes, format, job, memory,
-                          [](const Step& step, Streams streams) { onlyUnmask(step, streams); });
+                          [](const Step& step, const Aes::Keystream& own) { onlyUnmask(step, own); });
       }
     }
     Group::sync();  // no key stays in shared memory between jobs
@@ -108,6 +110,7 @@ class GroupHear {
     __device__ bool chained() const { return format().scheme() != hear::Scheme::kHfpSumV1; }
     __device__ unsigned ownStream() const { return chained() ? job.pass.contributor : 0; }
     __device__ bool hasNext() const { return chained() && job.pass.contributor + 1U < format().contributors(); }
+    __device__ Aes::Keystream next() const { return keystream(job.pass.contributor + 1); }
 
     Aes aes;
     const KeySchedule& schedule;
@@ -115,9 +118,6 @@ class GroupHear {
     const WorkerMemory& memory;
     int start;        // counts vectors from the job's first
     unsigned byte14;  // of the first row's counter
-  };
-  struct Streams {
-    const Aes::Keystream &own, &next;
   };
   // Each row's own codes, or else this thread's word of the shared ones, in the first.
   struct Exponents {
@@ -191,11 +191,10 @@ class GroupHear {
 #pragma unroll 1
     while (step.start < end) {
       const Aes::Keystream own = step.keystream(kMasks ? step.ownStream() : 0);
-      const Aes::Keystream next = kMasks ? step.keystream(job.pass.contributor + 1) : own;
       step.byte14 = step.index() >> 8 & 0xff;
 #pragma unroll 1
       do {
-        body(step, {own, next});
+        body(step, own);
         step.start += kBatchVectors;
         step.byte14 += kBatchRows;
       } while (step.byte14 < 256 && step.start < end);
@@ -204,11 +203,10 @@ class GroupHear {
 
   // These schemes need the registers themselves, so they take a row at a time.
   template <bool kMasks>
-  __device__ static void multiplyRows(const Step& step, Rows& rows, Streams streams) {
+  __device__ static void multiplyRows(const Step& step, Rows& rows, const Aes::Keystream& own) {
 #pragma unroll 1
     for (unsigned byte14 = step.byte14; byte14 < step.byte14 + kBatchRows; ++byte14) {
-      const uint4 pad = streams.own.block(byte14),
-                  next = kMasks && step.hasNext() ? streams.next.block(byte14) : uint4{};
+      const uint4 pad = own.block(byte14), next = kMasks && step.hasNext() ? step.next().block(byte14) : uint4{};
       const uint4 result = kMasks ? multiplyByMasks(step.format(), rows[0], pad, next, step.fault())
                                   : divideByMask(step.format(), rows[0], pad);
 #pragma unroll
@@ -217,7 +215,7 @@ class GroupHear {
   }
 
   // Here and in unmask, all loads go out first, and the keystream is made while they fly.
-  __device__ void mask(const Step& step, Streams streams) {
+  __device__ void mask(const Step& step, const Aes::Keystream& own) {
     const PackedFormat format = step.format();
     const Batch batch = step.batch();
     Rows rows;
@@ -225,7 +223,7 @@ class GroupHear {
     if (hear::isAdditive(format.unpack())) {
       const Exponents exponents = loadExponents(step, batch);
       Rows masks = {};
-      if (!batch.isEmpty()) streams.own.template generate<kBatchRows>(step.byte14, masks);
+      if (!batch.isEmpty()) own.generate<kBatchRows>(step.byte14, masks);
       if (format.converts()) {
         convertRows(step, rows, exponents,
                     [&](uint4 plain, uint64_t codes) { return encode(format, plain, codes, step.fault()); });
@@ -234,17 +232,17 @@ class GroupHear {
         tags_.write(format, rows, parityOf(step.start), tags_.tagOfLane(format, step.job, step.start));
       applyMasks<true>(format, rows, masks);
       if (step.hasNext() && !batch.isEmpty()) {
-        streams.next.template generate<kBatchRows>(step.byte14, masks);
+        step.next().template generate<kBatchRows>(step.byte14, masks);
         applyMasks<false>(format, rows, masks);
       }
     } else if (!batch.isEmpty()) {
-      multiplyRows<true>(step, rows, streams);
+      multiplyRows<true>(step, rows, own);
     }
     batch.store<Width::kLanes>(rows, step.job.pass.lanes, format.elementBytes());
   }
 
   // The lanes that were hashed are the ones that are released, since they never leave the registers.
-  __device__ void unmask(const Step& step, Streams streams) {
+  __device__ void unmask(const Step& step, const Aes::Keystream& own) {
     const PackedFormat format = step.format();
     Batch batch = step.batch();
     Rows rows;
@@ -255,7 +253,7 @@ class GroupHear {
       const uint4 tag = tagAddress ? loadRelaxed(tagAddress) : uint4{};
       if (!batch.isEmpty()) {
         Rows masks;
-        streams.own.template generate<kBatchRows>(step.byte14, masks);
+        own.generate<kBatchRows>(step.byte14, masks);
         applyMasks<false>(format, rows, masks);
       }
       if (format.verified()) verify(step, batch, rows, tag);
@@ -263,7 +261,7 @@ class GroupHear {
         convertRows(step, rows, exponents, [&](uint4 lanes, uint64_t codes) { return decode(format, lanes, codes); });
       }
     } else if (!batch.isEmpty()) {
-      multiplyRows<false>(step, rows, streams);
+      multiplyRows<false>(step, rows, own);
     }
     if (hear::dividesAfterwards(format.unpack())) {
 #pragma unroll
@@ -273,13 +271,13 @@ class GroupHear {
   }
 
   // For unverified sums and XORs of integers, whose lanes are their elements.
-  __device__ static void onlyUnmask(const Step& step, Streams streams) {
+  __device__ static void onlyUnmask(const Step& step, const Aes::Keystream& own) {
     const PackedFormat format = step.format();
     const Batch batch = step.batch();
     if (batch.isEmpty()) return;
     Rows rows, masks;
     batch.load<Width::kLanes>(rows, step.job.pass.lanes, format.elementBytes());
-    streams.own.template generate<kBatchRows>(step.byte14, masks);
+    own.generate<kBatchRows>(step.byte14, masks);
     applyMasks<false>(format, rows, masks);
     batch.store<Width::kLanes>(rows, step.job.plain, format.elementBytes());
   }
