@@ -34,7 +34,7 @@ class Sealer {
 
 class Framed final : public Sealer {
  public:
-  Framed(Buffers& buffers, size_t bytes) : buffers_(buffers), engine_(buffers.sealed, crew_) {
+  Framed(Buffers& buffers, size_t bytes) : buffers_(buffers), engine_(buffers.sealed, crew_, Exposure::kPrivate) {
     chunk_ = {.bytes = static_cast<uint32_t>(bytes), .endsMessage = true};
     std::iota(chunk_.cells.begin(), chunk_.cells.end(), 0);
   }

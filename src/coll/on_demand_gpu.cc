@@ -27,7 +27,8 @@ void stopAtExit(escort::Patrol& patrol) {
 // With no launch to escort, the escort is only its sweeper and its watchdog.
 struct OnDemandGpu::State {
   State(int device, Network& network)
-      : engine(device, network.settings().poolBytes), workspace(engine.staging(), network.crew(), &engine) {
+      : engine(device, network.settings().poolBytes),
+        workspace(engine.staging(), network.crew(), &engine, network.exposure()) {
     engine.selfTest();
     stopAtExit(patrol.emplace(escort, network.settings().timeout));
   }

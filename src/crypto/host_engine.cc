@@ -24,21 +24,26 @@ struct HostKey final : Engine::Key {
   std::unique_ptr<Gcm> gcm;
 };
 
-// Works on segments [first, end), and stops at a forged one.
+// Works on segments [first, end), and stops at a forged one. A library may pass over the ciphertext twice, to hash and
+// to cipher, and a write in between would flip bits under a valid tag. So it never works on exposed staging.
 [[nodiscard]] Engine::Outcome transform(Engine::Operation operation, const HostKey& key, const Chunk& chunk,
-                                        Bytes staging, uint32_t first, uint32_t end) {
+                                        Bytes staging, Exposure exposure, uint32_t first, uint32_t end) {
+  const bool exposed = exposure == Exposure::kExposed;
+  alignas(64) uint8_t own[kCellBytes];  // also for opening, since staging never holds plaintext
+  uint8_t* const unverified = own + kCellTextOffset;
   for (uint32_t i = first; i < end; ++i) {
     const Nonce nonce = key.traffic.nonce(chunk.message, chunk.position(i));
     const size_t bytes = chunk.segmentBytes(i);
     uint8_t* const plain = chunk.plain + i * kSegmentBytes;
     uint8_t* const cell = &staging[chunk.cells[i] * kCellBytes];
+    uint8_t* const sealed = exposed ? own : cell;
     if (operation == Engine::Operation::kSeal) {
-      key.gcm->seal(nonce, {}, {plain, bytes}, cell + kCellTextOffset, cell + kCellTagOffset);
+      key.gcm->seal(nonce, {}, {plain, bytes}, sealed + kCellTextOffset, sealed + kCellTagOffset);
+      if (exposed) std::memcpy(cell + kCellTagOffset, own + kCellTagOffset, kTagBytes + bytes);
       continue;
     }
-    // Not in place: staging goes to the network, so it never holds plaintext.
-    alignas(64) uint8_t unverified[kSegmentBytes];
-    if (!key.gcm->open(nonce, {}, {cell + kCellTextOffset, bytes}, unverified, cell + kCellTagOffset)) {
+    if (exposed) std::memcpy(own + kCellTagOffset, cell + kCellTagOffset, kTagBytes + bytes);
+    if (!key.gcm->open(nonce, {}, {sealed + kCellTextOffset, bytes}, unverified, sealed + kCellTagOffset)) {
       return Engine::Outcome::kForged;
     }
     publish(plain, {unverified, bytes});
@@ -55,6 +60,7 @@ class HostEngine::Job final : public Task {
     const HostKey* key;
     Chunk chunk;
     Bytes staging;
+    Exposure exposure;
   };
   struct KeyedPass {
     hear::Pass pass;
@@ -91,7 +97,7 @@ class HostEngine::Job final : public Task {
   }
   Outcome run(const Segments& what, unsigned part) const {
     const uint32_t segments = what.chunk.segments();
-    return transform(what.operation, *what.key, what.chunk, what.staging, segments * part / ways,
+    return transform(what.operation, *what.key, what.chunk, what.staging, what.exposure, segments * part / ways,
                      segments * (part + 1) / ways);
   }
   Outcome run(const KeyedPass& what, unsigned part) const {
@@ -99,8 +105,8 @@ class HostEngine::Job final : public Task {
   }
 };
 
-HostEngine::HostEngine(Bytes staging, Crew& crew, GcmLibrary library)
-    : staging_(staging), crew_(crew), library_(library), jobs_(kJobs), idle_(kJobs) {
+HostEngine::HostEngine(Bytes staging, Crew& crew, Exposure exposure, GcmLibrary library)
+    : staging_(staging), exposure_(exposure), crew_(crew), library_(library), jobs_(kJobs), idle_(kJobs) {
   std::iota(idle_.begin(), idle_.end(), 0);
 }
 
@@ -115,8 +121,8 @@ std::optional<Engine::Ticket> HostEngine::start(Operation operation, const Key& 
   const auto& hostKey = static_cast<const HostKey&>(key);
   // A failed communicator may sit on its tickets until it is aborted, so nobody waits for one.
   const std::optional<Ticket> ticket = ways > 0 ? takeIdle() : std::nullopt;
-  if (!ticket) return ticketFor(transform(operation, hostKey, chunk, staging_, 0, chunk.segments()));
-  jobs_[*ticket].submit(crew_, Job::Segments{operation, &hostKey, chunk, staging_}, ways);
+  if (!ticket) return ticketFor(transform(operation, hostKey, chunk, staging_, exposure_, 0, chunk.segments()));
+  jobs_[*ticket].submit(crew_, Job::Segments{operation, &hostKey, chunk, staging_, exposure_}, ways);
   return ticket;
 }
 

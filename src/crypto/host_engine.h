@@ -9,9 +9,13 @@
 
 namespace hushring {
 
+// Whether anything but our own calls can write to staging, as a fabric's NIC can at any moment.
+enum class Exposure { kExposed, kPrivate };
+
 class HostEngine final : public Engine {
  public:
-  HostEngine(Bytes staging, Crew& crew, GcmLibrary library = fastestGcmLibrary());
+  HostEngine(Bytes staging, Crew& crew, Exposure exposure = Exposure::kExposed,
+             GcmLibrary library = fastestGcmLibrary());
   ~HostEngine() override;
 
   std::unique_ptr<Key> prepare(const TrafficKey& key) override;
@@ -22,6 +26,7 @@ class HostEngine final : public Engine {
   Outcome poll(Ticket ticket) override;
   bool cancel(Ticket ticket) noexcept override;
   unsigned width() const override { return crew_.helpers() + 1; }
+  Exposure exposure() const { return exposure_; }
 
  private:
   class Job;
@@ -30,6 +35,7 @@ class HostEngine final : public Engine {
   void recycle(Ticket ticket) noexcept;
 
   Bytes staging_;
+  Exposure exposure_;
   Crew& crew_;
   GcmLibrary library_;
   std::vector<Job> jobs_;

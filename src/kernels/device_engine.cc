@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "base/numa.h"
+#include "base/pages.h"
 #include "kernels/key_table.h"
 
 namespace hushring {
@@ -41,12 +42,18 @@ unsigned defaultBlocks(int device) {
   return std::clamp<unsigned>(multiprocessors / 8, 1, kMaxDefaultBlocks);
 }
 
-// On the GPU's NUMA node. NCCL pairs a GPU with the nearest NIC, so that is the NIC's too.
+// On the GPU's NUMA node. NCCL pairs a GPU with the nearest NIC, so that is the NIC's too. CUDA may carve
+// several allocations from one page, so there is room to give staging whole pages.
 PinnedMemory<uint8_t> allocateStaging(int device, size_t bytes) {
   char address[32] = {};
   checkCuda(cudaDeviceGetPCIBusId(address, sizeof address, device), "cudaDeviceGetPCIBusId");
   const NumaScope near(NumaNode::ofDevice("/sys/bus/pci/devices/" + lowercase(address)));
-  return allocatePinned<uint8_t>(bytes);
+  return allocatePinned<uint8_t>(roundUpToPages(bytes) + pageBytes());
+}
+
+uint8_t* firstPageIn(const PinnedMemory<uint8_t>& memory) {
+  const auto address = reinterpret_cast<uintptr_t>(memory.get());
+  return memory.get() + (roundUpToPages(address) - address);
 }
 
 // Segments `first` to `last` - 1 of the chunk.
@@ -121,7 +128,7 @@ struct DeviceEngine::State {
         requests(cells),
         freeTickets(cells) {
     std::iota(freeTickets.rbegin(), freeTickets.rend(), 0);
-    memory = {.faults = faults.get(), .staging = staging.get(), .claims = claims.get()};
+    memory = {.faults = faults.get(), .staging = firstPageIn(staging), .claims = claims.get()};
     mailbox.describe(memory);
     keys.describe(memory);
   }
@@ -352,7 +359,7 @@ unsigned DeviceEngine::width() const { return state_->blocks; }
 
 int DeviceEngine::device() const { return state_->device; }
 
-Bytes DeviceEngine::staging() const { return {state_->staging.get(), state_->cells * kCellBytes}; }
+Bytes DeviceEngine::staging() const { return {firstPageIn(state_->staging), state_->cells * kCellBytes}; }
 
 void DeviceEngine::launchWorker(cudaStream_t stream, EndWord& end) { state_->launch({.end = &end.ended}, stream); }
 

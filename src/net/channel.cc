@@ -26,7 +26,24 @@ Channel::Channel(Engine::Operation operation, Session& session, Workspace& works
       operation_(operation),
       hostChopper_(Chopper::Place::kHost, profile.host, link, workspace.host.width()),
       deviceChopper_(Chopper::Place::kDevice, profile.device, link, workspace.device ? workspace.device->width() : 1),
-      cells_(openAccount(workspace.pool, *control_)) {}
+      cells_(openAccount(workspace.pool, *control_)) {
+  for (const DataSocket& socket : session.sockets) streams_.push_back(socket.stream.get());
+}
+
+bool Channel::setUp() {
+  const std::lock_guard lock(mutex_);
+  if (setUpFailed_) throw control_->failure();
+  try {
+    bool done = true;
+    for (Stream* stream : streams_) done &= onSocket([&] { return stream->setUp(); });
+    if (!done && control_->failed()) throw control_->failure();
+    return done;
+  } catch (...) {
+    setUpFailed_ = true;
+    halt();
+    throw control_->fail(currentError());
+  }
+}
 
 void Channel::requireUsable() const {
   if (inherited()) throw Error(Error::kUsage, "a forked process cannot use its parent's connection");

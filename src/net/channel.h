@@ -49,6 +49,10 @@ class Channel {
 
   virtual ~Channel() = default;
 
+  // Does now, on this thread, what a transport would leave to the first message, and returns whether that is done. It
+  // waits for the peer to do the same or to post a message. Only before the first post.
+  bool setUp();
+
   // Queues a send or a receive; they pair up in order. Null means that the queue is full for now.
   Request* post(const Region& region, void* data, uint64_t bytes, uint32_t tag);
   // The message's size once the request is done, which ends the request.
@@ -138,6 +142,8 @@ class Channel {
   const Engine::Operation operation_;
   const ForkMark mark_;
   const Chopper hostChopper_, deviceChopper_;
+  std::vector<Stream*> streams_;  // the lanes own them
+  bool setUpFailed_ = false;
   std::mutex mutex_;
   StagingPool::Account cells_;
   Ring<Request, kMaxRequests> requests_;  // those that are not yet done

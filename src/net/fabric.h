@@ -32,8 +32,15 @@ class Conduit {
   virtual void meet(ConstBytes address) = 0;
 
   // A message lies in memory that was admitted, and outlives the fabric, or in memory that belongs to the conduit.
+  // Neither shares a page with anything else.
   virtual void admit(Bytes memory) = 0;
   virtual Bytes allocate(size_t bytes) = 0;
+
+  // Whether there is work, of connecting and registering, that start() does unless setUp() has returned true before.
+  virtual bool needsSetUp() const { return false; }
+  virtual bool setUp() { return true; }
+  // Whether a receive may be started that no message will answer.
+  virtual bool receivesAhead() const { return true; }
 
   // Sends the buffer, or receives a message of at most its size. False means not now.
   [[nodiscard]] virtual bool start(Part part, Bytes buffer) = 0;

@@ -45,6 +45,20 @@ Listener::~Listener() {
   acceptor_.reset();
 }
 
+void Listener::openAhead(unsigned sockets) {
+  for (unsigned i = 0; i < sockets; ++i) {
+    const unsigned rail = i % endpoint_.rails->count();
+    std::unique_ptr<Conduit> conduit = endpoint_.rails->open(rail, false);
+    const auto lock = endpoint_.reactor.lock();
+    opened_.emplace(rail, std::move(conduit));
+  }
+}
+
+std::unique_ptr<Conduit> Listener::takeConduit(unsigned rail) {
+  auto opened = opened_.extract(rail);
+  return opened ? std::move(opened.mapped()) : endpoint_.rails->open(rail, false);
+}
+
 std::optional<Session> Listener::poll() {
   awaited_ = true;
   if (!concluded_) return std::nullopt;  // callers spin on this, and must not keep the lock from the reactor
@@ -110,7 +124,7 @@ Routes Listener::prepareRoutes(Candidate& candidate) {
   for (unsigned i = 0; i < candidate.data.size(); ++i) {
     const unsigned rail = i % candidate.keys.rails();
     if (candidate.keys.overFabric()) {
-      routes.push_back(candidate.conduits.emplace_back(rails.open(rail, false))->address());
+      routes.push_back(candidate.conduits.emplace_back(takeConduit(rail))->address());
       continue;
     }
     const std::shared_ptr<Acceptor> port = rail == 0 ? acceptor_ : rails.acceptor(rails.nic(rail).address);
@@ -195,6 +209,7 @@ void Listener::conclude() {
   acceptor_->remove(handle_.listener);
   for (const Rail& rail : rails_) rail.acceptor->remove(handle_.listener);
   candidates_.clear();
+  opened_.clear();
   concluded_ = true;
 }
 

@@ -19,6 +19,10 @@ class Listener final : private Acceptor::Client {
 
   const Handle& handle() const { return handle_; }
 
+  // Opens the conduits for this many data sockets on the calling thread, and so spares the reactor, which has no CUDA
+  // context. Before the handle goes out.
+  void openAhead(unsigned sockets);
+
   // A peer that has not been heard from may just be late, so that is never an error. One that has tried and failed
   // becomes an error after the time-out, unless the real peer arrives first.
   std::optional<Session> poll();
@@ -64,6 +68,7 @@ class Listener final : private Acceptor::Client {
     std::shared_ptr<Acceptor> acceptor;
   };
 
+  std::unique_ptr<Conduit> takeConduit(unsigned rail);
   Routes prepareRoutes(Candidate& candidate);
   void readRoutes(Candidates::iterator candidate);
 
@@ -80,6 +85,7 @@ class Listener final : private Acceptor::Client {
 
   // Under the reactor's lock.
   std::list<Rail> rails_;
+  std::multimap<unsigned, std::unique_ptr<Conduit>> opened_;  // by rail
   Candidates candidates_;
   std::optional<Error> suspicion_, failure_;
   std::optional<Session> session_;

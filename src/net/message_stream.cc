@@ -67,6 +67,17 @@ void MessageStream::attach(Bytes staging) {
   staging_ = staging;
 }
 
+bool MessageStream::setUp() {
+  if (!conduit_->needsSetUp()) return true;
+  spare();
+  if (!conduit_->setUp()) {
+    wait();
+    return false;
+  }
+  waitedAlone_ = {};
+  return true;
+}
+
 bool MessageStream::start(Conduit::Part part, Bytes buffer) {
   if (stages_[part] == Stage::kWanted && conduit_->start(part, buffer)) stages_[part] = Stage::kStarted;
   return stages_[part] != Stage::kWanted;
@@ -86,10 +97,12 @@ Bytes MessageStream::bodyInStaging(std::span<const iovec> parts, size_t skip) co
 }
 
 // For masked records, and for a receiver that is short of cells.
-Bytes MessageStream::bodyInSpare() {
+Bytes MessageStream::spare() {
   if (spare_.empty()) spare_ = conduit_->allocate(Conduit::kMaxBodyBytes);
-  return spare_.first(bodySize(bodyBytes_));
+  return spare_;
 }
+
+Bytes MessageStream::bodyInSpare() { return spare().first(bodySize(bodyBytes_)); }
 
 // What the peer sent before it left may still be on its way. Only time in which we were looking counts.
 size_t MessageStream::wait() {
@@ -149,7 +162,7 @@ size_t MessageStream::readSome(std::span<const iovec> parts) {
   if (!head_.empty()) {
     moved = PartCursor(parts).pair(head_, 0, head_.size(), scatter);
     head_ = head_.subspan(moved);
-    if (head_.empty() && bodyBytes_ == 0) askForNextHead();
+    if (head_.empty() && bodyBytes_ == 0 && conduit_->receivesAhead()) askForNextHead();
   } else if (takeBody(parts)) {
     const size_t before = bodyRead_;
     const bool spared = body_.data() == spare_.data();
@@ -190,7 +203,7 @@ bool MessageStream::takeBody(std::span<const iovec> parts) {
   }
   if (stage == Stage::kIdle) return true;
   if (!start(Conduit::kBody, body_)) return false;
-  askForNextHead();
+  if (conduit_->receivesAhead()) askForNextHead();
   const std::optional<size_t> size = conduit_->finish(Conduit::kBody);
   if (!size) return false;
   stage = Stage::kIdle;
@@ -200,7 +213,7 @@ bool MessageStream::takeBody(std::span<const iovec> parts) {
   return true;
 }
 
-// Early, since some fabrics send only to a receive that is posted. An error must not spoil what has arrived.
+// Early where it may be, since some fabrics send only to a posted receive. An error must not spoil what has arrived.
 void MessageStream::askForNextHead() noexcept {
   if (laterError_) return;
   try {

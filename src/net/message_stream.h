@@ -21,6 +21,7 @@ class MessageStream final : public Stream {
 
   bool copies() const override { return false; }
   void attach(Bytes staging) override;
+  bool setUp() override;
   size_t held() const override { return held_; }
   bool abandon() noexcept override { return conduit_->stop(); }
 
@@ -35,6 +36,7 @@ class MessageStream final : public Stream {
   // Returns whether the part has been started, now or before.
   bool start(Conduit::Part part, Bytes buffer);
   Bytes bodyInStaging(std::span<const iovec> parts, size_t skip) const;
+  Bytes spare();
   Bytes bodyInSpare();
   size_t wait();
 

@@ -24,8 +24,11 @@ Transport chooseTransport(const Settings& settings, std::vector<Interface> inter
   return Transport::choose(settings, std::move(interfaces), Transport::Machine::fromEnvironment());
 }
 
-void attach(Session& session, const Workspace& workspace) {
+void attach(Session& session, const Workspace& workspace, Exposure exposure) {
   try {
+    if (exposure == Exposure::kExposed && workspace.host.exposure() != exposure) {
+      throw Error(Error::kInternal, "private staging cannot serve a fabric");
+    }
     for (const DataSocket& socket : session.sockets) socket.stream->attach(workspace.pool.memory());
   } catch (const Error& error) {
     throw session.control->fail(error);
@@ -75,8 +78,6 @@ const JobKey& Network::key() const {
   return *key_;
 }
 
-void Network::Unmap::operator()(uint8_t* memory) const noexcept { munmap(memory, bytes); }
-
 NumaNode Network::nodeOf(size_t interface) const {
   if (rails_.empty()) return {};
   const Rails& used = rails(interface);
@@ -103,15 +104,11 @@ Workspace& Network::hostWorkspace(size_t interface) {
   Home& near = home(node);
   if (near.workspace) return *near.workspace;
   const size_t bytes = settings_.poolBytes;
-  void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (memory == MAP_FAILED) {
-    throw Error(Error::kSystem, "cannot map ", bytes, " bytes of staging (HUSHRING_POOL_BYTES): ", describeErrno());
-  }
-  near.staging = {static_cast<uint8_t*>(memory), {bytes}};
-  for (const int advice : {MADV_DONTFORK, MADV_DONTDUMP, MADV_HUGEPAGE}) madvise(memory, bytes, advice);
-  const Bytes staging(near.staging.get(), bytes);
+  near.staging = mapPages(bytes, "staging (HUSHRING_POOL_BYTES)");
+  const Bytes staging = bytesOf(near.staging).first(bytes);
+  madvise(staging.data(), bytes, MADV_HUGEPAGE);
   node.attract(staging);
-  return near.workspace.emplace(staging, near.crew);
+  return near.workspace.emplace(staging, near.crew, nullptr, exposure());
 }
 
 std::shared_ptr<Acceptor> Network::acceptor(const Address& host) {
@@ -123,7 +120,9 @@ std::shared_ptr<Acceptor> Network::acceptor(const Address& host) {
 }
 
 std::unique_ptr<Listener> Network::listen(size_t interface, const Binding& binding) {
-  return std::make_unique<Listener>(endpoint(interface), acceptor(rails(interface).nic(0).address), binding);
+  auto listener = std::make_unique<Listener>(endpoint(interface), acceptor(rails(interface).nic(0).address), binding);
+  if (transport_.accepted == kInnerPlugin) listener->openAhead(socketsFor(interface));
+  return listener;
 }
 
 std::unique_ptr<Connector> Network::connect(size_t interface, Handle handle, const Binding& binding) {
@@ -132,12 +131,12 @@ std::unique_ptr<Connector> Network::connect(size_t interface, Handle handle, con
 }
 
 std::unique_ptr<Sender> Network::sender(size_t interface, Session session, Workspace& workspace) const {
-  attach(session, workspace);
+  attach(session, workspace, exposure());
   return std::make_unique<Sender>(std::move(session), workspace, profile_, link(interface));
 }
 
 std::unique_ptr<Receiver> Network::receiver(size_t interface, Session session, Workspace& workspace) const {
-  attach(session, workspace);
+  attach(session, workspace, exposure());
   return std::make_unique<Receiver>(std::move(session), workspace, profile_, link(interface));
 }
 

@@ -1,6 +1,7 @@
 // A process's side of the network: its key, transport, threads and host staging. The fronts start here.
 #pragma once
 
+#include "base/pages.h"
 #include "net/connector.h"
 #include "net/listener.h"
 #include "net/receiver.h"
@@ -33,6 +34,8 @@ class Network {
   // These two are on the interface's NUMA node. The workspace is for connections without a device engine.
   Crew& crew(size_t interface = 0);
   Workspace& hostWorkspace(size_t interface = 0);
+  // Of any staging that its connections use.
+  Exposure exposure() const { return transport_.fabric ? Exposure::kExposed : Exposure::kPrivate; }
 
   // Whoever lets go of it last must hold the reactor's lock.
   std::shared_ptr<Acceptor> acceptor(const Address& host);
@@ -47,17 +50,12 @@ class Network {
   unsigned socketsFor(size_t interface) const;
 
  private:
-  struct Unmap {
-    size_t bytes;
-    void operator()(uint8_t* memory) const noexcept;
-  };
-
   // What is kept for each NUMA node.
   struct Home {
     explicit Home(unsigned helpers) : crew(helpers) {}
 
     Crew crew;
-    std::unique_ptr<uint8_t, Unmap> staging;
+    Pages staging;
     std::optional<Workspace> workspace;
   };
 

@@ -8,8 +8,8 @@ namespace hushring {
 
 struct Workspace {
   // With a device engine, `staging` is its pinned memory. Host buffers are still sealed on the host.
-  Workspace(Bytes staging, Crew& helpers, Engine* deviceEngine = nullptr)
-      : crew(helpers), pool(staging), host(staging, helpers), device(deviceEngine) {}
+  Workspace(Bytes staging, Crew& helpers, Engine* deviceEngine = nullptr, Exposure exposure = Exposure::kExposed)
+      : crew(helpers), pool(staging), host(staging, helpers, exposure), device(deviceEngine) {}
 
   Crew& crew;
   StagingPool pool;

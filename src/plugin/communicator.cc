@@ -82,23 +82,25 @@ std::unique_ptr<Connection> Communicator::connect(int device, const Handle::Enco
   const std::lock_guard lock(mutex_);
   // Out of the table while it runs, so that its end, good or bad, forgets it.
   auto pending = connectors_.extract(handle.listener);
-  std::unique_ptr<Connector> connector =
-      pending ? std::move(pending.mapped()) : network.connect(interface, handle, binding_);
-  if (std::optional<Session> session = connector->poll()) {
-    return std::make_unique<Connection>(
+  Connecting state = pending ? std::move(pending.mapped()) : Connecting{network.connect(interface, handle, binding_)};
+  if (std::optional<Session> session = state.connection ? std::nullopt : state.connector->poll()) {
+    state.connection = std::make_unique<Connection>(
         Connection{network.sender(interface, std::move(*session), workspace(interface)), gpu_});
   }
-  connectors_.emplace(handle.listener, std::move(connector));
+  if (state.connection && state.connection->channel->setUp()) return std::move(state.connection);
+  connectors_.emplace(handle.listener, std::move(state));
   return nullptr;
 }
 
 std::unique_ptr<Connection> Communicator::accept(Listening& listening) {
   if (listening.error) throw Error(*listening.error);
   Network& network = process_.network();
-  std::optional<Session> session = listening.listener->poll();
-  if (!session) return nullptr;
-  return std::make_unique<Connection>(
-      Connection{network.receiver(listening.interface, std::move(*session), workspace(listening.interface)), gpu_});
+  std::unique_ptr<Connection>& connection = listening.connection;
+  if (std::optional<Session> session = connection ? std::nullopt : listening.listener->poll()) {
+    connection = std::make_unique<Connection>(
+        Connection{network.receiver(listening.interface, std::move(*session), workspace(listening.interface)), gpu_});
+  }
+  return connection && connection->channel->setUp() ? std::move(connection) : nullptr;
 }
 
 }  // namespace hushring::plugin

@@ -21,7 +21,8 @@ class Communicator {
     Communicator& owner;
     size_t interface;
     std::unique_ptr<Listener> listener;
-    std::optional<Error> error;  // why there is none
+    std::optional<Error> error;              // why there is none
+    std::unique_ptr<Connection> connection;  // while it is being set up
   };
   // Its counterpart under CollNet.
   struct Standing {
@@ -42,7 +43,8 @@ class Communicator {
   Standing& stand(int device, Member::Encoded& handle);
   void close(Listening& listening);
   void close(Standing& standing);
-  // Both return null until the connection is up.
+  // Both return null until the connection is up. That includes an inner plugin's connection, since NCCL's progress
+  // thread, which makes the first transfer, must not wait for CUDA.
   std::unique_ptr<Connection> connect(int device, const Handle::Encoded& encoded);
   std::unique_ptr<Connection> accept(Listening& listening);
 
@@ -51,6 +53,11 @@ class Communicator {
   bool outlivesFinalize() const { return process_.release() == NcclRelease{2, 28, 3}; }
 
  private:
+  struct Connecting {
+    std::unique_ptr<Connector> connector;
+    std::unique_ptr<Connection> connection;  // after the handshake
+  };
+
   Network& network();
   Workspace& workspace(size_t interface) { return process_.workspace(gpu_, interface); }
   size_t interfaceOf(int device) const;
@@ -64,7 +71,7 @@ class Communicator {
   std::mutex mutex_;
   std::list<Listening> listeners_;
   std::list<Standing> standings_;
-  std::map<ListenerId, std::unique_ptr<Connector>> connectors_;  // not in NCCL's handle, which came off the network
+  std::map<ListenerId, Connecting> connectors_;  // not in NCCL's handle, which came off the network
 };
 
 }  // namespace hushring::plugin

@@ -84,7 +84,8 @@ const Gpu* Process::currentGpu() {
 Workspace& Process::workspace(const Gpu* gpu, size_t interface) {
   if (!gpu) return network().hostWorkspace(interface);
   const std::lock_guard lock(mutex_);
-  return workspaces_.try_emplace(gpu, gpu->staging, network().crew(interface), &gpu->engine).first->second;
+  return workspaces_.try_emplace(gpu, gpu->staging, network().crew(interface), &gpu->engine, network().exposure())
+      .first->second;
 }
 
 }  // namespace hushring::plugin

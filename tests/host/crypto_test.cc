@@ -1,3 +1,6 @@
+#include <sys/time.h>
+
+#include <csignal>
 #include <numeric>
 #include <set>
 
@@ -55,10 +58,11 @@ TEST_P(EachLibrary, MatchesNist) {
 TEST_P(EachLibrary, OpensWhatTheOtherSealsAndPublishesOnlyVerifiedSegments) {
   Buffer staging(kMaxChunkSegments * kCellBytes);
   Crew crew(2);
-  HostEngine sealer(staging, crew, GetParam());
-  HostEngine opener(staging, crew, GetParam() == GcmLibrary::kGcrypt ? fastestGcmLibrary() : GcmLibrary::kGcrypt);
   std::mt19937_64 random(1);
   for (int round = 0; round < 120; ++round) {
+    HostEngine sealer(staging, crew, round & 2 ? Exposure::kExposed : Exposure::kPrivate, GetParam());
+    HostEngine opener(staging, crew, round & 4 ? Exposure::kExposed : Exposure::kPrivate,
+                      GetParam() == GcmLibrary::kGcrypt ? fastestGcmLibrary() : GcmLibrary::kGcrypt);
     const TrafficKey key =
         KeyRatchet(arrayOf<Secret>(randomBytes(32, round)), "test", round % 2 ? Cipher::kAes128Gcm : Cipher::kAes256Gcm)
             .next();
@@ -90,6 +94,39 @@ TEST_P(EachLibrary, OpensWhatTheOtherSealsAndPublishesOnlyVerifiedSegments) {
     ASSERT_EQ(run(opener, Engine::Operation::kOpen, &target[to]), Engine::Outcome::kForged);
     ASSERT_TRUE(std::memcmp(&target[to + victim * kSegmentBytes], Buffer(bytes).data(), bytes) == 0) << round;
   }
+}
+
+// A timer's signal stands in for a NIC: it interrupts the engine anywhere, even on one core.
+TEST_P(EachLibrary, AWriteToStagingDuringTheWorkNeverPassesForAuthentic) {
+  static std::atomic<uint8_t*> target;
+  const auto previous = std::signal(SIGALRM, [](int) {
+    if (uint8_t* const byte = target.exchange(nullptr)) *byte ^= 1;
+  });
+  const itimerval often{{0, 97}, {0, 97}}, never{};
+  ASSERT_EQ(setitimer(ITIMER_REAL, &often, nullptr), 0);
+
+  Buffer staging(kCellBytes), source = randomBytes(kSegmentBytes, 1), opened(kSegmentBytes);
+  Crew crew(0);
+  HostEngine engine(staging, crew, Exposure::kExposed, GetParam());
+  const auto key = engine.prepare(TrafficKey{});
+  const auto run = [&](Engine::Operation operation, Buffer& plain, uint8_t* victim) {
+    target = victim;
+    const auto ticket = engine.start(operation, *key, {.plain = plain.data(), .bytes = kSegmentBytes}, 0);
+    target = nullptr;
+    return engine.poll(ticket.value_or(-1)) == Engine::Outcome::kDone;
+  };
+  int refused = 0, wrong = 0;
+  for (size_t round = 0; round < 1'000'000 && refused < 100; ++round) {
+    uint8_t* const victim = &staging[kCellTextOffset + round * 1021 % kSegmentBytes];
+    run(Engine::Operation::kSeal, source, round % 2 ? victim : nullptr);
+    const bool authentic = run(Engine::Operation::kOpen, opened, round % 2 ? nullptr : victim);
+    refused += !authentic;
+    wrong += authentic && opened != source;
+  }
+  setitimer(ITIMER_REAL, &never, nullptr);
+  std::signal(SIGALRM, previous);
+  EXPECT_EQ(refused, 100);
+  EXPECT_EQ(wrong, 0);
 }
 
 TEST(Primitives, HkdfMatchesRfc5869) {

@@ -107,6 +107,18 @@ int socketsAt(uint8_t host) {
   return found;
 }
 
+TEST(Staging, IsPrivateOnlyWithoutAFabric) {
+  Air air;
+  const auto exposureOver = [](Transport transport) {
+    return Network({.poolBytes = 1 << 20}, std::nullopt, std::move(transport), 1).hostWorkspace().host.exposure();
+  };
+  EXPECT_EQ(exposureOver(nics(1)), Exposure::kPrivate);
+  EXPECT_EQ(exposureOver(nics(1, &air)), Exposure::kExposed);
+  EXPECT_EQ(exposureOver(nics(1, &air, kUcxOrTcp)), Exposure::kExposed);
+  Crew crew(0);
+  EXPECT_EQ(HostEngine({}, crew).exposure(), Exposure::kExposed);
+}
+
 TEST(Rails, OfTcpAreThoseThatBothEndsHave) {
   const auto link = striped(nics(3), nics(4));
   EXPECT_TRUE(link->transfer(kMessages) == kMessages);

@@ -13,7 +13,8 @@ UCX = {
     "UCX_NET_DEVICES": "lo",
     "UCX_TLS": "tcp",
 }
-INNER = {"HUSHRING_TRANSPORT": f"plugin:{STRICT}"}
+RULES = {"STRICT_PLUGIN_RULES": "clean_closes whole_pages one_caller two_threads"}
+INNER = {"HUSHRING_TRANSPORT": f"plugin:{STRICT}"} | RULES
 PHASES = [
     Phase("Ring", "Simple", each(["allreduce", "sendrecv"], [1, 70_003])),
     Phase("Ring", "LL", each(["allreduce"], [1001])),
@@ -45,6 +46,10 @@ def test_collnet_over_ucx(tmp_path, host):
 
 def test_nccl_itself_keeps_the_strict_plugins_rules(tmp_path):
     bare = {"NCCL_NET_PLUGIN": str(STRICT), "NCCL_NET": "strict", "NCCL_IB_DISABLE": None}
-    bare |= {"NCCL_IB_HCA": "=none", "NCCL_PROTO": "Simple"}
+    bare |= {
+        "NCCL_IB_HCA": "=none",
+        "NCCL_PROTO": "Simple",
+        "STRICT_PLUGIN_RULES": "clean_closes one_caller two_threads",
+    }
     for rank in run(tmp_path, [bare, bare], ["create", "allreduce:70004", "sendrecv:0", "destroy"], launcher=()):
         assert rank.lines("Using network strict")

@@ -1,6 +1,11 @@
 // An NCCL net plugin over loopback TCP that takes every freedom that the contract gives a plugin, and aborts the
 // process when its caller takes one that the contract does not give. STRICT_PLUGIN_FAULT names a call that fails, or a
-// flaw: no_devices, gpu_only.
+// flaw: no_devices, gpu_only. STRICT_PLUGIN_RULES lists further rules, which real plugins need and not every test can
+// keep:
+//   clean_closes  no request is outstanding at a close
+//   whole_pages   registered memory starts on a page
+//   one_caller    a listener is accepted by the thread that made it
+//   two_threads   as in NCCL, no thread both sets connections up and transfers
 #include <arpa/inet.h>
 #include <netinet/tcp.h>
 #include <unistd.h>
@@ -14,6 +19,7 @@
 #include <deque>
 #include <list>
 #include <string_view>
+#include <thread>
 #include <tuple>
 
 #include "base/nccl_abi.h"
@@ -34,6 +40,19 @@ void require(bool kept, const char* rule) {
 bool is(const char* name, std::string_view value) { return std::getenv(name) && std::getenv(name) == value; }
 bool faulty(std::string_view name) { return is("STRICT_PLUGIN_FAULT", name); }
 
+bool demands(const char* rule) {
+  const char* const rules = std::getenv("STRICT_PLUGIN_RULES");
+  return rules && std::strstr(rules, rule);
+}
+
+enum class Duty { kSetUp, kTransfer };
+
+void onThreadFor(Duty duty) {
+  static const bool kDemanded = demands("two_threads");
+  thread_local const Duty kFirst = duty;
+  require(!kDemanded || duty == kFirst, "one thread both sets up and transfers");
+}
+
 Logger logger;
 std::atomic<int> contexts;
 
@@ -48,6 +67,7 @@ static_assert(sizeof(Handle) == kHandleBytes);
 struct Listener {
   int socket, calls = 0;
   bool accepted = false;
+  std::thread::id maker = std::this_thread::get_id();
 };
 
 struct Region {
@@ -101,6 +121,7 @@ struct Connection {
   Result post(void* data, size_t bytes, void* handle, void** posted) {
     const auto* region = static_cast<Region*>(handle);
     auto* const first = static_cast<uint8_t*>(data);
+    onThreadFor(Duty::kTransfer);
     require(!abandoned, "a transfer after an abort");
     require(std::ranges::any_of(regions, [&](const Region& each) { return &each == region; }), "an unknown mhandle");
     require(bytes == 0 || (first >= region->begin && first + bytes <= region->end), "a buffer outside its region");
@@ -170,6 +191,7 @@ Result getProperties(int device, Properties<kVersion>* properties) {
 
 Result listen(int device, void* published, void** listener) {
   requireDevice(device);
+  onThreadFor(Duty::kSetUp);
   if (faulty("listen")) return Result::kSystemError;
   const int socket = ::socket(AF_INET, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
   sockaddr_in address = loopback(0);
@@ -188,6 +210,7 @@ Result listen(int device, void* published, void** listener) {
 // It succeeds only once the other end has accepted.
 Result connect(int device, void* published, void** connected) {
   requireDevice(device);
+  onThreadFor(Duty::kSetUp);
   Handle handle;
   std::memcpy(&handle, published, sizeof handle);
   for (size_t i = 0; i < handle.pattern.size(); ++i) {
@@ -212,6 +235,8 @@ Result connect(int device, void* published, void** connected) {
 Result accept(void* pointer, void** accepted, Unused) {
   auto& listener = *static_cast<Listener*>(pointer);
   require(!listener.accepted, "a second accept on a listener");
+  require(!demands("one_caller") || listener.maker == std::this_thread::get_id(), "a listen on another thread");
+  onThreadFor(Duty::kSetUp);
   *accepted = nullptr;
   if (++listener.calls < kSlowCalls) return kOk;
   const int socket = accept4(listener.socket, nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC);
@@ -224,6 +249,8 @@ Result accept(void* pointer, void** accepted, Unused) {
 
 Result regMr(void* connection, void* data, size_t bytes, int type, void** region) {
   require(connection && type == kHostPointer, "memory that is not the host's, or no comm");
+  require(!demands("whole_pages") || reinterpret_cast<uintptr_t>(data) % getpagesize() == 0, "part of a page");
+  onThreadFor(Duty::kSetUp);
   if (faulty("regMr")) return Result::kSystemError;
   auto* const first = static_cast<uint8_t*>(data);
   *region = &static_cast<Connection*>(connection)->regions.emplace_back(Region{first, first + bytes});
@@ -257,6 +284,7 @@ template <bool kSending>
 Result closeConnection(void* pointer) {
   const Connection& connection = connectionAt(pointer, kSending);
   require(connection.regions.empty(), "a close with memory still registered");
+  require(!demands("clean_closes") || connection.requests.empty(), "a close with a request outstanding");
   // Unread bytes would turn the close into a reset, which drops what is still on its way.
   for (uint8_t signal = 0; kSending && recv(connection.socket, &signal, 1, 0) > 0;) continue;
   close(connection.socket);

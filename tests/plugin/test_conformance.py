@@ -102,7 +102,8 @@ def test_a_forked_child_leaves_the_connection_alone(node):
 def test_256_connections(node):
     sender, receiver = node(HUSHRING_POOL_BYTES="40M"), node(HUSHRING_POOL_BYTES="40M")
     handles, listeners = zip(*receiver.listen_many(256), strict=True)
-    sending, receiving = sender.connect_many(handles), receiver.accept_many(listeners)
+    accepted = receiver.begin("accept_many", listeners)
+    sending, receiving = sender.connect_many(handles), accepted.result()
     stream(sender, sending, receiver, receiving, [100, 70_000, 0])
     assert sender.stats()["connections"] == receiver.stats()["connections"] == 256
 

@@ -1,5 +1,9 @@
 """Choosing a transport, and what is particular to UCX and to an inner plugin."""
 
+import signal
+import socket
+import time
+
 import pytest
 import transports
 from abi import INVALID_USAGE, REMOTE_ERROR, SYSTEM_ERROR
@@ -77,7 +81,8 @@ def test_two_transports_are_both_named(node, first, second):
 @pytest.mark.parametrize("versions", [(8, 9), (9, 10), (10, 11), (11, 12), (12, 8)])
 def test_every_abi_of_an_inner_plugin(node, versions):
     folder = strict_plugin().parent
-    nodes = [node("plugin", HUSHRING_TRANSPORT=f"plugin:strict{each}", LD_LIBRARY_PATH=folder) for each in versions]
+    common = {"LD_LIBRARY_PATH": folder, "STRICT_PLUGIN_RULES": "clean_closes whole_pages one_caller"}
+    nodes = [node("plugin", HUSHRING_TRANSPORT=f"plugin:strict{each}", **common) for each in versions]
     ends = exchange(*nodes)
     for each, version, entry, comm in zip(nodes, versions, ("closeSend", "closeRecv"), ends, strict=True):
         assert each.lines(f"transport plugin (strict0 strict1; strict, ABI {version})")
@@ -99,12 +104,22 @@ def test_nccl_sees_the_inner_plugins_devices(node):
 def test_an_inner_plugins_error_reaches_the_peer(node, call):
     sender, receiver = node("plugin"), node("plugin", STRICT_PLUGIN_FAULT=call)
     handle, listener = receiver.listen()
-    with sender.fails(REMOTE_ERROR, "the peer reports", f"strict failed in {call}"):
-        sending = sender.connect(handle)
-        received = receiver.begin("receive", receiver.accept(listener), 5)
-        sender.send(sending, b"hello")
+    accepted = receiver.begin("accept", listener)
+    with sender.fails(REMOTE_ERROR, f"strict failed in {call}"):
+        sender.send(sender.connect(handle), b"hello")
     with receiver.fails(REMOTE_ERROR, f"strict failed in {call}"):
-        received.result() if call == "regMr" else receiver.accept(listener)
+        accepted.result()
+
+
+def test_connect_waits_for_the_inner_plugin_but_not_for_a_frozen_peer(node):
+    sender, receiver = node("plugin", HUSHRING_TIMEOUT=2), node("plugin", HUSHRING_TIMEOUT=2)
+    handle, _ = receiver.listen()
+    for _ in range(50):
+        assert sender.try_connect(handle) is None  # the plugin waits for an accept
+        time.sleep(0.01)
+    receiver.doom(signal.SIGSTOP)
+    with sender.fails(REMOTE_ERROR):
+        sender.connect(handle)
 
 
 def test_the_independent_peer_gets_sealed_routes_and_tcp_if_that_is_all_it_has(node):
@@ -114,9 +129,13 @@ def test_the_independent_peer_gets_sealed_routes_and_tcp_if_that_is_all_it_has(n
     other.greet()
     routes = other.read_routes()
     assert other.their_hello.transports == INNER and len(set(routes)) == 3 and {len(each) for each in routes} == {128}
-    assert inner.try_accept(listener) is None  # message 1 could be a replay
+    ports = [int.from_bytes(each[:2], "big") for each in routes]  # where the strict plugin listens
+    links = [socket.create_connection(("127.0.0.1", port)) for port in ports]
+    assert not any(inner.try_accept(listener) for _ in range(50))  # message 1 could be a replay
     other.send_routes([b""] * 3)
     assert inner.accept(listener)
+    for link in links:
+        link.close()
 
     plain = node("tcp")
     other = Responder(KEY, COMM_ID, Hello(transports=UCX | TCP, rails=4))

@@ -19,4 +19,9 @@ def variables(transport):
     if transport == "ucx" and "ucx/absent.cc" in (BUILD / "build.ninja").read_text():
         pytest.skip("the build found no headers of UCX")
     choice = {"tcp": "tcp", "ucx": UCX, "plugin": f"plugin:{strict_plugin()}"}[transport]
-    return {"HUSHRING_TRANSPORT": choice, "UCX_NET_DEVICES": "lo", "UCX_TLS": "tcp"}
+    return {
+        "HUSHRING_TRANSPORT": choice,
+        "UCX_NET_DEVICES": "lo",
+        "UCX_TLS": "tcp",
+        "STRICT_PLUGIN_RULES": "whole_pages",
+    }

@@ -24,7 +24,8 @@ Pair::Pair(const Options& options, World& world, size_t bufferBytes)
       patrol_(gpu_ ? std::make_unique<escort::Patrol>(gpu_->escort, settings().timeout) : nullptr),
       network_(settings(), JobKey::fromSettings(settings()), configuredInterfaces(),
                CoreLimits::ofThisProcess().usable()),
-      gpuWorkspace_(gpu_ ? std::make_unique<Workspace>(gpu_->engine.staging(), network_.crew(), &gpu_->engine)
+      gpuWorkspace_(gpu_ ? std::make_unique<Workspace>(gpu_->engine.staging(), network_.crew(), &gpu_->engine,
+                                                       network_.exposure())
                          : nullptr),
       duplex_(network_, gpu_ ? *gpuWorkspace_ : network_.hostWorkspace(), world.ranks, peer_) {
   setStatsFile(settings().statsFile);

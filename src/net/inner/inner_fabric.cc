@@ -6,13 +6,13 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/pages.h"
 #include "net/inner/net_plugin.h"
 
 namespace hushring::inner {
 namespace {
 
-// It connects inside its first transfers, since a plugin's two ends both need calls for that, and a receiver may be
-// late.
+// A plugin's two ends both need calls to connect, and a receiver may be late. So that is left to setUp() or start().
 class InnerConduit final : public Conduit {
  public:
   InnerConduit(NetPlugin& plugin, std::mutex& mutex, int device, bool sending)
@@ -20,7 +20,13 @@ class InnerConduit final : public Conduit {
     const std::lock_guard lock(mutex_);
     if (!sending) listener_ = plugin_.listen(device, handle_);
   }
-  ~InnerConduit() override { stop(); }
+  ~InnerConduit() override {
+    stop();
+    // The plugin may not have let go of a transfer that was abandoned, so its pages must never be mapped anew.
+    for (const Transfer& transfer : transfers_) {
+      if (transfer.request) std::ignore = regions_[transfer.region].owned.release();
+    }
+  }
 
   std::vector<uint8_t> address() const override {
     return {handle_.begin(), sending_ ? handle_.begin() : handle_.end()};
@@ -34,32 +40,45 @@ class InnerConduit final : public Conduit {
   void admit(Bytes memory) override { regions_.push_back({memory}); }
 
   Bytes allocate(size_t bytes) override {
-    // Some plugins register whole pages.
-    constexpr size_t kPage = 4096;
-    const size_t rounded = divideRoundingUp(bytes, kPage) * kPage;
-    auto* const memory = static_cast<uint8_t*>(std::aligned_alloc(kPage, rounded));
-    if (!memory) throw std::bad_alloc();
-    regions_.push_back({{memory, rounded}, {memory, std::free}});
-    return {memory, bytes};
+    Pages owned = mapPages(bytes, "buffer for the plugin");
+    const Bytes memory = bytesOf(owned);
+    regions_.push_back({memory, std::move(owned)});
+    return memory.first(bytes);
   }
+
+  bool needsSetUp() const override { return true; }
+
+  bool setUp() override {
+    const std::lock_guard lock(mutex_);
+    if (!connect()) return false;
+    for (Region& region : regions_) handleOf(region);
+    return true;
+  }
+
+  // A close with a request outstanding is an abort, which some plugins answer by failing all of their connections.
+  bool receivesAhead() const override { return false; }
 
   bool start(Part part, Bytes buffer) override {
     const std::lock_guard lock(mutex_);
     if (!connect()) return false;
     const auto region = std::ranges::find_if(regions_, [&](const Region& each) { return liesIn(buffer, each.memory); });
     if (region == regions_.end()) throw Error(Error::kInternal, "a message lies outside the conduit's memory");
-    if (!region->handle) region->handle = plugin_.registerMemory(connection_, region->memory);
-    requests_[part] = sending_ ? plugin_.send(connection_, buffer, *region->handle)
-                               : plugin_.receive(connection_, buffer, *region->handle);
-    return requests_[part] != nullptr;
+    void* const handle = handleOf(*region);
+    transfers_[part] = {
+        sending_ ? plugin_.send(connection_, buffer, handle) : plugin_.receive(connection_, buffer, handle),
+        static_cast<size_t>(region - regions_.begin())};
+    return transfers_[part].request != nullptr;
   }
 
   std::optional<size_t> finish(Part part) override {
     const std::lock_guard lock(mutex_);
-    return plugin_.test(requests_[part]);
+    const std::optional<size_t> size = plugin_.test(transfers_[part].request);
+    if (size) transfers_[part] = {};
+    return size;
   }
 
-  // The ABI has no call to cancel. This is what NCCL does in an abort.
+  // The ABI has no call to cancel. This is what NCCL does in an abort. The pool stays registered with other
+  // connections, so a body that was being received may land at any later time.
   bool stop() noexcept override {
     const std::lock_guard lock(mutex_);
     for (Region& region : regions_) {
@@ -68,15 +87,25 @@ class InnerConduit final : public Conduit {
     }
     if (connection_) plugin_.close(std::exchange(connection_, nullptr), sending_);
     if (listener_) plugin_.closeListener(std::exchange(listener_, nullptr));
-    return true;
+    return sending_ || !transfers_[kBody].request;
   }
 
  private:
   struct Region {
     Bytes memory;
-    std::unique_ptr<uint8_t, void (*)(void*)> owned{nullptr, std::free};
+    Pages owned;
     std::optional<void*> handle;  // a plugin that needs none may give null
   };
+
+  struct Transfer {
+    void* request = nullptr;  // until it is done
+    size_t region = 0;
+  };
+
+  void* handleOf(Region& region) {
+    if (!region.handle) region.handle = plugin_.registerMemory(connection_, region.memory);
+    return *region.handle;
+  }
 
   bool connect() {
     if (connection_) return true;
@@ -92,7 +121,7 @@ class InnerConduit final : public Conduit {
   alignas(std::max_align_t) NetPlugin::Handle handle_{};  // a plugin may keep its state here between tries
   void *listener_ = nullptr, *connection_ = nullptr;
   std::vector<Region> regions_;
-  std::array<void*, 2> requests_{};  // by part
+  std::array<Transfer, 2> transfers_;  // by part
 };
 
 // Our callers' threads are not NCCL's two, so one of them at a time works on a device.

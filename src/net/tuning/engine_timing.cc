@@ -105,7 +105,7 @@ EngineTimes timeHost(Crew& crew, Cipher cipher, const RecordCost& record, unsign
     std::array<uint8_t, kStagingBytes> staging;
   };
   const auto memory = std::make_unique<Memory>();
-  HostEngine engine(memory->staging, crew);
+  HostEngine engine(memory->staging, crew, Exposure::kPrivate);
   return Timer(engine, &crew, cipher, memory->plain.data()).run(record, repeats);
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/pages.h"
 
 namespace hushring::ucx {
 namespace {
@@ -30,13 +31,13 @@ struct State final : Mailbox {
   struct Region {
     Bytes memory;
     ucp_mem_h registration = nullptr;
-    std::vector<uint8_t> owned;
+    Pages owned;
   };
 
   State(Worker& on, bool sending) : worker(on), slots(sending ? 0 : kWindow) {}
   ~State() override {
     for (const Region& region : regions) {
-      if (!region.owned.empty()) worker.unmap(region.registration);
+      if (region.owned) worker.unmap(region.registration);
     }
   }
 
@@ -132,11 +133,11 @@ class UcxConduit final : public Conduit {
   }
 
   Bytes allocate(size_t bytes) override {
-    std::vector<uint8_t> owned(bytes);
-    const Bytes memory(owned);
+    Pages owned = mapPages(bytes, "buffer for UCX");
+    const Bytes memory = bytesOf(owned);
     const auto lock = worker_.lock();
     state_->regions.push_back({memory, worker_.map(memory), std::move(owned)});
-    return memory;
+    return memory.first(bytes);
   }
 
   bool start(Part part, Bytes buffer) override {

@@ -3,20 +3,14 @@
 #include <dlfcn.h>
 
 #include "base/error.h"
-#include "net/scoped_variable.h"
+#include "net/ucx/variables.h"
 
 namespace hushring::ucx {
 namespace {
 
-// Left to itself, loading UCX patches mmap, munmap and brk, takes five signals, and may mount a file system. It reads
-// these variables only then. Its cache of registrations needs the patches, and we register everything ourselves.
 void* loadQuietly(const std::string& file) {
   if (void* loaded = dlopen(file.c_str(), RTLD_NOW | RTLD_LOCAL | RTLD_NOLOAD)) return loaded;
-  const ScopedVariable quiet[] = {{"UCX_MEM_EVENTS", "no", ScopedVariable::kIfUnset},
-                                  {"UCX_ERROR_SIGNALS", "", ScopedVariable::kIfUnset},
-                                  {"UCX_DEBUG_SIGNO", "0", ScopedVariable::kIfUnset},
-                                  {"UCX_HANDLE_ERRORS", "none", ScopedVariable::kIfUnset},
-                                  {"UCX_VFS_ENABLE", "no", ScopedVariable::kIfUnset}};
+  const auto quiet = setMissing(kQuietVariables);
   return dlopen(file.c_str(), RTLD_NOW | RTLD_LOCAL);
 }
 
@@ -34,7 +28,7 @@ Library::Library(const std::string& file) {
 #define HUSHRING_FIND(name) find(library, #name, name);
   HUSHRING_UCX_CALLS(HUSHRING_FIND)
 #undef HUSHRING_FIND
-  unsigned major = 0, minor = 0, patch = 0;
+  unsigned major = 0, patch = 0;
   ucp_get_version(&major, &minor, &patch);
   version = concat(major, '.', minor, '.', patch);
   if (major != 1 || minor < kOldestMinor) {

@@ -47,6 +47,7 @@ struct Library {
   HUSHRING_UCX_CALLS(HUSHRING_POINTER)
 #undef HUSHRING_POINTER
   std::string version;
+  unsigned minor = 0;
 };
 
 }  // namespace hushring::ucx

@@ -5,8 +5,8 @@
 
 #include "base/error.h"
 #include "base/thread.h"
-#include "net/scoped_variable.h"
 #include "net/ucx/conduit.h"
+#include "net/ucx/variables.h"
 
 namespace hushring::ucx {
 namespace {
@@ -83,11 +83,9 @@ class UcxFabric final : public Fabric {
     });
   }
 
-  // UCX's own TCP is slow in its default segments of 8K. Releases agree on how to change them only in the environment,
-  // which is not to be touched once the job runs.
+  // A worker reads these variables as it starts, and the environment is not to be touched once the job runs.
   void startAllOverTcp() {
-    const ScopedVariable sizes[] = {{"UCX_TCP_TX_SEG_SIZE", "256K", ScopedVariable::kIfUnset},
-                                    {"UCX_TCP_RX_SEG_SIZE", "256K", ScopedVariable::kIfUnset}};
+    const auto sizes = setMissing(kTcpVariables);
     for (size_t nic = 0; nic < nics_.size(); ++nic) workerOn(nic);
   }
 

@@ -11,6 +11,7 @@ namespace hushring::ucx {
 namespace {
 
 constexpr int kNapMilliseconds = 1, kSleepMilliseconds = 250;
+constexpr unsigned kLastMinorWithImplicitPaging = 14;
 
 }  // namespace
 
@@ -20,6 +21,11 @@ Context::Context(const Library& library, const Interface& nic, const std::string
   const std::unique_ptr<ucp_config_t, void (*)(ucp_config_t*)> config(raw, ucx_.ucp_config_release);
   ucx_.check(ucx_.ucp_config_modify(raw, "NET_DEVICES", nic.name.c_str()), "take the name " + nic.name);
   ucx_.check(ucx_.ucp_config_modify(raw, "TLS", transports.c_str()), "take the transports " + transports);
+  // Without their cache these releases may turn to implicit on-demand paging, which opens the whole address space to
+  // one remote key. Only the InfiniBand module knows the setting, and UCX warns of one that nothing takes.
+  if (ucx_.minor <= kLastMinorWithImplicitPaging && transports != "tcp") {
+    ucx_.check(ucx_.ucp_config_modify(raw, "REG_METHODS", "direct"), "register memory directly");
+  }
 
   const ucp_params_t parameters{.field_mask = UCP_PARAM_FIELD_FEATURES,
                                 .features = UCP_FEATURE_AM | UCP_FEATURE_WAKEUP};
