@@ -39,6 +39,7 @@ int env(bool collNet) {
   try {
     for (const Assignment& assignment : ncclAssignments(collNet)) print(exportLine(assignment));
     print(exportLine(libraryPathAssignment()));
+    for (const Assignment& assignment : ucxAssignments()) print(exportLine(assignment));
     print(keyExports());
     pointOutVendorPlugin();
   } catch (...) {

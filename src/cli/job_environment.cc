@@ -10,6 +10,8 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/settings.h"
+#include "net/transport.h"
+#include "net/ucx/variables.h"
 #include "plugin/nccl_environment.h"
 
 namespace hushring::cli {
@@ -73,6 +75,21 @@ std::vector<Assignment> ncclAssignments(bool collNet) {
     assignments.push_back({variable.name, variable.value});
   }
   plugin::warnIfLl128IsForced();
+  return assignments;
+}
+
+std::vector<Assignment> ucxAssignments() {
+  const TransportChoice choice = settings().transport;
+  if (choice != TransportChoice::kUcx && choice != TransportChoice::kAuto) return {};
+  const bool rdma = !chosenRdmaPorts(Transport::Machine::fromEnvironment()).empty();
+  std::vector<Assignment> assignments;
+  const auto addMissing = [&](std::span<const ucx::Variable> variables) {
+    for (const ucx::Variable& each : variables) {
+      if (!std::getenv(each.name)) assignments.push_back({each.name, each.value});
+    }
+  };
+  if (rdma || choice == TransportChoice::kUcx) addMissing(ucx::kQuietVariables);
+  if (!rdma && choice == TransportChoice::kUcx) addMissing(ucx::kTcpVariables);
   return assignments;
 }
 

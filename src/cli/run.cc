@@ -46,6 +46,7 @@ int run(const std::vector<std::string>& command, bool collNet) {
   if (!keyFile.empty()) assign(keyFileAssignment(readableOnlyOnce(keyFile) ? holdInMemory(key) : keyFile));
   pointOutVendorPlugin();
   for (const Assignment& assignment : ncclAssignments(collNet)) assign(assignment);
+  for (const Assignment& assignment : ucxAssignments()) assign(assignment);
 
   std::vector<char*> words(command.size() + 1);
   for (size_t i = 0; i < command.size(); ++i) words[i] = const_cast<char*>(command[i].c_str());

@@ -224,3 +224,16 @@ def test_a_vendors_plugin_that_is_displaced_is_pointed_out(job_environment, afte
     assert f"{advice}{vendor}" in job_environment(LD_LIBRARY_PATH=tmp_path)[1]
     for decided in ({"HUSHRING_TRANSPORT": "tcp"}, {"NCCL_NET_PLUGIN": "none"}, {"NCCL_NET_PLUGIN": "hushring"}):
         assert advice not in job_environment(LD_LIBRARY_PATH=tmp_path, **decided)[1]
+
+
+def test_ucx_is_set_up_before_the_job_has_threads(job_environment, after_eval):
+    def ucx_part(variables):
+        return {name: value for name, value in variables.items() if name.startswith("UCX_")}
+
+    own = {"UCX_TLS": "tcp", "UCX_MEM_EVENTS": "yes"}
+    quiet = {"UCX_ERROR_SIGNALS": "", "UCX_DEBUG_SIGNO": "0", "UCX_HANDLE_ERRORS": "none", "UCX_VFS_ENABLE": "no"}
+    expected = own | quiet | {"UCX_TCP_TX_SEG_SIZE": "256K", "UCX_TCP_RX_SEG_SIZE": "256K"}
+    assert ucx_part(job_environment(HUSHRING_TRANSPORT="ucx", **own)[0]) == expected
+    assert ucx_part(after_eval(HUSHRING_TRANSPORT="ucx", **own)[1]) == expected
+    for transport in ("auto", "tcp"):
+        assert ucx_part(job_environment(HUSHRING_TRANSPORT=transport, **own)[0]) == own
