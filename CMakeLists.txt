@@ -18,6 +18,7 @@ foreach(layer base crypto kernels net coll api plugin cli)
   add_subdirectory(src/${layer})
 endforeach()
 add_subdirectory(perf)
+add_subdirectory(python)
 include(cmake/Package.cmake)
 
 if(HUSHRING_TESTS)

@@ -1,0 +1,3 @@
+from hushring._programs import hushring
+
+hushring()
