@@ -1,5 +1,5 @@
 # Short names for the CMake presets. Each target first installs what is missing.
-.PHONY: build setup configure test test-escort test-schedules test-large compat demo bench bench-docs gpu-check gpu-bundle kernel-report lint format clean
+.PHONY: build setup configure test test-escort test-schedules test-torch test-large wheel compat demo bench bench-docs gpu-check gpu-bundle kernel-report lint format clean
 
 build: configure
 	cmake --build --preset default
@@ -19,9 +19,15 @@ test-escort: build
 test-schedules: configure
 	cmake --build --preset default --target test_schedules
 
+test-torch: build
+	ctest --preset default -C torch -R '^torch\.'
+
 test-large: configure
 	cmake --build --preset default --target api_large_tests
 	build/tests/bin/api_large_tests
+
+wheel: setup
+	scripts/wheel.sh
 
 compat: build
 	scripts/compat.sh
@@ -34,6 +40,7 @@ BENCH := PYTHONPATH=perf .deps/venv/bin/python -B -m bench
 # As in: make bench ARGS="stream --no-curves"
 bench: configure
 	cmake --build --preset default --target bench_programs
+	scripts/setup-torch.sh
 	$(BENCH) $(ARGS)
 
 bench-docs: setup
@@ -58,4 +65,4 @@ format: setup
 	scripts/lint.sh --format
 
 clean:
-	rm -rf build build-asan build-tsan
+	rm -rf build build-asan build-tsan build-wheel dist

@@ -1,0 +1,57 @@
+"""cuda_rank.py BACKEND [hook]: one rank of DDP on CUDA tensors, checked against the same training on the CPU alone.
+
+The model has no matrix product, since softgpu cannot run cuBLAS.
+"""
+
+import os
+import sys
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+WIDTH, STEPS, RANKS = 4096, 3, 2
+
+
+class Affine(torch.nn.Module):
+    def __init__(self, seed):
+        super().__init__()
+        generator = torch.Generator().manual_seed(seed)
+        self.scale, self.shift = (torch.nn.Parameter(torch.randn(WIDTH, generator=generator)) for _ in range(2))
+
+    def forward(self, inputs):
+        return inputs * self.scale + self.shift
+
+
+def train(model, device, ranks):
+    """Least squares towards 3x + 1, on the samples of these ranks."""
+    for step in range(STEPS):
+        for rank in ranks:
+            inputs = torch.rand(WIDTH, generator=torch.Generator().manual_seed(10 * step + rank))
+            outputs = model(inputs.to(device))
+            outputs.backward(((outputs.detach().cpu() - (3 * inputs + 1)) / len(ranks)).to(device))
+        with torch.no_grad():
+            for parameter in model.parameters():
+                parameter.add_(parameter.grad, alpha=-0.5)
+                parameter.grad = None
+    return [parameter.detach().cpu() for parameter in model.parameters()]
+
+
+backend, hooked, rank = sys.argv[1], "hook" in sys.argv, int(os.environ["RANK"])
+if backend != "nccl":  # else the script knows nothing of Hushring
+    import hushring.torch
+gpu = torch.device("cuda", 0)
+torch.cuda.set_device(gpu)
+dist.init_process_group(backend, "file://" + os.path.abspath("store"), rank=rank, world_size=RANKS, device_id=gpu)
+model = DistributedDataParallel(Affine(rank).to(gpu))
+if hooked:
+    model.register_comm_hook(hushring.torch.HearState(device=gpu), hushring.torch.hear_hook)
+torch.testing.assert_close(train(model, gpu, [rank]), train(Affine(0), "cpu", range(RANKS)))
+if backend != "nccl":
+    dist.all_gather_object(names := [None] * RANKS, f"rank {rank}")
+    assert names == ["rank 0", "rank 1"]
+    dist.all_gather_into_tensor(gathered := torch.empty(RANKS, device=gpu), torch.tensor([rank + 1.0]).to(gpu))
+    assert gathered.tolist() == [1, 2]
+    dist.barrier()
+dist.destroy_process_group()
+print("trained")

@@ -1,0 +1,87 @@
+"""The package without PyTorch: the wheel's layout, the command, and hushring.enable()."""
+
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+from hushring import _library
+
+BUILD, ROOT = Path(os.environ["BUILD_DIR"]), Path(__file__).parents[2]
+
+# One communicator of real NCCL, as any framework would make it.
+NCCL = f"""
+import ctypes, os, hushring
+def start_nccl():
+    nccl, comm = ctypes.CDLL({str(ROOT / ".deps/nccl/lib/libnccl.so.2")!r}), ctypes.c_void_p()
+    return nccl.ncclCommInitAll(ctypes.byref(comm), 1, None)
+"""
+QUIET_NCCL = {"NCCL_DEBUG": "INFO", "NCCL_IB_DISABLE": "1", "NCCL_RAS_ENABLE": "0", "HUSHRING_ENGINE": "host"}
+
+
+def python(*words, before=(), **variables):
+    command = [*before, sys.executable, *words]
+    return subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, timeout=200)
+
+
+def with_nccl(script, **variables):
+    return python("-c", NCCL + script, before=[BUILD / "tests/bin/on-gpu", "--"], **QUIET_NCCL, **variables)
+
+
+def test_the_wheels_files_run_by_themselves(tmp_path):
+    site = tmp_path / "site packages"
+    subprocess.run(["cmake", "--install", BUILD, "--component", "wheel", "--prefix", site], check=True)
+    assert {path.name for path in site.glob("hushring/*/*")} == {
+        *("hushring", "hushring-perf"),
+        *("libhushring.so.0", "libnccl-net-hushring.so", "hushring-nccl-alias.so"),
+    }
+    assert not [path for path in site.rglob("*") if path.is_symlink()]
+    shutil.copytree(ROOT / "python/hushring", site / "hushring", dirs_exist_ok=True)
+
+    job = "echo $NCCL_NET $LD_LIBRARY_PATH; grep SigIgn /proc/self/status; exit 7"
+    done = python("-m", "hushring", "run", "--", "sh", "-c", job, PYTHONPATH=str(site))
+    assert done.returncode == 7 and done.stdout.startswith(f"hushring {site}/hushring/lib")
+    assert not int(done.stdout.split()[-1], 16) & 1 << signal.SIGPIPE - 1
+
+    script = "import hushring, sys; print(hushring.version(), 'torch' in sys.modules)"
+    assert re.fullmatch(r"\d+\.\d+\.\d+ False\n", python("-c", script, PYTHONPATH=str(site)).stdout)
+
+
+def test_the_bindings_follow_the_header():
+    header = re.sub(r"/\*.*?\*/", "", (ROOT / "include/hushring/hushring.h").read_text(), flags=re.DOTALL)
+    numbers = {name: int(number) for name, number in re.findall(r"HUSHRING_(\w+)(?: =)? (\d+)\b", header)}
+    for prefix, members in (("", _library.Type), ("", _library.Op), ("MASK_", _library.Masking)):
+        assert all(numbers[prefix + member.name] == member for member in members)
+    assert numbers["LANES"] == _library.LANES
+    for name, arguments in _library._FUNCTIONS.items():
+        assert len(re.search(rf"hushring_{name}\((.*?)\)", header, re.DOTALL)[1].split(",")) == len(arguments)
+
+
+def test_enable_makes_nccl_use_the_plugin(job_key):
+    done = with_nccl(
+        f"hushring.enable({job_key.name!r}); assert not start_nccl(); hushring.enable()", HUSHRING_KEY_FILE=""
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "Using network hushring" in done.stdout
+
+
+def test_enable_refuses_once_nccl_has_started():
+    done = with_nccl("assert not start_nccl(); hushring.enable()")
+    assert "Using network Socket" in done.stdout
+    assert "UsageError: hushring: NCCL has already started" in done.stderr
+
+
+def test_a_failed_enable_names_the_cause_and_leaves_nccl_no_other_network():
+    script = (
+        "import hushring, os\ntry: hushring.enable()\nexcept hushring.UsageError as e: print(os.environ['NCCL_NET'], e)"
+    )
+    for variable, value, cause in (
+        ("HUSHRING_KEY_FILE", "", "no key"),
+        ("HUSHRING_KEY_FILE", "absent.key", "absent.key"),
+        ("HUSHRING_CIPHER", "rot13", "HUSHRING_CIPHER"),
+    ):
+        output = python("-c", script, **{variable: value}).stdout
+        assert output.startswith("hushring ") and cause in output
