@@ -60,6 +60,7 @@ std::vector<NcclVariable> ncclVariables() {
       {"NCCL_RMA_PLUGIN", "none", kAfterInit, kOneSided},
       {"NCCL_GIN_ENABLE", "0", kAfterInit, kOneSided},
       {"NCCL_RMA_DISABLE", "1", kAfterInit, kOneSided},
+      {"NCCL_GDRCOPY_ENABLE", "0", kBeforeInit, "with it NCCL 2.32 starts a one-sided back end on plain sockets"},
   };
   if (lowercase(environmentValue("HUSHRING_ENGINE")) != "host") {
     variables.push_back({"NCCL_SET_STACK_SIZE", "1", kBeforeInit,

@@ -21,6 +21,7 @@ EXPECTED = {
     "NCCL_RMA_PLUGIN": "none",
     "NCCL_GIN_ENABLE": "0",
     "NCCL_RMA_DISABLE": "1",
+    "NCCL_GDRCOPY_ENABLE": "0",
     "NCCL_SET_STACK_SIZE": "1",
 }
 PLUGIN = "libnccl-net-hushring.so"
