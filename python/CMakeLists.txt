@@ -6,6 +6,11 @@ install(TARGETS hushring_cli hushring_perf RUNTIME DESTINATION hushring/bin ${on
 install(TARGETS hushring_library hushring_plugin hushring_plugin_alias
   LIBRARY DESTINATION hushring/lib NAMELINK_SKIP ${only_in_wheel})
 
+# The licences of the libraries that scripts/wheel.sh bundles.
+foreach(library libgcrypt20 libgpg-error0 libipsec-mb-dev)
+  install(FILES /usr/share/doc/${library}/copyright DESTINATION hushring/licenses/${library} OPTIONAL ${only_in_wheel})
+endforeach()
+
 # With PYTHONPATH=build/python the package runs from the build tree.
 set(package ${CMAKE_CURRENT_BINARY_DIR}/hushring)
 file(MAKE_DIRECTORY ${package})
