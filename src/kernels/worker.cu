@@ -56,7 +56,11 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
       gcm.run(aes, job, memory);
     }
     Group::sync();
-    gcm.wipe();
+    if (job.kind >= Job::kFindExponents) {
+      shared->groups[group].hear.wipe(job.pass.format);
+    } else {
+      gcm.wipe();
+    }
     if (Group::leads()) claimant.finish(number);
   }
   if (Group::leads()) claimant.leave();

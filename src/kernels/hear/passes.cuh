@@ -83,7 +83,10 @@ class GroupHear {
                           [](const Step& step, const Aes::Keystream& own) { onlyUnmask(step, own); });
       }
     }
-    Group::sync();  // no key stays in shared memory between jobs
+  }
+
+  // Once the group has synchronised after run. No key stays in shared memory between jobs.
+  __device__ void wipe(PackedFormat format) {
     wipeShared(schedule_);
     if (format.verified()) wipeShared(tags_);
   }
