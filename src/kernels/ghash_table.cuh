@@ -59,7 +59,12 @@ class alignas(128) TableGhash {
 
   // At step k a lane visits column k XOR its own number.
   __device__ Element timesWord(uint64_t word) const {
-    const uint32_t lane = Group::lane() % 8, order = 0x3210 ^ lane * 0x1111;
+#if __CUDA_ARCH__ < 900  // the same value, in the way that spills no register on each architecture
+    const uint32_t lane = Group::thread() % 8;
+#else
+    const uint32_t lane = Group::lane() % 8;
+#endif
+    const uint32_t order = 0x3210 ^ lane * 0x1111;
     const uint32_t column = static_cast<uint32_t>(__cvta_generic_to_shared(table_)) + lane * sizeof(Element);
     uint4 sum = {};
 #pragma unroll
