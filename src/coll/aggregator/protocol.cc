@@ -17,7 +17,8 @@ HeaderStream headersFrom(bool initiator, const NoiseKeys& keys) {
 
 // That one is 32 bytes of 0xFF.
 JobKey admissionKey(const std::string& path) {
-  return path.empty() ? JobKey::parse(asBytes(std::string(42, '/') + "8="), "the public key") : JobKey::read(path);
+  return path.empty() ? JobKey::parse(asBytes(concat(std::string(42, '/'), "8=")), "the public key")
+                      : JobKey::read(path);
 }
 
 NoiseHandshake handshake(Role role, const JobKey& key) {
