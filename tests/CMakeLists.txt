@@ -13,7 +13,7 @@ set(SOFTGPU_TESTS ON)
 add_subdirectory(softgpu)
 if(HUSHRING_PRECOMPILE)
   target_precompile_headers(softgpu_ptx PRIVATE softgpu/ptx/warp.h softgpu/ptx/decoder.h)
-  target_precompile_headers(softgpu_runtime PRIVATE softgpu/runtime/stream.h)
+  target_precompile_headers(softgpu_runtime PRIVATE ${PROJECT_SOURCE_DIR}/cmake/common.h)
 endif()
 
 # `on-gpu [SOFTGPU SWITCHES] -- PROGRAM...` runs a CUDA program on the real GPU if there is one, else on softgpu.
