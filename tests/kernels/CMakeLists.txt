@@ -2,6 +2,11 @@
 add_library(table_worker OBJECT ${PROJECT_SOURCE_DIR}/src/kernels/worker.cu)
 target_compile_definitions(table_worker PRIVATE HUSHRING_GHASH_TABLE)
 target_link_libraries(table_worker PRIVATE hushring_options)
+# Each architecture takes long to compile. With no GPU here, softgpu needs the PTX and the bundle sm_90.
+execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader OUTPUT_VARIABLE present ERROR_QUIET)
+if(NOT present MATCHES "^[0-9]")
+  set_target_properties(table_worker PROPERTIES CUDA_ARCHITECTURES "90-real;80-virtual")
+endif()
 
 add_library(kernel_test_cases OBJECT
   arithmetic_test.cc cipher_test.cc hear_test.cc keys_test.cc mailbox_test.cc publish_test.cc rig.cc watcher.cu

@@ -34,10 +34,12 @@ def with_nccl(script, **variables):
 def test_the_wheels_files_run_by_themselves(tmp_path):
     site = tmp_path / "site packages"
     subprocess.run(["cmake", "--install", BUILD, "--component", "wheel", "--prefix", site], check=True)
-    assert {path.name for path in site.glob("hushring/*/*")} == {
+    assert {path.name for path in site.glob("hushring/???/*")} == {
         *("hushring", "hushring-perf"),
         *("libhushring.so.0", "libnccl-net-hushring.so", "hushring-nccl-alias.so"),
     }
+    notice = Path("libgcrypt20/copyright")
+    assert (site / "hushring/licenses" / notice).exists() == ("/usr/share/doc" / notice).exists()
     assert not [path for path in site.rglob("*") if path.is_symlink()]
     shutil.copytree(ROOT / "python/hushring", site / "hushring", dirs_exist_ok=True)
 
