@@ -1,4 +1,4 @@
-"""float_errors | plot.py FILE: draws how many bits each float scheme gets right, one panel for each type."""
+"""float_errors | plot_precision.py FILE: draws how many bits each float scheme gets right, one panel for each type."""
 
 import csv
 import math
