@@ -24,7 +24,8 @@ namespace mpc {
 
 class Party;
 
-// One pipeline stage's way to the same stage of every other party. Transfers wait for the work in its stream.
+// One pipeline stage's way to the same stage of every other party. Transfers wait for the work in its stream,
+// except that a host buffer does not wait for a null one: give cudaStreamLegacy for that.
 struct Lane {
   Party* party;
   int stage;

@@ -20,7 +20,9 @@ def enable(key_file: str | os.PathLike[str] | None = None, *, collnet: bool = Fa
     The key is `key_file`, else HUSHRING_KEY_FILE or HUSHRING_KEY. `collnet` is `hushring run --collnet`. A second call,
     or one under `hushring run`, changes nothing. Raises UsageError for a bad key or setting, or if NCCL has started.
     """
-    environment = dict(os.environ)
+    before, environment = dict(os.environ), dict(os.environ)
+    # Whatever fails below, a program that carries on must not fall back to plaintext.
+    os.environ["NCCL_NET"] = "hushring"
     if key_file is not None:
         environment.pop("HUSHRING_KEY", None)
         environment["HUSHRING_KEY_FILE"] = os.fspath(key_file)
@@ -29,11 +31,9 @@ def enable(key_file: str | os.PathLike[str] | None = None, *, collnet: bool = Fa
     notes = os.fsdecode(done.stderr)
     wanted = dict(word.split("=", 1) for word in shlex.split(os.fsdecode(done.stdout)) if "=" in word)
     # The command that was on the path need not be this package's, nor its plugin's folder the first.
-    changes = [name for name, value in wanted.items() if os.environ.get(name) != value and name != "LD_LIBRARY_PATH"]
+    changes = [name for name, value in wanted.items() if before.get(name) != value and name != "LD_LIBRARY_PATH"]
     started = _nccl_has_started()
 
-    # Whatever fails below, a program that carries on must not fall back to plaintext.
-    os.environ["NCCL_NET"] = "hushring"
     if done.returncode:
         raise UsageError(notes.strip() or f"hushring: `hushring env` ended with status {done.returncode}")
     if not environment.get("HUSHRING_KEY_FILE") and not environment.get("HUSHRING_KEY"):

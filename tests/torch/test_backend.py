@@ -191,3 +191,16 @@ def test_a_wrong_key_is_named():
             dist.init_process_group("hushring", f"file://{Path.cwd()}/store", rank=rank, world_size=2)
 
     ranks.run(body, backend=None)
+
+
+def test_a_callback_may_wait_for_a_collective_of_its_own():
+    def body(rank):
+        def again(done):
+            return dist.all_reduce(done.value()[0], async_op=True).get_future().wait()[0]
+
+        if rank:
+            time.sleep(0.2)  # so that rank 0's callback runs on the completion thread
+        total = dist.all_reduce(torch.ones(4), async_op=True).get_future().then(again).wait()
+        same(total, torch.full((4,), 9.0))
+
+    ranks.run(body, THREE)

@@ -39,7 +39,7 @@ def readable(work: Work, tensor: Tensor) -> Tensor:
         tensor = tensor.detach().clone(memory_format=torch.contiguous_format)
     elif tensor.numel() and not tensor.data_ptr():
         raise UsageError(f"hushring: this {type(tensor).__name__} has no memory of its own")
-    work.buffers.append(tensor)
+    work.buffers.append(tensor.detach())  # keeps the memory, even if the tensor is given another
     return tensor
 
 

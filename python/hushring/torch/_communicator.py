@@ -28,6 +28,7 @@ class Communicator:
         self._pending: dict[int, Work] = {}
         self._closed = threading.Event()
         self._awaited: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._completer: threading.Thread | None = None
         self._threads = [
             threading.Thread(target=target, name=f"hushring{target.__name__}", daemon=True)
             for target in (self._patrol, self._complete)
@@ -44,7 +45,7 @@ class Communicator:
             try:
                 yield work
             except BaseException as error:
-                if work.requests:  # half a call cannot be taken back
+                if any(request.handle for request in work.requests):  # half a call cannot be taken back
                     self.abort(str(error))
                     work.advance(block=True)
                 raise
@@ -58,8 +59,8 @@ class Communicator:
 
     def start(self, work: Work, name: str, *arguments: object, expected_bytes: int | None = None) -> None:
         request = Request(expected_bytes=expected_bytes)
+        work.requests.append(request)  # first, or a signal could lose a transfer that has begun
         self.call(name, *arguments, request.handle)
-        work.requests.append(request)
 
     def forget(self, work: Work) -> None:
         self._pending.pop(id(work), None)
@@ -69,6 +70,8 @@ class Communicator:
             work.advance(block=True)
             action()
 
+        if threading.current_thread() is self._completer:  # a callback may wait for the work that it starts
+            return wait_and_act()
         with self._lock:
             if work.peer is None and not self._closed.is_set():
                 self._awaited.put(wait_and_act)
@@ -76,6 +79,7 @@ class Communicator:
                 threading.Thread(target=wait_and_act, name="hushring_message", daemon=True).start()
 
     def _complete(self) -> None:
+        self._completer = threading.current_thread()
         while job := self._awaited.get():
             job()
             del job  # and its tensors
