@@ -235,7 +235,8 @@ TEST(Masks, FixedPointNeedsNoExponentsAndRefusesWhatIsBeyondItsScale) {
     // Steps of 2^(4 - 29): the second value is below half of one.
     EXPECT_EQ(reduced(comm, {-15.5F, 0x1p-27F, 0x1p-25F}), (std::vector{-46.5F, 0.0F, 0x3p-25F}));
     EXPECT_LE(counter("sealed_bytes_host"), 2 * 16);  // one tag
-    EXPECT_FAILURE(reduced(comm, {comm.rank() == 1 ? 16.0F : 1.0F}),
+    // Without the barrier, the failure could reach a rank that is still in the call above.
+    EXPECT_FAILURE((comm.barrier(), reduced(comm, {comm.rank() == 1 ? 16.0F : 1.0F})),
                    comm.rank() == 1 ? HUSHRING_ERROR_USAGE : HUSHRING_ERROR_PEER, "not below 2^4");
   });
 }
