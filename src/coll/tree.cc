@@ -15,6 +15,10 @@ uint64_t transfer(Pipe& pipe, uint32_t peer, const Message& message, Millisecond
     try {
       posted = posted || pipe.post(message);
     } catch (const Error& error) {
+      // A peer that has found the difference first no longer listens.
+      if (error.kind() == Error::kRemote) {
+        throw Error(Error::kRemote, error.what(), " (it may have failed, as it does if it holds another member table)");
+      }
       if (error.kind() != Error::kAuthentication) throw;
       throw Error(Error::kAuthentication, "rank ", peer,
                   " holds another member table, or another key: the rendezvous is stale or was changed");
