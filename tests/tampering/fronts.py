@@ -202,6 +202,8 @@ class Api(Front):
             with self.changed:
                 if not self.changed.wait_for(lambda: len(self.published) == self.scene.ranks, milliseconds / 1000):
                     return 1
+            if self.scene.late and rank == 0:
+                trial.relay.knocked.wait(trial.timeout / 8)
             rows = [row for _, row in sorted(self.published.items())]
             ctypes.memmove(value, trial.deliver(rank, rows, int(key.rsplit(b"/", 1)[1])), size)
             return 0

@@ -9,9 +9,10 @@ import time
 from collections import Counter, defaultdict
 from contextlib import suppress
 from functools import partial
+from threading import Event
 from typing import NamedTuple
 
-from peer import PREAMBLE_BYTES
+from peer import PREAMBLE_BYTES, UNKNOWN_LISTENER
 
 LOOPBACK = "127.0.0.1"
 NET, AGGREGATOR = "net", "aggregator"  # in place of a lane
@@ -74,6 +75,11 @@ class Flow:
     def send(self, data):
         self.into += data
 
+    def came_too_early(self):
+        """Its listener did not exist yet, so nothing behind the preamble was looked at."""
+        intact = self.delivered.startswith(self.heard[:PREAMBLE_BYTES])
+        return intact and self.opposite.heard.startswith(UNKNOWN_LISTENER)
+
     def hang_up(self):
         for flow in (self, self.opposite):
             flow.ended = True
@@ -135,6 +141,7 @@ class Relay:
         ctypes.c_int.in_dll(ctypes.CDLL(None), "detourPort").value = self.door.getsockname()[1]
         self.newcomers, self.flows, self.sockets = {}, [], [self.door]
         self.attempts = Counter()  # handshakes that each connection has begun
+        self.knocked = Event()  # a listener's port has answered one, or hung up on it
         self.splices = defaultdict(bytearray)  # for each wire, what another has for it
 
     def close(self):
@@ -190,6 +197,8 @@ class Relay:
                 self.admit(each)
             elif not readers[each].ended:
                 readers[each].read()
+                if readers[each].wire and readers[each].wire.back:
+                    self.knocked.set()
         for flow in self.flows:
             flow.write()
         return bool(ready)

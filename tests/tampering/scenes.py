@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from fronts import LANE, Api, Plugin
-from layout import DATA, FILLER, KEEP_ALIVE, MASKED, channel, filler, frames, masked, sealed
+from layout import DATA, FILLER, GREETING, KEEP_ALIVE, MASKED, channel, filler, frames, masked, sealed
 from manipulations import on_handles, on_table, on_wire
 from peer import HEADER_BYTES, SEGMENT_BYTES, TAG_BYTES
 from relay import AGGREGATOR, NET, Connection
@@ -35,6 +35,7 @@ class Scene:
     allreduce: bool = False
     by_address: bool = False
     parties: bool = False
+    late: bool = False  # rank 0 gets the table only when another rank has been turned away at its port
 
     def __post_init__(self):
         self.target = Connection(self.sender, self.lane)
@@ -129,6 +130,8 @@ def api_scenes():
         yield scene(f"{name}.mid_message_rekey", **IN_MID_MESSAGE, variables=REKEY)
         wires = over_channel(anonymous(sealed(0, 0)))
         yield scene(f"{name}.tree", wires=wires, lane=TREE_LANE, sender=1, twin=False)
+        early = {"late": True, "only": of_kind(GREETING)}
+        yield scene(f"{name}.tree_too_early", wires=wires, lane=TREE_LANE, sender=1, twin=False, **early)
         for what, sender, size in (("row", 1, 128), ("table", 0, 256)):
             wires = over_channel(anonymous(sealed(size)), keep_alives=0)
             yield scene(

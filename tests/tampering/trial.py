@@ -44,8 +44,13 @@ class Trial:
     def strike(self):
         self.struck_at = self.struck_at or time.monotonic()
 
-    def wants(self, *place):
-        return place in self.targets and (place not in self.hit or self.manipulation.every_attempt)
+    def wants(self, wire, index):
+        if (wire, index) not in self.targets:
+            return False
+        if (wire, index) not in self.hit or self.manipulation.every_attempt:
+            return True
+        *earlier, _ = (flow for flow in self.relay.flows if flow.wire == wire)
+        return bool(earlier) and all(flow.came_too_early() for flow in earlier)
 
     def on_chunk(self, flow, data):
         self.hit.add((flow.wire, len(flow.chunks) - 1))
@@ -169,6 +174,8 @@ class Trial:
             wire, size = chunks[0].wire, sum(chunk.size for chunk in chunks)
             if scene.exact and chunks[-1].carries and self.exchanged[wire] != size:
                 raise Doubt(f"{wire} carried {self.exchanged[wire]} bytes, and its layout has {size}")
+        if scene.late and not self.retried():
+            raise Doubt("no rank came too early")
         if self.growth["rekeys"] < scene.rekeys:
             raise Violation(f"there were only {self.growth['rekeys']} rekeys")
 
