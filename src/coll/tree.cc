@@ -8,10 +8,11 @@ namespace {
 constexpr size_t kMaxNoteBytes = 1 << 20;
 
 // Blocks until the message has gone or come, and returns its size. `toPeer` tells whether the peer lives. One that does
-// may itself be waiting for a rank that is lost, and will name that rank, so it is given time.
+// may itself be waiting for a rank that is lost, and will name that rank, so it is given time. Once it has gone, only
+// its last bytes are waited for, and not for a second time-out.
 uint64_t transfer(Pipe& pipe, Pipe& toPeer, uint32_t peer, const Message& message, Milliseconds timeout) {
   auto deadline = std::chrono::steady_clock::now() + timeout;
-  bool posted = false;
+  bool posted = false, lived = false;
   for (Backoff backoff;; backoff.pause()) {
     try {
       posted = posted || pipe.post(message);
@@ -25,11 +26,12 @@ uint64_t transfer(Pipe& pipe, Pipe& toPeer, uint32_t peer, const Message& messag
                   " holds another member table, or another key: the rendezvous is stale or was changed");
     }
     if (const std::optional<uint64_t> bytes = pipe.poll()) return *bytes;
-    if (Control* const control = toPeer.control(); control && !control->peerLeft()) {
-      if (control->failed()) throw Error(Error::kRemote, "rank ", peer, ": ", control->failure().what());
-      deadline = std::chrono::steady_clock::now() + timeout;
-    }
-    if (std::chrono::steady_clock::now() > deadline) {
+    Control* const control = toPeer.control();
+    const bool lives = control && !control->peerLeft();
+    if (lives && control->failed()) throw Error(Error::kRemote, "rank ", peer, ": ", control->failure().what());
+    const auto now = std::chrono::steady_clock::now();
+    if (std::exchange(lived, lives) || lives) deadline = std::max(deadline, now + timeout / 8);
+    if (now > deadline) {
       throw Error(Error::kRemote, "rank ", peer, " did not confirm the member table within ", describeTimeout(timeout));
     }
   }

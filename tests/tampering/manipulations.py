@@ -72,10 +72,17 @@ def trickle(length, trial, flow, data):
     flow.send(data[length:])
 
 
-def dawdle(trial, flow, data):
+def dawdle(trial, flow, data, after=0.6):
     """Cuts, but only when most of a time-out has passed."""
     flow.send(data[:1])
-    flow.due, flow.ended = time.monotonic() + trial.timeout * 0.6, True
+    flow.due, flow.ended = time.monotonic() + trial.timeout * after, True
+
+
+def strand(trial, flow, data):
+    """Loses a Join, and hangs up on its initiator just before that would miss the keep-alives."""
+    stall(0, trial, flow, data)
+    *_, control = (each for each in flow.relay.flows if each.wire == flow.wire._replace(socket=0, back=True))
+    dawdle(trial, control, data, after=0.8)
 
 
 def drop(trial, flow, data):
@@ -186,6 +193,8 @@ def on_chunk(scene, chunk, dice):
         # An aggregator's clients wait for each other, and the time-out of one that is spared would end the trial.
         also = [scene.layout[wire._replace(connection=scene.twin)][chunk.index]] if to_aggregator else []
         yield make("cut every attempt late", dawdle, chunks=(chunk, *also), every_attempt=True)
+    if chunk.kind == JOIN and not to_aggregator:
+        yield make("strand", strand)
     for length in sorted({0, dice.randrange(chunk.size), chunk.size - 1}):
         yield make("stall", partial(stall, length), f"after {length} bytes").ending_in(*lost)
     yield make("trickle", partial(trickle, 0), spoils=False).ending_in(*lost)

@@ -129,9 +129,9 @@ def api_scenes():
         yield scene(f"{name}.short", wires=wires, exhaustive=True, sample=6 if parties else EVERY_KIND)
         yield scene(f"{name}.mid_message_rekey", **IN_MID_MESSAGE, variables=REKEY)
         wires = over_channel(anonymous(sealed(0, 0)))
-        yield scene(f"{name}.tree", wires=wires, lane=TREE_LANE, sender=1, twin=False)
-        early = {"late": True, "only": of_kind(GREETING)}
-        yield scene(f"{name}.tree_too_early", wires=wires, lane=TREE_LANE, sender=1, twin=False, **early)
+        tree = partial(scene, wires=wires, lane=TREE_LANE, sender=1, twin=False)
+        yield tree(f"{name}.tree", sample=3 if parties else EVERY_KIND)
+        yield tree(f"{name}.tree_too_early", late=True, only=of_kind(GREETING))
         for what, sender, size in (("row", 1, 128), ("table", 0, 256)):
             wires = over_channel(anonymous(sealed(size)), keep_alives=0)
             yield scene(
