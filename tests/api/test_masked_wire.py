@@ -3,12 +3,13 @@
 import json
 import os
 import random
+import time
 import zlib
 from contextlib import suppress
 
 import numpy as np
 import pytest
-from frames import FRAME_BYTES, KEEP_ALIVE, MASKED, welcome
+from frames import ABORT, FRAME_BYTES, KEEP_ALIVE, MASKED, welcome
 from masked_job import UNTOUCHED
 from peer import server
 
@@ -213,6 +214,7 @@ def test_without_verification_a_lie_passes(masked_job, listening):
         ),
         (lambda guest, header: guest.send(MASKED, size=1 << 40), "over its limit"),
         (lambda guest, header: guest.socket.sendall(bytes(100)), "failed authentication"),
+        (lambda guest, header: guest.send(ABORT, b"out of memory"), "out of memory"),
     ],
 )
 def test_a_broken_aggregator_fails_every_rank(masked_job, listening, misdeed, words):
@@ -225,3 +227,16 @@ def test_a_broken_aggregator_fails_every_rank(masked_job, listening, misdeed, wo
         misdeed(guest, header)
     for ((status, message, output),) in job.answers():
         assert status in (PEER, AUTHENTICATION) and words in message and output == UNTOUCHED * 4
+
+
+def test_a_ranks_account_goes_before_the_aggregators(masked_job, listening):
+    """The aggregator only sees which node leaves first, and its word has the shorter way."""
+    job = masked_job(listening.getsockname()[1])
+    job.begin(call(FLOAT32, SUM, [[1], [2]]))
+    guests = welcome(listening, 2)
+    gather(guests)
+    guests[1].send(ABORT, b"node 0 has left")
+    time.sleep(0.05)
+    guests[0].socket.sendall(bytes(100))
+    for ((_, message, _),) in job.answers():
+        assert "failed authentication" in message

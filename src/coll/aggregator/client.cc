@@ -120,7 +120,12 @@ class Client final : public Reducer {
 
   std::optional<uint64_t> poll(Direction direction) override {
     Queue& queue = queues_[direction];
-    if (queue.done == 0) naming([&] { advance(); });
+    try {
+      if (queue.done == 0) naming([&] { advance(); });
+    } catch (const Error&) {
+      // The server blames the first node to leave. That may only have found another lost, and its news is on the way.
+      if (!lastWords_ || Clock::now() - lastWords_->heard >= graceFor(timeout_)) throw;
+    }
     if (queue.done == 0) return std::nullopt;
     const uint64_t bytes = queue.messages[0].bytes;
     queue.messages.pop();
@@ -148,6 +153,11 @@ class Client final : public Reducer {
       offset = 0;
       ++done;
     }
+  };
+
+  struct LastWords {
+    Error reason;
+    Clock::time_point heard = Clock::now();
   };
 
   template <class Body>
@@ -178,6 +188,7 @@ class Client final : public Reducer {
 
   void advance() {
     if (!socket_) throw Error(Error::kInternal, "the connection has been closed");
+    if (lastWords_) throw Error(lastWords_->reason);
     const uint64_t before = socket_->framesReceived();
     for (unsigned i = 0; i < kFramesAtOnce && sendFrame(); ++i) continue;
     for (unsigned i = 0; i < kFramesAtOnce && receiveFrame(); ++i) continue;
@@ -226,7 +237,8 @@ class Client final : public Reducer {
     if (!header || (header->kind != RecordKind::kKeepAlive && header->kind != RecordKind::kAbort)) return header;
     const Header notice = *header;
     if (socket_->receive(reason_.data()) && notice.kind == RecordKind::kAbort) {
-      throw Error(Error::kRemote, printable(asText(ConstBytes(reason_).first(notice.bytes))));
+      lastWords_ = LastWords{{Error::kRemote, printable(asText(ConstBytes(reason_).first(notice.bytes)))}};
+      throw Error(lastWords_->reason);
     }
     return nullptr;
   }
@@ -240,6 +252,7 @@ class Client final : public Reducer {
   Clock::duration silence_{};
   Clock::time_point lastPoll_ = Clock::now();
   std::array<uint8_t, kMaxReasonBytes> reason_{};
+  std::optional<LastWords> lastWords_;
 };
 
 // Kept, since a pipe can be read only once.
