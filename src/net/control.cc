@@ -66,6 +66,7 @@ bool Control::peerDied() {
 
 std::optional<std::string> Control::peerReport() {
   const std::lock_guard lock(mutex_);
+  receive();  // the reactor may not have come to it yet
   return peerReport_;
 }
 

@@ -73,6 +73,11 @@ void Listener::abort(const Error& cause) {
   if (session_) session_->control->fail(cause);
 }
 
+std::optional<std::string> Listener::peerReport() {
+  const auto lock = endpoint_.reactor.lock();
+  return session_ ? session_->control->peerReport() : std::nullopt;
+}
+
 void Listener::onHandshake(std::unique_ptr<Socket> socket, ConstBytes message) {
   const std::string host = socket->peer().host();
   NoiseHandshake noise = binding_.handshake(Role::kResponder, endpoint_.key, handle_.listener);

@@ -30,6 +30,8 @@ class Listener final : private Acceptor::Client {
   void waitForEver() { patient_ = true; }
   // Fails a connection that has been made and not yet collected.
   void abort(const Error& cause);
+  // The peer's own words, if it has aborted such a connection.
+  std::optional<std::string> peerReport();
   // Whether it would be no loss, since no peer has got anywhere with it. Under the reactor's lock.
   bool idle() const { return !concluded_ && candidates_.empty(); }
 

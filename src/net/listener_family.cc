@@ -54,4 +54,12 @@ void ListenerFamily::abort(const Error& cause) {
   for (auto& [route, each] : listeners_) each.abort(cause);
 }
 
+std::optional<std::pair<uint32_t, std::string>> ListenerFamily::peerReport() {
+  const auto lock = endpoint_.reactor.lock();
+  for (auto& [route, each] : listeners_) {
+    if (const auto words = each.peerReport()) return {{route.peer, *words}};
+  }
+  return std::nullopt;
+}
+
 }  // namespace hushring

@@ -28,6 +28,8 @@ class ListenerFamily {
   Listener& listener(Route route);
   // Fails the connections that have not been collected.
   void abort(const Error& cause);
+  // A peer that has aborted one of those, and its own words.
+  std::optional<std::pair<uint32_t, std::string>> peerReport();
 
  private:
   void summon(Route route);

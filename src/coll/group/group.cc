@@ -187,14 +187,15 @@ Error Group::fail(const Error& error) {
     if (tether.pipe) pipes.emplace_back(peer, tether.pipe.get());
   }
   // Another rank's report is passed on, so that every rank names the same cause.
-  std::optional<std::string> report;
-  uint32_t finder = rank();
-  for (const auto& [peer, pipe] : pipes) {
-    if (report || !pipe->control() || error.kind() != Error::kRemote) continue;
-    report = pipe->control()->peerReport();
-    if (report) finder = peer;
-  }
-  const Error news(Error::kRemote, withFinder(report.value_or(error.what()), finder));
+  const auto findReport = [&]() -> std::optional<std::pair<uint32_t, std::string>> {
+    for (const auto& [peer, pipe] : pipes) {
+      if (const auto words = pipe->control() ? pipe->control()->peerReport() : std::nullopt) return {{peer, *words}};
+    }
+    return listeners_ ? listeners_->peerReport() : std::nullopt;
+  };
+  const auto report = error.kind() == Error::kRemote ? findReport() : std::nullopt;
+  const auto [finder, cause] = report.value_or(std::pair(rank(), error.what()));
+  const Error news(Error::kRemote, withFinder(cause, finder));
   for (const auto& [peer, pipe] : pipes) pipe->abort(news);
   if (listeners_) listeners_->abort(news);
   listeners_.reset();
