@@ -11,7 +11,7 @@ from pathlib import Path
 from abi import SUM, UINT32
 from collnet_driver import CollNetDriver
 from driver import DeviceMemory, Driver, Failed, HostMemory
-from masked_job import Config
+from masked_job import GET, SET, Config, Store
 
 COMM_ID = 7
 
@@ -180,10 +180,34 @@ class Api(Front):
             self.call("comm_destroy", self.comm)
             self.comm = c_void_p()
 
+    def store_in(self, folder):
+        def file_of(key):
+            return folder / key.hex()
+
+        def put(_, key, value, size):
+            (draft := file_of(key).with_suffix(".draft")).write_bytes(ctypes.string_at(value, size))
+            draft.rename(file_of(key))
+            self.step()
+            return 0
+
+        def get(_, key, value, size, milliseconds):
+            if not file_of(key).exists():
+                return 1
+            ctypes.memmove(value, file_of(key).read_bytes(), size)
+            self.step()
+            return 0
+
+        self.store = Store(None, SET(put), GET(get))
+        return self.store
+
     def join(self, _):
         plan, address = self.plan, ctypes.create_string_buffer(self.plan.address.encode())
         config = Config(ctypes.sizeof(Config), plan.rank, plan.ranks, 0 if self.on_gpu else -1, b"job", plan.creation)
-        config.address, config.host_id = ctypes.addressof(address), plan.node.encode()
+        config.host_id = plan.node.encode()
+        if plan.store:
+            config.store = ctypes.addressof(self.store_in(Path(plan.store)))
+        else:
+            config.address = ctypes.addressof(address)
         self.reach("creation")
         self.call("comm_create", byref(config), byref(self.comm))
 

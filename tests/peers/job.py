@@ -33,11 +33,12 @@ class Setup:
     engine: str = "host"
     transport: str = "tcp"
     aggregated: bool = False
+    stored: bool = False  # the C API's ranks meet in a store, and not at an address
 
     def __str__(self):
         hear = "HEAR" * (self.variables.items() >= HEAR.items())
-        words = self.front, self.nodes, self.engine, self.transport, hear, "aggregated" * self.aggregated
-        return " ".join(filter(None, words))
+        traits = hear, "aggregated" * self.aggregated, "stored" * self.stored
+        return " ".join(filter(None, [self.front, self.nodes, self.engine, self.transport, *traits]))
 
 
 class Outcome(NamedTuple):
@@ -164,6 +165,7 @@ class Job:
         self.give_up.unlink(missing_ok=True)
         self.read = {rank: len(node.log()) for rank, node in self.nodes.items()}
         plan = {"ranks": len(self.ranks), "creation": next(self.creations), "address": f"{self.host(0)}:29400"}
+        plan["store"] = self.setup.stored and str(self.folder)
         # On the host, more than a ring in shared memory holds.
         plan |= {"words": 300_000 if self.setup.engine == "host" else 10_000, "give_up": str(self.give_up)}
 

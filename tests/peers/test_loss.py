@@ -14,6 +14,7 @@ ON_THE_HOST = [
     (Setup("api", "abc", HEAR, aggregated=True), AGGREGATOR, 12),
     (Setup("api", "abc", HEAR, aggregated=True), 2, 18),
     (Setup("api", "aabc"), 0, 9),
+    (Setup("api", "abcd", stored=True), 1, 6),
     (Setup("api", "aabb", HEAR), 3, 18),
     (Setup("collnet", "abc", HEAR), 0, 27),
     *((Setup("net", "ab"), victim, stride) for victim, stride in ((0, 3), (1, 1))),
