@@ -5,14 +5,17 @@
 namespace hushring {
 namespace {
 
+using Clock = std::chrono::steady_clock;
+
 constexpr size_t kMaxNoteBytes = 1 << 20;
 
 // Blocks until the message has gone or come, and returns its size. `toPeer` tells whether the peer lives. One that does
 // may itself be waiting for a rank that is lost, and will name that rank, so it is given time. Once it has gone, only
 // its last bytes are waited for, and not for a second time-out.
 uint64_t transfer(Pipe& pipe, Pipe& toPeer, uint32_t peer, const Message& message, Milliseconds timeout) {
-  auto deadline = std::chrono::steady_clock::now() + timeout;
-  bool posted = false, lived = false;
+  const Clock::time_point deadline = Clock::now() + timeout;
+  std::optional<Clock::time_point> goneSince;
+  bool posted = false;
   for (Backoff backoff;; backoff.pause()) {
     try {
       posted = posted || pipe.post(message);
@@ -27,13 +30,17 @@ uint64_t transfer(Pipe& pipe, Pipe& toPeer, uint32_t peer, const Message& messag
     }
     if (const std::optional<uint64_t> bytes = pipe.poll()) return *bytes;
     Control* const control = toPeer.control();
-    const bool lives = control && !control->peerLeft();
-    if (lives && control->failed()) throw Error(Error::kRemote, "rank ", peer, ": ", control->failure().what());
-    const auto now = std::chrono::steady_clock::now();
-    if (std::exchange(lived, lives) || lives) deadline = std::max(deadline, now + timeout / 8);
-    if (now > deadline) {
+    const Clock::time_point now = Clock::now();
+    if (!control) {
+      if (now <= deadline) continue;
       throw Error(Error::kRemote, "rank ", peer, " did not confirm the member table within ", describeTimeout(timeout));
     }
+    if (control->peerLeft()) {
+      if (!goneSince) goneSince = now;
+      if (now - *goneSince <= std::max(timeout / 8, graceFor(timeout))) continue;
+      throw Error(Error::kRemote, "rank ", peer, " has left or was cut off, and did not confirm the member table");
+    }
+    if (control->failed()) throw Error(Error::kRemote, "rank ", peer, ": ", control->failure().what());
   }
 }
 
