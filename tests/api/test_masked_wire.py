@@ -229,13 +229,16 @@ def test_a_broken_aggregator_fails_every_rank(masked_job, listening, misdeed, wo
         assert status in (PEER, AUTHENTICATION) and words in message and output == UNTOUCHED * 4
 
 
-def test_a_ranks_account_goes_before_the_aggregators(masked_job, listening):
+@pytest.mark.parametrize(
+    "end", [lambda guest: guest.send(ABORT, b"node 0 has left"), lambda guest: guest.socket.close()]
+)
+def test_a_ranks_account_goes_before_the_aggregators(masked_job, listening, end):
     """The aggregator only sees which node leaves first, and its word has the shorter way."""
     job = masked_job(listening.getsockname()[1])
     job.begin(call(FLOAT32, SUM, [[1], [2]]))
     guests = welcome(listening, 2)
     gather(guests)
-    guests[1].send(ABORT, b"node 0 has left")
+    end(guests[1])
     time.sleep(0.05)
     guests[0].socket.sendall(bytes(100))
     for ((_, message, _),) in job.answers():

@@ -120,12 +120,7 @@ class Client final : public Reducer {
 
   std::optional<uint64_t> poll(Direction direction) override {
     Queue& queue = queues_[direction];
-    try {
-      if (queue.done == 0) naming([&] { advance(); });
-    } catch (const Error&) {
-      // The server blames the first node to leave. That may only have found another lost, and its news is on the way.
-      if (!lastWords_ || Clock::now() - lastWords_->heard >= graceFor(timeout_)) throw;
-    }
+    if (queue.done == 0) advanceOrLinger();
     if (queue.done == 0) return std::nullopt;
     const uint64_t bytes = queue.messages[0].bytes;
     queue.messages.pop();
@@ -155,11 +150,6 @@ class Client final : public Reducer {
     }
   };
 
-  struct LastWords {
-    Error reason;
-    Clock::time_point heard = Clock::now();
-  };
-
   template <class Body>
   void naming(Body body) {
     try {
@@ -186,9 +176,21 @@ class Client final : public Reducer {
     return !hungUp;
   }
 
+  // A server ends a team when the first node leaves, and its last words may be lost or blame a node that only found
+  // another lost. The group's account is better, but waits out a grace of its own and then has to travel.
+  void advanceOrLinger() {
+    try {
+      if (!ending_) naming([&] { advance(); });
+    } catch (const Error& error) {
+      if (error.kind() != Error::kRemote || silence_ > timeout_) throw;
+      ending_ = error;
+      endedAt_ = Clock::now();
+    }
+    if (ending_ && Clock::now() - endedAt_ >= 2 * graceFor(timeout_)) throw Error(*ending_);
+  }
+
   void advance() {
     if (!socket_) throw Error(Error::kInternal, "the connection has been closed");
-    if (lastWords_) throw Error(lastWords_->reason);
     const uint64_t before = socket_->framesReceived();
     for (unsigned i = 0; i < kFramesAtOnce && sendFrame(); ++i) continue;
     for (unsigned i = 0; i < kFramesAtOnce && receiveFrame(); ++i) continue;
@@ -237,8 +239,7 @@ class Client final : public Reducer {
     if (!header || (header->kind != RecordKind::kKeepAlive && header->kind != RecordKind::kAbort)) return header;
     const Header notice = *header;
     if (socket_->receive(reason_.data()) && notice.kind == RecordKind::kAbort) {
-      lastWords_ = LastWords{{Error::kRemote, printable(asText(ConstBytes(reason_).first(notice.bytes)))}};
-      throw Error(lastWords_->reason);
+      throw Error(Error::kRemote, printable(asText(ConstBytes(reason_).first(notice.bytes))));
     }
     return nullptr;
   }
@@ -252,7 +253,8 @@ class Client final : public Reducer {
   Clock::duration silence_{};
   Clock::time_point lastPoll_ = Clock::now();
   std::array<uint8_t, kMaxReasonBytes> reason_{};
-  std::optional<LastWords> lastWords_;
+  std::optional<Error> ending_;
+  Clock::time_point endedAt_;
 };
 
 // Kept, since a pipe can be read only once.
