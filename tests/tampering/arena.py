@@ -81,7 +81,8 @@ def aggregator(setting, folder):
     )
     command = [COMMAND, "aggregate", "--listen", f"{LOOPBACK}:{setting.aggregator}"]
     with open(log := folder / "aggregator.log", "w") as output:
-        server = subprocess.Popen(command, env=variables, stdout=output, stderr=output)
+        # Linux shares the cores out by session. Among the trials, the server would get too little to answer.
+        server = subprocess.Popen(command, env=variables, stdout=output, stderr=output, start_new_session=True)
     try:
         poll(lambda: "aggregating on" in log.read_text() or server.poll())
         assert server.poll() is None, log.read_text()
