@@ -5,6 +5,7 @@
 #include <sys/eventfd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstdlib>
 #include <vector>
 
@@ -48,7 +49,11 @@ void multiply(uint8_t* result, const Secret& scalar, const uint8_t* point) {
     throw Error(Error::kSystem, "libgcrypt is in FIPS mode, which refuses the X25519 that the handshake needs");
   }
   requireHeadroom();
+  // libgcrypt caches the curve's prime at its first use, without a lock.
+  static std::atomic<bool> cached = false;
+  const auto alone = cached ? std::unique_lock<std::mutex>() : holdOffForks();
   checkGcrypt(gcry_ecc_mul_point(GCRY_ECC_CURVE25519, result, scalar.data(), point), "X25519");
+  cached = true;
 }
 
 }  // namespace

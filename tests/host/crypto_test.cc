@@ -223,6 +223,24 @@ TEST(Libgcrypt, DoesNotEndAProcessThatIsOutOfMemory) {
   EXPECT_EXIT(multiplyWithoutMemory(), ::testing::ExitedWithCode(0), "");
 }
 
+// Two at once would both cache the curve's prime, and leak one copy. The first is held in its first allocation.
+TEST(Libgcrypt, RunsItsFirstMultiplicationAlone) {
+  const auto race = [] {
+    static std::atomic<int> allocations = 0;
+    const auto allocate = [](size_t bytes) {
+      if (++allocations > 1) return std::malloc(bytes);
+      std::thread([] { x25519PublicKey(Secret()); }).detach();
+      usleep(200'000);
+      _exit(allocations == 1 ? 0 : 1);
+    };
+    requireGcrypt();
+    gcry_set_allocation_handler(allocate, allocate, nullptr, nullptr, nullptr);
+    x25519PublicKey(Secret());
+  };
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  EXPECT_EXIT(race(), ::testing::ExitedWithCode(0), "");
+}
+
 TEST(Libgcrypt, InFipsModeFailsTheHandshakeByName) {
   const auto greet = [] {
     setenv("LIBGCRYPT_FORCE_FIPS_MODE", "1", 1);
