@@ -57,7 +57,7 @@ void Communicator::close() {
   if (failed_) return;
   std::unique_lock lock(mutex_);
   failure_.emplace(Error::kUsage, "the communicator has been destroyed");
-  const bool pending = !dispatcher_.idle() || !submitted_.empty();
+  const bool pending = !dispatcher_.idle() || submitted_.first;
   lock.unlock();
   if (pending) return fail({Error::kUsage, "the communicator was destroyed with operations pending"});
   failed_ = true;
@@ -91,7 +91,7 @@ void Communicator::submit(Operation& operation) {
   }
   const std::lock_guard lock(mutex_);
   if (failure_) throw Error(*failure_);
-  submitted_.push_back(&operation);
+  submitted_.push(operation);
   operation.pending_.store(true, std::memory_order_relaxed);
   anySubmitted_ = busy_ = true;
 }
@@ -143,7 +143,7 @@ void Communicator::tryToAdvance() noexcept {
       dispatcher_.advance();
       if (!dispatcher_.idle()) {
         group_.workspace().crew.help();
-      } else if (const std::lock_guard lock(mutex_); submitted_.empty()) {
+      } else if (const std::lock_guard lock(mutex_); !submitted_.first) {
         busy_ = false;
       }
     } catch (...) {
@@ -157,15 +157,14 @@ void Communicator::tryToAdvance() noexcept {
 void Communicator::takeSubmitted() {
   if (!anySubmitted_) return;
   const std::lock_guard lock(mutex_);
-  for (Operation* operation : submitted_) dispatcher_.add(*operation);
-  submitted_.clear();
+  while (submitted_.first) dispatcher_.add(submitted_.pop());
   anySubmitted_ = false;
 }
 
 void Communicator::fail(const Error& error) {
   if (failed_) return;
   const std::lock_guard lock(mutex_);  // so that nothing starts in between
-  for (Operation* operation : std::exchange(submitted_, {})) dispatcher_.add(*operation);
+  while (submitted_.first) dispatcher_.add(submitted_.pop());
   failure_ = dispatcher_.fail(error);
   failed_ = true;
   anySubmitted_ = busy_ = false;

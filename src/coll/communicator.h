@@ -78,7 +78,7 @@ class Communicator {
   std::atomic<int> waiters_ = 0;
 
   std::mutex mutex_;
-  std::vector<Operation*> submitted_;
+  Operation::Queue submitted_;
   std::optional<Error> failure_;
   std::condition_variable wake_;
   bool asleep_ = false, stopping_ = false;

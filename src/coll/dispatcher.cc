@@ -1,5 +1,7 @@
 #include "coll/dispatcher.h"
 
+#include <bit>
+
 #include "base/counters.h"
 #include "base/serial.h"
 #include "coll/aggregator/client.h"
@@ -10,14 +12,6 @@ namespace {
 constexpr Milliseconds kBetweenChecks(10);
 
 }  // namespace
-
-void Dispatcher::Queue::push(Operation& operation) {
-  operation.next_ = nullptr;
-  (first ? last->next_ : first) = &operation;
-  last = &operation;
-}
-
-Operation& Dispatcher::Queue::pop() { return *std::exchange(first, first->next_); }
 
 Dispatcher::Dispatcher(Group& group, unsigned concurrency) : group_(group), tree_(group) {
   for (unsigned i = 0; i < std::clamp<unsigned>(concurrency, 1, kCollectiveLanes); ++i) {
@@ -61,6 +55,7 @@ void Dispatcher::advance() {
 void Dispatcher::sortArrivals() {
   while (const Operation* operation = arrivals_.first) {
     Transfers& transfers = transfers_[{operation->kind, operation->route}];
+    busy_.reserve(std::bit_ceil(transfers_.size()));  // so that only a new route allocates
     if (!transfers.waiting.first && !transfers.posted.first) busy_.push_back(&transfers);
     transfers.waiting.push(arrivals_.pop());
   }

@@ -33,13 +33,8 @@ class Dispatcher {
   bool idle() const { return pending_ == 0; }
 
  private:
-  // Operations in order, linked through themselves.
-  struct Queue {
-    Operation *first = nullptr, *last = nullptr;
+  using Queue = Operation::Queue;
 
-    void push(Operation& operation);
-    Operation& pop();
-  };
   struct Transfers {
     Pipe* pipe = nullptr;
     Queue waiting, posted;

@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <functional>
+#include <utility>
 
 #include "coll/planner.h"
 
@@ -11,6 +12,18 @@ namespace hushring {
 // It must stay in place, untouched, while it is pending. After that it may be started again.
 struct Operation {
   enum class Kind { kSend, kReceive, kCollective };
+
+  // Operations in order, linked through themselves, so that no backlog allocates.
+  struct Queue {
+    Operation *first = nullptr, *last = nullptr;
+
+    void push(Operation& operation) {
+      operation.next_ = nullptr;
+      (first ? last->next_ : first) = &operation;
+      last = &operation;
+    }
+    Operation& pop() { return *std::exchange(first, first->next_); }
+  };
 
   Kind kind = Kind::kCollective;
   Route route;      // of a send or a receive

@@ -15,3 +15,8 @@ target_compile_definitions(host_tests PRIVATE SOURCE_DIR="${PROJECT_SOURCE_DIR}"
 set_source_files_properties(inner_fabric_test.cc PROPERTIES
   COMPILE_DEFINITIONS STRICT_PLUGIN="$<TARGET_FILE:nccl-net-strict12>")
 add_dependencies(host_tests nccl-net-strict12)
+
+add_executable(backlog_test backlog_test.cc)
+target_compile_options(backlog_test PRIVATE -O0)
+target_link_libraries(backlog_test PRIVATE counted_allocations host_link hushring_coll)
+gtest_discover_tests(backlog_test TEST_PREFIX host. DISCOVERY_MODE PRE_TEST PROPERTIES LABELS host)

@@ -16,7 +16,7 @@ foreach(abi 8 12)
 endforeach()
 
 add_executable(plugin_steady_state_test steady_state_test.cc)
-target_link_libraries(plugin_steady_state_test PRIVATE hushring_options hushring_plugin GTest::gtest)
+target_link_libraries(plugin_steady_state_test PRIVATE counted_allocations hushring_plugin GTest::gtest)
 add_test(NAME plugin.steady_state COMMAND plugin_steady_state_test)
 set_tests_properties(plugin.steady_state PROPERTIES LABELS plugin)
 if(BUILT_WITH_UCX)

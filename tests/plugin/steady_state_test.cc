@@ -7,25 +7,14 @@
 #include <vector>
 
 #include "base/nccl_abi.h"
+#include "support/allocations.h"
 
 extern "C" hushring::nccl::CollNetTable<12> ncclCollNetPlugin_v12;
 
-namespace {
-
-thread_local size_t allocations = 0;
-
-}  // namespace
-
-[[gnu::noinline]] void* operator new(size_t bytes) {
-  ++allocations;
-  if (void* memory = std::malloc(bytes)) return memory;
-  throw std::bad_alloc();
-}
-[[gnu::noinline]] void operator delete(void* memory) noexcept { std::free(memory); }
-[[gnu::noinline]] void operator delete(void* memory, size_t) noexcept { std::free(memory); }
-
 namespace hushring::nccl {
 namespace {
+
+using testing::takeAllocationCount;
 
 constexpr int kMembers = 3, kInFlight = 8, kUint32 = 3, kSum = 0;
 constexpr size_t kLargestCount = 64 << 10;
@@ -52,11 +41,11 @@ void runMember(void** handles, void* listener, void*& group) {
   void* region = nullptr;
   ASSERT_EQ(table.connect(handles, kMembers, 0, listener, &group), kOk);
   ASSERT_EQ(table.regMr(group, data.data(), data.size() * sizeof data[0], kHostPointer, &region), kOk);
-  allocations = 0;
+  takeAllocationCount();
   for (int round = 0; round < 3; ++round) reduceOnce(group, data, region);
-  EXPECT_GT(std::exchange(allocations, 0), 0) << "the plugin's allocations are not being counted";
+  EXPECT_GT(takeAllocationCount(), 0) << "the plugin's allocations are not being counted";
   for (int round = 0; round < 20; ++round) reduceOnce(group, data, region);
-  EXPECT_EQ(allocations, 0);
+  EXPECT_EQ(takeAllocationCount(), 0);
   EXPECT_EQ(table.deregMr(group, region), kOk);
 }
 
