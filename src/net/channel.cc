@@ -19,6 +19,12 @@ StagingPool::Account openAccount(StagingPool& pool, Control& control) {
 
 }  // namespace
 
+// Halting closes another plugin's connection, so it comes after the peer has been told why, even if that throws.
+struct Channel::HaltOnExit {
+  Channel& channel;
+  ~HaltOnExit() { channel.halt(); }
+};
+
 Channel::Channel(Engine::Operation operation, Session& session, Workspace& workspace, const Profile& profile,
                  const LinkCost& link)
     : control_(std::move(session.control)),
@@ -41,7 +47,7 @@ bool Channel::setUp() {
     return done;
   } catch (...) {
     setUpFailed_ = true;
-    halt();
+    const HaltOnExit halting{*this};
     throw control_->fail(currentError());
   }
 }
@@ -91,7 +97,7 @@ void Channel::withdraw(const Region& region) {
   const std::lock_guard lock(mutex_);
   for (size_t i = 0; i < requests_.size(); ++i) {
     if (requests_[i].region != &region) continue;
-    halt();
+    const HaltOnExit halting{*this};
     control_->fail({Error::kUsage, "a transfer was abandoned, as in an abort: its buffer was deregistered"});
     return;
   }
@@ -99,7 +105,7 @@ void Channel::withdraw(const Region& region) {
 
 void Channel::abort(const Error& cause) {
   const std::lock_guard lock(mutex_);
-  halt();
+  const HaltOnExit halting{*this};
   control_->fail(cause);
 }
 
@@ -111,7 +117,7 @@ void Channel::progress() {
     // The caller would only spin, so it takes a share of what waits for the crew.
     if (!moving && !pieces_.empty()) workspace_.crew.help();
   } catch (...) {
-    halt();
+    const HaltOnExit halting{*this};
     throw control_->fail(currentError());
   }
 }

@@ -107,8 +107,8 @@ class Channel {
   bool retire();
   // For a subclass's destructor: the peer must hear of the close before it sees the data sockets end.
   void close() noexcept {
-    halt();
     control_.reset();
+    halt();
   }
 
   // For a call on a lane: turns a broken socket into the best account of why.
@@ -128,6 +128,8 @@ class Channel {
   Ring<Piece, kMaxPieces> pieces_;
 
  private:
+  struct HaltOnExit;
+
   // One pass over the pipeline. Returns whether another might get further.
   virtual bool advance() = 0;
   // After false, the cells of the pieces that are in a socket may still be written to.

@@ -36,15 +36,17 @@ std::unique_ptr<Link> Link::connected(const Options& options) {
   return link;
 }
 
-void Link::connect() {
+void Link::connect(const std::function<void(Session&)>& alter) {
   const auto connector = sending.connect(0, handle, {});
   waitUntil([&] {
     if (auto session = connector->poll()) sender = sending.sender(0, std::move(*session), sending.hostWorkspace());
     return sender != nullptr;
   });
   waitUntil([&] {
-    if (auto session = listener->poll())
+    if (auto session = listener->poll()) {
+      if (alter) alter(*session);
       receiver = receiving.receiver(0, std::move(*session), receiving.hostWorkspace());
+    }
     return receiver != nullptr;
   });
 }

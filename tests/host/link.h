@@ -32,7 +32,8 @@ struct Link {
   // Both ends stripe.
   Link(const Options& options, Transport atSender, Transport atReceiver);
   static std::unique_ptr<Link> connected(const Options& options);
-  void connect();
+  // `alter` gets the receiver's session before its channel does.
+  void connect(const std::function<void(Session&)>& alter = {});
 
   // Sends the messages, as many at once as the channel takes, and returns what arrives.
   std::vector<Buffer> transfer(const std::vector<Buffer>& messages);
