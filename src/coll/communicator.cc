@@ -139,6 +139,7 @@ void Communicator::tryToAdvance() noexcept {
   if (!driving || failed_) return;
   try {
     try {
+      if (fault_) std::rethrow_exception(fault_);
       takeSubmitted();
       dispatcher_.advance();
       if (!dispatcher_.idle()) {
@@ -147,6 +148,7 @@ void Communicator::tryToAdvance() noexcept {
         busy_ = false;
       }
     } catch (...) {
+      fault_ = std::current_exception();
       fail(currentError());
     }
   } catch (const std::exception& error) {

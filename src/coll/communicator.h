@@ -74,6 +74,7 @@ class Communicator {
 
   // Held by whichever thread is moving things. A start never waits for it.
   std::mutex driving_;
+  std::exception_ptr fault_;        // so that nothing goes on if memory runs out in failing
   std::atomic<bool> busy_ = false;  // something may be pending
   std::atomic<int> waiters_ = 0;
 

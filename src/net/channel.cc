@@ -39,14 +39,13 @@ Channel::Channel(Engine::Operation operation, Session& session, Workspace& works
 
 bool Channel::setUp() {
   const std::lock_guard lock(mutex_);
-  if (setUpFailed_) throw control_->failure();
+  if (halted_) requireRunning();
   try {
     bool done = true;
     for (Stream* stream : streams_) done &= onSocket([&] { return stream->setUp(); });
     if (!done && control_->failed()) throw control_->failure();
     return done;
   } catch (...) {
-    setUpFailed_ = true;
     const HaltOnExit halting{*this};
     throw control_->fail(currentError());
   }
@@ -54,6 +53,11 @@ bool Channel::setUp() {
 
 void Channel::requireUsable() const {
   if (inherited()) throw Error(Error::kUsage, "a forked process cannot use its parent's connection");
+}
+
+void Channel::requireRunning() {
+  if (control_->failed()) throw control_->failure();
+  if (halted_) throw Error(Error::kSystem, "it failed, and memory ran out before the cause was recorded");
 }
 
 Channel::Request* Channel::post(const Region& region, void* data, uint64_t bytes, uint32_t tag) {
@@ -71,7 +75,7 @@ Channel::Request* Channel::post(const Region& region, void* data, uint64_t bytes
   Request* request = &requests_[requests_.size()];
   if (request->state != Request::kFree) {
     request = nullptr;
-  } else if (!control_->failed()) {
+  } else if (!halted_ && !control_->failed()) {
     requests_.push() = {this, &region, static_cast<uint8_t*>(data), bytes, tag, Request::kActive};
   }
   progress();
@@ -111,7 +115,7 @@ void Channel::abort(const Error& cause) {
 
 void Channel::progress() {
   try {
-    if (control_->failed()) throw control_->failure();
+    requireRunning();
     bool moving = true;
     for (int pass = 0; moving && pass < kMaxPasses; ++pass) moving = advance();
     // The caller would only spin, so it takes a share of what waits for the crew.
@@ -206,6 +210,7 @@ bool Channel::retire() {
 }
 
 void Channel::halt() noexcept {
+  halted_ = true;
   const bool lanesQuiet = stopLanes();
   for (; !pieces_.empty(); pieces_.pop()) {
     Piece& piece = pieces_[0];

@@ -139,13 +139,14 @@ class Channel {
   // Stops all work and gives back what it held.
   void halt() noexcept;
   void requireUsable() const;
+  void requireRunning();
   Engine& engineOf(const Piece& piece) { return piece.region.onDevice ? *workspace_.device : workspace_.host; }
 
   const Engine::Operation operation_;
   const ForkMark mark_;
   const Chopper hostChopper_, deviceChopper_;
   std::vector<Stream*> streams_;  // the lanes own them
-  bool setUpFailed_ = false;
+  bool halted_ = false;
   std::mutex mutex_;
   StagingPool::Account cells_;
   Ring<Request, kMaxRequests> requests_;  // those that are not yet done

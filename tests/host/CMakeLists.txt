@@ -17,7 +17,7 @@ set_source_files_properties(inner_fabric_test.cc PROPERTIES
   COMPILE_DEFINITIONS STRICT_PLUGIN="$<TARGET_FILE:nccl-net-strict12>")
 add_dependencies(host_tests nccl-net-strict12)
 
-add_executable(backlog_test backlog_test.cc)
-target_compile_options(backlog_test PRIVATE -O0)
-target_link_libraries(backlog_test PRIVATE counted_allocations host_link hushring_coll)
-gtest_discover_tests(backlog_test TEST_PREFIX host. DISCOVERY_MODE PRE_TEST PROPERTIES LABELS host)
+add_executable(heap_test heap_test.cc)
+target_compile_options(heap_test PRIVATE -O0)
+target_link_libraries(heap_test PRIVATE counted_allocations host_link hushring_coll)
+gtest_discover_tests(heap_test TEST_PREFIX host. DISCOVERY_MODE PRE_TEST PROPERTIES LABELS host)
