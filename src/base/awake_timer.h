@@ -1,0 +1,38 @@
+// A time limit that does not run while this process is stopped, as by a debugger or a scheduler's SIGSTOP.
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <utility>
+
+namespace hushring {
+
+// A stop shows as a long gap between two looks, so a gap counts for at most an eighth of the limit. A caller that
+// blocks must therefore look again within `nextWait()`.
+class AwakeTimer {
+ public:
+  using Clock = std::chrono::steady_clock;
+
+  explicit AwakeTimer(Clock::duration limit) : limit_(limit) {}
+
+  bool expired() {
+    const Clock::time_point now = Clock::now();
+    elapsed_ += std::min(now - std::exchange(lastLook_, now), longestGap());
+    return elapsed_ >= limit_;
+  }
+
+  std::chrono::milliseconds nextWait() const {
+    const auto wait = std::chrono::ceil<std::chrono::milliseconds>(std::min(limit_ - elapsed_, longestGap()));
+    return std::max(wait, std::chrono::milliseconds(1));
+  }
+
+  void restart() { *this = AwakeTimer(limit_); }
+
+ private:
+  Clock::duration longestGap() const { return limit_ / 8; }
+
+  Clock::duration limit_, elapsed_{};
+  Clock::time_point lastLook_ = Clock::now();
+};
+
+}  // namespace hushring
