@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "base/counters.h"
+#include "base/progress.h"
 
 namespace hushring {
 namespace {
@@ -93,6 +94,7 @@ void Executor::transfer(uint32_t index, bool mayBegin) {
   for (; progress.done < progress.begun && (first || isDone(action.previousOnPipe)); ++progress.done) {
     const std::optional<uint64_t> bytes = progress.pipe->poll();
     if (!bytes) return;
+    ++threadProgress;
     if (*bytes != pieceBytes(action, progress.done)) {
       throw Error(Error::kRemote, "rank ", action.peer, " sent ", *bytes, " bytes where ",
                   pieceBytes(action, progress.done), " were due");
@@ -119,6 +121,7 @@ void Executor::collectComputations() {
   for (; !computations_.empty(); computations_.pop()) {
     if (engine().poll(computations_[0].ticket) == Engine::Outcome::kPending) return;
     ++progress_[computations_[0].action].done;
+    ++threadProgress;
   }
 }
 

@@ -1,9 +1,7 @@
 #include "coll/group/backoff.h"
 
 #include <thread>
-
-#include "base/counters.h"
-#include "coll/group/shared_pipe.h"
+#include <utility>
 
 namespace hushring {
 namespace {
@@ -17,9 +15,7 @@ constexpr std::chrono::nanoseconds kLongestSleep = 2ms;
 
 void Backoff::pause() {
   const auto now = std::chrono::steady_clock::now();
-  const uint64_t activity =
-      counted(Counter::kWireBytesSent) + counted(Counter::kWireBytesReceived) + SharedPipe::slotsMoved();
-  if (std::exchange(activity_, activity) != activity) {
+  if (std::exchange(progress_, threadProgress) != threadProgress) {
     quietSince_ = now;
   } else if (now - quietSince_ < kSpin) {
     std::this_thread::yield();

@@ -1,13 +1,9 @@
 #include "coll/group/shared_pipe.h"
 
 #include "base/counters.h"
+#include "base/progress.h"
 
 namespace hushring {
-namespace {
-
-std::atomic<uint64_t> allSlotsMoved;
-
-}  // namespace
 
 struct SharedPipe::Header {
   // The sender's, for each slot. `filled` counts slots, and its release publishes the slot and the rest of the label.
@@ -27,8 +23,6 @@ SharedPipe::SharedPipe(bool sending, uint32_t peer, std::shared_ptr<uint8_t> rin
       header_(*reinterpret_cast<Header*>(ring_.get())),
       workspace_(workspace),
       gpu_(gpu) {}
-
-uint64_t SharedPipe::slotsMoved() { return allSlotsMoved.load(std::memory_order_relaxed); }
 
 bool SharedPipe::post(const Message& message) {
   if (messages_.full()) return false;
@@ -98,7 +92,7 @@ bool SharedPipe::finishCopy() {
   ++finished_;
   done_ += copy.endsMessage;
   copies_.pop();
-  allSlotsMoved.fetch_add(1, std::memory_order_relaxed);
+  ++threadProgress;
   return true;
 }
 

@@ -24,9 +24,6 @@ class SharedPipe final : public Pipe {
   Control* control() override { return nullptr; }
   bool waitsBlindly() override;
 
-  // Grows whenever any pipe of this process moves.
-  static uint64_t slotsMoved();
-
  private:
   struct Header;
   struct Copy {
