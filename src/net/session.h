@@ -16,6 +16,8 @@ struct Endpoint {
   Reactor& reactor;
   bool quiet = false;            // see Control::keepQuiet
   const Rails* rails = nullptr;  // without them, TCP at the listener's address
+  bool underNccl = false;        // a frozen peer whose machine answers is waited for
+  const void* owner = nullptr;   // see Lingering::await
 
   Hello hello(const Binding& binding, unsigned sockets) const;
 };

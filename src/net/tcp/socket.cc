@@ -1,8 +1,13 @@
 #include "net/tcp/socket.h"
 
-#include <netinet/tcp.h>
+#include <linux/sockios.h>
+#include <linux/tcp.h>
+#include <netinet/in.h>
 #include <poll.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
+
+#include <algorithm>
 
 #include "base/children.h"
 #include "base/error.h"
@@ -12,6 +17,14 @@ namespace {
 
 // How long the kernel keeps a connection that has sent nothing from taking a descriptor.
 constexpr int kSilentSeconds = 30;
+// Firewalls forget a connection after some minutes without a packet.
+constexpr std::chrono::seconds kShortestProbeInterval(1), kLongestProbeInterval(60);
+constexpr int kMostProbes = 127;
+// The kernel also ends a connection whose window has been full for this long, so it is near the largest that it takes.
+constexpr Milliseconds kUserTimeout = std::chrono::days(20);
+
+// Of tcpi_state. The C library's header names these, but lacks the later fields of tcp_info.
+enum TcpState : uint8_t { kEstablished = 1, kFinWait1 = 4, kFinWait2 = 5, kClosed = 7 };
 
 Descriptor openSocket(const Address& address) {
   Descriptor descriptor = keptFromChildren(
@@ -20,7 +33,7 @@ Descriptor openSocket(const Address& address) {
   return descriptor;
 }
 
-// Every option that we set is an optimisation, so a refusal is no error.
+// A socket works without any of the options that we set, so a refusal is no error.
 void setOption(const Descriptor& descriptor, int level, int name, int value) {
   setsockopt(descriptor.get(), level, name, &value, sizeof value);
 }
@@ -28,6 +41,13 @@ void setOption(const Descriptor& descriptor, int level, int name, int value) {
 bool ready(const Descriptor& descriptor, short event) {
   pollfd entry{descriptor.get(), event, 0};
   return poll(&entry, 1, 0) > 0;
+}
+
+tcp_info infoOf(const Descriptor& descriptor) {
+  tcp_info info{.tcpi_state = kEstablished};
+  socklen_t size = sizeof info;
+  getsockopt(descriptor.get(), IPPROTO_TCP, TCP_INFO, &info, &size);
+  return info;
 }
 
 size_t bytesMoved(ssize_t result) {
@@ -47,7 +67,10 @@ Socket::Socket(Descriptor descriptor, const Address& peer) : descriptor_(std::mo
 }
 
 // Closing alone would tell the peer nothing while a forked child holds a copy of the descriptor.
-Socket::~Socket() { shutdown(descriptor_.get(), SHUT_RDWR); }
+Socket::~Socket() {
+  endKeepAlive();
+  shutdown(descriptor_.get(), SHUT_RDWR);
+}
 
 std::unique_ptr<Socket> Socket::connect(const Address& peer) {
   auto socket = std::make_unique<Socket>(openSocket(peer), peer);
@@ -93,6 +116,38 @@ size_t Socket::read(Bytes bytes) {
 
 bool Socket::writable() { return ready(descriptor_, POLLOUT); }
 bool Socket::readable() { return ready(descriptor_, POLLIN); }
+bool Socket::hungUp() const noexcept { return ready(descriptor_, POLLRDHUP); }
+void Socket::endWriting() noexcept { shutdown(descriptor(), SHUT_WR); }
+
+Milliseconds Socket::probeInterval(Milliseconds timeout) {
+  return std::clamp(std::chrono::floor<std::chrono::seconds>(timeout / 8), kShortestProbeInterval,
+                    kLongestProbeInterval);
+}
+
+// TCP_RTO_MAX_MS would shorten the back-off, but the kernel gives up on a full window after a fixed number of
+// unanswered probes, which would then come sooner.
+void Socket::keepAlive(Milliseconds timeout) {
+  const int seconds = static_cast<int>(probeInterval(timeout) / std::chrono::seconds(1));
+  setOption(descriptor_, IPPROTO_TCP, TCP_KEEPIDLE, seconds);
+  setOption(descriptor_, IPPROTO_TCP, TCP_KEEPINTVL, seconds);
+  setOption(descriptor_, IPPROTO_TCP, TCP_KEEPCNT, kMostProbes);
+  setOption(descriptor_, IPPROTO_TCP, TCP_USER_TIMEOUT, static_cast<int>(kUserTimeout.count()));
+  setOption(descriptor_, SOL_SOCKET, SO_KEEPALIVE, 1);
+}
+
+void Socket::endKeepAlive() noexcept { setOption(descriptor_, IPPROTO_TCP, TCP_USER_TIMEOUT, 0); }
+
+std::optional<uint32_t> Socket::segmentsReceived() const noexcept {
+  const tcp_info info = infoOf(descriptor_);
+  const bool open = info.tcpi_state == kEstablished || info.tcpi_state == kFinWait1 || info.tcpi_state == kFinWait2;
+  return open ? std::optional(info.tcpi_segs_in) : std::nullopt;
+}
+
+size_t Socket::unacknowledged() const noexcept {
+  int bytes = 0;
+  ioctl(descriptor(), SIOCOUTQ, &bytes);
+  return bytes > 0 && infoOf(descriptor_).tcpi_state != kClosed ? bytes : 0;
+}
 
 ListeningSocket::ListeningSocket(const Address& host, PortRange ports) : address_(host) {
   for (unsigned port = ports.first; port <= ports.last; ++port) {
@@ -108,6 +163,7 @@ ListeningSocket::~ListeningSocket() { shutdown(descriptor(), SHUT_RDWR); }  // a
 bool ListeningSocket::tryPort(uint16_t port) {
   descriptor_ = openSocket(address_);
   if (port != 0) setOption(descriptor_, SOL_SOCKET, SO_REUSEADDR, 1);
+  if (address_.ipv6) setOption(descriptor_, IPPROTO_IPV6, IPV6_V6ONLY, 0);  // whatever net.ipv6.bindv6only says
   setOption(descriptor_, IPPROTO_TCP, TCP_DEFER_ACCEPT, kSilentSeconds);
   address_.port = port;
   sockaddr_storage storage{};

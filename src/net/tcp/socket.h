@@ -1,7 +1,9 @@
 // Non-blocking TCP sockets.
 #pragma once
 
+#include <chrono>
 #include <memory>
+#include <optional>
 
 #include "base/file.h"
 #include "base/settings.h"
@@ -9,6 +11,8 @@
 #include "net/tcp/address.h"
 
 namespace hushring {
+
+using Milliseconds = std::chrono::milliseconds;
 
 class Socket final : public Stream {
  public:
@@ -27,6 +31,22 @@ class Socket final : public Stream {
 
   size_t write(ConstBytes bytes);
   size_t read(Bytes bytes);
+
+  // Has the kernel probe the peer's machine whenever the socket is idle, which also keeps firewalls from forgetting it,
+  // and leaves it to the caller to give up on a silent peer.
+  void keepAlive(Milliseconds timeout);
+  static Milliseconds probeInterval(Milliseconds timeout);
+  // The kernel's own limits apply again, as they must once nobody watches the socket.
+  void endKeepAlive() noexcept;
+
+  // A count of what has come from the peer's machine, probes and acknowledgements included. Nothing once the peer has
+  // ended the stream, and always 0 where the kernel does not count.
+  std::optional<uint32_t> segmentsReceived() const noexcept;
+  // The bytes written that the peer's machine does not have yet. None once the connection has been reset.
+  size_t unacknowledged() const noexcept;
+  // Whether the end of the stream has arrived, though bytes before it may be unread.
+  bool hungUp() const noexcept;
+  void endWriting() noexcept;
 
   int descriptor() const { return descriptor_.get(); }
   const Address& peer() const { return peer_; }
