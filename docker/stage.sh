@@ -13,6 +13,8 @@ ldd "${ours[@]}" | awk '$1 ~ /^lib(gcrypt|gpg-error|IPSec_MB)\.so/ { print $3 }'
 for file in "${ours[@]}" "$carried"/*; do
   patchelf --set-rpath "\$ORIGIN/$(realpath --relative-to "$(dirname "$file")" "$carried")" "$file"
 done
+# NCCL finds the plugin through its link in hushring-nccl/, and the loader takes $ORIGIN from that path.
+patchelf --add-rpath "\$ORIGIN/../${carried##*/}" "$lib/libnccl-net-hushring.so"
 
 # Their licences travel with them.
 for notice in /usr/share/doc/{libgcrypt20,libgpg-error0,libipsec-mb[0-9]}/copyright; do

@@ -28,6 +28,16 @@ def test_the_staged_prefix_needs_only_the_c_and_cxx_runtimes(staged):
     assert "libgcrypt" in needed and outside <= {"libc", "libm", "libstdc++", "libgcc_s"}
 
 
+def test_the_plugin_finds_its_libraries_by_the_path_that_nccl_takes(staged, key):
+    # ldd is given the path as the loader would find it, since it does not search.
+    script = 'ldd "${LD_LIBRARY_PATH%%:*}/libnccl-net-hushring.so"'
+    environment = os.environ | {"HUSHRING_KEY_FILE": str(key)}
+    found = subprocess.check_output(["hushring", "run", "--", "sh", "-c", script], env=environment, text=True)
+    paths = {line.split()[0]: line.split()[2] for line in found.splitlines() if "=>" in line}
+    carried = list(staged.glob("lib*/hushring-carried/*"))
+    assert carried and all(Path(paths[file.name]).samefile(file) for file in carried)
+
+
 def test_the_compose_files_nodes_complete_an_allreduce(staged, key):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
