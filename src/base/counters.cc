@@ -60,20 +60,6 @@ Report& report() {
   return *instance;
 }
 
-std::string expand(std::string_view pattern) {
-  std::string path;
-  for (size_t i = 0; i < pattern.size(); ++i) {
-    const std::string_view code = pattern.substr(i, 2);
-    if (code == "%h" || code == "%p" || code == "%%") {
-      path += code == "%h" ? hostName() : code == "%p" ? std::to_string(getpid()) : "%";
-      ++i;
-    } else {
-      path += pattern[i];
-    }
-  }
-  return path;
-}
-
 size_t printOwnStats(char* json, size_t capacity) noexcept {
   try {
     return statsJson().copy(json, capacity);
@@ -114,9 +100,23 @@ std::string statsJson() {
   return json.dump(2) + '\n';
 }
 
+std::string statsPath(std::string_view pattern) {
+  std::string path;
+  for (size_t i = 0; i < pattern.size(); ++i) {
+    const std::string_view code = pattern.substr(i, 2);
+    if (code == "%h" || code == "%p" || code == "%%") {
+      path += code == "%h" ? hostName() : code == "%p" ? std::to_string(getpid()) : "%";
+      ++i;
+    } else {
+      path += pattern[i];
+    }
+  }
+  return path;
+}
+
 void setStatsFile(std::string_view pattern) {
   const std::lock_guard lock(hushring_private_stats.mutex);
-  report().path = expand(pattern);
+  report().path = statsPath(pattern);
   if (report().owner.exchange(getpid()) != 0) return;
   static const HushringStats::Source source{printOwnStats, hushring_private_stats.sources};
   hushring_private_stats.sources = &source;

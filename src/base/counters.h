@@ -46,7 +46,9 @@ void setStatsLabel(std::string_view name, std::string_view value);
 
 std::string statsJson();
 
-// From now on writeStatsFile writes there, and so does this process's exit. %h is the host and %p the process.
+// In a pattern, %h is the host and %p the process.
+std::string statsPath(std::string_view pattern);
+// From now on writeStatsFile writes there, and so does this process's exit.
 void setStatsFile(std::string_view pattern);
 // Only warns if it cannot.
 void writeStatsFile() noexcept;

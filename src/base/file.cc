@@ -3,38 +3,13 @@
 #include <fcntl.h>
 #include <sys/stat.h>
 
-#include <csignal>
 #include <cstdio>
 
 #include "base/error.h"
+#include "base/write_signals.h"
 
 namespace hushring {
 namespace {
-
-// A pipe with no reader and a file over `ulimit -f` answer a write with a signal that ends the process. Within this
-// scope they give only their errors.
-class WriteSignalsDropped {
- public:
-  WriteSignalsDropped() {
-    sigset_t pending;
-    sigpending(&pending);
-    sigemptyset(&ours_);
-    for (const int signal : {SIGPIPE, SIGXFSZ}) {
-      if (!sigismember(&pending, signal)) sigaddset(&ours_, signal);
-    }
-    pthread_sigmask(SIG_BLOCK, &ours_, &previous_);
-  }
-  WriteSignalsDropped(const WriteSignalsDropped&) = delete;
-  WriteSignalsDropped& operator=(const WriteSignalsDropped&) = delete;
-  ~WriteSignalsDropped() {
-    const timespec atOnce{};
-    sigtimedwait(&ours_, nullptr, &atOnce);
-    pthread_sigmask(SIG_SETMASK, &previous_, nullptr);
-  }
-
- private:
-  sigset_t ours_{}, previous_{};
-};
 
 void writeFile(const std::string& path, int flags, std::string_view contents, const std::string& shownAs) {
   const Descriptor file(open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC | flags, 0666));
@@ -45,9 +20,17 @@ void writeFile(const std::string& path, int flags, std::string_view contents, co
 
 }  // namespace
 
+std::string describeFailure(const std::string& path, int number) {
+  size_t known = 0;  // the folders that exist are no secret
+  for (size_t slash = 0; (slash = path.find('/', slash)) != std::string::npos; known = slash) {
+    if (access(path.substr(0, ++slash).c_str(), F_OK) != 0) break;
+  }
+  return concat(path.substr(0, known), withoutKeys(path.substr(known)), ": ", describeErrno(number));
+}
+
 Descriptor openForReading(const std::string& path) {
   Descriptor file(TEMP_FAILURE_RETRY(open(path.c_str(), O_RDONLY | O_CLOEXEC)));
-  if (!file) throw Error(Error::kUsage, "cannot open ", path, ": ", describeErrno());
+  if (!file) throw Error(Error::kUsage, "cannot open ", describeFailure(path));
   return file;
 }
 

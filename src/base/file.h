@@ -3,6 +3,7 @@
 
 #include <unistd.h>
 
+#include <cerrno>
 #include <optional>
 #include <string>
 #include <utility>
@@ -30,6 +31,9 @@ class Descriptor {
  private:
   int number_ = -1;
 };
+
+// "PATH: CAUSE", for a path that could not be opened, and so may be a key that was given in place of one.
+std::string describeFailure(const std::string& path, int number = errno);
 
 Descriptor openForReading(const std::string& path);
 // Reads until the end or until `into` is full, and returns the count. `path` is for the error message.

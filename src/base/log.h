@@ -1,4 +1,4 @@
-// Logging. Until a front installs a sink, warnings go to standard error and the rest nowhere.
+// Logging. Warnings and errors go to standard error, and the rest nowhere, unless a front installs a sink.
 #pragma once
 
 #include "base/text.h"
@@ -8,12 +8,14 @@ namespace hushring {
 enum class LogLevel { kWarning, kInfo };
 
 using LogSink = void (*)(LogLevel level, const char* message) noexcept;
+// The sink takes every message, in place of standard error.
 void setLogSink(LogSink sink) noexcept;
+// The sink takes every message, and standard error still gets its own. For NCCL's log, which is off by default.
+void copyLogTo(LogSink sink) noexcept;
 
 void logMessage(LogLevel level, const char* message) noexcept;
 
-// A warning that also goes to standard error, for a failure after which the process may hang: NCCL's logger is off by
-// default, and buffers.
+// A failure that ends the work. To a sink it is a warning.
 void logFatal(const char* message) noexcept;
 
 template <class... Parts>

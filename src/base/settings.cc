@@ -166,7 +166,7 @@ Settings Settings::parse(const std::map<std::string, Value>& environment) {
     if (variable == std::end(kVariables)) {
       if (name.starts_with(kPrefix)) logWarning(printable(name), " is not a setting of this release and is ignored");
     } else if (!value.empty() && !variable->parse(value, parsed)) {
-      throw Error(Error::kUsage, name, " is \"", printable(value), "\", but must be ", variable->accepts);
+      throw Error(Error::kUsage, name, " is \"", printable(withoutKeys(value)), "\", but must be ", variable->accepts);
     }
   }
   if (!parsed.aggregators.empty() && !parsed.innerCollNet.empty()) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <cmath>
 
 namespace hushring {
 
@@ -45,6 +46,22 @@ std::string printable(std::string_view text) {
   return safe;
 }
 
+// Random base64 has letters of both cases. A run of 12 digits leaves 184 of a key's bits unknown, and one of 24 lacks a
+// case once in 140,000 keys, so beyond that any run without a slash is hidden, and with it hexadecimal.
+std::string withoutKeys(std::string_view text) {
+  constexpr std::string_view kDigits = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
+  constexpr size_t kLongRun = 12, kVeryLongRun = 24;
+  std::string shown;
+  while (!text.empty()) {
+    const std::string_view run = text.substr(0, std::max<size_t>(text.find_first_not_of(kDigits), 1));
+    const auto has = [&](std::string_view any) { return run.find_first_of(any) != std::string_view::npos; };
+    const bool mixed = has(kDigits.substr(0, 26)) && has(kDigits.substr(26, 26));
+    shown += (run.size() >= kLongRun && mixed) || (run.size() > kVeryLongRun && !has("/")) ? kHiddenKey : run;
+    text.remove_prefix(run.size());
+  }
+  return shown;
+}
+
 std::optional<uint64_t> parseCount(std::string_view text) {
   uint64_t value = 0;
   const auto [end, error] = std::from_chars(text.begin(), text.end(), value);
@@ -53,17 +70,20 @@ std::optional<uint64_t> parseCount(std::string_view text) {
 }
 
 std::optional<uint64_t> parseSize(std::string_view text) {
-  const size_t digits = std::min(text.find_first_not_of("0123456789"), text.size());
-  const std::optional<uint64_t> count = parseCount(text.substr(0, digits));
-  const std::string unit = lowercase(trim(text.substr(digits)));
-  if (!count || unit.empty() || unit == "b") return count;
+  const std::string_view number = text.substr(0, text.find_first_not_of("0123456789."));
+  const std::string unit = lowercase(trim(text.substr(number.size())));
+  if (unit.empty() || unit == "b") return parseCount(number);
 
-  const size_t power = std::string_view("kmg").find(unit[0]);
+  const size_t power = std::string_view("kmgt").find(unit[0]);
   const std::string rest = unit.substr(1);
-  if (power == std::string_view::npos || !(rest.empty() || rest == "b" || rest == "ib")) return std::nullopt;
-  const size_t shift = 10 * (power + 1);
-  if (*count > UINT64_MAX >> shift) return std::nullopt;
-  return *count << shift;
+  if (power == std::string_view::npos || !(rest.empty() || rest == "b" || rest == "i" || rest == "ib")) {
+    return std::nullopt;
+  }
+  double bytes = 0;
+  const auto [end, error] = std::from_chars(number.begin(), number.end(), bytes, std::chars_format::fixed);
+  bytes = std::ldexp(bytes, static_cast<int>(10 * (power + 1)));
+  if (error != std::errc() || end != number.end() || bytes >= 0x1p64) return std::nullopt;
+  return static_cast<uint64_t>(bytes);
 }
 
 std::optional<HostAndPort> parseHostAndPort(std::string_view text) {

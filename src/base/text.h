@@ -27,10 +27,13 @@ std::vector<std::string_view> split(std::string_view text, char separator);
 std::string hex(ConstBytes bytes);
 // Replaces what a terminal or a log might act on.
 std::string printable(std::string_view text);
+// Replaces what may be a key, or enough of one to matter, with kHiddenKey. For quoting a value that was refused.
+std::string withoutKeys(std::string_view text);
+inline constexpr std::string_view kHiddenKey = "<hidden, as it looks like a key>";
 
 // Decimal digits and nothing else.
 std::optional<uint64_t> parseCount(std::string_view text);
-// A count with an optional K, M or G (powers of 1024), which "B" or "iB" may follow.
+// A count of bytes, or a decimal number and K, M, G or T (powers of 1024), which "B", "i" or "iB" may follow.
 std::optional<uint64_t> parseSize(std::string_view text);
 
 struct HostAndPort {

@@ -45,7 +45,7 @@ void forEachNumber(Profile& profile, Visit visit) {
 // What a message shows of a name or a value, which may be another party's.
 std::string shown(std::string_view text) {
   constexpr size_t kLongest = 200;
-  return printable(text.substr(0, kLongest)) + (text.size() > kLongest ? "..." : "");
+  return printable(withoutKeys(text.substr(0, kLongest))) + (text.size() > kLongest ? "..." : "");
 }
 
 bool nestsDeeperThan(const Json& value, int levels) {

@@ -42,7 +42,7 @@ nccl::Result resultFor(Error::Kind kind) {
 void logThrough(nccl::Logger logger) noexcept {
   if (!logger) return;
   ncclLogger = logger;
-  setLogSink(forward);
+  copyLogTo(forward);
 }
 
 nccl::Logger currentLogger() noexcept { return ncclLogger ? ncclLogger.load() : discard; }
@@ -55,7 +55,7 @@ nccl::Result reportCurrentError() noexcept {
     thread_local std::chrono::steady_clock::time_point lastTime;
     const size_t hash = std::hash<std::string_view>()(error.what());
     const auto now = std::chrono::steady_clock::now();
-    if (hash != lastHash || now - lastTime > std::chrono::seconds(1)) logWarning(error.what());
+    if (hash != lastHash || now - lastTime > std::chrono::seconds(1)) logFatal(error.what());
     lastHash = hash;
     lastTime = now;
     return resultFor(error.kind());

@@ -32,6 +32,23 @@ TEST(Settings, IgnoreCaseAndSpacesAndTakeUnits) {
   EXPECT_FALSE(parsed.keyInEnvironment);
 }
 
+TEST(Sizes, TakeFractionsAndEverySpellingOfAUnit) {
+  constexpr uint64_t kG = 1 << 30;
+  for (const auto& [text, bytes] : std::map<std::string_view, uint64_t>{{"1Gi", kG},
+                                                                        {"1GiB", kG},
+                                                                        {"1 gb", kG},
+                                                                        {"1.5G", 3 * kG / 2},
+                                                                        {".5Gi", kG / 2},
+                                                                        {"0.001T", 1'099'511'627},
+                                                                        {"512Mi", kG / 2},
+                                                                        {"2.K", 2048},
+                                                                        {"7B", 7},
+                                                                        {"18446744073709551615", UINT64_MAX}}) {
+    EXPECT_EQ(parseSize(text), bytes) << text;
+  }
+  EXPECT_EQ(parseSize("16777216T"), std::nullopt);
+}
+
 TEST(Settings, NameTheVariableOfABadValue) {
   const std::map<std::string, std::vector<std::string_view>> bad = {
       {"HUSHRING_ENGINE", {"gpu", "host,device"}},
@@ -39,7 +56,8 @@ TEST(Settings, NameTheVariableOfABadValue) {
       {"HUSHRING_TRANSPORT", {"plain", "plugin", "plugin:", "tcp:x", "ucx:"}},
       {"HUSHRING_PORTS", {"0", "5-4", "1-65536", "1-2-3", "-5", "5-"}},
       {"HUSHRING_TIMEOUT", {"0", "-1", "nan", "inf", "5m", "1e3", "s", "1,5"}},
-      {"HUSHRING_REKEY_BYTES", {"0", "65G", "31K", "1T", "G", "-1", "1.5G", "17179869185G"}},
+      {"HUSHRING_REKEY_BYTES",
+       {"0", "65G", "31K", "1T", "G", "-1", "1,5G", "1.2.3G", ".G", "40000.5", "1e1G", "1Gx", "17179869185G"}},
       {"HUSHRING_THREADS", {"0", "65", "4294967297"}},
   };
   for (const auto& [name, values] : bad) {
