@@ -1,5 +1,5 @@
 hushring_layer(crypto
-  ctr.cc gcm.cc host_engine.cc job_key.cc noise.cc primitives.cc publish.cc record.cc reduce.cc secret.cc
+  ctr.cc gcm.cc gcrypt_handles.cc host_engine.cc job_key.cc noise.cc primitives.cc publish.cc record.cc reduce.cc secret.cc
   traffic_key.cc hear/format.cc hear/host.cc hear/pass.cc)
 # Their loops are marked for the vectoriser, and -O3 would only unroll their tails.
 set(vectorised -O2 -fopenmp-simd -fno-trapping-math)

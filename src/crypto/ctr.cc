@@ -16,18 +16,17 @@ alignas(64) constexpr uint8_t kZeros[Ctr::kMaxBytes] = {};
 
 class GcryptCtr final : public Ctr {
  public:
-  explicit GcryptCtr(ConstBytes key) : handles_(key, GCRY_CIPHER_MODE_CTR, "AES-CTR") {}
+  explicit GcryptCtr(ConstBytes key) : key_(key, GCRY_CIPHER_MODE_CTR, "AES-CTR") {}
 
   void generate(const CounterBlock& first, Bytes keystream) const override {
-    GcryptHandles::Handle handle = handles_.borrow();
+    const GcryptKey::Loan handle(key_);
     checkGcrypt(gcry_cipher_setctr(handle.get(), first.data(), first.size()), "AES-CTR");
     checkGcrypt(gcry_cipher_encrypt(handle.get(), keystream.data(), keystream.size(), kZeros, keystream.size()),
                 "AES-CTR");
-    handles_.giveBack(std::move(handle));
   }
 
  private:
-  mutable GcryptHandles handles_;
+  GcryptKey key_;
 };
 
 #ifdef IMB_SUBMIT_CIPHER_BURST_NOCHECK
@@ -47,7 +46,7 @@ class IpsecMbCtr final : public Ctr {
  public:
   explicit IpsecMbCtr(ConstBytes key) : keyBytes_(key.size() == 16 ? IMB_KEY_128_BYTES : IMB_KEY_256_BYTES) {
     const IMB_MGR& manager = *threadsManager();
-    alignas(16) SecretBytes<kScheduleBytes> forDecrypting;
+    SecretBytes<kScheduleBytes> forDecrypting;
     (key.size() == 16 ? manager.keyexp_128 : manager.keyexp_256)(key.data(), schedule_.data(), forDecrypting.data());
   }
 
@@ -69,7 +68,7 @@ class IpsecMbCtr final : public Ctr {
   static constexpr size_t kScheduleBytes = 15 * 16;
 
   IMB_KEY_SIZE_BYTES keyBytes_;
-  alignas(16) SecretBytes<kScheduleBytes> schedule_;
+  SecretBytes<kScheduleBytes> schedule_;
 };
 
 #endif

@@ -39,7 +39,7 @@ class Engine {
   using Ticket = uint64_t;
 
   // A traffic key in the engine's own form. It outlives its jobs, and its end wipes every copy.
-  class Key {
+  class Key : public InSecretMemory {
    public:
     virtual ~Key() = default;
   };

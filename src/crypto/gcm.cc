@@ -1,6 +1,7 @@
 #include "crypto/gcm.h"
 
 #include "base/error.h"
+#include "base/log.h"
 #include "crypto/gcrypt_handles.h"
 
 #ifdef HUSHRING_HAVE_IPSEC_MB
@@ -10,42 +11,53 @@
 namespace hushring {
 namespace {
 
+// It would make a forged message valid. On the stack, since one is needed for each message.
+struct ExpectedTag {
+  std::array<uint8_t, kTagBytes> bytes{};
+  ~ExpectedTag() { wipe(bytes.data(), bytes.size()); }
+};
+
 class GcryptGcm final : public Gcm {
  public:
-  explicit GcryptGcm(ConstBytes key) : handles_(key, GCRY_CIPHER_MODE_GCM, "AES-GCM") {}
+  explicit GcryptGcm(ConstBytes key) : key_(key, GCRY_CIPHER_MODE_GCM, "AES-GCM") {}
 
   void seal(const Nonce& nonce, ConstBytes associated, ConstBytes in, uint8_t* out, uint8_t* tag) const override {
     run(gcry_cipher_encrypt, nonce, associated, in, out, tag);
   }
 
   bool open(const Nonce& nonce, ConstBytes associated, ConstBytes in, uint8_t* out, const uint8_t* tag) const override {
-    SecretBytes<kTagBytes> expected;
-    run(gcry_cipher_decrypt, nonce, associated, in, out, expected.data());
-    return equalInConstantTime(expected, {tag, kTagBytes});
+    ExpectedTag expected;
+    run(gcry_cipher_decrypt, nonce, associated, in, out, expected.bytes.data());
+    return equalInConstantTime(expected.bytes, {tag, kTagBytes});
   }
 
  private:
   void run(decltype(&gcry_cipher_encrypt) transform, const Nonce& nonce, ConstBytes associated, ConstBytes in,
            uint8_t* out, uint8_t* tag) const {
-    GcryptHandles::Handle handle = handles_.borrow();
+    const GcryptKey::Loan handle(key_);
     checkGcrypt(gcry_cipher_setiv(handle.get(), nonce.data(), nonce.size()), "AES-GCM");
     if (!associated.empty()) {
       checkGcrypt(gcry_cipher_authenticate(handle.get(), associated.data(), associated.size()), "AES-GCM");
     }
     if (!in.empty()) checkGcrypt(transform(handle.get(), out, in.size(), in.data(), in.size()), "AES-GCM");
     checkGcrypt(gcry_cipher_gettag(handle.get(), tag, kTagBytes), "AES-GCM");
-    handles_.giveBack(std::move(handle));
   }
 
-  mutable GcryptHandles handles_;
+  GcryptKey key_;
 };
 
 #ifdef HUSHRING_HAVE_IPSEC_MB
 
-// Only its table of functions is used, and they keep no state in it. Null on a CPU without AES instructions.
+// Only its table of functions is used, and they keep no state in it. Null where it cannot be used.
 const IMB_MGR* ipsecMb() {
   static const IMB_MGR* const manager = []() -> IMB_MGR* {
     if (!__builtin_cpu_supports("aes") || !__builtin_cpu_supports("pclmul")) return nullptr;
+    // Releases change the sizes of the structures that we allocate, and keep the library's name.
+    if (imb_get_version() != IMB_VERSION_NUM) {
+      logWarning("using libgcrypt, which may be slower, since ipsec-mb ", imb_get_version_str(),
+                 " is loaded and this build is for " IMB_VERSION_STR);
+      return nullptr;
+    }
     IMB_MGR* fresh = alloc_mb_mgr(0);
     if (fresh) init_mb_mgr_auto(fresh, nullptr);
     return fresh && imb_get_errno(fresh) == 0 ? fresh : nullptr;
@@ -60,16 +72,15 @@ class IpsecMbGcm final : public Gcm {
         decrypt_(key.size() == 16 ? manager.gcm128_dec : manager.gcm256_dec) {
     (key.size() == 16 ? manager.gcm128_pre : manager.gcm256_pre)(key.data(), &key_);
   }
-  ~IpsecMbGcm() override { wipe(&key_, sizeof key_); }
 
   void seal(const Nonce& nonce, ConstBytes associated, ConstBytes in, uint8_t* out, uint8_t* tag) const override {
     run(encrypt_, nonce, associated, in, out, tag);
   }
 
   bool open(const Nonce& nonce, ConstBytes associated, ConstBytes in, uint8_t* out, const uint8_t* tag) const override {
-    SecretBytes<kTagBytes> expected;
-    run(decrypt_, nonce, associated, in, out, expected.data());
-    return equalInConstantTime(expected, {tag, kTagBytes});
+    ExpectedTag expected;
+    run(decrypt_, nonce, associated, in, out, expected.bytes.data());
+    return equalInConstantTime(expected.bytes, {tag, kTagBytes});
   }
 
  private:
@@ -108,7 +119,7 @@ std::unique_ptr<Gcm> Gcm::create(ConstBytes key, GcmLibrary library) {
 #ifdef HUSHRING_HAVE_IPSEC_MB
   if (ipsecMb()) return std::make_unique<IpsecMbGcm>(*ipsecMb(), key);
 #endif
-  throw Error(Error::kUsage, "ipsec-mb is not available in this build or on this CPU");
+  throw Error(Error::kUsage, "ipsec-mb is not available in this build or on this machine");
 }
 
 }  // namespace hushring

@@ -4,7 +4,7 @@
 #include <array>
 #include <memory>
 
-#include "base/bytes.h"
+#include "crypto/secret.h"
 
 namespace hushring {
 
@@ -13,12 +13,12 @@ using Nonce = std::array<uint8_t, 12>;
 
 enum class GcmLibrary { kIpsecMb, kGcrypt };
 
-// ipsec-mb where the build has it and the CPU can run it, else libgcrypt.
+// ipsec-mb where the build has it, that very release is loaded and the CPU can run it, else libgcrypt.
 GcmLibrary fastestGcmLibrary();
 std::string_view gcmLibraryName(GcmLibrary library);
 
 // One expanded key, wiped when it goes. Several threads may use it at once. `out` may equal `in.data()`.
-class Gcm {
+class Gcm : public InSecretMemory {
  public:
   // The key has 16 or 32 bytes.
   static std::unique_ptr<Gcm> create(ConstBytes key, GcmLibrary library = fastestGcmLibrary());

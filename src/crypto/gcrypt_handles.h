@@ -1,12 +1,11 @@
-// libgcrypt's handles for one AES key. A handle holds the state of one operation, so each thread at work borrows its
-// own.
+// libgcrypt's cipher handles. A handle holds an expanded key and the state of one operation, so each operation borrows
+// one.
 #pragma once
 
 #include <gcrypt.h>
 
-#include <memory>
+#include <list>
 #include <mutex>
-#include <vector>
 
 #include "crypto/primitives.h"
 
@@ -16,46 +15,46 @@ namespace hushring {
 // would inherit held and wait on for ever.
 [[nodiscard]] std::unique_lock<std::mutex> holdOffForks();
 
-class GcryptHandles {
+// libgcrypt puts handles on the program's heap, so each takes a few pages of it out of core dumps. To keep those few,
+// all keys of a process share a small set of handles, and a key is expanded again if its handle went to another.
+class GcryptKey {
  public:
-  struct Close {
-    void operator()(gcry_cipher_hd_t handle) const noexcept { gcry_cipher_close(handle); }  // which wipes it
+  struct Handle {
+    gcry_cipher_hd_t cipher = nullptr;
+    int mode = 0;
+    size_t keyBytes = 0;
+    const GcryptKey* holds = nullptr;
   };
-  using Handle = std::unique_ptr<gcry_cipher_handle, Close>;
+
+  // A handle with the key in it, until the end of the scope.
+  class Loan {
+   public:
+    explicit Loan(const GcryptKey& key);
+    Loan(const Loan&) = delete;
+    Loan& operator=(const Loan&) = delete;
+    ~Loan();
+
+    gcry_cipher_hd_t get() const { return handle_.front().cipher; }
+
+   private:
+    std::list<Handle> handle_;  // one node of the shared list
+  };
 
   // `name` is the mode's, for errors.
-  GcryptHandles(ConstBytes key, int mode, const char* name) : keyBytes_(key.size()), mode_(mode), name_(name) {
-    requireGcrypt();
-    Writer(key_).bytes(key);
-    giveBack(borrow());
-  }
-
-  Handle borrow() {
-    if (const std::lock_guard lock(mutex_); !idle_.empty()) {
-      Handle handle = std::move(idle_.back());
-      idle_.pop_back();
-      return handle;
-    }
-    gcry_cipher_hd_t opened = nullptr;
-    const auto noFork = holdOffForks();
-    checkGcrypt(gcry_cipher_open(&opened, keyBytes_ == 16 ? GCRY_CIPHER_AES128 : GCRY_CIPHER_AES256, mode_, 0), name_);
-    Handle handle(opened);
-    checkGcrypt(gcry_cipher_setkey(opened, key_.data(), keyBytes_), name_);
-    return handle;
-  }
-
-  void giveBack(Handle handle) {
-    const std::lock_guard lock(mutex_);
-    idle_.push_back(std::move(handle));
-  }
+  GcryptKey(ConstBytes key, int mode, const char* name);
+  GcryptKey(const GcryptKey&) = delete;
+  GcryptKey& operator=(const GcryptKey&) = delete;
+  // Wipes the key from every handle.
+  ~GcryptKey();
 
  private:
+  std::list<Handle> takeIdleHandle() const;
+  std::list<Handle> openHandle() const;
+
   size_t keyBytes_;
   int mode_;
   const char* name_;
   Secret key_;
-  std::mutex mutex_;
-  std::vector<Handle> idle_;
 };
 
 }  // namespace hushring

@@ -62,10 +62,12 @@ std::string_view toAscii(ConstBytes text, Bytes scratch) {
   return asText(scratch.first(count));
 }
 
-// A key pasted where a path belongs must not end up in a log.
-bool looksLikeKey(std::string_view text) {
-  return text.size() == kDigits + 1 && text.back() == '=' &&
-         std::ranges::all_of(text.substr(0, kDigits), [](char c) { return digitValue(c) >= 0; });
+// Whoever can write the file can put in a key that they know. One without a name, such as a memfd, is nobody else's.
+void requireWritableByOwnerAlone(const struct stat& status, const std::string& path) {
+  const bool named = (S_ISREG(status.st_mode) || S_ISFIFO(status.st_mode)) && status.st_nlink > 0;
+  if (!named || !(status.st_mode & (S_IWGRP | S_IWOTH))) return;
+  throw Error(Error::kUsage, "other users can write the key file ", path,
+              "; if you trust its contents, run `chmod 600 ", path, '`');
 }
 
 }  // namespace
@@ -110,16 +112,18 @@ JobKey JobKey::parse(ConstBytes text, std::string_view source) {
 }
 
 JobKey JobKey::read(const std::string& path) {
-  if (looksLikeKey(path) && access(path.c_str(), F_OK) != 0) {
-    throw Error(Error::kUsage, "the key file's name looks like a key; give a path, or put the key in HUSHRING_KEY");
-  }
-  const std::string source = "the key file " + path;
   const Descriptor file(TEMP_FAILURE_RETRY(open(path.c_str(), O_RDONLY | O_CLOEXEC)));
-  if (!file) throw Error(Error::kUsage, "cannot open ", source, ": ", describeErrno(), kAdvice);
+  struct stat status{};
+  if (!file || fstat(file.get(), &status) != 0) {
+    const std::string failure = describeFailure(path);
+    throw Error(Error::kUsage, "cannot open the key file ", failure,
+                failure.find(kHiddenKey) == std::string::npos ? kAdvice : "; a key itself goes in HUSHRING_KEY");
+  }
+  requireWritableByOwnerAlone(status, path);
+  const std::string source = "the key file " + path;
   SecretBytes<kMaxFileBytes + 1> text;
   const JobKey key = parse(ConstBytes(text).first(readAll(file, text, source)), source);
-  struct stat status{};
-  if (fstat(file.get(), &status) == 0 && S_ISREG(status.st_mode) && (status.st_mode & (S_IRGRP | S_IROTH))) {
+  if (S_ISREG(status.st_mode) && status.st_nlink > 0 && (status.st_mode & (S_IRGRP | S_IROTH))) {
     logWarning("other users can read ", source, "; run `chmod 600 ", path, '`');
   }
   return key;
@@ -139,7 +143,7 @@ SecretBytes<45> JobKey::line() const { return encode(secret_); }
 void JobKey::write(const std::string& path) const {
   const Descriptor file(open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600));
   if (!file && errno == EEXIST) throw Error(Error::kUsage, path, " exists, and a key file is never overwritten");
-  if (!file) throw Error(Error::kSystem, "cannot create ", path, ": ", describeErrno());
+  if (!file) throw Error(Error::kSystem, "cannot create ", describeFailure(path));
   try {
     writeAll(file, line(), path);
     if (fsync(file.get()) != 0) throw Error(Error::kSystem, "cannot write ", path, ": ", describeErrno());
@@ -166,7 +170,11 @@ std::string formatPublicKey(const PublicKey& key) { return concat(kPublicPrefix,
 PublicKey parsePublicKey(std::string_view text, std::string_view source) {
   text = trim(text);
   try {
-    if (text.starts_with(kPublicPrefix)) return JobKey::parse(asBytes(text.substr(kPublicPrefix.size())), "").secret();
+    if (text.starts_with(kPublicPrefix)) {
+      PublicKey key;
+      Writer(key).bytes(JobKey::parse(asBytes(text.substr(kPublicPrefix.size())), "").secret());
+      return key;
+    }
   } catch (const Error&) {
     throw Error(Error::kUsage, source, " is garbled; `hushring pubkey FILE` prints one");
   }

@@ -16,7 +16,7 @@ class JobKey {
   static JobKey generate();
   // `source` names where the text came from.
   static JobKey parse(ConstBytes text, std::string_view source);
-  // Reads once, so a pipe will do. Warns if others may read the file.
+  // Reads once, so a pipe will do. Refuses a file that others may write, and warns if they may read it.
   static JobKey read(const std::string& path);
   // From HUSHRING_KEY_FILE or HUSHRING_KEY; exactly one must be set.
   static JobKey fromSettings(const Settings& settings);

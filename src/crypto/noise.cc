@@ -10,7 +10,7 @@ constexpr Nonce kFirstNonce{};
 
 // Noise's HKDF is RFC 5869's, with the chaining key as salt and no info.
 void derive(const Secret& chainingKey, ConstBytes input, std::initializer_list<Secret*> outputs) {
-  SecretBytes<3 * sizeof(Secret)> stream;
+  SecretBytes<3 * Secret::size()> stream;
   hkdfExpand(hkdfExtract(chainingKey, input), {}, stream);
   Reader reader(stream);
   for (Secret* output : outputs) reader.bytes(*output);

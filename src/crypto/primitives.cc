@@ -31,6 +31,17 @@ void requireHeadroom() {
   std::free(probe);
 }
 
+// libgcrypt frees its copies of a scalar and of a product without wiping them. Allocators hand a thread the blocks that
+// it freed last, so this takes them back for a moment.
+void wipeFreedCopies() {
+  std::array<void*, 32> blocks{};
+  for (void*& block : blocks) {
+    block = std::malloc(Secret::size());
+    if (block) wipe(block, Secret::size());
+  }
+  for (void* block : blocks) std::free(block);
+}
+
 // With GCRY_MD_FLAG_HMAC the first part is the key.
 void hashParts(unsigned flags, std::initializer_list<ConstBytes> parts, uint8_t* digest) {
   requireGcrypt();
@@ -52,7 +63,9 @@ void multiply(uint8_t* result, const Secret& scalar, const uint8_t* point) {
   // libgcrypt caches the curve's prime at its first use, without a lock.
   static std::atomic<bool> cached = false;
   const auto alone = cached ? std::unique_lock<std::mutex>() : holdOffForks();
-  checkGcrypt(gcry_ecc_mul_point(GCRY_ECC_CURVE25519, result, scalar.data(), point), "X25519");
+  const gcry_error_t status = gcry_ecc_mul_point(GCRY_ECC_CURVE25519, result, scalar.data(), point);
+  wipeFreedCopies();
+  checkGcrypt(status, "X25519");
   cached = true;
 }
 

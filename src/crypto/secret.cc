@@ -1,11 +1,67 @@
 #include "crypto/secret.h"
 
+#include <pthread.h>
+#include <sys/mman.h>
 #include <sys/random.h>
 #include <unistd.h>
 
+#include <bit>
+#include <mutex>
+#include <utility>
+
 #include "base/error.h"
+#include "base/pages.h"
 
 namespace hushring {
+namespace {
+
+// Secret memory is mapped in slabs, each cut into blocks of one power of two, and is kept for the next keys.
+constexpr size_t kSlabBytes = 64 << 10;
+
+struct FreeBlock {
+  FreeBlock* next;
+};
+
+std::mutex blocksMutex;
+std::array<FreeBlock*, std::bit_width(kSlabBytes)> freeBlocks;  // by the logarithm of their size
+const int forkStatus =
+    pthread_atfork([] { blocksMutex.lock(); }, [] { blocksMutex.unlock(); }, [] { blocksMutex.unlock(); });
+
+size_t blockBytesFor(size_t bytes) { return std::bit_ceil(std::max(bytes, sizeof(FreeBlock))); }
+FreeBlock*& freeListFor(size_t bytes) { return freeBlocks[std::countr_zero(blockBytesFor(bytes))]; }
+
+}  // namespace
+
+void leaveOutOfCoreDumps(const void* memory, size_t bytes) noexcept {
+  const size_t intoPage = reinterpret_cast<uintptr_t>(memory) % pageBytes();
+  madvise(static_cast<uint8_t*>(const_cast<void*>(memory)) - intoPage, intoPage + bytes, MADV_DONTDUMP);
+}
+
+void* allocateSecret(size_t bytes) {
+  if (bytes > kSlabBytes || forkStatus != 0) throw std::bad_alloc();
+  const std::lock_guard lock(blocksMutex);
+  FreeBlock*& list = freeListFor(bytes);
+  if (!list) {
+    // Not mapPages, which keeps memory from children: they run the destructors of what they inherit.
+    void* const slab = mmap(nullptr, kSlabBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (slab == MAP_FAILED) throw std::bad_alloc();
+    leaveOutOfCoreDumps(slab, kSlabBytes);
+    for (size_t end = kSlabBytes; end > 0;) {
+      end -= blockBytesFor(bytes);
+      list = new (static_cast<uint8_t*>(slab) + end) FreeBlock{list};
+    }
+  }
+  void* const block = std::exchange(list, list->next);
+  wipe(block, sizeof(FreeBlock));
+  return block;
+}
+
+void freeSecret(void* memory, size_t bytes) noexcept {
+  wipe(memory, bytes);
+  const std::lock_guard lock(blocksMutex);
+  FreeBlock*& list = freeListFor(bytes);
+  list = new (memory) FreeBlock{list};
+}
 
 bool equalInConstantTime(ConstBytes a, ConstBytes b) noexcept {
   if (a.size() != b.size()) return false;

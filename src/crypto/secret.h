@@ -1,8 +1,10 @@
-// Secret bytes that wipe themselves.
+// Memory for keys: wiped after use, and left out of core dumps.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstring>
+#include <new>
 
 #include "base/bytes.h"
 
@@ -10,12 +12,48 @@ namespace hushring {
 
 inline void wipe(void* memory, size_t bytes) noexcept { explicit_bzero(memory, bytes); }
 
+// For memory that another library has allocated. It takes the whole pages around it, for good.
+void leaveOutOfCoreDumps(const void* memory, size_t bytes) noexcept;
+
+// Up to 64 KiB of zeros, aligned to their size or to a page. Freeing wipes them.
+[[nodiscard]] void* allocateSecret(size_t bytes);
+void freeSecret(void* memory, size_t bytes) noexcept;
+
+// The base of a class whose objects hold expanded keys, and are made with `new`.
+struct InSecretMemory {
+  // NOLINTBEGIN(misc-new-delete-overloads): an unsized delete would be chosen in place of the sized one
+  static void* operator new(size_t bytes) { return allocateSecret(bytes); }
+  static void operator delete(void* memory, size_t bytes) noexcept { freeSecret(memory, bytes); }
+  // NOLINTEND(misc-new-delete-overloads)
+};
+
+// Like an array of bytes, which lie in secret memory wherever the object is. Assigning never moves or allocates them.
 template <size_t kBytes>
-struct SecretBytes : std::array<uint8_t, kBytes> {
-  SecretBytes() : std::array<uint8_t, kBytes>{} {}
-  SecretBytes(const SecretBytes&) = default;
-  SecretBytes& operator=(const SecretBytes&) = default;
-  ~SecretBytes() { wipe(this->data(), kBytes); }
+class SecretBytes {
+ public:
+  SecretBytes() : bytes_(static_cast<uint8_t*>(allocateSecret(kBytes))) {}
+  SecretBytes(const SecretBytes& other) : SecretBytes() { *this = other; }
+  SecretBytes& operator=(const SecretBytes& other) noexcept {
+    // Byte by byte, since a vector register would keep the key until it is spilled to some stack.
+    if (this != &other) std::copy_n(static_cast<const volatile uint8_t*>(other.bytes_), kBytes, bytes_);
+    return *this;
+  }
+  ~SecretBytes() { freeSecret(bytes_, kBytes); }
+
+  void fill(uint8_t value) noexcept { std::memset(bytes_, value, kBytes); }
+
+  static constexpr size_t size() { return kBytes; }
+  uint8_t* data() { return bytes_; }
+  const uint8_t* data() const { return bytes_; }
+  uint8_t* begin() { return bytes_; }
+  const uint8_t* begin() const { return bytes_; }
+  uint8_t* end() { return bytes_ + kBytes; }
+  const uint8_t* end() const { return bytes_ + kBytes; }
+  uint8_t& operator[](size_t i) { return bytes_[i]; }
+  const uint8_t& operator[](size_t i) const { return bytes_[i]; }
+
+ private:
+  uint8_t* const bytes_;
 };
 
 using Secret = SecretBytes<32>;

@@ -11,6 +11,7 @@ KeyTable::KeyTable(size_t slots, Mailbox& mailbox)
       slots_(slots),
       queue_(slots),
       released_(slots) {
+  leaveOutOfCoreDumps(material_.get(), slots * sizeof(KeyMaterial));
   std::iota(queue_.begin(), queue_.end(), 0);
 }
 

@@ -5,6 +5,14 @@
 
 namespace hushring {
 
+void PayloadKeys::Epoch::clear() noexcept {
+  key.material.fill(0);
+  key.iv.fill(0);
+  onHost.reset();
+  onDevice.reset();
+  bytes = segments = 0;
+}
+
 PayloadKeys::PayloadKeys(KeyRatchet ratchet) : ratchet_(std::move(ratchet)) { epochs_[0].key = ratchet_.next(); }
 
 bool PayloadKeys::fits(uint64_t bytes, uint64_t limit) const {
@@ -18,7 +26,7 @@ bool PayloadKeys::advance() {
   if (next.users > 0) return false;
   next.key = ratchet_.next();
   current_ ^= 1;
-  if (ending.users == 0) ending = {};
+  if (ending.users == 0) ending.clear();
   count(Counter::kRekeys);
   return true;
 }
@@ -32,7 +40,7 @@ PayloadKeys::Epoch& PayloadKeys::use(uint64_t bytes) {
 }
 
 void PayloadKeys::release(Epoch& epoch) noexcept {
-  if (--epoch.users == 0 && &epoch != &epochs_[current_]) epoch = {};
+  if (--epoch.users == 0 && &epoch != &epochs_[current_]) epoch.clear();
 }
 
 }  // namespace hushring

@@ -12,6 +12,8 @@ class PayloadKeys {
     std::unique_ptr<Engine::Key> onHost, onDevice;  // prepared at first use
     uint64_t bytes = 0, segments = 0;
     unsigned users = 0;
+
+    void clear() noexcept;
   };
 
   explicit PayloadKeys(KeyRatchet ratchet);

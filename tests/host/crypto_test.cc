@@ -171,6 +171,53 @@ TEST(Primitives, X25519TakesEveryEncodingOfAPoint) {
   for (const int offset : {-1, 0, 1}) EXPECT_THROW(x25519(scalar, primePlus(offset)), Error);
 }
 
+TEST(Libgcrypt, LeavesNoPartOfAnX25519SecretOnTheHeap) {
+  const std::string maps = concat(std::ifstream("/proc/self/maps").rdbuf());
+  const size_t entry = maps.find("[heap]");
+  if (entry == std::string::npos) GTEST_SKIP() << "this allocator has no [heap]";
+  const uintptr_t start = std::strtoull(&maps[maps.rfind('\n', entry) + 1], nullptr, 16);
+  for (int round = 0; round < 20; ++round) {
+    Secret scalar;
+    fillRandom(scalar);
+    const Secret shared = x25519(scalar, {9});
+    const size_t bytes = reinterpret_cast<uintptr_t>(sbrk(0)) - start;
+    for (const Secret* secret : {&std::as_const(scalar), &shared}) {
+      for (size_t i = 0; i < Secret::size(); i += 8) {
+        ASSERT_EQ(memmem(static_cast<char*>(sbrk(0)) - bytes, bytes, secret->data() + i, 8), nullptr) << round;
+      }
+    }
+  }
+}
+
+TEST(Libgcrypt, SealsRightlyWithMoreKeysThanHandlesOnSeveralThreads) {
+  struct Case {
+    std::unique_ptr<Gcm> gcm;
+    Buffer tag = Buffer(kTagBytes);
+  };
+  const Buffer plain = randomBytes(100, 0);
+  const auto tagOf = [&](const Gcm& gcm) {
+    Buffer sealed(plain.size()), tag(kTagBytes);
+    gcm.seal({}, {}, plain, sealed.data(), tag.data());
+    return tag;
+  };
+  std::vector<Case> cases(300);
+  for (size_t i = 0; i < cases.size(); ++i) {
+    const Buffer key = randomBytes(i % 3 ? 16 : 32, i);
+    cases[i].tag = tagOf(*Gcm::create(key));
+    cases[i].gcm = Gcm::create(key, GcmLibrary::kGcrypt);
+  }
+  std::array<std::jthread, 4> threads;
+  for (unsigned seed = 0; seed < threads.size(); ++seed) {
+    threads[seed] = std::jthread([&, seed] {
+      std::mt19937 random(seed);
+      for (int round = 0; round < 5000; ++round) {
+        const Case& each = cases[random() % (round % 2 ? cases.size() : 3)];
+        ASSERT_EQ(tagOf(*each.gcm), each.tag);
+      }
+    });
+  }
+}
+
 // Once a host has drawn random bytes from libgcrypt, opening a handle holds its lock for longer.
 TEST(Libgcrypt, ServesAChildThatWasForkedWhileAnotherThreadUsedIt) {
   const auto use = [] { Gcm::create(hkdfExtract(Secret(), {}), GcmLibrary::kGcrypt); };

@@ -1,5 +1,6 @@
 #include "crypto/job_key.h"
 
+#include <sys/mman.h>
 #include <sys/stat.h>
 
 #include <numeric>
@@ -86,6 +87,37 @@ TEST(JobKey, ComesThroughLinksAndPipesAndWarnsOfOtherReaders) {
   ASSERT_EQ(chmod(file.c_str(), 0640), 0);
   expectKnownKey(JobKey::read(link));
   EXPECT_THAT(log.take(), HasSubstr("other users can read"));
+}
+
+TEST(JobKey, IsRefusedInAFileThatOthersCanWrite) {
+  const Folder folder;
+  CapturedLog log;
+  const std::string file = folder.write("key", kLine);
+  for (const mode_t mode : {0620, 0602, 0664, 0666}) {
+    ASSERT_EQ(chmod(file.c_str(), mode), 0);
+    EXPECT_THAT(errorOf([&] { JobKey::read(file); }), HasSubstr("other users can write the key file " + file));
+  }
+  const Descriptor unnamed(memfd_create("key", MFD_CLOEXEC));  // its mode is 0777
+  writeAll(unnamed, asBytes(kLine), "the memfd");
+  expectKnownKey(JobKey::read(concat("/proc/self/fd/", unnamed.get())));
+  EXPECT_EQ(log.take(), "");
+}
+
+TEST(JobKey, GivenAsAPathIsNotRepeatedHoweverItIsCutOrQuoted) {
+  std::mt19937 random(1);
+  for (int round = 0; round < 2000; ++round) {
+    std::string key(43, 'A');
+    for (char& digit : key) digit = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/"[random() % 64];
+    const size_t length = 24 + random() % 20;
+    const std::string part = round % 8 ? key.substr(random() % (44 - length), length) : hex(asBytes(key).first(32));
+    for (const std::string& path : {part, '"' + part + "=\"", "'" + part + "'", "/tmp/" + part, "KEY=" + part + "\r"}) {
+      const std::string error = errorOf([&] { JobKey::read(path); });
+      ASSERT_THAT(error, HasSubstr("HUSHRING_KEY"));
+      for (size_t i = 0; i + 8 <= part.size(); ++i) ASSERT_THAT(error, Not(HasSubstr(part.substr(i, 8))));
+    }
+  }
+  const std::string absent = "/run/secrets/hushring/absent-2026.key";
+  EXPECT_THAT(errorOf([&] { JobKey::read(absent); }), HasSubstr(absent + ": No such file"));
 }
 
 TEST(JobKey, IsWrittenPrivatelyAndNeverOverAnother) {

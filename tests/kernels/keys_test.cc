@@ -1,4 +1,6 @@
 // Key slots: their limit, their reuse, and that a key's end leaves no copy.
+#include <fstream>
+
 #include "kernels/key_table.h"
 #include "kernels/rig.h"
 
@@ -45,6 +47,22 @@ class KeySlots : public ::testing::Test {
   const DeviceMemory<Claims> claims_ = allocateOnDevice<Claims>(1);
   WorkerMemory memory_{.staging = staging_.get(), .claims = claims_.get()};
 };
+
+TEST_F(KeySlots, AreLeftOutOfCoreDumps) {
+  const auto address = reinterpret_cast<uintptr_t>(memory_.keyMaterial);
+  std::ifstream mappings("/proc/self/smaps");
+  bool within = false;
+  for (std::string line; std::getline(mappings, line);) {
+    if (within && line.starts_with("VmFlags:")) {
+      EXPECT_NE(line.find(" dd"), std::string::npos) << line;
+      return;
+    }
+    char* end = nullptr;
+    const uintptr_t first = std::strtoull(line.c_str(), &end, 16);
+    if (*end == '-') within = first <= address && address < std::strtoull(end + 1, nullptr, 16);
+  }
+  FAIL() << "no mapping holds the keys";
+}
 
 TEST_F(KeySlots, ReleaseWipesBothCopiesOfThatKeyAlone) {
   const uint16_t slot = keys_.take(key_).value_or(0), other = keys_.take(key_).value_or(0);

@@ -34,7 +34,8 @@ inline bool run(Input& input) {
     std::string narrow(text);
     std::erase(narrow, '\0');
     require(narrow.find(trim(asText(line))) != std::string::npos, "a key has one form");
-    require(JobKey::parse(line, "it").secret() == JobKey::parse(bytes, "it").secret(), "a key survives a round trip");
+    require(equalInConstantTime(JobKey::parse(line, "it").secret(), JobKey::parse(bytes, "it").secret()),
+            "a key survives a round trip");
   });
   const bool isPublic = keepsSecrets(text, [&] {
     const PublicKey key = parsePublicKey(text, "it");
