@@ -2,12 +2,12 @@
 hushring_layer(nccl_environment ../plugin/nccl_environment.cc)
 target_link_libraries(hushring_nccl_environment PUBLIC hushring_base)
 
+set(doctor doctor/doctor.cc doctor/nccl.cc doctor/network.cc doctor/report.cc doctor/trial.cc)
 add_executable(hushring_cli
-  aggregate.cc env.cc job_environment.cc keygen.cc main.cc pubkey.cc run.cc tune.cc tune_collectives.cc
-  doctor/doctor.cc doctor/nccl.cc doctor/network.cc doctor/report.cc)
+  aggregate.cc env.cc job_environment.cc keygen.cc main.cc named_files.cc pubkey.cc run.cc tune.cc tune_collectives.cc
+  ${doctor})
 set_target_properties(hushring_cli PROPERTIES OUTPUT_NAME hushring)
 target_link_libraries(hushring_cli PRIVATE
   hushring_aggregator hushring_coll_tuning hushring_device_mode hushring_nccl_environment CLI11::CLI11)
 # Optimising the argument parser and the doctor would double the time to compile them, for nothing.
-set_source_files_properties(main.cc doctor/doctor.cc doctor/nccl.cc doctor/network.cc doctor/report.cc
-  PROPERTIES COMPILE_OPTIONS -O0)
+set_source_files_properties(main.cc ${doctor} PROPERTIES COMPILE_OPTIONS -O0)

@@ -2,7 +2,8 @@
 #include "base/file.h"
 #include "base/log.h"
 #include "cli/commands.h"
-#include "cli/job_environment.h"
+#include "cli/named_files.h"
+#include "coll/aggregator/protocol.h"
 #include "crypto/job_key.h"
 
 namespace hushring::cli {
@@ -14,19 +15,28 @@ std::string exportLine(const Assignment& assignment) {
   return line + "'\n";
 }
 
-// The key itself is never printed.
-std::string keyExports() {
+// Before any path is printed, since a key may have been given in place of one.
+void checkKeys() {
   const std::string& keyFile = settings().keyFile;
   if (keyFile.empty() && !settings().keyInEnvironment) {
     logWarning("no key yet: the job needs HUSHRING_KEY_FILE or HUSHRING_KEY");
-    return {};
-  }
-  if (!settings().keyInEnvironment && readableOnlyOnce(keyFile)) {
+  } else if (!settings().keyInEnvironment && readableOnlyOnce(keyFile)) {
     logWarning("the key is left unread in ", keyFile, ", where one process can read it; `hushring run` serves many");
   } else {
     JobKey::fromSettings(settings());
   }
-  return keyFile.empty() ? "" : exportLine(keyFileAssignment(keyFile));
+  if (const std::string& path = settings().aggregatorKeyFile; !path.empty() && !readableOnlyOnce(path)) {
+    aggregator::admissionKey(path);
+  }
+}
+
+// Only a warning, since the job may start later, or on another machine.
+void warnOfNamedFiles() {
+  try {
+    checkNamedFiles();
+  } catch (const Error& error) {
+    logWarning(error.what());
+  }
 }
 
 }  // namespace
@@ -40,7 +50,9 @@ int env(bool collNet) {
     for (const Assignment& assignment : ncclAssignments(collNet)) print(exportLine(assignment));
     print(exportLine(libraryPathAssignment()));
     for (const Assignment& assignment : ucxAssignments()) print(exportLine(assignment));
-    print(keyExports());
+    checkKeys();
+    warnOfNamedFiles();
+    for (const Assignment& assignment : absolutePathAssignments()) print(exportLine(assignment));
     pointOutVendorPlugin();
   } catch (...) {
     print("false\n");

@@ -106,12 +106,4 @@ Assignment libraryPathAssignment() {
   return {"LD_LIBRARY_PATH", concat(old, ':').starts_with(folder + ':') ? old : concat(folder, ':', old)};
 }
 
-Assignment keyFileAssignment(const std::string& path) { return {"HUSHRING_KEY_FILE", fs::absolute(path)}; }
-
-bool readableOnlyOnce(const std::string& path) {
-  std::error_code ignored;
-  return path == "/dev/stdin" || path.starts_with("/dev/fd/") || path.starts_with("/proc/self/") ||
-         fs::is_other(path, ignored);
-}
-
 }  // namespace hushring::cli

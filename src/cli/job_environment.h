@@ -22,10 +22,4 @@ void pointOutVendorPlugin();
 // LD_LIBRARY_PATH, led by the folder of the plugin that belongs to this executable. Throws unless that plugin loads.
 Assignment libraryPathAssignment();
 
-// HUSHRING_KEY_FILE as a path that holds in any working directory. Symbolic links stay, since mounted secrets move.
-Assignment keyFileAssignment(const std::string& path);
-
-// Whether the path is a pipe, or one of this process's descriptors: not something that every rank could open and read.
-bool readableOnlyOnce(const std::string& path);
-
 }  // namespace hushring::cli

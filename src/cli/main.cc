@@ -45,8 +45,8 @@ void addRun(CLI::App& app, int& status, std::span<char*> job) {
   CLI::App* const command = app.add_subcommand("run", "Run a command whose NCCL traffic between nodes is encrypted");
   command->footer(
       "  hushring run [--collnet] -- COMMAND [ARGUMENT...]\n\n"
-      "Checks the key, the settings and the plugin, sets the variables that `hushring env` prints, and becomes "
-      "COMMAND.\n"
+      "Checks the settings, the files and interfaces that they name, and the plugin. Then sets the variables that\n"
+      "`hushring env` prints, and becomes COMMAND.\n"
       "Start it on every node. The status is COMMAND's; 1 if a check fails, 126 or 127 if COMMAND cannot start.");
   command->callback([job, collNet = addCollNetFlag(*command), &status] {
     if (job.empty()) throw CLI::RequiredError("A command, as in `hushring run -- python train.py`,");
@@ -118,14 +118,17 @@ size_t startOfJob(std::span<char*> words) {
   size_t next = 2;
   while (next < words.size() && std::string_view(words[next]) == "--collnet") ++next;
   if (next == words.size()) return next;
-  if (std::string_view(words[next]) == "--") return next + 1;
-  return *words[next] == '-' ? words.size() : next;
+  // CLI11 gets the "--", or an option that it will name as unknown.
+  return *words[next] == '-' ? next + 1 : next;
 }
 
 int dispatch(std::span<char*> words) {
   CLI::App app("Hushring encrypts what GPU jobs send between nodes.", "hushring");
   app.set_version_flag("--version", "hushring " HUSHRING_VERSION);
   app.require_subcommand(0, 1);
+  app.failure_message([](const CLI::App* command, const CLI::Error& error) {
+    return "hushring: " + withoutKeys(CLI::FailureMessage::simple(command, error));
+  });
   app.footer(
       "Example:\n"
       "  hushring keygen job.key    # once; copy it to every node\n"

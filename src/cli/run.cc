@@ -9,8 +9,10 @@
 #include "base/error.h"
 #include "base/file.h"
 #include "cli/commands.h"
-#include "cli/job_environment.h"
+#include "cli/named_files.h"
+#include "coll/aggregator/protocol.h"
 #include "crypto/job_key.h"
+#include "net/tcp/interfaces.h"
 
 namespace hushring::cli {
 namespace {
@@ -37,13 +39,22 @@ void assign(const Assignment& assignment) {
   }
 }
 
+void handOn(const char* variable, const std::string& path, const JobKey& key) {
+  if (!path.empty() && readableOnlyOnce(path)) assign({variable, holdInMemory(key)});
+}
+
 }  // namespace
 
 int run(const std::vector<std::string>& command, bool collNet) {
-  const std::string& keyFile = settings().keyFile;
+  const Settings& chosen = settings();
   assign(libraryPathAssignment());
-  const JobKey key = JobKey::fromSettings(settings());
-  if (!keyFile.empty()) assign(keyFileAssignment(readableOnlyOnce(keyFile) ? holdInMemory(key) : keyFile));
+  for (const Assignment& assignment : absolutePathAssignments()) assign(assignment);
+  handOn("HUSHRING_KEY_FILE", chosen.keyFile, JobKey::fromSettings(chosen));
+  if (const std::string& path = chosen.aggregatorKeyFile; !path.empty()) {
+    handOn("HUSHRING_AGGREGATOR_KEY_FILE", path, aggregator::admissionKey(path));
+  }
+  checkNamedFiles();
+  configuredInterfaces();  // throws if NCCL's variables leave none
   pointOutVendorPlugin();
   for (const Assignment& assignment : ncclAssignments(collNet)) assign(assignment);
   for (const Assignment& assignment : ucxAssignments()) assign(assignment);
@@ -52,7 +63,7 @@ int run(const std::vector<std::string>& command, bool collNet) {
   for (size_t i = 0; i < command.size(); ++i) words[i] = const_cast<char*>(command[i].c_str());
   execvp(words[0], words.data());
   const int cause = errno;
-  std::fprintf(stderr, "hushring: error: cannot run %s: %s\n", words[0], describeErrno(cause).c_str());
+  std::fprintf(stderr, "hushring: error: cannot run %s\n", describeFailure(command[0], cause).c_str());
   return cause == ENOENT ? kNotFound : kCannotExecute;
 }
 

@@ -1,9 +1,11 @@
-"""`hushring doctor`, alone and with a peer on loopback."""
+"""`hushring doctor`, alone, and with a peer on loopback or in a namespace."""
 
 import json
+import os
 import re
 import shutil
 import socket
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -102,11 +104,13 @@ def test_bypasses_are_open_only_outside_hushring_run(doctor, job_environment, ke
         ({"HUSHRING_ENGINE": "device"}, "engine", "failure", "no usable GPU"),
         ({"HUSHRING_ENGINE": "host"}, "engine", "ok", "HUSHRING_ENGINE=host"),
         ({"NCCL_SOCKET_IFNAME": "=absent0"}, "network", "failure", "absent0"),
-        ({"HUSHRING_TRANSPORT": "plugin:./absent.so"}, "network", "failure", "absent.so"),
-        ({"HUSHRING_TRANSPORT": "ucx:./absent.so"}, "network", "failure", "UCX"),
+        ({"HUSHRING_TRANSPORT": "plugin:./absent.so"}, "settings", "failure", "absent.so"),
+        ({"HUSHRING_TRANSPORT": "ucx:libm.so.6"}, "network", "failure", "UCX"),
+        ({"HUSHRING_STATS_FILE": "absent/stats.json"}, "settings", "failure", "HUSHRING_STATS_FILE"),
+        ({"LIBGCRYPT_FORCE_FIPS_MODE": 1}, "network", "failure", "FIPS mode"),
         ({"NCCL_PROTO": "LL128"}, "bypasses", "warning", "LL128"),
         ({"HUSHRING_ALLREDUCE": "hear", "HUSHRING_VERIFY": "off"}, "hear", "warning", "unnoticed"),
-        ({"HUSHRING_ALLREDUCE": "hear", "HUSHRING_INNER_COLLNET": "./absent.so"}, "hear", "failure", "absent.so"),
+        ({"HUSHRING_ALLREDUCE": "hear", "HUSHRING_INNER_COLLNET": "./absent.so"}, "settings", "failure", "absent.so"),
         ({"TEST_NCCL_VERSION": 2708}, "nccl", "failure", "NCCL 2.7.8 "),
         ({"TEST_NCCL_VERSION": 21701}, "nccl", "failure", "too old"),
         ({"TEST_NCCL_VERSION": 21805}, "nccl", "ok", "ABI v6"),
@@ -147,12 +151,30 @@ def test_it_finds_the_real_nccl_that_python_would_load(doctor, build, tmp_path):
     assert report.says("nccl", "ok", f"NCCL {release} in {tmp_path}/nvidia/nccl/lib/libnccl.so.2, net ABI v")
 
 
-def test_the_aggregator_must_answer_and_have_a_key_of_its_own(doctor, key, address):
-    hear = {"HUSHRING_ALLREDUCE": "hear", "HUSHRING_AGGREGATOR": address, "HUSHRING_TIMEOUT": 0.2}
-    assert doctor(**hear).says("hear", "failure", f"cannot reach {address}")
+def test_the_aggregator_must_accept_a_handshake_with_a_key_of_its_own(doctor, hushring, key, address, build):
+    hear = {"HUSHRING_ALLREDUCE": "hear", "HUSHRING_AGGREGATOR": address}
+    brief = hear | {"HUSHRING_TIMEOUT": 1}
+    assert doctor(**brief).says("hear", "failure", f"cannot reach {address}")
     assert doctor(**hear, HUSHRING_AGGREGATOR_KEY_FILE=key).says("hear", "failure", "the job's key")
     with socket.create_server(("127.0.0.1", int(address.split(":")[1]))):
-        assert doctor(**hear).ok
+        assert doctor(**brief).says("hear", "failure", "no answer")
+    hushring("keygen", "door.key")
+    door = {"HUSHRING_AGGREGATOR_KEY_FILE": "door.key"}
+    with subprocess.Popen([build / "bin/hushring", "aggregate", "--listen", address], env=os.environ | door) as server:
+        try:
+            assert doctor(**hear, **door).says("hear", "ok", "accepts the handshake")
+            assert doctor(**hear).says("hear", "failure", "its key is not that of HUSHRING_AGGREGATOR_KEY_FILE")
+        finally:
+            server.terminate()
+
+
+def test_another_release_of_ipsec_mb_gives_way_to_libgcrypt(doctor, build):
+    if "HUSHRING_HAVE_IPSEC_MB" not in (build / "build.ninja").read_text():
+        pytest.skip("the build found no ipsec-mb")
+    report = doctor(LD_PRELOAD=build / "tests/lib/liblater_ipsec_mb.so", HUSHRING_ENGINE="host")
+    assert report.says("network", "ok", "a handshake with itself passes")
+    assert report.says("engine", "ok", "host, with libgcrypt")
+    assert any("ipsec-mb 1.99.0 is loaded" in each["detail"] for each in report.findings)
 
 
 def test_each_gpu_gets_the_plugins_decision_and_the_self_test(doctor):
@@ -176,6 +198,45 @@ def test_peers_with_one_key_pass_sealed_messages(pair, build, transport):
         assert report.ok
         assert report.says("peer", "ok", "sealed messages pass both ways")
         assert report.says("peer", "warning", "NCCL's release is")
+
+
+# Two nodes share eth0. The first argument gives each a second interface, and the rest is the doctor's command.
+TWO_NODES = """
+mount -t tmpfs none /run
+for i in 1 2; do ip netns add n$i; ip -n n$i link set lo up; done
+ip link add eth0 netns n1 type veth peer name eth0 netns n2
+eval "$0"
+for i in 1 2; do ip -n n$i addr add 10.0.0.$i/24 dev eth0; ip -n n$i link set eth0 up; ip -n n$i link set eth1 up; done
+for i in 1 2; do for try in $(seq 200); do
+  [ $(ip -n n$i -o link | grep -c "eth.*state UP") -lt 2 ] || break; sleep 0.05
+done; done
+ip netns exec n1 "$@" --listen 10.0.0.1:29500 >1.json &
+ip netns exec n2 "$@" --connect 10.0.0.1:29500 >2.json || true
+wait
+"""
+LINKED = "ip link add eth1 netns n1 type veth peer name eth1 netns n2;"
+UNLINKED = "for i in 1 2; do ip -n n$i link add up name tap type veth peer name eth1; done;"
+ADDRESSES = "for i in 1 2; do ip -n n$i addr add {} dev eth1; done;"
+SECOND_NICS = {
+    "linked": (LINKED + ADDRESSES.format("10.1.0.$i/24"), None),
+    "bridge": (UNLINKED + ADDRESSES.format("10.244.$i.1/24"), "eth1 at 10.244."),
+    "same address": (UNLINKED + ADDRESSES.format("172.17.0.1/16"), "eth1 at 172.17.0.1"),
+}
+
+
+@pytest.mark.parametrize(("script", "unreachable"), SECOND_NICS.values(), ids=SECOND_NICS)
+def test_peers_try_every_interface(build, key, script, unreachable):
+    if subprocess.run(["unshare", "-rnm", "true"], capture_output=True).returncode:
+        pytest.skip("this user cannot make namespaces")
+    variables = PLAIN | {"HUSHRING_KEY_FILE": str(key), "HUSHRING_TIMEOUT": "3", "NCCL_SOCKET_IFNAME": "eth"}
+    command = [build / "bin/hushring", "doctor", "--json", "--nccl", build / "tests/lib/libversioned_nccl.so"]
+    environment = os.environ | variables | {"PATH": os.environ["PATH"] + ":/usr/sbin:/sbin"}
+    subprocess.run(["unshare", "-rnm", "sh", "-ec", TWO_NODES, script, *command], env=environment, check=True)
+    for name in ("1.json", "2.json"):
+        report = Report(subprocess.CompletedProcess([], int(bool(unreachable)), Path(name).read_text(), ""))
+        failures = [each["detail"] for each in report.findings if each["status"] == "failure"]
+        assert len(failures) == (2 if unreachable else 0) and all(unreachable in each for each in failures)
+        assert report.says("peer", "ok", "on every NIC") == (not unreachable)
 
 
 def test_both_peers_name_what_differs(pair, hushring, key):

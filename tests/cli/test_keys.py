@@ -42,12 +42,12 @@ def test_keygen_prints_a_new_key_each_time(hushring):
     assert not os.listdir()
 
 
-@pytest.mark.parametrize("mode", [0o600, 0o640, 0o604])
-def test_keygen_warns_if_others_can_read_its_output(hushring, mode):
+@pytest.mark.parametrize("mode", [0o600, 0o640, 0o644, 0o666], ids=oct)
+def test_keygen_makes_a_redirected_file_private(hushring, mode):
     with write_key(b"", mode).open("w") as output:
         result = hushring("keygen", stdout=output)
-    assert result.returncode == 0 and Path("written.key").stat().st_size == 45
-    assert ("other users can read" in result.stderr) == (mode != 0o600)
+    status = Path("written.key").stat()
+    assert (result.returncode, result.stderr, status.st_size, status.st_mode & 0o777) == (0, "", 45, 0o600)
 
 
 def test_keygen_never_overwrites(hushring, key):
@@ -131,6 +131,23 @@ def test_a_missing_or_misplaced_key_stops_the_job(hushring, variables, cause):
 def test_a_key_that_others_can_read_gets_a_warning(hushring):
     result = hushring("run", "--", "true", HUSHRING_KEY_FILE=write_key(GOOD, 0o644))
     assert result.returncode == 0 and "warning: other users can read" in result.stderr
+
+
+@pytest.mark.parametrize("mode", [0o620, 0o602], ids=oct)
+def test_a_key_that_others_can_write_is_refused(hushring, mode):
+    assert_refused(hushring("run", "--", "echo", HUSHRING_KEY_FILE=write_key(GOOD, mode)), "other users can write")
+
+
+@pytest.mark.parametrize("text", [f'"{GOOD.decode()}"', GOOD[:-1].decode(), GOOD[:25].decode()])
+def test_a_key_in_the_wrong_place_is_not_repeated(hushring, key, text):
+    names = ("HUSHRING_KEY_FILE", "HUSHRING_AGGREGATOR_KEY_FILE", "HUSHRING_CIPHER")
+    calls = [(words, {name: text}) for name in names for words in (["run", "true"], ["env"], ["doctor"])]
+    lines = (["pubkey", text], ["run", f"--key={text}", "true"], ["run", f"HUSHRING_KEY={text}", "true"], ["env", text])
+    for words, variables in calls + [(words, {}) for words in lines]:
+        here = {"HUSHRING_KEY_FILE": key, "NCCL_SOCKET_IFNAME": "lo", "HUSHRING_TRANSPORT": "tcp"}
+        result = hushring(*words, **here | variables)
+        said = result.stdout + result.stderr
+        assert result.returncode != 0 and "looks like a key" in said and GOOD[4:16].decode() not in said, said
 
 
 def test_a_relative_path_becomes_absolute_and_a_link_stays(job_environment, key):

@@ -11,7 +11,7 @@ namespace hushring::cli {
 // What one check leaves for the later ones. A member is empty if its check failed.
 struct Patient {
   std::optional<Settings> settings;
-  std::optional<JobKey> key;
+  std::optional<JobKey> key, admissionKey;
   std::optional<plugin::NcclRelease> nccl;
   std::unique_ptr<Network> network;
 };

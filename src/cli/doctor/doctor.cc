@@ -2,6 +2,8 @@
 
 #include "base/file.h"
 #include "cli/doctor/checks.h"
+#include "cli/named_files.h"
+#include "coll/aggregator/protocol.h"
 
 namespace hushring::cli {
 namespace {
@@ -10,7 +12,7 @@ Report examine(const DoctorOptions& options) {
   Report report;
   Patient patient;
   report.examine("settings", "correct or unset the variable; docs/settings.md lists them", [&] {
-    if (!settings().profile.empty()) Profile::load(settings().profile);
+    checkNamedFiles();
     patient.settings = settings();
     report.add(Health::kOk, concat("Hushring " HUSHRING_VERSION ", cipher ", cipherName(settings().cipher)));
   });
@@ -24,6 +26,7 @@ Report examine(const DoctorOptions& options) {
                  const JobKey& key = patient.key.emplace(JobKey::fromSettings(settings()));
                  report.add(Health::kOk, concat("fingerprint ", hex(key.fingerprint()), ", from ",
                                                 settings().keyInEnvironment ? "HUSHRING_KEY" : settings().keyFile));
+                 patient.admissionKey = aggregator::admissionKey(settings().aggregatorKeyFile);
                });
   report.examine("nccl", "give --nccl the libnccl.so.2 that the job loads",
                  [&] { checkNccl(report, patient, options.nccl); });

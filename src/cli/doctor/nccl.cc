@@ -3,12 +3,12 @@
 
 #include <cstdio>
 #include <filesystem>
-#include <fstream>
 
 #include "cli/doctor/checks.h"
 #include "cli/job_environment.h"
 #include "crypto/gcm.h"
 #include "kernels/device_engine.h"
+#include "net/nccl_configuration.h"
 #include "plugin/device_conditions.h"
 #include "plugin/device_mode.h"
 #include "plugin/nccl_environment.h"
@@ -42,17 +42,6 @@ std::string ncclOfPython() {
     if (std::error_code ignored; std::filesystem::exists(file, ignored)) return file;
   }
   return {};
-}
-
-// NCCL puts these files' variables into the environment, where they reach the plugin too.
-void adoptNcclConfiguration() {
-  const std::string_view own = environmentValue("NCCL_CONF_FILE");
-  for (const std::string& path : {own.empty() ? concat(environmentValue("HOME"), "/.nccl.conf") : std::string(own),
-                                  std::string("/etc/nccl.conf")}) {
-    for (const auto& [name, value] : plugin::parseNcclConfiguration(concat(std::ifstream(path).rdbuf()))) {
-      setenv(name.c_str(), value.c_str(), 0);
-    }
-  }
 }
 
 int countGpus() {
@@ -117,7 +106,8 @@ void checkBypasses(Report& report) {
     report.add(Health::kNote, "a job that is started without `hushring run` may send in clear, for want of" + unset,
                "start it with `hushring run --`, or after `eval \"$(hushring env)\"`");
   }
-  adoptNcclConfiguration();
+  // NCCL puts its files' variables into the environment, where they reach the plugin too.
+  for (const auto& [name, value] : ncclConfiguration()) setenv(name.c_str(), value.c_str(), 0);
   plugin::warnIfLl128IsForced();
 }
 

@@ -1,11 +1,11 @@
 // The checks of the NICs, and of what lies beyond them.
-#include <dlfcn.h>
 #include <sys/resource.h>
 
 #include <iomanip>
 
 #include "base/machine.h"
 #include "cli/doctor/checks.h"
+#include "cli/doctor/trial.h"
 #include "cli/meeting.h"
 #include "coll/aggregator/protocol.h"
 #include "net/discovery.h"
@@ -15,7 +15,7 @@
 namespace hushring::cli {
 namespace {
 
-constexpr std::string_view kPurpose = "hushring doctor 1";  // the number is that of Introduction's layout
+constexpr std::string_view kPurpose = "hushring doctor 2";  // the number is that of the layout of what is said
 constexpr std::chrono::milliseconds kAggregatorPatience(3000);
 constexpr size_t kLongMessage = 4 << 20;
 
@@ -68,13 +68,32 @@ bool compareWithPeer(Report& report, const Patient& patient, tuning::Rendezvous&
   return report.healthy();
 }
 
+// The handshake alone, which takes no place at the aggregator.
+void greetAggregator(const std::string& server, const JobKey& key, std::chrono::milliseconds timeout) {
+  const auto socket = tuning::connectWithin(resolve(parseHostAndPort(server).value_or(HostAndPort())), timeout);
+  aggregator::Application application{.members = 2, .timeout = timeout};
+  fillRandom(application.team);
+  NoiseHandshake noise = aggregator::handshake(Role::kInitiator, key);
+  std::array<uint8_t, Preamble::kBytes + kHandshakeMessageBytes> opening{};
+  Preamble{aggregator::kListener}.encode(opening);
+  noise.write(application.encode(), Bytes(opening).subspan(Preamble::kBytes));
+  tuning::writeFully(*socket, opening, timeout);
+
+  std::array<uint8_t, 1 + kNoiseOverhead> reply{};
+  tuning::readFully(*socket, Bytes(reply).first(1), timeout);
+  if (static_cast<Verdict>(reply[0]) == Verdict::kBadHandshake) {
+    throw Error(Error::kAuthentication, "its key is not that of HUSHRING_AGGREGATOR_KEY_FILE");
+  }
+  tuning::readFully(*socket, Bytes(reply).subspan(1), timeout);
+  noise.read(ConstBytes(reply).subspan(1), {});
+}
+
 }  // namespace
 
 void checkNetwork(Report& report, Patient& patient, const Settings& settings) {
   Transport transport = Transport::choose(settings, configuredInterfaces(), Transport::Machine::fromEnvironment());
   auto network = std::make_unique<Network>(settings, patient.key.value_or(JobKey::generate()), std::move(transport),
                                            CoreLimits::ofThisProcess().usable());
-  for (size_t nic = 0; nic < network->interfaces().size(); ++nic) network->listen(nic, {});
   report.add(Health::kOk, "transport " + network->describeTransport());
   for (const Interface& nic : network->interfaces()) {
     const std::string what = concat(nic.name, " at ", nic.address.host());
@@ -85,6 +104,11 @@ void checkNetwork(Report& report, Patient& patient, const Settings& settings) {
       report.add(Health::kOk, concat(what, ", ", nic.megabits ? concat(nic.megabits, " Mbit/s") : "speed unknown",
                                      nic.numa.number < 0 ? "" : concat(", NUMA node ", nic.numa.number)));
     }
+  }
+  if (tryEveryNic(report, *network, nullptr)) report.add(Health::kOk, "a handshake with itself passes on every NIC");
+  if (const size_t nics = network->interfaces().size(); nics > 1) {
+    report.add(Health::kNote, concat("NCCL spreads a job over these ", nics, " NICs, so other nodes must reach each"),
+               "try them from a second node, with --listen and --connect");
   }
   patient.network = std::move(network);
 }
@@ -119,27 +143,19 @@ void checkReducers(Report& report, const Patient& patient, const Settings& setti
   if (!settings.verify) {
     report.add(Health::kWarning, "the network can change an allreduce's result unnoticed", "unset HUSHRING_VERIFY");
   }
-  if (!settings.innerCollNet.empty()) {
-    if (!dlopen(settings.innerCollNet.c_str(), RTLD_NOW | RTLD_LOCAL)) {
-      throw Error(Error::kUsage, "cannot load HUSHRING_INNER_COLLNET: ", dlerror());
-    }
-    return report.add(Health::kOk, settings.innerCollNet + " loads");
-  }
+  if (!settings.innerCollNet.empty()) return report.add(Health::kOk, settings.innerCollNet + " reduces");
   if (settings.aggregators.empty()) return report.add(Health::kOk, "the ranks reduce the masked data");
-  const JobKey admission = aggregator::admissionKey(settings.aggregatorKeyFile);
-  if (patient.key && admission.fingerprint() == patient.key->fingerprint()) {
+  if (!patient.key || !patient.admissionKey) return;
+  if (patient.admissionKey->fingerprint() == patient.key->fingerprint()) {
     return report.add(Health::kFailure, "HUSHRING_AGGREGATOR_KEY_FILE holds the job's key",
                       "make the aggregator a key of its own");
   }
   for (const std::string& server : settings.aggregators) {
-    const std::optional<HostAndPort> where = parseHostAndPort(server);
     try {
-      if (where) tuning::connectWithin(resolve(*where), std::min(settings.timeout, kAggregatorPatience));
-      report.add(Health::kOk, concat("the aggregator's port at ", server, " is open"));
+      greetAggregator(server, *patient.admissionKey, std::min(settings.timeout, kAggregatorPatience));
+      report.add(Health::kOk, concat("the aggregator at ", server, " accepts the handshake"));
     } catch (const Error& error) {
-      const std::string_view cause = error.what();
-      report.add(Health::kFailure,
-                 concat("cannot reach ", server, cause.substr(std::min(cause.rfind(": "), cause.size()))),
+      report.add(Health::kFailure, concat("the aggregator at ", server, ": ", error.what()),
                  "start `hushring aggregate` there, or correct HUSHRING_AGGREGATOR");
     }
   }
@@ -148,14 +164,14 @@ void checkReducers(Report& report, const Patient& patient, const Settings& setti
 void checkPeer(Report& report, const Patient& patient, const DoctorOptions& options) {
   tuning::Rendezvous ranks =
       meetPeer(kPurpose, options.listen, options.connect, patient.settings.value_or(Settings()).timeout);
-  if (!compareWithPeer(report, patient, ranks)) return;
+  if (!compareWithPeer(report, patient, ranks) || !tryEveryNic(report, *patient.network, &ranks)) return;
   const bool leads = ranks.rank() == 0;
   tuning::Duplex peer(*patient.network, patient.network->hostWorkspace(), ranks, leads ? 1 : 0);
   const double latency = tuning::timeMessage(peer, leads, 8, 20);
   const double rate = 8e-3 * kLongMessage / tuning::timeMessage(peer, leads, kLongMessage, 3);
   ranks.barrier();
-  report.add(Health::kOk, concat("has the same key; sealed messages pass both ways on ",
-                                 patient.network->interfaces()[0].name, ", in about ", std::fixed, std::setprecision(0),
+  report.add(Health::kOk, concat("has the same key; sealed messages pass both ways on every NIC, and on ",
+                                 patient.network->interfaces()[0].name, " in about ", std::fixed, std::setprecision(0),
                                  latency, " us and at ", std::setprecision(2), rate, " Gbit/s"));
 }
 
