@@ -28,7 +28,8 @@ void stopAtExit(escort::Patrol& patrol) {
 struct OnDemandGpu::State {
   State(int device, Network& network)
       : engine(device, network.settings().poolBytes),
-        workspace(engine.staging(), network.crew(), &engine, network.exposure()) {
+        workspace(engine.staging(), network.crew(), &engine, network.exposure(),
+                  {[this](size_t cells) { return engine.extendStaging(cells); }}) {
     engine.selfTest();
     stopAtExit(patrol.emplace(escort, network.settings().timeout));
   }

@@ -6,14 +6,13 @@
 #include <thread>
 #include <utility>
 
-#include "base/numa.h"
-#include "base/pages.h"
 #include "kernels/key_table.h"
+#include "kernels/pinned_staging.h"
 
 namespace hushring {
 namespace {
 
-constexpr size_t kMinCells = 4, kMaxCells = 65535;
+constexpr size_t kMinCells = 4;
 constexpr size_t kSpareKeys = 16;
 constexpr uint32_t kDepartureCounters = 64 << 10;  // the first is the sweeper's
 // Jobs that may wait at once, at the least. Many times what the widest worker can run.
@@ -33,27 +32,13 @@ size_t cellsOf(size_t poolBytes) {
     throw Error(Error::kUsage, "the device engine needs a pool of at least ", kMinCells * kCellBytes, " bytes, not ",
                 poolBytes);
   }
-  return std::min(poolBytes / kCellBytes, kMaxCells);
+  return std::min(poolBytes / kCellBytes, PinnedStaging::kMaxCells);
 }
 
 unsigned defaultBlocks(int device) {
   int multiprocessors = 0;
   checkCuda(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device), "counting SMs");
   return std::clamp<unsigned>(multiprocessors / 8, 1, kMaxDefaultBlocks);
-}
-
-// On the GPU's NUMA node. NCCL pairs a GPU with the nearest NIC, so that is the NIC's too. CUDA may carve
-// several allocations from one page, so there is room to give staging whole pages.
-PinnedMemory<uint8_t> allocateStaging(int device, size_t bytes) {
-  char address[32] = {};
-  checkCuda(cudaDeviceGetPCIBusId(address, sizeof address, device), "cudaDeviceGetPCIBusId");
-  const NumaScope near(NumaNode::ofDevice("/sys/bus/pci/devices/" + lowercase(address)));
-  return allocatePinned<uint8_t>(roundUpToPages(bytes) + pageBytes());
-}
-
-uint8_t* firstPageIn(const PinnedMemory<uint8_t>& memory) {
-  const auto address = reinterpret_cast<uintptr_t>(memory.get());
-  return memory.get() + (roundUpToPages(address) - address);
 }
 
 // Segments `first` to `last` - 1 of the chunk.
@@ -94,9 +79,7 @@ struct DeviceEngine::State {
     ~DeviceKey() override {
       const std::lock_guard lock(state.mutex);
       --state.liveKeys;
-      if (!slot) return;
-      state.keys.release(*slot);
-      state.posting.notify_one();
+      if (slot) state.vacate(*slot);
     }
 
     State& state;
@@ -106,6 +89,11 @@ struct DeviceEngine::State {
 
   struct HearKeys final : Key {
     std::unique_ptr<Key> mask, hash;
+  };
+
+  struct Tenancy {
+    const DeviceKey* key = nullptr;
+    unsigned tickets = 0;  // that have not ended
   };
 
   // What a ticket stands for.
@@ -118,17 +106,19 @@ struct DeviceEngine::State {
       : device(ordinal),
         blocks(width ? width : defaultBlocks(device)),
         cells(cellsOf(poolBytes)),
-        staging(allocateStaging(device, cells * kCellBytes)),
+        staging(device, cells),
         faults(allocatePinned<uint32_t>(cells)),
         sweeping(allocatePinned<uint32_t>(1)),
         claims(allocateOnDevice<Claims>(1)),
         departures(allocateOnDevice<uint32_t>(kDepartureCounters)),
         mailbox(keySlots() + kMinQueuedJobs),
         keys(keySlots(), mailbox),
+        tenancies(keySlots()),
+        mostKeys(keySlots()),
         requests(cells),
         freeTickets(cells) {
     std::iota(freeTickets.rbegin(), freeTickets.rend(), 0);
-    memory = {.faults = faults.get(), .staging = firstPageIn(staging), .claims = claims.get()};
+    memory = {.faults = faults.get(), .staging = staging.onDevice(), .claims = claims.get()};
     mailbox.describe(memory);
     keys.describe(memory);
   }
@@ -141,7 +131,9 @@ struct DeviceEngine::State {
       throw Error(Error::kInternal, "a chunk of ", chunk.bytes, " bytes is outside the engine's limits");
     }
     for (uint32_t i = 0; i < chunk.segments(); ++i) {
-      if (chunk.cells[i] >= cells) throw Error(Error::kInternal, "cell ", chunk.cells[i], " is outside staging");
+      if (chunk.cells[i] >= staging.end()) {
+        throw Error(Error::kInternal, "cell ", chunk.cells[i], " is outside staging");
+      }
     }
   }
 
@@ -155,14 +147,36 @@ struct DeviceEngine::State {
         {divideRoundingUp(bytes, kMinArithmeticJobBytes), size_t{blocks} * kGroupsPerBlock, kMaxArithmeticJobs});
   }
 
-  // The next three are under the mutex. The end of a key cannot wait or fail, so the ring keeps room for every slot's
-  // wipe job.
+  // From here to endTicket, under the mutex. The end of a key cannot wait or fail, so the ring keeps room for every
+  // slot's wipe job.
   bool hasRoom(size_t jobs) { return !freeTickets.empty() && mailbox.hasRoom(jobs + keys.size()); }
 
   std::optional<uint16_t> slotOf(const Key& key) {
     const auto& ours = static_cast<const DeviceKey&>(key);
-    if (!ours.slot) ours.slot = keys.take(ours.key);
+    if (ours.slot) return ours.slot;
+    ours.slot = keys.take(ours.key);
+    if (ours.slot) {
+      tenancies[*ours.slot].key = &ours;
+      ++slotsTaken;
+    }
     return ours.slot;
+  }
+
+  void vacate(uint16_t slot) {
+    std::exchange(tenancies[slot].key, nullptr)->slot.reset();
+    --slotsTaken;
+    keys.release(slot);
+    posting.notify_one();
+  }
+
+  // With more keys than slots, idle keys give theirs up in turn. A few are kept free, so that one has been wiped by
+  // the time that it is needed.
+  void keepSlotsFree() {
+    if (liveKeys <= keys.size()) return;
+    for (size_t looked = 0; looked < keys.size() && slotsTaken + kSpareKeys > keys.size(); ++looked) {
+      nextToVacate = (nextToVacate + 1) % keys.size();
+      if (tenancies[nextToVacate].key && tenancies[nextToVacate].tickets == 0) vacate(nextToVacate);
+    }
   }
 
   Ticket post(std::span<Job> jobs, std::optional<uint16_t> key = {}, std::optional<uint16_t> hashKey = {}) {
@@ -174,11 +188,21 @@ struct DeviceEngine::State {
       job.keyIsCached = key && keys.isCached(*key);
       if (hashKey) job.pass.hashKey = *hashKey;
     }
+    for (const std::optional<uint16_t> slot : {key, hashKey}) {
+      if (slot) ++tenancies[*slot].tickets;
+    }
     faults[ticket] = 0;
     requests[ticket] = {mailbox.posted(), mailbox.posted() + jobs.size(), key, hashKey};
     mailbox.post(jobs);
     posting.notify_one();  // no system call unless a thread sleeps
     return ticket;
+  }
+
+  void endTicket(Ticket ticket) {
+    for (const std::optional<uint16_t> slot : {requests[ticket].key, requests[ticket].hashKey}) {
+      if (slot) --tenancies[*slot].tickets;
+    }
+    freeTickets.push_back(ticket);
   }
 
   void throwIfFailed() const {
@@ -192,7 +216,7 @@ struct DeviceEngine::State {
   const int device;
   const unsigned blocks;
   const size_t cells;
-  const PinnedMemory<uint8_t> staging;
+  PinnedStaging staging;
   const PinnedMemory<uint32_t> faults, sweeping;
   const DeviceMemory<Claims> claims;
   const DeviceMemory<uint32_t> departures;
@@ -204,7 +228,8 @@ struct DeviceEngine::State {
   std::mutex mutex;  // for what follows; never held across a CUDA call or a wait
   Mailbox mailbox;
   KeyTable keys;
-  size_t liveKeys = 0;
+  std::vector<Tenancy> tenancies;  // for each slot
+  size_t mostKeys, liveKeys = 0, slotsTaken = 0, nextToVacate = 0;
   std::vector<Request> requests;  // as many as cells, since each has one; a ticket's holder reads its own freely
   std::vector<uint16_t> freeTickets;
   std::condition_variable posting;
@@ -242,8 +267,8 @@ DeviceEngine::~DeviceEngine() {
 std::unique_ptr<Engine::Key> DeviceEngine::prepare(const TrafficKey& key) {
   State& s = *state_;
   const std::lock_guard lock(s.mutex);
-  if (s.liveKeys == s.keys.size()) {
-    throw Error(Error::kSystem, "GPU ", s.device, " has room for ", s.keys.size(), " keys; raise HUSHRING_POOL_BYTES");
+  if (s.liveKeys == s.mostKeys) {
+    throw Error(Error::kSystem, "GPU ", s.device, " has room for ", s.mostKeys, " keys; raise HUSHRING_POOL_BYTES");
   }
   auto prepared = std::make_unique<State::DeviceKey>(s, key);
   ++s.liveKeys;
@@ -264,7 +289,9 @@ std::optional<Engine::Ticket> DeviceEngine::start(Operation operation, const Key
   }
 
   const std::lock_guard lock(s.mutex);
-  const std::optional<uint16_t> slot = s.hasRoom(count) ? s.slotOf(key) : std::nullopt;
+  if (!s.hasRoom(count)) return std::nullopt;
+  s.keepSlotsFree();
+  const std::optional<uint16_t> slot = s.slotOf(key);
   if (!slot) return std::nullopt;
   return s.post(std::span(jobs).first(count), slot);
 }
@@ -305,6 +332,7 @@ std::optional<Engine::Ticket> DeviceEngine::start(const hear::Pass& pass, const 
   // A ticket with a key says, once done, that the key is cached, so only one whose jobs use it may have one.
   if (count == 0 || pass.kind == hear::Pass::Kind::kFindExponents) return s.post(std::span(jobs).first(count));
   const auto& ours = static_cast<const State::HearKeys&>(*keys);
+  s.keepSlotsFree();
   const std::optional<uint16_t> mask = s.slotOf(*ours.mask), hash = s.slotOf(*ours.hash);
   if (!mask || !hash) return std::nullopt;
   return s.post(std::span(jobs).first(count), mask, hash);
@@ -322,7 +350,7 @@ Engine::Outcome DeviceEngine::poll(Ticket ticket) {
   const Outcome outcome = fault == 0 ? Outcome::kDone : fault == kRefusedFault ? Outcome::kRefused : Outcome::kForged;
   const std::lock_guard lock(s.mutex);
   if (request.key) s.keys.noteCached(*request.key);
-  s.freeTickets.push_back(ticket);
+  s.endTicket(ticket);
   return outcome;
 }
 
@@ -344,7 +372,7 @@ bool DeviceEngine::cancel(Ticket ticket) noexcept {
 
   lock.lock();
   if (stopped) {
-    s.freeTickets.push_back(ticket);
+    s.endTicket(ticket);
   } else {
     if (request.key) s.keys.keepForever(*request.key);
     if (request.hashKey) s.keys.keepForever(*request.hashKey);
@@ -359,7 +387,16 @@ unsigned DeviceEngine::width() const { return state_->blocks; }
 
 int DeviceEngine::device() const { return state_->device; }
 
-Bytes DeviceEngine::staging() const { return {firstPageIn(state_->staging), state_->cells * kCellBytes}; }
+Bytes DeviceEngine::staging() const { return state_->staging.first(); }
+
+Bytes DeviceEngine::extendStaging(size_t cells) {
+  const RelaxedCaptureGuard relaxed;
+  const CudaDeviceGuard onDevice(state_->device);
+  const Bytes added = state_->staging.extend(cells);
+  const std::lock_guard lock(state_->mutex);
+  state_->mostKeys += 2 * cells;
+  return added;
+}
 
 void DeviceEngine::launchWorker(cudaStream_t stream, EndWord& end) { state_->launch({.end = &end.ended}, stream); }
 

@@ -25,11 +25,11 @@ struct MailboxActivity {
   bool idle() const { return finished == posted; }
 };
 
-// One for each GPU. Only the constructor, the destructor, selfTest and the three launches call CUDA.
+// One for each GPU. Only the constructor, the destructor, extendStaging, selfTest and the three launches call CUDA.
 class DeviceEngine final : public Engine {
  public:
-  // Allocates all that it will ever need, then loads the kernel and runs it once. Staging has poolBytes / kCellBytes
-  // cells, at most 65535. A worker has `blocks` blocks; 0 chooses an eighth of the multiprocessors.
+  // Allocates, then loads the kernel and runs it once. Staging has poolBytes / kCellBytes cells, at most 65535 with
+  // its extensions. A worker has `blocks` blocks; 0 chooses an eighth of the multiprocessors.
   DeviceEngine(int device, size_t poolBytes, unsigned blocks = 0);
   // Every key must have ended, and every worker must have been told to.
   ~DeviceEngine() override;
@@ -48,6 +48,9 @@ class DeviceEngine final : public Engine {
 
   int device() const;
   Bytes staging() const;
+  // Pins so many more cells, which lie beyond staging() and are numbered from its start. It also admits two keys for
+  // each, which then take turns in the GPU's slots.
+  Bytes extendStaging(size_t cells);
 
   // Throws unless the kernel agrees with the host's AES-GCM, arithmetic and masks, and refuses a forgery. It launches
   // its own workers, allocates, and overwrites the first cells, so call it before staging is handed out.

@@ -131,13 +131,15 @@ std::unique_ptr<Connector> Network::connect(size_t interface, Handle handle, con
 }
 
 std::unique_ptr<Sender> Network::sender(size_t interface, Session session, Workspace& workspace) const {
-  attach(session, workspace, exposure());
-  return std::make_unique<Sender>(std::move(session), workspace, profile_, link(interface));
+  const Workspace::Vacancy vacancy = workspace.vacancy();
+  attach(session, *vacancy, exposure());
+  return std::make_unique<Sender>(std::move(session), *vacancy, profile_, link(interface));
 }
 
 std::unique_ptr<Receiver> Network::receiver(size_t interface, Session session, Workspace& workspace) const {
-  attach(session, workspace, exposure());
-  return std::make_unique<Receiver>(std::move(session), workspace, profile_, link(interface));
+  const Workspace::Vacancy vacancy = workspace.vacancy();
+  attach(session, *vacancy, exposure());
+  return std::make_unique<Receiver>(std::move(session), *vacancy, profile_, link(interface));
 }
 
 LinkCost Network::link(size_t interface) const {

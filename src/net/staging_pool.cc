@@ -18,12 +18,19 @@ size_t cellsIn(Bytes memory) { return std::min<size_t>(memory.size() / kCellByte
 
 }  // namespace
 
+StagingPool::StagingPool(Bytes memory) : StagingPool(memory, 0, cellsIn(memory) / 4) {}
+
 // The loans come first, and then the homes.
-StagingPool::StagingPool(Bytes memory)
-    : memory_(memory), homeCount_(cellsIn(memory) / 4), freeLoans_(cellsIn(memory) - homeCount_) {
-  for (size_t cell = cellsIn(memory); cell-- > freeLoans_;) homes_.push_back(cell);
+StagingPool::StagingPool(Bytes memory, Cell first, size_t homes)
+    : memory_(memory), first_(first), homeCount_(homes), freeLoans_(cellsIn(memory) - homeCount_) {
+  for (size_t cell = cellsIn(memory); cell-- > freeLoans_;) homes_.push_back(first_ + cell);
   loans_.resize(divideRoundingUp(freeLoans_, kWordBits));
   for (size_t cell = 0; cell < freeLoans_; ++cell) loans_[cell / kWordBits] |= uint64_t{1} << cell % kWordBits;
+}
+
+size_t StagingPool::freeHomes() {
+  const std::lock_guard lock(mutex_);
+  return homes_.size();
 }
 
 std::optional<StagingPool::Cell> StagingPool::lend(size_t count) {
@@ -34,7 +41,7 @@ std::optional<StagingPool::Cell> StagingPool::lend(size_t count) {
     const int first = std::countr_zero(starts);
     loans_[word] &= ~(((uint64_t{1} << count) - 1) << first);
     freeLoans_ -= count;
-    return word * kWordBits + first;
+    return first_ + word * kWordBits + first;
   }
   return std::nullopt;
 }
@@ -81,7 +88,10 @@ void StagingPool::Account::give(std::span<const Cell> cells) noexcept {
     return;
   }
   const std::lock_guard lock(pool_.mutex_);
-  for (const Cell cell : cells) pool_.loans_[cell / kWordBits] |= uint64_t{1} << cell % kWordBits;
+  for (const Cell cell : cells) {
+    const size_t loan = cell - pool_.first_;
+    pool_.loans_[loan / kWordBits] |= uint64_t{1} << loan % kWordBits;
+  }
   pool_.freeLoans_ += cells.size();
   borrowed_ -= cells.size();
 }

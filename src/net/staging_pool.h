@@ -10,7 +10,7 @@
 
 namespace hushring {
 
-// A connection may sit on cells for minutes while its peer is late. So a quarter of the cells are homes, one for each
+// A connection may sit on cells for minutes while its peer is late. So some of the cells are homes, one for each
 // connection, with which it can always move on; the rest are lent, and less readily the fewer are left.
 class StagingPool {
  public:
@@ -38,16 +38,22 @@ class StagingPool {
     size_t borrowed_ = 0;
   };
 
+  // A quarter of the cells are homes.
   explicit StagingPool(Bytes memory);
+  // For a part of an engine's staging, which begins at its cell `first`.
+  StagingPool(Bytes memory, Cell first, size_t homes);
 
-  uint8_t* address(Cell cell) const { return &memory_[cell * kCellBytes]; }
+  uint8_t* address(Cell cell) const { return &memory_[(cell - first_) * kCellBytes]; }
   Bytes memory() const { return memory_; }
+  size_t homes() const { return homeCount_; }
+  size_t freeHomes();
 
  private:
   // The lowest run of free loans, so that the same few cells stay in the cache.
   std::optional<Cell> lend(size_t count);
 
   Bytes memory_;
+  Cell first_;
   size_t homeCount_;
   std::mutex mutex_;
   std::vector<Cell> homes_;

@@ -5,7 +5,7 @@
 namespace hushring {
 namespace {
 
-constexpr uint8_t kHear = 1, kVerify = 2, kInnerCollNet = 4;
+constexpr uint8_t kHear = 1, kVerify = 2, kInnerCollNet = 4, kOnDevice = 8;
 
 }  // namespace
 
@@ -24,7 +24,8 @@ Member::Encoded Member::encode() const {
       .number(segment.process)
       .number(segment.descriptor)
       .bytes(segment.name)
-      .number<uint8_t>(hear.on * kHear | hear.verify * kVerify | hear.innerCollNet * kInnerCollNet)
+      .number<uint8_t>(hear.on * kHear | hear.verify * kVerify | hear.innerCollNet * kInnerCollNet |
+                       onDevice * kOnDevice)
       .number(hear.aggregators)
       .number(hear.rekeyBytes);
   return bytes;
@@ -50,6 +51,7 @@ Member Member::decode(const Encoded& bytes) {
   const auto flags = reader.number<uint8_t>();
   member.hear = {(flags & kHear) != 0, (flags & kVerify) != 0, (flags & kInnerCollNet) != 0, reader.number<uint8_t>(),
                  reader.number<uint64_t>()};
+  member.onDevice = (flags & kOnDevice) != 0;
   return member;
 }
 

@@ -28,7 +28,8 @@ struct Member {
   ListenerPrefix listeners{};
   std::array<uint8_t, 16> host{};
   SharedSegment::Locator segment;
-  HearTerms hear;  // the same in every row
+  HearTerms hear;         // the same in every row
+  bool onDevice = false;  // under CollNet: NCCL hands this member device pointers
 
   Encoded encode() const;
   // Throws for a row that is foreign, garbled, or of another protocol version.

@@ -1,0 +1,62 @@
+#include "kernels/pinned_staging.h"
+
+#include <sys/mman.h>
+
+#include <numeric>
+
+#include "crypto/segment.h"
+
+namespace hushring {
+namespace {
+
+// NCCL pairs a GPU with the nearest NIC, so this is the NIC's node too.
+NumaNode nodeOf(int device) {
+  char address[32] = {};
+  checkCuda(cudaDeviceGetPCIBusId(address, sizeof address, device), "cudaDeviceGetPCIBusId");
+  return NumaNode::ofDevice("/sys/bus/pci/devices/" + lowercase(address));
+}
+
+// Inaccessible, so that they count as no memory even where the system does not overcommit.
+Pages reserveAddresses() {
+  const size_t bytes = roundUpToPages(PinnedStaging::kMaxCells * kCellBytes);
+  void* const memory = mmap(nullptr, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (memory == MAP_FAILED) throw Error(Error::kSystem, "cannot reserve addresses for staging: ", describeErrno());
+  for (const int advice : {MADV_DONTFORK, MADV_DONTDUMP, MADV_HUGEPAGE}) madvise(memory, bytes, advice);
+  return {static_cast<uint8_t*>(memory), {bytes}};
+}
+
+}  // namespace
+
+PinnedStaging::PinnedStaging(int device, size_t cells)
+    : node_(nodeOf(device)), reserved_(reserveAddresses()), first_(pin(0, cells)) {}
+
+Bytes PinnedStaging::extend(size_t cells) {
+  const std::lock_guard lock(mutex_);
+  const size_t step = pageBytes() / std::gcd(pageBytes(), kCellBytes);
+  const size_t firstCell = divideRoundingUp(end(), step) * step;
+  if (firstCell + cells > kMaxCells) throw Error(Error::kSystem, "a GPU's staging cannot exceed 2 GiB");
+  return pin(firstCell, cells);
+}
+
+Bytes PinnedStaging::pin(size_t firstCell, size_t cells) {
+  const size_t offset = firstCell * kCellBytes;
+  const Bytes pages = bytesOf(reserved_).subspan(offset, roundUpToPages(cells * kCellBytes));
+  const std::string what = concat("pinning ", pages.size(), " bytes");
+  if (mprotect(pages.data(), pages.size(), PROT_READ | PROT_WRITE) != 0) {
+    throw Error(Error::kSystem, what, ": ", describeErrno());
+  }
+  const NumaScope near(node_);
+  checkCuda(cudaHostRegister(pages.data(), pages.size(), cudaHostRegisterMapped | cudaHostRegisterPortable),
+            what.c_str());
+  std::unique_ptr<uint8_t, CudaRelease<cudaHostUnregister>> part(pages.data());
+
+  void* address = nullptr;
+  checkCuda(cudaHostGetDevicePointer(&address, pages.data(), 0), "cudaHostGetDevicePointer");
+  if (!onDevice_) onDevice_ = static_cast<uint8_t*>(address);
+  if (address != onDevice_ + offset) throw Error(Error::kCuda, "the GPU does not map staging in one range");
+  parts_.push_back(std::move(part));
+  end_ = firstCell + cells;
+  return pages.first(cells * kCellBytes);
+}
+
+}  // namespace hushring
