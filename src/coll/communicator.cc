@@ -179,7 +179,8 @@ void Communicator::serve() {
     return abort(error);
   }
   // Even when idle it passes on the news of a failure.
-  const Milliseconds sleep = std::min<Milliseconds>(group_.network().settings().timeout / 32, kLongestSleep);
+  const Milliseconds timeout = group_.network().settings().timeout;
+  const Milliseconds sleep = std::min<Milliseconds>(timeout / 32, kLongestSleep);
   uint64_t seenStarts = 0;
   std::optional<Backoff> backoff;
   for (std::unique_lock lock(mutex_); !stopping_;) {
@@ -188,7 +189,8 @@ void Communicator::serve() {
       backoff.reset();
       const uint64_t starts = starts_;
       asleep_ = std::exchange(seenStarts, starts) == starts && (!busy_ || waiters_ > 0 || polledByCaller_);
-      wake_.wait_for(lock, asleep_ ? sleep : std::chrono::microseconds(kNap));
+      const Milliseconds longest = group_.failing() && !failed_ ? graceFor(timeout) / 8 : sleep;
+      wake_.wait_for(lock, asleep_ ? longest : std::chrono::microseconds(kNap));
       asleep_ = false;
     }
     lock.unlock();

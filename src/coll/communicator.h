@@ -53,7 +53,8 @@ class Communicator {
 
   // Returns once no operation is pending.
   void abort(const Error& cause);
-  // Takes leave of the other ranks if nothing is pending, and otherwise aborts. The destructor does it too.
+  // Takes leave of the other ranks if nothing is pending, as Group::close does, and otherwise aborts. The destructor
+  // does it too.
   void close();
 
  private:

@@ -131,7 +131,7 @@ void Dispatcher::checkNowAndThen() {
   oldestAtLastCheck_ = oldest ? std::optional(oldest->sequence) : std::nullopt;
   tree_.compare(waiting ? std::optional(CallSummary::of(oldest->operation->program->call, oldest->sequence))
                         : std::nullopt);
-  group_.checkPeers();
+  group_.checkPeers(oldest != nullptr);
 }
 
 void Dispatcher::finish(Operation& operation, const std::optional<Error>& error) {

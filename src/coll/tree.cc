@@ -1,11 +1,10 @@
 #include "coll/tree.h"
 
+#include "base/awake_timer.h"
 #include "coll/group/backoff.h"
 
 namespace hushring {
 namespace {
-
-using Clock = std::chrono::steady_clock;
 
 constexpr size_t kMaxNoteBytes = 1 << 20;
 
@@ -13,8 +12,9 @@ constexpr size_t kMaxNoteBytes = 1 << 20;
 // may itself be waiting for a rank that is lost, and will name that rank, so it is given time. Once it has gone, only
 // its last bytes are waited for, and not for a second time-out.
 uint64_t transfer(Pipe& pipe, Pipe& toPeer, uint32_t peer, const Message& message, Milliseconds timeout) {
-  const Clock::time_point deadline = Clock::now() + timeout;
-  std::optional<Clock::time_point> goneSince;
+  // Under NCCL a connector waits for a frozen peer, but an abort cannot interrupt this call.
+  AwakeTimer connecting(2 * silenceLimit(timeout));
+  std::optional<AwakeTimer> gone;
   bool posted = false;
   for (Backoff backoff;; backoff.pause()) {
     try {
@@ -30,14 +30,18 @@ uint64_t transfer(Pipe& pipe, Pipe& toPeer, uint32_t peer, const Message& messag
     }
     if (const std::optional<uint64_t> bytes = pipe.poll()) return *bytes;
     Control* const control = toPeer.control();
-    const Clock::time_point now = Clock::now();
     if (!control) {
-      if (now <= deadline) continue;
+      if (!connecting.expired()) continue;
       throw Error(Error::kRemote, "rank ", peer, " did not confirm the member table within ", describeTimeout(timeout));
     }
+    for (Control* each : {control, pipe.control()}) {
+      if (!each) continue;
+      each->waitForFrozenPeer(false);
+      each->await();
+    }
     if (control->peerLeft()) {
-      if (!goneSince) goneSince = now;
-      if (now - *goneSince <= std::max(timeout / 8, graceFor(timeout))) continue;
+      if (!gone) gone.emplace(std::max(timeout / 8, graceFor(timeout)) + control->backOff());
+      if (!gone->expired()) continue;
       throw Error(Error::kRemote, "rank ", peer, " has left or was cut off, and did not confirm the member table");
     }
     if (control->failed()) throw Error(Error::kRemote, "rank ", peer, ": ", control->failure().what());

@@ -1,6 +1,7 @@
 #include "net/channel.h"
 
 #include "base/counters.h"
+#include "base/progress.h"
 #include "base/serial.h"
 
 namespace hushring {
@@ -41,6 +42,7 @@ bool Channel::setUp() {
   const std::lock_guard lock(mutex_);
   if (halted_) requireRunning();
   try {
+    control_->await();
     bool done = true;
     for (Stream* stream : streams_) done &= onSocket([&] { return stream->setUp(); });
     if (!done && control_->failed()) throw control_->failure();
@@ -116,8 +118,12 @@ void Channel::abort(const Error& cause) {
 void Channel::progress() {
   try {
     requireRunning();
+    if (!standsBy_) control_->await();
     bool moving = true;
-    for (int pass = 0; moving && pass < kMaxPasses; ++pass) moving = advance();
+    for (int pass = 0; moving && pass < kMaxPasses; ++pass) {
+      moving = advance();
+      threadProgress += moving;
+    }
     // The caller would only spin, so it takes a share of what waits for the crew.
     if (!moving && !pieces_.empty()) workspace_.crew.help();
   } catch (...) {

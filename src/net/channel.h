@@ -64,6 +64,8 @@ class Channel {
   void abort(const Error& cause);
 
   Control& control() { return *control_; }
+  // From now on a pending request does not count as waiting for the peer. See Control::await.
+  void standBy() { standsBy_ = true; }
 
   // In a forked child the channel is its parent's, and must be neither used nor destroyed.
   bool inherited() const { return mark_.inherited(); }
@@ -122,7 +124,7 @@ class Channel {
     }
   }
 
-  std::unique_ptr<Control> control_;
+  Control::Handle control_;
   Workspace& workspace_;
   PayloadKeys keys_;
   Ring<Piece, kMaxPieces> pieces_;
@@ -146,7 +148,7 @@ class Channel {
   const ForkMark mark_;
   const Chopper hostChopper_, deviceChopper_;
   std::vector<Stream*> streams_;  // the lanes own them
-  bool halted_ = false;
+  bool halted_ = false, standsBy_ = false;
   std::mutex mutex_;
   StagingPool::Account cells_;
   Ring<Request, kMaxRequests> requests_;  // those that are not yet done

@@ -104,9 +104,10 @@ Bytes MessageStream::spare() {
 
 Bytes MessageStream::bodyInSpare() { return spare().first(bodySize(bodyBytes_)); }
 
-// What the peer sent before it left may still be on its way. Only time in which we were looking counts.
+// What the peer sent before it left may still be on its way. Only time in which we were looking counts, and none
+// in which the fabric may be backing off from an outage.
 size_t MessageStream::wait() {
-  if (!control_.peerLeft()) return 0;
+  if (!control_.peerLeft() || control_.backOff() > 0ms) return 0;
   const auto now = std::chrono::steady_clock::now();
   waitedAlone_ += std::min<std::chrono::steady_clock::duration>(now - std::exchange(lastWait_, now), 10ms);
   if (waitedAlone_ >= graceFor(control_.timeout())) throw Error(Error::kRemote, "the stream ended");

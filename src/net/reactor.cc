@@ -106,7 +106,9 @@ void Reactor::run() {
 
 void Reactor::tick() {
   const auto now = Clock::now();
-  const auto elapsed = std::min(std::chrono::round<Milliseconds>(now - lastTick_), 2 * period_);
+  // A tick that is a whole period late means that the process was stopped, and then it counts as a punctual one.
+  const auto gap = std::chrono::round<Milliseconds>(now - lastTick_);
+  const auto elapsed = gap > 2 * period_ ? period_ : gap;
   lastTick_ = now;
   for (auto entry = watches_.begin(); entry != watches_.end();) {
     const auto [id, handlers] = *entry;

@@ -10,6 +10,7 @@
 #include <thread>
 
 #include "base/file.h"
+#include "net/lingering.h"
 
 namespace hushring {
 
@@ -47,6 +48,7 @@ class Reactor {
   ~Reactor();
 
   [[nodiscard]] std::unique_lock<std::recursive_mutex> lock() { return std::unique_lock(mutex_); }
+  Lingering& lingering() { return lingering_; }
 
  private:
   using Clock = std::chrono::steady_clock;
@@ -64,6 +66,7 @@ class Reactor {
   Milliseconds period_ = Milliseconds::max();  // the shortest of the watches'
   Clock::time_point lastTick_;
   bool stopping_ = false;
+  Lingering lingering_{mutex_};  // its connections have watches
   std::thread thread_;
 };
 

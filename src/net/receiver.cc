@@ -111,9 +111,13 @@ void Receiver::watchForLoss() {
   for (const ReceiveLane& lane : lanes_) received += lane.bytesMoved();
   const uint64_t progress = records_ + received / kSegmentBytes;
   const bool owed = starved_ && (control_->peerBytesSent() > received || control_->peerLeft());
-  if (std::exchange(lastProgress_, progress) != progress || !owed) return owedSince_.reset();
-  if (!owedSince_) owedSince_ = control_->age();
-  if (control_->age() - *owedSince_ >= control_->timeout() * 3 / 4) {
+  if (std::exchange(lastProgress_, progress) != progress || !owed) return lastOwed_.reset();
+  const Milliseconds now = control_->age(), timeout = control_->timeout();
+  const std::optional<Milliseconds> before = std::exchange(lastOwed_, now);
+  if (!before) loss_ = {};
+  // A fabric does not show whether it has had an outage.
+  const Milliseconds backOff = control_->overFabric() ? backOffAfter(timeout) : control_->backOff();
+  if (loss_.outlasts(now - before.value_or(now), timeout + timeout / 8, backOff)) {
     throw control_->explain(
         {Error::kRemote, "bytes that the peer sent did not arrive within ", describeTimeout(control_->timeout())});
   }

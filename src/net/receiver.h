@@ -35,7 +35,8 @@ class Receiver final : public Channel {
   bool blockOnWrongTag_ = false, blocked_ = false;
 
   uint64_t records_ = 0, lastProgress_ = 0;
-  std::optional<Milliseconds> owedSince_;
+  std::optional<Milliseconds> lastOwed_;  // by the control's clock
+  Stall loss_;
 };
 
 }  // namespace hushring

@@ -8,7 +8,8 @@
 
 namespace hushring {
 
-// A send is done when the operating system has all of it, so it needs no further call to arrive.
+// A send is done when the operating system has all of it, so it needs no further call to arrive, not even
+// after the channel's end: see Lingering.
 class Sender final : public Channel {
  public:
   Sender(Session session, Workspace& workspace, const Profile& profile, const LinkCost& link);

@@ -91,15 +91,23 @@ Session SessionKeys::establish(std::unique_ptr<Socket> control, std::vector<Data
   const bool initiator = role_ == Role::kInitiator;
   std::string description =
       concat("connection ", initiator ? "to " : "from ", peer_.name, " (", control->peer().host(), ')');
-  count(Counter::kConnections);
-  Session session{
-      std::make_unique<Control>(endpoint_.reactor, std::move(control),
+  Control::DataSockets data;
+  for (DataSocket& each : sockets) {
+    const auto socket = std::dynamic_pointer_cast<Socket>(each.stream);
+    if (!socket) continue;
+    data.all.push_back(socket);
+    if (!initiator) each.stream = data.spools.emplace_back(std::make_shared<Spool>(socket));
+  }
+  auto made =
+      std::make_unique<Control>(endpoint_.reactor, std::move(control), std::move(data),
                                 headers(initiator ? keys_.fromInitiator : keys_.fromResponder, "hushring control"),
                                 headers(initiator ? keys_.fromResponder : keys_.fromInitiator, "hushring control"),
-                                Control::Timeouts{settings.timeout, peer_.timeout}, std::move(description)),
-      std::move(sockets), KeyRatchet(keys_.fromInitiator, "hushring payload", settings.cipher), settings.rekeyBytes};
-  if (endpoint_.quiet) session.control->keepQuiet();
-  return session;
+                                Control::Timeouts{settings.timeout, peer_.timeout}, std::move(description));
+  if (endpoint_.quiet) made->keepQuiet();
+  made->waitForFrozenPeer(endpoint_.underNccl);
+  count(Counter::kConnections);
+  return {Control::start(std::move(made), endpoint_.owner), std::move(sockets),
+          KeyRatchet(keys_.fromInitiator, "hushring payload", settings.cipher), settings.rekeyBytes};
 }
 
 Session SessionKeys::establish(std::unique_ptr<Socket> control, std::vector<std::unique_ptr<Conduit>> conduits) const {

@@ -23,13 +23,13 @@ struct Endpoint {
 };
 
 struct DataSocket {
-  std::unique_ptr<Stream> stream;
+  std::shared_ptr<Stream> stream;  // the control keeps a socket open until its bytes have arrived
   HeaderStream headers;
 };
 
 // Payload flows one way, from the side that connected to the side that listened.
 struct Session {
-  std::unique_ptr<Control> control;
+  Control::Handle control;
   std::vector<DataSocket> sockets;
   KeyRatchet payloadKeys;
   uint64_t rekeyBytes;

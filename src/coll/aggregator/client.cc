@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <thread>
 
+#include "base/awake_timer.h"
 #include "base/counters.h"
+#include "base/log.h"
 #include "coll/aggregator/protocol.h"
 #include "coll/group/backoff.h"
 #include "coll/group/rendezvous.h"
@@ -14,49 +16,84 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 constexpr Milliseconds kRetryDelay(20);
+// TCP backs off from an unanswered SYN too, so an attempt gets only this long.
+constexpr Milliseconds kShortestAttempt(500), kLongestAttempt(2000);
 // A server that is flooded with strangers may drop a real client among them.
 constexpr unsigned kMaxHangUps = 5;
 // One call must not keep the caller from its other work for long.
 constexpr unsigned kFramesAtOnce = 8;
 
-// One time-out for all the steps and attempts of joining, which the network could otherwise draw out one by one.
+// One limit for all the steps and attempts of joining, which the network could otherwise draw out one by one.
 class Patience {
  public:
   explicit Patience(Group& group) : group_(group) {}
 
-  // Polls until `done`. A rank that fails meanwhile, or the time-out, ends the wait with an error.
-  template <class Done>
-  void await(const std::string& obstacle, Done done) const {
+  Milliseconds timeout() const { return timeout_; }
+
+  // Polls until `done`. A rank that fails meanwhile, or the limit, ends the wait with an error. The limit is extended
+  // by what `backOff` gives when it is reached.
+  template <class Done, class BackOff>
+  void await(const std::string& obstacle, Done done, BackOff backOff) {
     for (Backoff backoff; !done(); backoff.pause()) {
-      group_.checkPeers();
-      if (Clock::now() > deadline_) throw Error(Error::kRemote, obstacle, " for ", describeTimeout(timeout_));
+      group_.checkPeers(true);
+      if (!limit_.expired()) continue;
+      if (std::exchange(extended_, true)) throw Error(Error::kRemote, obstacle, " for ", describeTimeout(timeout_));
+      limit_ = AwakeTimer(backOff());
     }
   }
 
  private:
   Group& group_;
   const Milliseconds timeout_ = group_.network().settings().timeout;
-  const Clock::time_point deadline_ = Clock::now() + timeout_;
+  AwakeTimer limit_{silenceLimit(timeout_)};
+  bool extended_ = false;
+};
+
+// A Liveness that its owner's polls drive. A long gap between them is not the peer's fault.
+class PolledLiveness {
+ public:
+  PolledLiveness(const Socket& socket, Milliseconds timeout)
+      : liveness_(socket, timeout, timeout), period_(timeout / Liveness::kTicksPerTimeout) {}
+
+  Liveness* operator->() { return &liveness_; }
+
+  Liveness::Verdict poll() {
+    const Clock::time_point now = Clock::now();
+    if (now - lastTick_ < period_) return Liveness::Verdict::kWait;
+    const auto gap = std::chrono::round<Milliseconds>(now - std::exchange(lastTick_, now));
+    return liveness_.tick(gap > 2 * period_ ? period_ : gap, true);
+  }
+
+ private:
+  Liveness liveness_;
+  const Milliseconds period_;
+  Clock::time_point lastTick_ = Clock::now();
 };
 
 // The server may start after the job, so a refused connection is tried again.
-std::unique_ptr<Socket> dial(const Patience& patience, const Address& server) {
+std::unique_ptr<Socket> dial(Patience& patience, const Address& server) {
   std::unique_ptr<Socket> socket;
   std::string obstacle = "no answer";
-  patience.await(obstacle, [&] {
-    if (!socket) socket = Socket::connect(server);
+  AwakeTimer attempt(std::clamp(patience.timeout() / 8, kShortestAttempt, kLongestAttempt));
+  const auto connected = [&] {
+    if (!socket || (attempt.expired() && socket->connectStatus() != 0)) {
+      socket = Socket::connect(server);
+      attempt.restart();
+    }
     const int status = socket->connectStatus();
     if (status == 0 || status == EINPROGRESS) return status == 0;
     obstacle = describeErrno(status);
     socket.reset();
     std::this_thread::sleep_for(kRetryDelay);
     return false;
-  });
+  };
+  patience.await(obstacle, connected, [] { return Milliseconds(); });
+  socket->keepAlive(patience.timeout());
   return socket;
 }
 
 // Null if the server hangs up without a word.
-std::unique_ptr<FrameSocket> apply(const Patience& patience, const Address& server, const JobKey& key,
+std::unique_ptr<FrameSocket> apply(Patience& patience, const Address& server, const JobKey& key,
                                    const Application& application) {
   std::unique_ptr<Socket> socket = dial(patience, server);
   NoiseHandshake noise = handshake(Role::kInitiator, key);
@@ -67,7 +104,9 @@ std::unique_ptr<FrameSocket> apply(const Patience& patience, const Address& serv
   std::array<uint8_t, 1 + kNoiseOverhead> reply{};
   size_t written = 0, received = 0;
   bool hungUp = false;
-  patience.await("no answer to the handshake", [&] {
+  PolledLiveness liveness(*socket, patience.timeout());
+  const auto answered = [&] {
+    liveness.poll();
     try {
       if (written < opening.size()) written += socket->write(ConstBytes(opening).subspan(written));
       received += socket->read(Bytes(reply).subspan(received));
@@ -75,7 +114,8 @@ std::unique_ptr<FrameSocket> apply(const Patience& patience, const Address& serv
       hungUp = true;
     }
     return hungUp || received == reply.size();
-  });
+  };
+  patience.await("no answer to the handshake", answered, [&] { return liveness->backOff(); });
   if (static_cast<Verdict>(reply[0]) == Verdict::kBadHandshake) {
     throw Error(Error::kAuthentication,
                 "it refused the handshake: its key is not that of HUSHRING_AGGREGATOR_KEY_FILE, or bytes were changed");
@@ -97,13 +137,15 @@ std::unique_ptr<FrameSocket> apply(const Patience& patience, const Address& serv
 class Client final : public Reducer {
  public:
   Client(Group& group, const std::string& server, const JobKey& key, const Application& application)
-      : server_(server), timeout_(application.timeout) {
+      : server_(server), timeout_(application.timeout), waitsForFrozen_(group.underNccl()) {
     naming([&] {
       const Address address = resolve(parseHostAndPort(server).value_or(HostAndPort()));
-      const Patience patience(group);
+      Patience patience(group);
       for (unsigned i = 0; i < kMaxHangUps; ++i) {
         socket_ = apply(patience, address, key, application);
-        if (socket_ && takePlace(patience)) return;
+        if (!socket_ || !takePlace(patience)) continue;
+        liveness_.emplace(socket_->socket(), timeout_);
+        return;
       }
       throw Error(Error::kRemote, "it hung up during the handshake, ", kMaxHangUps, " times");
     });
@@ -112,7 +154,7 @@ class Client final : public Reducer {
   bool post(Direction direction, const Message& message) override {
     Queue& queue = queues_[direction];
     if (queue.messages.full()) return false;
-    if (owed_ == 0) silence_ = {};
+    if (owed_ == 0) heard();
     if (direction == kContribution) owed_ += message.bytes;
     queue.messages.push() = message;
     return true;
@@ -128,7 +170,10 @@ class Client final : public Reducer {
     return bytes;
   }
 
-  void abort() noexcept override { socket_.reset(); }
+  void abort() noexcept override {
+    liveness_.reset();
+    socket_.reset();
+  }
 
  private:
   struct Queue {
@@ -160,10 +205,10 @@ class Client final : public Reducer {
   }
 
   // False if the server hangs up without a word, as it does to make room for later handshakes.
-  bool takePlace(const Patience& patience) {
+  bool takePlace(Patience& patience) {
     bool hungUp = false;
     socket_->send({.kind = RecordKind::kJoin});
-    patience.await("the other nodes did not come to it (each must list the same servers in the same order)", [&] {
+    const auto placed = [&] {
       try {
         const Header* header = socket_->flush() ? nextFrame() : nullptr;
         if (header && header->kind != RecordKind::kJoin) throw Error(Error::kRemote, "it sent lanes unasked");
@@ -172,7 +217,10 @@ class Client final : public Reducer {
         if (!socket_->broken() && !socket_->sending()) throw;
         return hungUp = true;
       }
-    });
+    };
+    // An outage between the server and another node does not show here.
+    patience.await("the other nodes did not come to it (each must list the same servers in the same order)", placed,
+                   [&] { return outageLimit(timeout_) - timeout_; });
     return !hungUp;
   }
 
@@ -182,25 +230,37 @@ class Client final : public Reducer {
     try {
       if (!ending_) naming([&] { advance(); });
     } catch (const Error& error) {
-      if (error.kind() != Error::kRemote || silence_ > timeout_) throw;
-      ending_ = error;
-      endedAt_ = Clock::now();
+      if (error.kind() != Error::kRemote || timedOut_) throw;
+      ending_.emplace(error, 2 * graceFor(timeout_));
     }
-    if (ending_ && Clock::now() - endedAt_ >= 2 * graceFor(timeout_)) throw Error(*ending_);
+    if (ending_ && ending_->second.expired()) throw Error(ending_->first);
   }
 
   void advance() {
-    if (!socket_) throw Error(Error::kInternal, "the connection has been closed");
+    if (!socket_ || !liveness_) throw Error(Error::kInternal, "the connection has been closed");
     const uint64_t before = socket_->framesReceived();
     for (unsigned i = 0; i < kFramesAtOnce && sendFrame(); ++i) continue;
     for (unsigned i = 0; i < kFramesAtOnce && receiveFrame(); ++i) continue;
 
-    // A server that owes us totals sends keep-alives. A long gap between polls is not its fault. Only whole frames
-    // count, so that a trickle cannot hold an allreduce for ever.
-    const Clock::time_point now = Clock::now();
-    silence_ += std::min<Clock::duration>(now - std::exchange(lastPoll_, now), timeout_ / 8);
-    if (socket_->framesReceived() > before || totalWaits_) silence_ = {};
-    if (silence_ > timeout_) throw Error(Error::kRemote, "it has been silent for ", describeTimeout(timeout_));
+    // A server that owes us totals sends keep-alives. Only whole frames count, so that a trickle cannot hold an
+    // allreduce for ever.
+    if (socket_->framesReceived() > before || totalWaits_) heard();
+    judge(*liveness_);
+  }
+
+  void heard() {
+    if (liveness_) (*liveness_)->heard();
+    warned_ = false;
+  }
+
+  void judge(PolledLiveness& liveness) {
+    const Liveness::Verdict verdict = liveness.poll();
+    if (verdict == Liveness::Verdict::kWait) return;
+    timedOut_ = verdict == Liveness::Verdict::kUnreachable || !waitsForFrozen_;
+    if (timedOut_) throw Error(Error::kRemote, "it has been silent for ", describeTimeout(timeout_));
+    if (!liveness->answers() || std::exchange(warned_, true)) return;
+    logWarning("aggregator ", printable(server_), ": it has been silent for ", describeTimeout(timeout_),
+               ", though its machine answers; still waiting, since it may be frozen");
   }
 
   bool sendFrame() {
@@ -246,15 +306,15 @@ class Client final : public Reducer {
 
   const std::string server_;
   const Milliseconds timeout_;
+  const bool waitsForFrozen_;
   std::unique_ptr<FrameSocket> socket_;
   std::array<Queue, 2> queues_;
   uint64_t owed_ = 0;        // bytes of totals
   bool totalWaits_ = false;  // for its receive to be posted
-  Clock::duration silence_{};
-  Clock::time_point lastPoll_ = Clock::now();
+  std::optional<PolledLiveness> liveness_;
+  bool warned_ = false, timedOut_ = false;
   std::array<uint8_t, kMaxReasonBytes> reason_{};
-  std::optional<Error> ending_;
-  Clock::time_point endedAt_;
+  std::optional<std::pair<Error, AwakeTimer>> ending_;
 };
 
 // Kept, since a pipe can be read only once.

@@ -40,6 +40,7 @@ class FrameSocket {
  public:
   FrameSocket(std::unique_ptr<Socket> socket, const NoiseKeys& keys, Role role);
 
+  Socket& socket() const { return *socket_; }
   int descriptor() const { return socket_->descriptor(); }
   const Address& peer() const { return socket_->peer(); }
   uint64_t framesReceived() const { return framesReceived_; }

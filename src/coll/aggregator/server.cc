@@ -1,8 +1,6 @@
 #include "coll/aggregator/server.h"
 
-#include <netinet/tcp.h>
 #include <sys/eventfd.h>
-#include <sys/socket.h>
 
 #include <algorithm>
 
@@ -14,16 +12,6 @@ namespace hushring::aggregator {
 namespace {
 
 constexpr ListenerPrefix kPrefix{};
-
-// An idle team sends nothing, so it is TCP that finds a client whose machine has gone.
-void probeWhenIdle(const Socket& socket, Milliseconds timeout) {
-  const int on = 1, probes = 4, seconds = std::clamp<int>(static_cast<int>(timeout.count() / 1000) / probes, 1, 3600);
-  setsockopt(socket.descriptor(), SOL_SOCKET, SO_KEEPALIVE, &on, sizeof on);
-  for (const auto& [option, value] :
-       {std::pair(TCP_KEEPIDLE, seconds), {TCP_KEEPINTVL, seconds}, {TCP_KEEPCNT, probes}}) {
-    setsockopt(socket.descriptor(), IPPROTO_TCP, option, &value, sizeof value);
-  }
-}
 
 }  // namespace
 
@@ -54,13 +42,16 @@ void Server::onHandshake(std::unique_ptr<Socket> socket, ConstBytes message) {
   std::array<uint8_t, 1 + kNoiseOverhead> reply{static_cast<uint8_t>(Verdict::kContinue)};
   try {
     noise.read(message, application);
-    noise.write({}, Bytes(reply).subspan(1));
-    if (socket->write(ConstBytes(reply)) != reply.size()) return;  // a new socket has room, unless it is broken
   } catch (const Error&) {
     count(Counter::kStrangers);
     return Acceptor::refuse(*socket, Verdict::kBadHandshake);
   }
-  probeWhenIdle(*socket, timeout_);
+  noise.write({}, Bytes(reply).subspan(1));
+  try {
+    if (socket->write(ConstBytes(reply)) != reply.size()) return;  // a new socket has room, unless it is broken
+  } catch (const Error&) {
+    return;  // the client has given up
+  }
 
   if (candidates_.size() == limits_.candidates) candidates_.pop_front();  // a real client applies again
   const auto candidate = candidates_.emplace(candidates_.end());
@@ -129,10 +120,10 @@ Server::Gatherings::iterator Server::disband(Gatherings::iterator gathering, con
 void Server::onTick(Milliseconds elapsed) {
   teams_.remove_if([](const Team& team) { return team.ended(); });
   for (Candidate& candidate : candidates_) candidate.age += elapsed;
-  while (!candidates_.empty() && candidates_.front().age > timeout_) candidates_.pop_front();
+  while (!candidates_.empty() && candidates_.front().age > outageLimit(timeout_)) candidates_.pop_front();
   for (auto entry = gatherings_.begin(); entry != gatherings_.end();) {
     Gathering& gathering = entry->second;
-    entry = (gathering.age += elapsed) <= timeout_
+    entry = (gathering.age += elapsed) <= outageLimit(timeout_)
                 ? std::next(entry)
                 : disband(entry, concat("only ", gathering.present.size(), " of ", gathering.members,
                                         " nodes came within ", describeTimeout(timeout_)));

@@ -8,10 +8,25 @@
 #include "base/thread.h"
 
 namespace hushring::aggregator {
+namespace {
+
+// A team whose machines have all gone at once must not hold its memory for ever.
+constexpr Milliseconds kLongestIdleOutage = std::chrono::hours(1);
+
+}  // namespace
 
 Team::Team(Sockets sockets, std::chrono::milliseconds timeout, int stop)
-    : size_(sockets.size()), keepAlivePeriod_(timeout / 8), members_(size_), events_(size_ + 1) {
-  for (size_t i = 0; i < size_; ++i) members_[i].socket = std::move(sockets[i]);
+    : size_(sockets.size()),
+      keepAlivePeriod_(timeout / 8),
+      tickPeriod_(timeout / Liveness::kTicksPerTimeout),
+      longestIdleOutage_(std::max(timeout, kLongestIdleOutage)),
+      members_(size_),
+      events_(size_ + 1) {
+  for (size_t i = 0; i < size_; ++i) {
+    sockets[i]->socket().keepAlive(timeout);
+    members_[i].liveness.emplace(sockets[i]->socket(), timeout, timeout);
+    members_[i].socket = std::move(sockets[i]);
+  }
   events_.back() = {stop, POLLIN};
   thread_ = startThread("hushring-team", [this] { run(); });
 }
@@ -50,6 +65,7 @@ void Team::serve() {
     });
     const Clock::time_point now = Clock::now();
     forEachMember([&](size_t i) { return answer(members_[i], now); });
+    watchMachines(now);
   }
 }
 
@@ -124,6 +140,24 @@ bool Team::answer(Member& member, Clock::time_point now) {
   return true;
 }
 
+// A member may be late or frozen for any time: that is for its group to judge.
+void Team::watchMachines(Clock::time_point now) {
+  if (now - lastTick_ < tickPeriod_) return;
+  const auto gap = std::chrono::round<Milliseconds>(now - std::exchange(lastTick_, now));
+  const Milliseconds elapsed = gap > 2 * tickPeriod_ ? tickPeriod_ : gap;  // else we were stopped
+  const bool needed = anyWaits() || std::ranges::any_of(members_, [](const Member& member) { return !member.socket; });
+  for (Member& member : members_) {
+    if (!member.socket || !member.liveness) continue;
+    const bool waiting = needed || member.liveness->sinceAnswered() > longestIdleOutage_;
+    if (member.liveness->tick(elapsed, waiting) == Liveness::Verdict::kUnreachable) member.socket.reset();
+  }
+}
+
+bool Team::anyWaits() const {
+  return std::ranges::any_of(members_,
+                             [](const Member& member) { return member.held || member.answered < member.combined; });
+}
+
 // A member that has all of its totals may leave while others still get theirs.
 bool Team::review() {
   if (std::ranges::none_of(members_, [](const Member& member) { return member.socket != nullptr; })) return false;
@@ -136,21 +170,19 @@ bool Team::review() {
   }
   for (size_t i = 0; i < size_; ++i) {
     if (!members_[i].socket && members_[i].combined < wanted) {
-      throw Error(Error::kRemote, "node ", i, " has left, and a total needs it");
+      throw Error(Error::kRemote, "node ", i, " has left or was cut off, and a total needs it");
     }
   }
   return true;
 }
 
 bool Team::wait(bool block) {
-  bool anyWaits = false;
   for (size_t i = 0; i < size_; ++i) {
     const Member& member = members_[i];
     const int wanted = member.socket ? (member.held ? 0 : POLLIN) | (member.socket->sending() ? POLLOUT : 0) : 0;
     events_[i] = {wanted ? member.socket->descriptor() : -1, static_cast<short>(wanted)};
-    anyWaits |= member.held || member.answered < member.combined;
   }
-  const int milliseconds = !block ? 0 : anyWaits ? static_cast<int>(keepAlivePeriod_.count()) : -1;
+  const int milliseconds = block ? static_cast<int>(tickPeriod_.count()) : 0;
   if (poll(events_.data(), events_.size(), milliseconds) < 0 && errno != EINTR) {
     throw Error(Error::kSystem, "cannot wait for its sockets: ", describeErrno());
   }

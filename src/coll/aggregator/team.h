@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "coll/aggregator/protocol.h"
+#include "net/liveness.h"
 
 namespace hushring::aggregator {
 
@@ -35,6 +36,7 @@ class Team {
   struct alignas(64) Frame : std::array<uint8_t, kFrameBytes> {};
   struct Member {
     std::unique_ptr<FrameSocket> socket;  // null once it has left
+    std::optional<Liveness> liveness;     // not to be used once it has
     std::unique_ptr<Frame> inbox = std::make_unique<Frame>();
     std::optional<Header> held;           // the inbox's, while that waits for its turn
     uint64_t combined = 0, answered = 0;  // frames
@@ -53,13 +55,17 @@ class Team {
   bool receive(Member& member);
   bool combine(size_t index);
   bool answer(Member& member, Clock::time_point now);
+  // Drops members whose machines no longer answer.
+  void watchMachines(Clock::time_point now);
+  bool anyWaits() const;
   // Returns whether anyone is left.
   bool review();
   // Returns whether to go on.
   bool wait(bool block);
 
   const size_t size_;
-  const std::chrono::milliseconds keepAlivePeriod_;
+  const Milliseconds keepAlivePeriod_, tickPeriod_, longestIdleOutage_;
+  Clock::time_point lastTick_ = Clock::now();
   std::vector<Member> members_;
   std::vector<Total> totals_{kWindow};
   std::vector<pollfd> events_;                      // for each member, and then the stop

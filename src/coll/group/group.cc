@@ -57,7 +57,8 @@ Group::Group(Identity identity, Seat seat, const MemberTable& table, Workspace& 
       members_(decodeTable(table, identity_, seat_.row)),
       tableHash_(sha256({{table[0].data(), table.size() * sizeof(Member::Encoded)}})),
       layout_(layoutOf(members_, !identity_.parties.empty())),
-      wiring_{{network().settings(), identity_.key, network().reactor(), true, &network().rails(seat_.interface)},
+      wiring_{{network().settings(), identity_.key, network().reactor(), true, &network().rails(seat_.interface),
+               identity_.purpose == Binding::Purpose::kCollNet, this},
               network(),
               seat_.interface,
               workspace},
@@ -103,10 +104,12 @@ std::unique_ptr<Pipe> Group::sharedPipe(bool sending, Route route) {
 
 std::unique_ptr<SealedPipe> Group::dial(Route route) {
   const Member& peer = members_[route.peer];
-  return std::make_unique<SealedPipe>(
+  auto pipe = std::make_unique<SealedPipe>(
       wiring_, route.peer, cargoOf(route), peer.address, listenerId(peer.listeners, {rank(), route.lane}),
       binding(rank(), route.peer, route.lane),
       route.lane == kTreeLane ? Connector::Listening::kLate : Connector::Listening::kAlready);
+  if (route.lane == kTreeLane) pipe->standBy();
+  return pipe;
 }
 
 Pipe& Group::to(Route route) {
@@ -118,10 +121,11 @@ Pipe& Group::to(Route route) {
 Pipe& Group::from(Route route) {
   if (const auto known = incoming_.find(route); known != incoming_.end()) return *known->second;
   if (!listeners_) throw Error(Error::kInternal, "the group has failed");
-  std::unique_ptr<Pipe> pipe =
-      route.lane < kTreeLane && sharesMemory(route.peer)
-          ? sharedPipe(false, route)
-          : std::make_unique<SealedPipe>(wiring_, route.peer, cargoOf(route), listeners_->listener(route));
+  if (route.lane < kTreeLane && sharesMemory(route.peer)) {
+    return *incoming_.emplace(route, sharedPipe(false, route)).first->second;
+  }
+  auto pipe = std::make_unique<SealedPipe>(wiring_, route.peer, cargoOf(route), listeners_->listener(route));
+  if (route.lane == kTreeLane) pipe->standBy();  // it always has a receive posted
   return *incoming_.emplace(route, std::move(pipe)).first->second;
 }
 
@@ -130,30 +134,47 @@ void Group::attach(uint32_t index, uint16_t lane, const std::shared_ptr<Reducer>
   incoming_[{ranks() + index, lane}] = std::make_unique<ReducerPipe>(reducer, Reducer::kTotal);
 }
 
-void Group::checkPeers() {
-  const Milliseconds grace = graceFor(network().settings().timeout);
+void Group::checkPeers(bool allNeeded) {
   for (auto& [peer, tether] : tethers_) checkTether(peer, tether);
   for (const Pipes* pipes : {&outgoing_, &incoming_}) {
     for (const auto& [route, pipe] : *pipes) {
-      inspect(route.peer, pipe->control());
-      if (route.peer == rank() || !pipe->waitsBlindly()) continue;
-      Tether& tether = tethers_[route.peer];
-      if (!tether.pipe) tether.pipe = dial({route.peer, kTetherLane});
-      if (tether.goneSince && Clock::now() - *tether.goneSince >= grace) {
-        throw Error(Error::kRemote, "rank ", route.peer, " has left or cannot be reached, and a transfer waits for it");
+      Control* const control = pipe->control();
+      inspect(route.peer, control);
+      if (control && allNeeded && route.lane == kTreeLane) {
+        control->waitForFrozenPeer(underNccl());
+        control->await();
       }
+      if (route.peer != rank() && pipe->waitsBlindly()) awaitBlindly(route.peer, *pipe);
     }
   }
-  // Not at once, so that a rank that simply exits after its last call does not spoil that call for the others.
-  if (death_ && Clock::now() - death_->second >= grace) {
-    throw Error(Error::kRemote, "rank ", death_->first, " died, or ended without destroying its communicator");
+  // A peer that could not be reached while nothing waited for it may be back when something does.
+  std::erase_if(tethers_, [](const auto& entry) {
+    const Tether& tether = entry.second;
+    return tether.gone && !tether.wanted && !tether.pipe->control();
+  });
+  // Not at once, so that a rank that ends abruptly after its last call does not spoil that call for the others.
+  if (death_ && death_->second.expired()) {
+    throw Error(Error::kRemote, "rank ", death_->first, ": the connection ", kEndedUncleanly);
+  }
+}
+
+void Group::awaitBlindly(uint32_t peer, Pipe& pipe) {
+  Tether& tether = tethers_[peer];
+  tether.wanted = true;
+  if (!tether.pipe) tether.pipe = dial({peer, kTetherLane});
+  if (Control* const control = tether.pipe->control()) control->await();
+  if (tether.gone && tether.gone->expired() && !pipe.arriving()) {
+    throw Error(Error::kRemote, "rank ", peer,
+                " has left, is frozen or cannot be reached, and a transfer waits for it");
   }
 }
 
 void Group::inspect(uint32_t peer, Control* control) {
   if (!control) return;
   if (control->peerLeft()) {
-    if (!death_ && control->peerDied()) death_.emplace(peer, Clock::now());
+    if (death_ || !control->peerDied()) return;
+    death_.emplace(peer, beginGrace());
+    failing_ = true;
   } else if (control->failed()) {
     const Error failure = control->failure();
     throw Error(failure.kind(), "rank ", peer, ": ", failure.what());
@@ -161,18 +182,19 @@ void Group::inspect(uint32_t peer, Control* control) {
 }
 
 void Group::checkTether(uint32_t peer, Tether& tether) {
-  if (tether.goneSince || !tether.pipe) return;
+  tether.wanted = false;
+  if (tether.gone || !tether.pipe) return;
   try {
     if (!tether.pipe->connect()) return;
   } catch (const Error& error) {
     if (error.kind() != Error::kRemote) throw;
-    tether.goneSince = Clock::now();
+    tether.gone = beginGrace();
     return;
   }
   // A peer that closes in the middle of this handshake would look as if it had died, so only its going counts.
   Control* const control = tether.pipe->control();
   if (control->peerLeft()) {
-    tether.goneSince = Clock::now();
+    tether.gone = beginGrace();
   } else {
     inspect(peer, control);
   }
@@ -207,6 +229,7 @@ void Group::close() {
   outgoing_.clear();
   incoming_.clear();
   listeners_.reset();
+  if (!underNccl()) network().reactor().lingering().await(this);
 }
 
 }  // namespace hushring

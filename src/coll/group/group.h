@@ -35,6 +35,7 @@ class Group {
   size_t interface() const { return seat_.interface; }
   Workspace& workspace() const { return wiring_.workspace; }
   GpuMemory* gpu() const { return gpu_; }
+  bool underNccl() const { return wiring_.endpoint.underNccl; }
 
   // Made at first use, and kept.
   Pipe& to(Route route);
@@ -42,11 +43,15 @@ class Group {
   // From now on the two lead to this reducer, for the peer ranks() + index.
   void attach(uint32_t index, uint16_t lane, const std::shared_ptr<Reducer>& reducer);
 
-  // Throws if a peer has failed or died, or has left while a pipe waits for it. To be called now and then.
-  void checkPeers();
+  // Throws if a peer has failed or died, or has left while a pipe waits for it. To be called now and then. With
+  // `allNeeded`, as in a collective, the neighbours in the tree count as waited for.
+  void checkPeers(bool allNeeded = false);
+  // Whether checkPeers is about to throw, and should be called eight times in a grace. Safe from any thread.
+  bool failing() const { return failing_; }
   // Stops every pipe and passes the news on. Returns the first cause, which may be another rank's.
   Error fail(const Error& error);
-  // Closes every pipe cleanly.
+  // Closes every pipe cleanly. Except under NCCL, whose abort looks the same, it blocks until the peers' machines have
+  // all that was sent, or have failed.
   void close();
 
  private:
@@ -55,7 +60,8 @@ class Group {
   // A connection that carries nothing, to a peer whose going would otherwise not be noticed.
   struct Tether {
     std::unique_ptr<SealedPipe> pipe;
-    std::optional<Clock::time_point> goneSince;
+    std::optional<AwakeTimer> gone;  // runs out with the grace
+    bool wanted = false;             // at this check
   };
 
   Binding binding(uint32_t from, uint32_t to, uint16_t lane) const;
@@ -64,6 +70,8 @@ class Group {
   std::unique_ptr<SealedPipe> dial(Route route);
   void inspect(uint32_t peer, Control* control);
   void checkTether(uint32_t peer, Tether& tether);
+  void awaitBlindly(uint32_t peer, Pipe& pipe);
+  AwakeTimer beginGrace() const { return AwakeTimer(graceFor(network().settings().timeout)); }
 
   const Identity identity_;
   Seat seat_;
@@ -76,7 +84,8 @@ class Group {
   std::optional<ListenerFamily> listeners_;
   Pipes outgoing_, incoming_;
   std::map<uint32_t, Tether> tethers_;
-  std::optional<std::pair<uint32_t, Clock::time_point>> death_;  // the first that was seen
+  std::optional<std::pair<uint32_t, AwakeTimer>> death_;  // the first that was seen, and its grace
+  std::atomic<bool> failing_ = false;
 };
 
 }  // namespace hushring

@@ -34,7 +34,13 @@ bool SealedPipe::connect() {
   } catch (const Error& error) {
     throw naming(error);
   }
+  if (channel_ && standsBy_) channel_->standBy();
   return channel_ != nullptr;
+}
+
+bool SealedPipe::arriving() {
+  const auto lock = wiring_.endpoint.reactor.lock();
+  return listener_ && !listener_->idle();
 }
 
 // A peer that refuses has probably failed, and the news of why is a better error than the refusal.
@@ -48,10 +54,8 @@ void SealedPipe::dial() {
     connector_.reset();
     refusal_ = error;
   }
-  if (refusal_ && (refusal_->kind() != Error::kRemote ||
-                   std::chrono::steady_clock::now() - created_ >= graceFor(wiring_.endpoint.settings.timeout))) {
-    throw Error(*refusal_);
-  }
+  const bool graceOver = grace_.expired();
+  if (refusal_ && (refusal_->kind() != Error::kRemote || graceOver)) throw Error(*refusal_);
 }
 
 bool SealedPipe::post(const Message& message) {

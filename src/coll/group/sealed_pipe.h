@@ -1,6 +1,7 @@
 // A pipe over a sealed channel, which it makes at first use.
 #pragma once
 
+#include "base/awake_timer.h"
 #include "coll/group/pipe.h"
 #include "net/network.h"
 
@@ -29,9 +30,12 @@ class SealedPipe final : public Pipe {
   void abort(const Error& cause) override;
   Control* control() override { return channel_ ? &channel_->control() : nullptr; }
   bool waitsBlindly() override { return listener_ && wanted_ && !connect(); }
+  bool arriving() override;
 
   // Works towards the connection, and returns whether it is up.
   bool connect();
+  // Before the connection is up. See Channel::standBy.
+  void standBy() { standsBy_ = true; }
 
  private:
   void dial();
@@ -40,12 +44,12 @@ class SealedPipe final : public Pipe {
   const Wiring wiring_;
   const uint32_t peer_;
   const Region host_, device_;
-  Region masked_;  // a lane has one masker
-  const std::chrono::steady_clock::time_point created_ = std::chrono::steady_clock::now();
+  Region masked_;                                                  // a lane has one masker
+  AwakeTimer grace_{graceFor(wiring_.endpoint.settings.timeout)};  // before a refusal is reported
   std::optional<Connector> connector_;
   std::optional<Error> refusal_;
   Listener* listener_ = nullptr;
-  bool wanted_ = false;
+  bool wanted_ = false, standsBy_ = false;
   std::unique_ptr<Channel> channel_;
   Ring<Channel::Request*, Channel::kMaxRequests> requests_;
 };

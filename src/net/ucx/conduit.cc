@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/awake_timer.h"
 #include "base/error.h"
 #include "base/pages.h"
 
@@ -251,9 +252,9 @@ class UcxConduit final : public Conduit {
 
   // UCX can take back a transfer only by closing the endpoint, which other conduits share.
   bool await(State::Operation& operation, std::unique_lock<std::mutex>& lock) noexcept {
-    const auto deadline = std::chrono::steady_clock::now() + kPatience;
+    AwakeTimer patience(kPatience);
     while (state_->check(operation) == UCS_INPROGRESS) {
-      peer_->unresponsive |= std::chrono::steady_clock::now() > deadline;
+      peer_->unresponsive |= patience.expired();
       if (peer_->unresponsive) return false;
       worker_.progress();
       lock.unlock();

@@ -20,8 +20,9 @@ inline constexpr Variable kQuietVariables[] = {{"UCX_MEM_EVENTS", "no"},
                                                {"UCX_DEBUG_SIGNO", "0"},
                                                {"UCX_HANDLE_ERRORS", "none"},
                                                {"UCX_VFS_ENABLE", "no"}};
-// UCX's own TCP is slow in its default segments of 8K.
-inline constexpr Variable kTcpVariables[] = {{"UCX_TCP_TX_SEG_SIZE", "256K"}, {"UCX_TCP_RX_SEG_SIZE", "256K"}};
+// UCX's own TCP is slow in its default segments of 8K, and by default gives up on an idle socket's outage after 28 s.
+inline constexpr Variable kTcpVariables[] = {
+    {"UCX_TCP_TX_SEG_SIZE", "256K"}, {"UCX_TCP_RX_SEG_SIZE", "256K"}, {"UCX_TCP_KEEPCNT", "127"}};
 
 [[nodiscard]] inline std::list<ScopedVariable> setMissing(std::span<const Variable> variables) {
   std::list<ScopedVariable> scopes;
