@@ -45,6 +45,15 @@ def test_an_unknown_variable_is_a_warning(start):
     assert len(node.lines("NCCL WARN")) == len(node.lines("NCCL WARN", "HUSHRING_KEYS")) == 1
 
 
+def test_warnings_and_refusals_reach_standard_error_besides_nccls_log(start):
+    node = start(HUSHRING_KEYS="x")
+    with node.fails(INVALID_USAGE, "no network device 7"):
+        node.properties(7)
+    for line in ("hushring: warning: HUSHRING_KEYS is not a setting", "hushring: error: there is no network device 7"):
+        assert len([each for each in node.lines() if each.startswith(line)]) == 1
+        assert len(node.lines("NCCL WARN", line.split(": ")[2])) == 1
+
+
 def test_a_warning_when_nccl_net_is_unset(start):
     assert start(NCCL_NET=None).lines("NCCL WARN", "NCCL_NET")
 
