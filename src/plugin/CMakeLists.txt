@@ -12,7 +12,7 @@ target_link_libraries(hushring_size_classes PUBLIC hushring_coll)
 
 add_library(hushring_plugin SHARED
   alias.cc boundary.cc collnet.cc collnet_tables.cc communicator.cc inner_collnet.cc
-  leader.cc net.cc net_tables.cc process.cc profiler.cc scratch.cc steering.cc tuner_tables.cc)
+  leader.cc net.cc net_tables.cc node_engine.cc process.cc profiler.cc scratch.cc steering.cc tuner_tables.cc)
 target_link_libraries(hushring_plugin PRIVATE
   hushring_broken_handle hushring_devices hushring_size_classes hushring_device_mode hushring_nccl_environment)
 set_target_properties(hushring_plugin PROPERTIES OUTPUT_NAME nccl-net-hushring EXPORT_NAME plugin)

@@ -1,12 +1,25 @@
 #include "plugin/communicator.h"
 
+#include <bit>
+
 #include "plugin/broken_handle.h"
+#include "plugin/nccl_environment.h"
 
 namespace hushring::plugin {
 namespace {
 
 // A handshake needs up to four more polls once its listener has begun to count.
 constexpr int kTicksPerTimeout = 8;
+
+void requireSameSchedules(uint8_t hiddenHere, uint8_t hiddenAtPeer) {
+  if (hiddenHere == hiddenAtPeer) return;
+  const std::vector<NcclVariable> variables = scheduleVariables();
+  const size_t first = std::countr_zero<uint8_t>(hiddenHere ^ hiddenAtPeer);
+  if (first >= variables.size()) throw Error(Error::kUsage, "the peer's handle is garbled");
+  throw Error(Error::kUsage, "the ranks disagree on ", variables[first].name, '=', variables[first].value,
+              ", which an NCCL environment plugin hides ", hiddenHere >> first & 1 ? "here" : "at the peer",
+              "; set NCCL_ENV_PLUGIN=none or use `hushring run`");
+}
 
 }  // namespace
 
@@ -16,6 +29,14 @@ Communicator::Communicator(Process& process, uint64_t id) : process_(process), b
   } catch (...) {
     error_ = currentError();
   }
+  // Only NCCL merges topologies, and only from the release that gives communicators ids can a rank have a GPU here.
+  if (id != 0 && process.release()) nodeEngine_.emplace(id, !gpu_);
+}
+
+Workspace& Communicator::workspace(size_t interface) {
+  Workspace& found = process_.workspace(gpu_, interface);
+  if (gpu_) found.keepRoom();
+  return found;
 }
 
 Network& Communicator::network() {
@@ -51,6 +72,7 @@ Communicator::Standing& Communicator::stand(int device, Member::Encoded& handle)
     Network& on = network();
     Identity identity{Binding::Purpose::kCollNet, "", binding_.communicator, 0, 0, on.key()};
     Seat seat(on, interface, identity, "", on.settings().algorithm);
+    seat.row.onDevice = gpu_ && !NodeEngine::isHost(binding_.communicator);
     handle = seat.row.encode();
     standing.candidacy.emplace(
         Candidacy{std::move(identity), std::move(seat), workspace(interface), gpu_, binding_.communicator, device});
@@ -80,11 +102,12 @@ void Communicator::close(Standing& standing) {
   standings_.remove_if([&](const Standing& each) { return &each == &standing; });
 }
 
-std::unique_ptr<Connection> Communicator::connect(int device, const Handle::Encoded& encoded) {
+std::unique_ptr<Connection> Communicator::connect(int device, const Handle::Encoded& encoded, uint8_t hiddenAtPeer) {
   Network& network = this->network();
   const size_t interface = interfaceOf(device);
   refuseBrokenHandle(encoded);
   const Handle handle = Handle::decode(encoded);
+  requireSameSchedules(process_.hiddenVariables(), hiddenAtPeer);
   // Out of the table while it runs, so that its end, good or bad, forgets it, and so that the other handshakes go on
   // while an inner plugin holds this one up.
   std::unique_lock lock(mutex_);

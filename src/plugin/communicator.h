@@ -4,6 +4,8 @@
 #include <list>
 
 #include "plugin/leader.h"
+#include "plugin/nccl_buffers.h"
+#include "plugin/node_engine.h"
 #include "plugin/process.h"
 
 namespace hushring::plugin {
@@ -12,6 +14,7 @@ namespace hushring::plugin {
 struct Connection {
   std::unique_ptr<Channel> channel;
   const Gpu* gpu;
+  HostLl128Buffer hostLl128{};
 };
 
 // Its end reclaims the listeners and connectors that NCCL abandons in an abort.
@@ -45,7 +48,8 @@ class Communicator {
   void close(Standing& standing);
   // Both return null until the connection is up. That includes an inner plugin's connection, since NCCL's progress
   // thread, which makes the first transfer, must not wait for CUDA.
-  std::unique_ptr<Connection> connect(int device, const Handle::Encoded& encoded);
+  // `hiddenAtPeer` is the peer's hiddenScheduleVariables().
+  std::unique_ptr<Connection> connect(int device, const Handle::Encoded& encoded, uint8_t hiddenAtPeer);
   std::unique_ptr<Connection> accept(Listening& listening);
 
   bool inherited() const { return mark_.inherited(); }
@@ -64,7 +68,8 @@ class Communicator {
 
   void finishHandshakes();
   Network& network();
-  Workspace& workspace(size_t interface) { return process_.workspace(gpu_, interface); }
+  // It may pin more staging, so not for NCCL's progress thread.
+  Workspace& workspace(size_t interface);
   size_t interfaceOf(int device) const;
 
   Process& process_;
@@ -72,6 +77,7 @@ class Communicator {
   const ForkMark mark_;
   const Gpu* gpu_ = nullptr;
   std::optional<Error> error_;
+  std::optional<NodeEngine> nodeEngine_;
 
   std::mutex mutex_;
   std::list<Listening> listeners_;

@@ -26,18 +26,11 @@ template <class... Parts>
   throw Error(Error::kUsage, reason...);
 }
 
-std::vector<NcclVariable> escortVariables() {
-  using enum NcclVariable::Read;
-  return {
-      {"NCCL_NET_GDR_LEVEL", "SYS", kAfterInit, "the device engine takes device pointers wherever the NIC is"},
-      {"NCCL_PXN_DISABLE", "1", kAfterInit, "a GPU that relays another's sends runs no worker for them"},
-      {"NCCL_ALLGATHERV_ENABLE", "0", kAfterInit, "broadcasts would launch without the device engine's worker"},
-  };
-}
-
-bool isSet(const NcclVariable& variable) {
-  const char* const value = std::getenv(variable.name);
-  return value && value == variable.value;
+// It may differ between ranks. Each end of a connection chooses its own memory, and on a node with a rank on the host
+// engine no device takes device pointers, at any level.
+NcclVariable gdrLevel() {
+  return {"NCCL_NET_GDR_LEVEL", "SYS", NcclVariable::kAfterInit,
+          "the device engine takes device pointers wherever the NIC is"};
 }
 
 // As NCCL and CUDA read it.
@@ -109,9 +102,12 @@ void requireSuitableNccl(int abi) {
   }
   requireOurProfiler();
   requireDevicePointers();
-  for (const NcclVariable& variable : escortVariables()) {
-    if (isSet(variable) || !environmentPluginLoaded()) continue;
-    refuse("an NCCL environment plugin could hide ", variable.name, '=', variable.value, "; set it before NCCL starts");
+  if (const NcclVariable level = gdrLevel(); environmentPluginLoaded() && environmentValue(level.name) != level.value) {
+    refuse("an NCCL environment plugin could hide ", level.name, '=', level.value, "; set it before NCCL starts");
+  }
+  if (const uint8_t hidden = hiddenScheduleVariables()) {
+    const NcclVariable first = scheduleVariables()[std::countr_zero(hidden)];
+    refuse("an NCCL environment plugin hides ", first.name, '=', first.value, "; set it before NCCL starts");
   }
 }
 
@@ -140,14 +136,10 @@ int requireSuitableGpu() {
   return device;
 }
 
-void setEscortVariables() {
-  for (const NcclVariable& variable : escortVariables()) {
-    if (isSet(variable)) continue;  // setenv races with other threads' getenv
-    if (const std::string note = variable.describeOverride(); !note.empty()) logWarning(note);
-    if (setenv(variable.name, variable.value.c_str(), 1) != 0) {
-      throw Error(Error::kSystem, "cannot set ", variable.name, ": ", describeErrno());
-    }
-  }
+void askForDevicePointers() {
+  const NcclVariable level = gdrLevel();
+  if (const std::string note = level.describeOverride(); !note.empty()) logWarning(note);
+  setVariable(level.name, level.value);
 }
 
 }  // namespace hushring::plugin

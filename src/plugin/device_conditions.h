@@ -18,7 +18,7 @@ void requireSuitableNccl(int abi);
 // Of the calling thread's current GPU, whose number it returns.
 int requireSuitableGpu();
 
-// Sets what the escort needs and NCCL has yet to read, and logs what that overrides.
-void setEscortVariables();
+// Sets NCCL_NET_GDR_LEVEL, which NCCL has yet to read, and logs what that overrides.
+void askForDevicePointers();
 
 }  // namespace hushring::plugin

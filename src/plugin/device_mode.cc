@@ -1,8 +1,10 @@
 #include "plugin/device_mode.h"
 
 #include <filesystem>
+#include <set>
 
 #include "base/error.h"
+#include "base/log.h"
 #include "plugin/device_conditions.h"
 #include "plugin/escorted_gpu.h"
 
@@ -15,7 +17,7 @@ EngineDecision decideEngine(const Settings& settings, int abi, const std::option
     requireSuitableNccl(abi);
     if (!demanded) requireTestedRelease(release);
     currentGpu(settings);
-    setEscortVariables();
+    askForDevicePointers();
     return {true, concat("the self-test and the rehearsal passed, on NCCL ",
                          release ? concat(*release) : "of unknown release")};
   } catch (const Error& unmet) {
@@ -25,6 +27,28 @@ EngineDecision decideEngine(const Settings& settings, int abi, const std::option
 }
 
 const Gpu& currentGpu(const Settings& settings) { return escortGpu(requireSuitableGpu(), settings); }
+
+const Gpu* currentGpuOrHost(const Settings& settings) {
+  if (settings.engine == EngineChoice::kDevice) return &currentGpu(settings);
+  static std::mutex mutex;
+  static auto& unfit = *new std::set<int>;  // NCCL's threads may outlive the static destructors
+  int device = 0;
+  checkCuda(cudaGetDevice(&device), "cudaGetDevice");
+  const std::lock_guard lock(mutex);
+  if (unfit.contains(device)) return nullptr;
+  try {
+    return &currentGpu(settings);
+  } catch (const Error& unmet) {
+    unfit.insert(device);
+    warnOfHostEngine(unmet.what());
+    return nullptr;
+  }
+}
+
+void warnOfHostEngine(std::string_view reason) {
+  logWarning("falling back to the host engine, which seals on the CPU: ", reason,
+             ". HUSHRING_ENGINE=host chooses it without this warning");
+}
 
 void EndEscortUse::operator()(const Gpu* gpu) const noexcept {
   static_cast<const EscortedGpu*>(gpu)->escort.dropUser();

@@ -1,6 +1,7 @@
 // Whether this process uses the device engine under NCCL, and each GPU's share of it.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 
@@ -16,7 +17,7 @@ struct EngineDecision {
 };
 
 // Called once, from the first net init. `abi` is the version of the table that NCCL chose. For the device engine it
-// also sets the NCCL variables that the escort needs. Throws if HUSHRING_ENGINE=device cannot be met.
+// also has NCCL hand over device pointers. Throws if HUSHRING_ENGINE=device cannot be met.
 EngineDecision decideEngine(const Settings& settings, int abi,
                             const std::optional<NcclRelease>& release = callingNcclRelease());
 
@@ -24,11 +25,16 @@ EngineDecision decideEngine(const Settings& settings, int abi,
 struct Gpu {
   Engine& engine;
   Bytes staging;  // pinned, in cells of kCellBytes
+  std::function<Bytes(size_t cells)> extendStaging;
 };
 
 // The calling thread's current GPU, which the first call sets up and tests. Only from net init, after a decision for
 // the device engine.
 const Gpu& currentGpu(const Settings& settings);
+// The same, but under `auto` a GPU that fails gets a warning and the host engine, for good. That gives null.
+const Gpu* currentGpuOrHost(const Settings& settings);
+
+void warnOfHostEngine(std::string_view reason);
 
 // While one lives, each of NCCL's kernels on its GPU gets a worker.
 struct EndEscortUse {

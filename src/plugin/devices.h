@@ -16,7 +16,9 @@ struct Device {
   int port = 0;
 };
 
-// How many of a node's GPUs should lead under CollNet. `visibleGpus` is 0 if unknown. No CUDA call.
+// In both, `visibleGpus` is 0 if unknown. Neither makes a CUDA call.
+unsigned gpusOfMachine(unsigned visibleGpus);
+// How many of them should lead under CollNet.
 unsigned wantedLeaders(const Settings& settings, unsigned visibleGpus);
 
 // NCCL makes at most one leader for each device, so the interfaces are split until there are enough.

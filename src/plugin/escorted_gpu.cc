@@ -20,11 +20,24 @@ constexpr std::chrono::seconds kRehearsalPatience{5};
 // The mailbox, the keys and the end words are pinned too, and the default pool has room for them in this part.
 constexpr size_t kBookkeepingShare = 128;
 
+// The most that a kernel needs in NVIDIA's wheels of NCCL 2.28.9, 2.30.7 and 2.32.7 is 2,040, by cuobjdump -res-usage.
+constexpr size_t kNcclStackBytes = 2048;
+
+// A launch that needs a larger stack waits for the GPU to go idle, and so NCCL's would wait for its own worker.
+// NCCL_SET_STACK_SIZE would avoid that too, but it also lowers a limit that the program has raised.
+void raiseStackLimit() {
+  size_t limit = 0;
+  checkCuda(cudaDeviceGetLimit(&limit, cudaLimitStackSize), "reading the GPU's stack limit");
+  if (limit >= kNcclStackBytes) return;
+  checkCuda(cudaDeviceSetLimit(cudaLimitStackSize, kNcclStackBytes), "raising the GPU's stack limit");
+}
+
 struct Station {
   Station(int device, const Settings& settings)
       : engine(device, settings.poolBytes - settings.poolBytes / kBookkeepingShare) {
     engine.selfTest();
     escort::rehearse(engine, port, kRehearsalPatience);
+    raiseStackLimit();
     patrol.emplace(escort, settings.timeout);
   }
 
@@ -33,7 +46,8 @@ struct Station {
   PinnedMemory<EndWord> words = allocatePinned<EndWord>(kEndWords);
   escort::Escort escort{port, {words.get(), kEndWords}};
   std::optional<escort::Patrol> patrol;
-  const EscortedGpu gpu{{engine, engine.staging()}, escort};
+  const EscortedGpu gpu{{engine, engine.staging(), [this](size_t cells) { return engine.extendStaging(cells); }},
+                        escort};
   const pid_t process = getpid();
   Station* next = nullptr;
 };

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <utility>
 
 #include "base/error.h"
 #include "base/log.h"
@@ -32,6 +33,28 @@ struct ProtocolList {
   }
 };
 
+// The same in versions 1 and 2.
+struct EnvironmentTable {
+  const char* name;
+  void *init, *finalize;
+  const char* (*getEnv)(const char* name);
+};
+
+// Of the plugin that NCCL has loaded, by NCCL's own search.
+const EnvironmentTable* environmentTable() {
+  if (!environmentPluginLoaded()) return nullptr;
+  const std::string chosen(environmentValue("NCCL_ENV_PLUGIN"));
+  for (const std::string& file : {chosen.empty() ? "libnccl-env.so" : chosen, "libnccl-env-" + chosen + ".so"}) {
+    void* const library = dlopen(lowercase(file) == "static_plugin" ? nullptr : file.c_str(), RTLD_LAZY | RTLD_NOLOAD);
+    if (!library) continue;
+    const void* table = dlsym(library, "ncclEnvPlugin_v2");
+    if (!table) table = dlsym(library, "ncclEnvPlugin_v1");
+    dlclose(library);
+    return static_cast<const EnvironmentTable*>(table);
+  }
+  return nullptr;
+}
+
 }  // namespace
 
 bool environmentPluginLoaded() {
@@ -46,6 +69,28 @@ std::string NcclVariable::describeOverride() const {
   const char* const old = std::getenv(name);
   if (!old || !*old || old == value) return {};
   return concat("overriding ", name, '=', printable(old), " with ", printable(value), ": ", reason);
+}
+
+std::vector<NcclVariable> scheduleVariables() {
+  using enum NcclVariable::Read;
+  return {
+      {"NCCL_ALLGATHERV_ENABLE", "0", kAfterInit,
+       "broadcasts would launch without the device engine's worker, and all ranks must schedule them alike"},
+      {"NCCL_PXN_DISABLE", "1", kAfterInit,
+       "a GPU that relays another's sends runs no worker for them, and all ranks must route them alike"},
+      {"NCCL_LL128_C2C", "0", kAfterInit, "on Grace, NCCL would use LL128 in host memory, where it can corrupt data"},
+  };
+}
+
+uint8_t hiddenScheduleVariables() {
+  const EnvironmentTable* const table = environmentTable();
+  if (!table || !table->getEnv) return 0;
+  uint8_t hidden = 0;
+  for (unsigned bit = 0; const NcclVariable& variable : scheduleVariables()) {
+    const char* const seen = table->getEnv(variable.name);
+    hidden |= (!seen || seen != variable.value) << bit++;
+  }
+  return hidden;
 }
 
 std::vector<NcclVariable> ncclVariables() {
@@ -70,11 +115,9 @@ std::vector<NcclVariable> ncclVariables() {
       {"NCCL_RMA_DISABLE", "1", kAfterInit, kOneSided},
       {"NCCL_GDRCOPY_ENABLE", "0", kBeforeInit, "with it NCCL 2.32 starts a one-sided back end on plain sockets"},
   };
-  if (lowercase(environmentValue("HUSHRING_ENGINE")) != "host") {
-    variables.push_back({"NCCL_SET_STACK_SIZE", "1", kBeforeInit,
-                         "a launch by NCCL could wait for the device engine's worker, to resize local memory"});
-  }
-  // Left to itself, NCCL keeps LL128 off wherever any rank's network buffers are in host memory, and on within a node.
+  std::ranges::move(scheduleVariables(), std::back_inserter(variables));
+  // Left to itself, NCCL then keeps LL128 off wherever any rank's network buffers are in host memory, and on within a
+  // node.
   const std::string_view protocols = environmentValue("NCCL_PROTO");
   if (std::string safe = withoutImpliedLl128(protocols); safe != protocols) {
     variables.push_back({"NCCL_PROTO", std::move(safe), kAfterInit,
@@ -129,8 +172,31 @@ void warnIfLl128IsForced() {
     return list.namesLl128 && !list.excludes;
   };
   if (std::ranges::any_of(split(environmentValue("NCCL_PROTO"), ';'), forces)) {
-    logWarning("NCCL_PROTO forces LL128 on, which can corrupt data unless every rank uses the device engine");
+    logWarning("NCCL_PROTO forces LL128 on, which is refused between nodes unless every rank uses the device engine");
   }
+}
+
+// The form is [^][=]NAME[:PORT],...
+std::string withDeviceNames(std::string_view interfaces, bool portsInNames) {
+  std::string renamed;
+  for (const char sign : {'^', '='}) {
+    if (!interfaces.starts_with(sign)) continue;
+    interfaces.remove_prefix(1);
+    if (sign == '^' || !portsInNames) renamed += sign;
+  }
+  const std::string prefix = concat(kNetworkName, '-');
+  std::istringstream list{std::string(interfaces)};  // not trimmed, as NCCL does not trim
+  const char* comma = "";
+  for (std::string entry; std::getline(list, entry, ',');) {
+    const bool asItIs = entry.empty() || entry.starts_with(':') || entry.starts_with(prefix);
+    renamed += concat(std::exchange(comma, ","), asItIs ? "" : prefix, entry);
+  }
+  return renamed;
+}
+
+void setVariable(const char* name, const std::string& value) {
+  if (const char* const old = std::getenv(name); old && old == value) return;
+  if (setenv(name, value.c_str(), 1) != 0) throw Error(Error::kSystem, "cannot set ", name, ": ", describeErrno());
 }
 
 void closeBypasses() {
@@ -141,20 +207,15 @@ void closeBypasses() {
                kNetworkName, " or use `hushring run`");
   }
   for (const NcclVariable& variable : ncclVariables()) {
-    const char* const old = std::getenv(variable.name);
-    // setenv races with other threads' getenv, so leave alone what is right already, as under `hushring run`.
-    if (variable.read != NcclVariable::kAfterInit || (old && old == variable.value)) continue;
+    if (variable.read != NcclVariable::kAfterInit) continue;
     if (const std::string note = variable.describeOverride(); !note.empty()) logWarning(note);
-    if (setenv(variable.name, variable.value.c_str(), 1) != 0) {
-      throw Error(Error::kSystem, "cannot set ", variable.name, ": ", describeErrno());
-    }
+    setVariable(variable.name, variable.value);
   }
   if (environmentPluginLoaded()) {
     logWarning(
         "an NCCL environment plugin may hide the variables that keep plaintext off NVLink between nodes, GIN "
         "and RMA; set NCCL_ENV_PLUGIN=none or use `hushring run`");
   }
-  warnIfLl128IsForced();
 }
 
 }  // namespace hushring::plugin

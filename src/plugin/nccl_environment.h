@@ -23,8 +23,14 @@ struct NcclVariable {
   std::string describeOverride() const;
 };
 
-// The whole table, for this process's environment.
+// The whole table, for this process's environment. Nothing in it depends on the engine.
 std::vector<NcclVariable> ncclVariables();
+
+// Those of it by which a rank picks a schedule or a protocol. NCCL never checks that the ranks agree on them.
+std::vector<NcclVariable> scheduleVariables();
+
+// A bit for each of those that an environment plugin keeps NCCL from seeing as we set it.
+uint8_t hiddenScheduleVariables();
 
 // What `--collnet` or HEAR adds to it.
 std::vector<NcclVariable> collNetVariables();
@@ -40,10 +46,18 @@ bool hearWanted();
 // An NCCL_PROTO in which LL128 is on only where it is named. NCCL turns it on for any "^" list that omits it.
 std::string withoutImpliedLl128(std::string_view protocols);
 
+// For the command: the plugin itself refuses LL128 where NCCL comes to use it in host memory.
 void warnIfLl128IsForced();
+
+// An NCCL_OOB_NET_IFNAME that picks among our devices as `interfaces` picks among those of NCCL's own network. A device
+// that has a port in its name can only be matched by its start.
+std::string withDeviceNames(std::string_view interfaces, bool portsInNames);
 
 // If so, NCCL may not see what setenv changes.
 bool environmentPluginLoaded();
+
+// Unless it has that value already: setenv races with other threads' getenv.
+void setVariable(const char* name, const std::string& value);
 
 // Called once, from net init: sets what NCCL has yet to read, and warns of what it is too late for. Does nothing if
 // NCCL_NET names another network, since older releases initialise the plugin even then.

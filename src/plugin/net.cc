@@ -13,10 +13,16 @@ namespace {
 
 constexpr int64_t kMaxBytes = INT_MAX;  // test() reports sizes as int
 
+constexpr const char* kWhyDevicePointers =
+    "; NCCL does that if its topology file says gdr=\"1\", or if a rank of this node in another network namespace has "
+    "the "
+    "device engine: set HUSHRING_ENGINE=host on the whole node";
+
 // A peer on NCCL's Socket or IB network takes the start for its own address, counts and pointers. Zeros there make it
 // fail with an error, where other bytes can make it hang or crash.
 struct NcclHandle {
-  std::array<uint8_t, nccl::kHandleBytes - sizeof(Handle::Encoded)> zeros{};
+  std::array<uint8_t, nccl::kHandleBytes - sizeof(Handle::Encoded) - 1> zeros{};
+  uint8_t hiddenVariables = 0;  // hiddenScheduleVariables()
   Handle::Encoded ours;
 };
 
@@ -34,13 +40,23 @@ void* handOver(std::unique_ptr<Connection> connection) {
   return connection.release();
 }
 
+// A GPU trusts a line of LL128 once it sees the flag at its end, and nothing keeps a line in host memory whole.
+[[noreturn]] void refuseLl128(Channel& channel) {
+  const Error refusal(Error::kUsage,
+                      "NCCL is about to use LL128 in host memory, where it can corrupt data; take LL128 out of "
+                      "NCCL_PROTO on every rank, or give every rank the device engine");
+  if (!channel.inherited()) channel.abort(refusal);
+  throw Error(refusal);
+}
+
 void* post(void* connection, void* data, int64_t bytes, int tag, void* region) {
   static const Region kUnregistered;
   if (bytes < 0 || bytes > kMaxBytes) {
     throw Error(Error::kUsage, "a message of ", bytes, " bytes is outside the limits of 0 and ", kMaxBytes);
   }
-  return objectAt<Connection>(connection)
-      .channel->post(region ? static_cast<Registration*>(region)->region : kUnregistered, data, bytes, tag);
+  const auto& open = objectAt<Connection>(connection);
+  if (open.hostLl128.is(region)) refuseLl128(*open.channel);
+  return open.channel->post(region ? static_cast<Registration*>(region)->region : kUnregistered, data, bytes, tag);
 }
 
 }  // namespace
@@ -58,7 +74,7 @@ Result init(int abi, void** context, uint64_t commId, nccl::Logger logger) {
     if (const auto& release = process.release()) logInfo("NCCL ", *release, " calls with ABI v", abi);
     if (context) {
       *context = new Communicator(process, commId);
-      if (process.takesDevicePointers()) HookLedger::get().netOpens(*context, commId, process.release());
+      if (process.hasDeviceEngine()) HookLedger::get().netOpens(*context, commId, process.release());
       return;
     }
     static std::mutex mutex;
@@ -96,7 +112,7 @@ Result describe(int device, DeviceFacts* facts) {
     *facts = {found.name.c_str(),
               found.pciPath.empty() ? nullptr : found.pciPath.c_str(),
               static_cast<int>(found.megabits),
-              nccl::kHostPointer | (process.takesDevicePointers() ? nccl::kDevicePointer : 0),
+              nccl::kHostPointer | (process.hasDeviceEngine() && !NodeEngine::anyIsHost() ? nccl::kDevicePointer : 0),
               found.guid,
               found.port};
   });
@@ -106,15 +122,17 @@ Result describe(int device, DeviceFacts* facts) {
 Result listen(void* context, int device, void* handle, void** listener) {
   *listener = nullptr;
   return guarded([&] {
-    NcclHandle& published = objectAt<NcclHandle>(handle) = {};
+    NcclHandle& published = objectAt<NcclHandle>(handle) = {.hiddenVariables = Process::get().hiddenVariables()};
     *listener = &communicatorOf(context).listen(device, published.ours);
   });
 }
 
 Result connect(void* context, int device, void* handle, void** connection) {
   *connection = nullptr;
-  return guarded(
-      [&] { *connection = handOver(communicatorOf(context).connect(device, objectAt<NcclHandle>(handle).ours)); });
+  return guarded([&] {
+    const auto& peer = objectAt<NcclHandle>(handle);
+    *connection = handOver(communicatorOf(context).connect(device, peer.ours, peer.hiddenVariables));
+  });
 }
 
 Result accept(void* listener, void** connection) {
@@ -140,22 +158,27 @@ Result closeConnection(void* connection) {
   return Result::kSuccess;
 }
 
-Result registerRegion(void* connection, int pointerType, void** region) {
+Result registerRegion(void* connection, void* data, size_t bytes, int pointerType, void** region) {
   *region = nullptr;
   return guarded([&] {
-    const Gpu* gpu = objectAt<Connection>(connection).gpu;
-    const bool onDevice = pointerType == nccl::kDevicePointer && gpu;
+    auto& open = objectAt<Connection>(connection);
+    const bool onDevice = pointerType == nccl::kDevicePointer && open.gpu;
     if (!onDevice && pointerType != nccl::kHostPointer) {
-      throw Error(Error::kUsage, "memory of type ", pointerType, " was registered, which this engine does not take");
+      throw Error(Error::kUsage, "memory of type ", pointerType, " was registered, which this engine does not take",
+                  pointerType == nccl::kDevicePointer ? kWhyDevicePointers : "");
     }
-    *region = new Registration{{.onDevice = onDevice}, onDevice ? requireEscort(*gpu) : nullptr};
+    *region = new Registration{{.onDevice = onDevice}, onDevice ? requireEscort(*open.gpu) : nullptr};
+    if (Process::get().release()) open.hostLl128.noteRegistered(*region, data, bytes, onDevice);
   });
 }
 
 Result deregisterRegion(void* connection, void* region) {
   return guarded([&] {
     const std::unique_ptr<Registration> ending(static_cast<Registration*>(region));
-    if (connection && ending) objectAt<Connection>(connection).channel->withdraw(ending->region);
+    if (!connection || !ending) return;
+    auto& open = objectAt<Connection>(connection);
+    open.hostLl128.noteDeregistered(region);
+    open.channel->withdraw(ending->region);
   });
 }
 

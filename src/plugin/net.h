@@ -35,7 +35,7 @@ Result accept(void* listener, void** connection);
 Result closeListener(void* listener);
 Result closeConnection(void* connection);
 
-Result registerRegion(void* connection, int pointerType, void** region);
+Result registerRegion(void* connection, void* data, size_t bytes, int pointerType, void** region);
 Result deregisterRegion(void* connection, void* region);
 
 // Sizes are signed because the old versions' are.

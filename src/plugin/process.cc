@@ -12,6 +12,17 @@ namespace {
 
 std::atomic<Process*> instance;  // never destroyed: NCCL's threads may outlive the static destructors
 
+// NCCL matches the variable against the names of our devices.
+void translateBootstrapInterface(const Transport& transport) {
+  constexpr const char* kVariable = "NCCL_OOB_NET_IFNAME";
+  const auto namesPort = [&](const Interface& nic) {
+    return transport.fabric && nic.name.find(':') != std::string::npos;
+  };
+  if (const std::string_view wanted = environmentValue(kVariable); !wanted.empty()) {
+    setVariable(kVariable, withDeviceNames(wanted, std::ranges::any_of(transport.nics, namesPort)));
+  }
+}
+
 }  // namespace
 
 Process& Process::start(int abi) {
@@ -39,6 +50,7 @@ Process::Process(int abi) : collNet_(collNetEnabled()) {
 
 void Process::setUp(int abi) {
   closeBypasses();
+  hiddenVariables_ = hiddenScheduleVariables();
   guardAgainstForks();
   release_ = callingNcclRelease();
   answerToDefaultName(release_);
@@ -57,7 +69,11 @@ void Process::setUp(int abi) {
   const JobKey key = JobKey::fromSettings(chosen);
   // Before the engine: an inner plugin may set variables of NCCL's that bear on it.
   Transport transport = Transport::choose(chosen, configuredInterfaces(), Transport::Machine::fromEnvironment());
+  translateBootstrapInterface(transport);
   const EngineDecision engine = decideEngine(chosen, abi);
+  if (!engine.device && chosen.engine == EngineChoice::kAuto && gpusOfMachine(visibleGpus()) > 0) {
+    warnOfHostEngine(engine.reason);
+  }
   const unsigned gpus = chosen.engine == EngineChoice::kHost ? 1 : visibleGpus();
   const Network& network =
       network_.emplace(chosen, key, std::move(transport), CoreLimits::ofThisProcess(gpus).usable());
@@ -80,13 +96,16 @@ Network& Process::network() {
 
 const Gpu* Process::currentGpu() {
   network();
-  return deviceEngine_ ? &plugin::currentGpu(settings()) : nullptr;
+  return deviceEngine_ ? currentGpuOrHost(settings()) : nullptr;
 }
 
 Workspace& Process::workspace(const Gpu* gpu, size_t interface) {
   if (!gpu) return network().hostWorkspace(interface);
   const std::lock_guard lock(mutex_);
-  return workspaces_.try_emplace(gpu, gpu->staging, network().crew(interface), &gpu->engine, network().exposure())
+  // CollNet's leaders connect on NCCL's progress thread.
+  const StagingGrowth growth{.pin = gpu->extendStaging, .onlyAhead = true};
+  return workspaces_
+      .try_emplace(gpu, gpu->staging, network().crew(interface), &gpu->engine, network().exposure(), growth)
       .first->second;
 }
 

@@ -22,11 +22,13 @@ class Process {
   const std::vector<Device>& devices() const { return devices_; }
   const std::optional<NcclRelease>& release() const { return release_; }
   bool offersCollNet() const { return collNet_; }
-  bool takesDevicePointers() const { return deviceEngine_; }
+  bool hasDeviceEngine() const { return deviceEngine_; }
+  // hiddenScheduleVariables(), as they were at the start.
+  uint8_t hiddenVariables() const { return hiddenVariables_; }
 
   // These throw the kept error.
   Network& network();
-  // The calling thread's GPU, or null with the host engine. Makes CUDA calls, so only for init.
+  // The calling thread's GPU, or null if it has the host engine. Makes CUDA calls, so only for init.
   const Gpu* currentGpu();
   // A GPU has one, whose threads stay near the first NIC that NCCL pairs it with.
   Workspace& workspace(const Gpu* gpu, size_t interface);
@@ -42,6 +44,7 @@ class Process {
   std::optional<Network> network_;
   std::vector<Device> devices_;
   bool deviceEngine_ = false;
+  uint8_t hiddenVariables_ = 0;
   std::mutex mutex_;
   std::map<const Gpu*, Workspace> workspaces_;
 };

@@ -8,6 +8,7 @@
 #include "plugin/escorted_gpu.h"
 #include "plugin/hook_ledger.h"
 #include "plugin/nccl_environment.h"
+#include "plugin/node_engine.h"
 
 namespace hushring::plugin {
 
@@ -56,7 +57,7 @@ Result init(void** context, uint64_t commId, int* mask, const char*, int nodes, 
   *mask = anyGpuEscorted() ? kGroup | kProxyControl | kGroupApi | kKernelLaunch : 0;
   try {
     HookLedger::get().hookOpens(commId);
-    if (Escort* const escort = currentEscort()) *context = &escort->open(nodes > 1);
+    if (Escort* const escort = currentEscort()) *context = &escort->open(nodes > 1 && !NodeEngine::isHost(commId));
   } catch (const std::exception& error) {
     logWarning("a communicator's kernels will have no worker: ", error.what(), "; HUSHRING_ENGINE=host needs none");
   }

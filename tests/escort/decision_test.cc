@@ -51,7 +51,7 @@ TEST(Decision, AnUnknownReleaseMeansHost) { expectHost(decideEngine({}, 12), "re
 
 TEST(Decision, NoGpuMeansHost) {
   callFrom(FAKE_NCCL_SHARED, [] { expectHost(decideEngine({}, 12), "no usable GPU"); });
-  EXPECT_EQ(getenv("NCCL_ALLGATHERV_ENABLE"), nullptr);
+  EXPECT_EQ(getenv("NCCL_NET_GDR_LEVEL"), nullptr);
 }
 
 TEST(Decision, DeviceOverlooksTheReleaseButNotAMissingGpu) {

@@ -42,7 +42,7 @@ def test_two_variables_and_a_key_get_the_device_engine():
     outcome = run({})
     assert_sealed_by("device", outcome)
     assert "the self-test and the rehearsal passed, on NCCL 2." in outcome.log
-    assert "overriding" not in outcome.log
+    assert "overriding" not in outcome.log and "falling back" not in outcome.log
 
 
 def test_overrides_are_logged():
@@ -61,7 +61,7 @@ def test_auto_takes_the_host_engine_and_says_why(condition):
     variables, switches, reason = UNMET[condition]
     outcome = run(variables, switches)
     assert_sealed_by("host", outcome)
-    assert reason in outcome.log
+    assert any("NCCL WARN" in line and "falling back" in line and reason in line for line in outcome.log.splitlines())
 
 
 @pytest.mark.parametrize("condition", ["no_profiler", "no_gdr"])
@@ -73,11 +73,11 @@ def test_device_makes_it_an_error(condition):
     assert outcome.total("messages_sent") == 0
 
 
-def test_host_leaves_the_hook_off_and_nccl_variables_alone():
-    outcome = run({"HUSHRING_ENGINE": "host", "NCCL_PXN_DISABLE": "0"})
+def test_host_leaves_the_hook_off_and_the_gdr_level_alone_and_warns_of_nothing():
+    outcome = run({"HUSHRING_ENGINE": "host", "NCCL_NET_GDR_LEVEL": "PIX"})
     assert_sealed_by("host", outcome)
     assert "Profiler event mask" not in outcome.log
-    assert "overriding" not in outcome.log
+    assert "NCCL WARN" not in outcome.log
 
 
 def test_the_hook_is_harmless_beside_another_network():

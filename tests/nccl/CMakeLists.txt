@@ -3,11 +3,16 @@ target_include_directories(nccl_rank PRIVATE ..)
 target_link_libraries(nccl_rank PRIVATE hushring_base hushring_cudart hushring_nccl)
 add_dependencies(nccl_rank softgpu)
 
+add_library(nccl_hiding_environment MODULE hiding_environment.c)
+target_link_libraries(nccl_hiding_environment PRIVATE hushring_options)
+
 include(../support/pytest.cmake)
 pytest_each(nccl test_collectives.py)
 pytest_each(nccl test_collnet.py)
 pytest_each(nccl test_hear.py)
+pytest_each(nccl test_ll128.py)
 pytest_each(nccl test_loading.py)
+pytest_each(nccl test_mixed_engines.py)
 pytest_each(nccl test_transports.py)
 
 add_executable(nccl_environment_test environment_test.cc)

@@ -29,6 +29,36 @@ TEST(NcclEnvironment, SetsNothingThatNcclHasReadAlready) {
   EXPECT_STREQ(getenv("NCCL_MNNVL"), "0");
 }
 
+TEST(NcclEnvironment, IsTheSameOnEveryEngine) {
+  const auto tableFor = [](const char* engine) {
+    setenv("HUSHRING_ENGINE", engine, 1);
+    std::map<std::string, std::string> table;
+    for (const NcclVariable& variable : ncclVariables()) table[variable.name] = variable.value;
+    return table;
+  };
+  EXPECT_EQ(tableFor("host"), tableFor("device"));
+  EXPECT_EQ(tableFor("host"), tableFor("auto"));
+  closeBypasses();
+  for (const NcclVariable& variable : scheduleVariables()) EXPECT_STREQ(getenv(variable.name), variable.value.c_str());
+}
+
+TEST(NcclEnvironment, NamesOurDevicesInEveryFormOfAnInterfaceList) {
+  for (const auto& [given, expected] : std::map<std::string, std::string>{
+           {"eth", "hushring-eth"},
+           {"=eth1", "=hushring-eth1"},
+           {"^eth0,ib", "^hushring-eth0,hushring-ib"},
+           {"^=eth0,,eth1:0", "^=hushring-eth0,,hushring-eth1:0"},
+           {"=^eth0", "=hushring-^eth0"},
+           {"eth0, eth1", "hushring-eth0,hushring- eth1"},
+           {"hushring-eth0,:1", "hushring-eth0,:1"},
+           {"^", "^"},
+       }) {
+    EXPECT_EQ(withDeviceNames(given, false), expected);
+    EXPECT_EQ(withDeviceNames(expected, false), expected) << "a child process inherits the variable";
+  }
+  EXPECT_EQ(withDeviceNames("^=mlx5_0:1", true), "^hushring-mlx5_0:1");
+}
+
 TEST(NcclEnvironment, AddsLl128ToEveryExclusionThatOmitsIt) {
   std::mt19937 random(3);
   for (int round = 0; round < 500; ++round) {

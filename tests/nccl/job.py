@@ -24,6 +24,12 @@ BASE = {
 BY_HAND = {"NCCL_NET_PLUGIN": "hushring", "NCCL_NET": "hushring", "LD_LIBRARY_PATH": str(BUILD / "lib")}
 
 
+# Every operation of operations.h that moves data in a way of its own.
+COLLECTIVES = ["allreduce", "reduce", "reducescatter", "allgather", "broadcast", "sendrecv", "alltoall"]
+GROUPS = ["broadcasts", "reduces", "alltoallv", "medley"]
+FROM_2_28 = ["exchange", "gather", "scatter"]
+
+
 def keygen(path):
     subprocess.run([HUSHRING, "keygen", path], check=True, capture_output=True)
     return str(path)
@@ -49,21 +55,23 @@ class Rank:
         return [line for line in self.log.splitlines() if all(word in line for word in words)]
 
 
-def launch(folder, nodes, steps, *, gpus=1, launcher=(HUSHRING, "run", "--"), switches=(), odd=None):
+def launch(folder, nodes, steps, *, gpus=1, launcher=(HUSHRING, "run", "--"), switches=(), odd=None, threads=False):
     """Starts `gpus` ranks for each node, given as its variables (None unsets one), and waits for all to end.
 
-    `odd` maps ranks to further variables.
+    `odd` maps ranks to further variables. With `threads` a node's ranks are one process, and give one Rank.
     """
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(("NCCL_", "HUSHRING_"))}
     count = len(nodes) * gpus
     processes = []
-    for rank in range(count):
+    firsts = range(0, count, gpus if threads else 1)
+    for rank in firsts:
         node, device = divmod(rank, gpus)
+        devices = ",".join(map(str, range(gpus))) if threads else device
         own = {"NCCL_HOSTID": f"node{node}", "HUSHRING_STATS_FILE": str(folder / f"stats{rank}")}
         given = inherited | BASE | own | nodes[node] | (odd or {}).get(rank, {})
         variables = {name: value for name, value in given.items() if value is not None}
         on_gpu = [BUILD / "tests/bin/on-gpu", "--gpus", gpus, *switches, "--"]
-        command = [*launcher, *on_gpu, BUILD / "tests/bin/nccl_rank", folder, rank, count, device, *steps]
+        command = [*launcher, *on_gpu, BUILD / "tests/bin/nccl_rank", folder, rank, count, devices, *steps]
         with open(folder / f"log{rank}", "wb") as log:
             processes.append(subprocess.Popen(list(map(str, command)), env=variables, stdout=log, stderr=log))
 
@@ -79,9 +87,9 @@ def launch(folder, nodes, steps, *, gpus=1, launcher=(HUSHRING, "run", "--"), sw
             process.kill()
     ranks = [
         Rank(process.wait(), (folder / f"log{rank}").read_text(errors="replace"), folder / f"stats{rank}")
-        for rank, process in enumerate(processes)
+        for rank, process in zip(firsts, processes, strict=True)
     ]
-    for number, rank in enumerate(ranks):  # pytest shows this after a failure
+    for number, rank in zip(firsts, ranks, strict=True):  # pytest shows this after a failure
         brief = [line for line in rank.log.splitlines() if "NCCL INFO" not in line and line.strip()]
         print(f"rank {number}, status {rank.status}, {folder}/log{number}:", *brief[-25:], sep="\n  ")
     assert not hung, f"ranks {hung} hung"

@@ -110,6 +110,73 @@ void sumWords(const Call& c) {
   check(ncclAllReduce(c.input, c.output, c.words(), ncclUint32, ncclSum, c.comm, c.stream));
 }
 
+Data prefixOf(Data data, size_t bytes) {
+  data.resize(bytes);
+  return data;
+}
+
+// Of a root's block, in whole words if the block is.
+size_t unevenBytes(const Call& c, int root) {
+  const size_t divisor = 1 + 2 * ((root + c.seed) % c.ranks);
+  return c.block % 4 ? c.block / divisor : c.words() / divisor * 4;
+}
+
+// From nothing to a whole block.
+size_t unevenBytes(const Call& c, int from, int to) { return c.block * ((2 * from + to + c.seed) % 4) / 3; }
+
+void gatherAll(const Call& c) { check(ncclAllGather(c.input, c.output, c.block, ncclUint8, c.comm, c.stream)); }
+Data allBlocks(const Call& c) {
+  return joined(c.ranks, [&](int rank) { return blockOf(c, rank); });
+}
+
+void sendToNext(const Call& c) { exchange(c, (c.rank + 1) % c.ranks, 0, (c.rank + c.ranks - 1) % c.ranks, 0); }
+Data previousBlock(const Call& c) { return blockOf(c, (c.rank + c.ranks - 1) % c.ranks); }
+
+Data blocksForThisRank(const Call& c) {
+  return joined(c.ranks, [&](int rank) { return blockOf(c, rank, c.rank); });
+}
+
+// As PyTorch gathers tensors of unequal sizes.
+void broadcastFromEach(const Call& c) {
+  uint8_t* output = c.output;
+  for (int root = 0; root < c.ranks; output += unevenBytes(c, root++)) {
+    check(ncclBroadcast(c.input, output, unevenBytes(c, root), ncclUint8, root, c.comm, c.stream));
+  }
+}
+Data unevenBlocks(const Call& c) {
+  return joined(c.ranks, [&](int root) { return prefixOf(blockOf(c, root), unevenBytes(c, root)); });
+}
+
+void reduceToEach(const Call& c) {
+  for (int root = 0; root < c.ranks; ++root) {
+    check(ncclReduce(c.input + root * c.block, c.output, unevenBytes(c, root) / 4, ncclUint32, ncclSum, root, c.comm,
+                     c.stream));
+  }
+}
+
+void exchangeUnevenly(const Call& c) {
+  uint8_t* output = c.output;
+  for (int peer = 0; peer < c.ranks; output += unevenBytes(c, peer++, c.rank)) {
+    check(ncclSend(c.input + peer * c.block, unevenBytes(c, c.rank, peer), ncclUint8, peer, c.comm, c.stream));
+    check(ncclRecv(output, unevenBytes(c, peer, c.rank), ncclUint8, peer, c.comm, c.stream));
+  }
+}
+
+constexpr std::pair<void (*)(const Call&), Data (*)(const Call&)> kMedley[] = {
+    {sumWords, [](const Call& c) { return sumOf(c); }},
+    {gatherAll, allBlocks},
+    {broadcastFromEach, unevenBlocks},
+    {sendToNext, previousBlock},
+};
+
+void enqueueMedley(const Call& whole) {
+  Call part = whole;
+  for (const auto& [enqueue, expected] : kMedley) {
+    enqueue(part);
+    part.output += expected(part).size();
+  }
+}
+
 struct Operation {
   std::string_view name;
   bool sums, blockForEachRank;
@@ -149,20 +216,35 @@ const Operation kOperations[] = {
        check(ncclReduceScatter(c.input, c.output, c.words(), ncclUint32, ncclSum, c.comm, c.stream));
      },
      [](const Call& c) { return sumOf(c, c.rank); }},
-    {"allgather", false, false,
-     [](const Call& c) { check(ncclAllGather(c.input, c.output, c.block, ncclUint8, c.comm, c.stream)); },
-     [](const Call& c) { return joined(c.ranks, [&](int rank) { return blockOf(c, rank); }); }},
+    {"allgather", false, false, gatherAll, allBlocks},
     {"broadcast", false, false,
      [](const Call& c) { check(ncclBroadcast(c.input, c.output, c.block, ncclUint8, c.root(), c.comm, c.stream)); },
      [](const Call& c) { return blockOf(c, c.root()); }},
-    {"sendrecv", false, false,
-     [](const Call& c) { exchange(c, (c.rank + 1) % c.ranks, 0, (c.rank + c.ranks - 1) % c.ranks, 0); },
-     [](const Call& c) { return blockOf(c, (c.rank + c.ranks - 1) % c.ranks); }},
+    {"sendrecv", false, false, sendToNext, previousBlock},
     {"alltoall", false, true,
      [](const Call& c) {
        for (int peer = 0; peer < c.ranks; ++peer) exchange(c, peer, peer * c.block, peer, peer * c.block);
      },
-     [](const Call& c) { return joined(c.ranks, [&](int rank) { return blockOf(c, rank, c.rank); }); }},
+     blocksForThisRank},
+    {"exchange", false, true,
+     [](const Call& c) { check(ncclAlltoAll(c.input, c.output, c.block, ncclUint8, c.comm, c.stream)); },
+     blocksForThisRank},
+    {"gather", false, false,
+     [](const Call& c) { check(ncclGather(c.input, c.output, c.block, ncclUint8, c.root(), c.comm, c.stream)); },
+     [](const Call& c) { return c.rank == c.root() ? allBlocks(c) : Data(); }},
+    {"scatter", false, true,
+     [](const Call& c) { check(ncclScatter(c.input, c.output, c.block, ncclUint8, c.root(), c.comm, c.stream)); },
+     [](const Call& c) { return blockOf(c, c.root(), c.rank); }},
+    {"broadcasts", false, false, broadcastFromEach, unevenBlocks},
+    {"reduces", true, true, reduceToEach,
+     [](const Call& c) { return prefixOf(sumOf(c, c.rank), unevenBytes(c, c.rank)); }},
+    {"alltoallv", false, true, exchangeUnevenly,
+     [](const Call& c) {
+       return joined(c.ranks,
+                     [&](int rank) { return prefixOf(blockOf(c, rank, c.rank), unevenBytes(c, rank, c.rank)); });
+     }},
+    {"medley", true, false, enqueueMedley,
+     [](const Call& c) { return joined(std::size(kMedley), [&](int part) { return kMedley[part].second(c); }); }},
 };
 
 void expectEqual(const char* what, const void* device, const Data& expected) {

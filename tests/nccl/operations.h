@@ -31,7 +31,10 @@ class Operations {
   // marked: an allreduce of those, whose input and result a tap can recognise.
   // floats: an allreduce of float32 sums, likewise. fp8: one of maxima, in a type that CollNet declines.
   // allgather, broadcast, alltoall, sendrecv (to the next rank): any number of bytes.
-  // `bytes` is the size of one rank's block. No two calls use the same data.
+  // gather, scatter, exchange (ncclAlltoAll): likewise, from NCCL 2.28.
+  // In one group, with sizes of up to `bytes` that differ by rank: broadcasts and reduces, with each rank as a root,
+  // and alltoallv. medley: an allreduce, an allgather, broadcasts and a sendrecv in one group. `bytes` is the size of
+  // one rank's block. No two calls use the same data.
   void runAndCheck(const std::string& name, size_t bytes, ncclComm_t comm);
 
   std::array<void*, 2> buffers() const { return {input_, output_}; }

@@ -1,7 +1,11 @@
 // nccl_rank FOLDER RANK RANKS DEVICE STEP...: one rank of a job on real NCCL. Every rank runs the same steps.
+// With DEVICE as a list, such as 0,1, the process is that many ranks from RANK on. They take turns until the first
+// `create`, and then have a thread each.
 //
 //   bootstrap                   makes NCCL choose the interface of its own sockets now
 //   create, destroy             a communicator of all ranks, whose id goes through FOLDER
+//   alone                       creates and destroys a communicator of this rank alone
+//   stack, stack:BYTES          prints the GPU's stack limit, or sets it
 //   misfire                     a communicator of this rank alone, whose creation must fail, and which is aborted
 //   split:COLORS, share:COLORS  a child in reverse rank order, with its own resources or its parent's; a digit a rank
 //   register                    ncclCommRegister for both buffers, until the communicator is destroyed
@@ -12,9 +16,13 @@
 // The status is 0 if every result is exact, 3 after an error from NCCL, and 1 otherwise.
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdio>
+#include <deque>
 #include <filesystem>
 #include <fstream>
+#include <future>
+#include <span>
 #include <thread>
 
 #include "base/text.h"
@@ -34,6 +42,8 @@ class Rank {
     const std::string verb = text.substr(0, colon), argument = colon == std::string::npos ? "" : text.substr(colon + 1);
     if (verb == "bootstrap") return static_cast<void>(newId());
     if (verb == "create") return create();
+    if (verb == "alone") return alone();
+    if (verb == "stack") return stack(argument);
     if (verb == "misfire") return misfire();
     if (verb == "destroy") return destroy();
     if (verb == "split" || verb == "share") return split(argument, verb == "share");
@@ -80,6 +90,19 @@ class Rank {
     ncclComm_t comm = nullptr;
     check(ncclCommInitRank(&comm, ranks_, shareId(), rank_));
     open_.push_back({comm});
+  }
+
+  static void alone() {
+    ncclComm_t comm = nullptr;
+    check(ncclCommInitRank(&comm, 1, newId(), 0));
+    check(ncclCommDestroy(comm));
+  }
+
+  static void stack(const std::string& bytes) {
+    if (!bytes.empty()) return check(cudaDeviceSetLimit(cudaLimitStackSize, std::stoul(bytes)));
+    size_t limit = 0;
+    check(cudaDeviceGetLimit(&limit, cudaLimitStackSize));
+    std::printf("the stack limit is %zu\n", limit);
   }
 
   // Only a non-blocking creation hands out the communicator that failed.
@@ -133,20 +156,38 @@ class Rank {
   Operations operations_;
 };
 
-int runSteps(const std::vector<std::string>& words) {
-  check(cudaSetDevice(std::stoi(words.at(3))));
-  Rank rank(words[0], std::stoi(words[1]), std::stoi(words[2]));
-  for (size_t i = 4; i < words.size(); ++i) {
+int runSteps(Rank& rank, int device, std::span<const std::string> steps, bool reports) {
+  for (const std::string& step : steps) {
     try {
-      rank.step(words[i]);
-      std::printf("passed %s\n", words[i].c_str());
+      check(cudaSetDevice(device));
+      rank.step(step);
+      if (reports) std::printf("passed %s\n", step.c_str());
     } catch (const std::exception& error) {
-      std::printf("FAILED %s: %s\n", words[i].c_str(), error.what());
+      std::printf("FAILED %s: %s\n", step.c_str(), error.what());
       rank.abort();
       return dynamic_cast<const NcclError*>(&error) ? 3 : 1;
     }
   }
   return 0;
+}
+
+int runRanks(const std::vector<std::string>& words) {
+  std::vector<int> devices;
+  std::deque<Rank> ranks;
+  for (const std::string_view device : hushring::split(words.at(3), ',')) {
+    check(cudaSetDevice(devices.emplace_back(std::stoi(std::string(device)))));
+    ranks.emplace_back(words[0], std::stoi(words[1]) + static_cast<int>(ranks.size()), std::stoi(words[2]));
+  }
+  const auto steps = words.begin() + 4, created = std::find(steps, words.end(), "create");
+  for (size_t i = 0; i < ranks.size(); ++i) {
+    if (const int status = runSteps(ranks[i], devices[i], {steps, created}, i == 0)) return status;
+  }
+  const auto finish = [&](size_t i) { return runSteps(ranks[i], devices[i], {created, words.end()}, i == 0); };
+  std::vector<std::future<int>> others;
+  for (size_t i = 1; i < ranks.size(); ++i) others.push_back(std::async(std::launch::async, finish, i));
+  int status = finish(0);
+  for (std::future<int>& other : others) status = std::max(status, other.get());
+  return status;
 }
 
 }  // namespace
@@ -155,7 +196,7 @@ int runSteps(const std::vector<std::string>& words) {
 int main(int argc, char** argv) {
   setlinebuf(stdout);
   try {
-    return hushring::test::runSteps({argv + 1, argv + argc});
+    return hushring::test::runRanks({argv + 1, argv + argc});
   } catch (const std::exception& error) {
     std::printf("FAILED to start: %s\n", error.what());
     return 1;

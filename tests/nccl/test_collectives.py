@@ -157,15 +157,6 @@ def test_ll128_is_exact_on_the_device_engine(tmp_path, device):
     run_phases(tmp_path, [device, device], phases)
 
 
-def test_ll128_stays_off_in_host_memory(tmp_path, device, host):
-    steps = ["create", *(f"allreduce:{4 << shift}" for shift in range(0, 17, 2)), "destroy"]
-    first = run(tmp_path, [device, host], steps)[0]
-    # NCCL's table has a latency and a bandwidth for LL, LL128 and Simple under each algorithm; 0 is off.
-    bandwidths = [float(n) for line in first.lines("AllReduce |") for n in re.findall(r"/ *([\d.]+) \|", line)]
-    assert any(bandwidths[0::3]) and not any(bandwidths[1::3]) and any(bandwidths[2::3])
-    assert {protocol for _, protocol in choices(first.log)} == {"LL", "SIMPLE"}
-
-
 def test_split(tmp_path, device, host):
     work = ["allreduce:40001", "sendrecv:1001"]
     steps = ["create", "split:010", *work, "destroy", "mark:own", "share:001", *work, "destroy", *work, "destroy"]

@@ -56,6 +56,24 @@ def test_the_plugin_warns_of_what_it_cannot_close(tmp_path, host):
     assert unnamed.stats()["sealed_bytes_host"] >= 40_000
 
 
+def test_the_stack_limit_is_only_ever_raised(tmp_path, device):
+    steps = ["stack", "alone", "stack", "stack:8192", "alone", "stack"]
+    for folder, before, expected in (("default", [], [1024, 2048, 8192]), ("own", ["stack:4096"], [4096, 4096, 8192])):
+        (tmp_path / folder).mkdir()
+        (rank,) = run(tmp_path / folder, [device], before + steps)
+        assert [int(line.split()[-1]) for line in rank.lines("the stack limit is")] == expected
+
+
+def test_nccl_bootstraps_through_the_interface_that_is_named(tmp_path, host):
+    forms = ["=absent0,lo", "^=l"]
+    nodes = [host | {"NCCL_OOB_NET_ENABLE": "1", "NCCL_DEBUG_SUBSYS": "BOOTSTRAP"}] * 2
+    for rank in run(tmp_path, nodes, WORK, odd={rank: {"NCCL_OOB_NET_IFNAME": forms[rank]} for rank in range(2)}):
+        assert rank.lines("Bootstrap: Using hushring-lo:0")
+    (tmp_path / "excluded").mkdir()
+    (rank,) = launch(tmp_path / "excluded", [nodes[0] | {"NCCL_OOB_NET_IFNAME": "^l"}], ["create"])
+    assert rank.status == NCCL_ERROR and rank.lines("no device found after excluding")
+
+
 def test_a_key_from_a_pipe_outlasts_a_communicator(tmp_path, host):
     script = 'HUSHRING_KEY_FILE=<(cat "$HUSHRING_KEY_FILE") exec "$@"'
     for rank in run(tmp_path, [BY_HAND | host] * 2, WORK * 2, launcher=("bash", "-c", script, "bash")):

@@ -4,7 +4,7 @@ import os
 import re
 
 import pytest
-from job import BUILD, HUSHRING, run
+from job import BUILD, BY_HAND, COLLECTIVES, FROM_2_28, GROUPS, HUSHRING, NCCL_ERROR, launch, run
 
 RELEASE = os.environ.get("EXPECTED_NCCL") or pytest.skip("`make compat` names the release", allow_module_level=True)
 MINOR = int(RELEASE.split(".")[1])
@@ -36,7 +36,8 @@ def sealed(folder, node, steps, *flags):
         assert set(re.findall(r"NCCL (\S+) calls with ABI v(\d+)", rank.log)) == {(RELEASE, str(ABI))}
         assert rank.stats()["engine"] == engine, rank.lines("key fingerprint")
         assert set(re.findall(r"(?:Using network |via NET/)(\w+)", rank.log)) == {"hushring"}
-        assert not [line for line in rank.lines("NCCL WARN NET/hushring") if HAS_TUNER or "has no tuner" not in line]
+        excused = rank.lines("has no tuner") * (not HAS_TUNER) + rank.lines("falling back", "2.28") * (MINOR < 28)
+        assert set(rank.lines("NCCL WARN NET/hushring")) <= set(excused)
         assert rank.stats()["auth_failures"] == 0
     # Beside the plugin's bytes there are only those of NCCL's bootstrap, and no payload is among either.
     assert len(wire) > sum(rank.stats()["wire_bytes_sent"] for rank in ranks) > 2 * SIZE
@@ -64,8 +65,34 @@ def test_net(tmp_path, keyed):
     assert first[f"opened_bytes_{BEST_ENGINE}"] == second["sealed_bytes_host"]
 
 
+def every_operation(size):
+    return [f"{name}:{size}" for name in COLLECTIVES + GROUPS + FROM_2_28 * (MINOR >= 28)]
+
+
+def test_mixed_engines_between_nodes_with_the_plugin_alone(tmp_path, keyed):
+    steps = ["create", *every_operation(1001), *every_operation(SIZE), "broadcasts:400000", "destroy"]
+    nodes = [BY_HAND | keyed, BY_HAND | keyed | {"HUSHRING_ENGINE": "host"}]
+    ranks = run(tmp_path, nodes, steps, launcher=(), switches=GPU)
+    assert ranks[0].stats()[f"opened_bytes_{BEST_ENGINE}"] and ranks[1].stats()["opened_bytes_host"]
+
+
+@pytest.mark.skipif(BEST_ENGINE == "host", reason="this release has only the host engine")
+def test_mixed_engines_within_a_node(tmp_path, keyed):
+    steps = ["create", *every_operation(SIZE), "share:0000", "medley:1001", "destroy", "destroy"]
+    node = keyed | {"NCCL_NET_GDR_LEVEL": "SYS"}
+    ranks = run(tmp_path, [node, node], steps, gpus=2, odd={1: {"HUSHRING_ENGINE": "host"}})
+    assert [rank.stats()["engine"] for rank in ranks] == ["device", "host", "device", "device"]
+    assert [rank.stats()["opened_bytes_device"] > 0 for rank in ranks] == [False, False, True, True]
+
+
+def test_ll128_is_refused_in_host_memory(tmp_path, host):
+    for rank in launch(tmp_path, [host | {"NCCL_PROTO": "LL128"}] * 2, ["create", f"allreduce:{SIZE}"], switches=GPU):
+        assert rank.status == NCCL_ERROR and rank.lines("NCCL WARN", "LL128 in host memory")
+
+
 def test_collnet(tmp_path, keyed):
-    steps = ["set:NCCL_ALGO=CollNetChain", "create", f"marked:{SIZE}", f"floats:{SIZE}", "destroy"]
+    registered = ["register", f"marked:{SIZE}"] * (MINOR >= 20)
+    steps = ["set:NCCL_ALGO=CollNetChain", "create", f"marked:{SIZE}", f"floats:{SIZE}", *registered, "destroy"]
     for rank, engine in zip(sealed(tmp_path, keyed, steps, "--collnet"), [BEST_ENGINE, "host"], strict=True):
         assert rank.stats()["collnet_allreduces"] >= 2 and rank.stats()[f"sealed_bytes_{engine}"] >= 2 * SIZE
 
