@@ -6,6 +6,7 @@
 #include <cuda_runtime_api.h>
 
 #include <algorithm>
+#include <cstring>
 #include <exception>
 #include <hushring/hushring.hpp>
 #include <mutex>
@@ -26,10 +27,17 @@ class Party;
 
 // One pipeline stage's way to the same stage of every other party. Transfers wait for the work in its stream.
 struct Lane {
-  Party* party;
-  int stage;
-  cudaStream_t stream;
+  Party* party = nullptr;
+  int stage = 0;
+  cudaStream_t stream = nullptr;
 };
+
+// Whether every bit of a T is known to belong to a member. Otherwise its padding, which may hold whatever was in that
+// memory before, is sent as zeros. Finding it takes GCC 11; with other compilers, specialise this for a type without
+// any.
+template <class T>
+struct Unpadded : std::integral_constant<bool, __has_unique_object_representations(T) ||
+                                                   std::is_same<T, float>::value || std::is_same<T, double>::value> {};
 
 // This process's end of the computation. Any thread may use it, and it outlives every transfer.
 class Party {
@@ -100,8 +108,8 @@ struct Strided {
 
   __host__ __device__ T& operator[](size_t index) const { return first[static_cast<ptrdiff_t>(index) * stride]; }
 
-  T* first;
-  ptrdiff_t stride;
+  T* first = nullptr;
+  ptrdiff_t stride = 1;
 };
 
 namespace detail {
@@ -114,7 +122,7 @@ class OnGpu {
  public:
   explicit OnGpu(int gpu) {
     checkCuda(cudaGetDevice(&previous_), "cudaGetDevice");
-    checkCuda(cudaSetDevice(gpu), "selecting the stage's GPU, for a range that is not contiguous");
+    checkCuda(cudaSetDevice(gpu), "selecting the stage's GPU, to copy a buffer's elements");
   }
   OnGpu(const OnGpu&) = delete;
   OnGpu& operator=(const OnGpu&) = delete;
@@ -142,26 +150,85 @@ struct Range<T*> {
   static T* address(T* first) { return first; }
 };
 
+// Consecutive bytes of an element, and which bits of each are not padding.
+struct Gap {
+  size_t offset, bytes;
+  unsigned char kept;
+};
+
+template <class T>
+std::vector<Gap> findGaps(std::true_type /*unpadded*/) {
+  return {};
+}
+
+template <class T>
+std::vector<Gap> findGaps(std::false_type /*unpadded*/) {
+  alignas(T) static unsigned char kept[sizeof(T)];
+  std::memset(kept, 0xff, sizeof kept);
+#if defined(__GNUC__) && __GNUC__ >= 11 && !defined(__clang__)
+  __builtin_clear_padding(reinterpret_cast<T*>(kept));
+#else
+  static_assert(sizeof(T) == 0, "this compiler cannot find a type's padding: see hushring::mpc::Unpadded");
+#endif
+  std::vector<Gap> gaps;
+  for (size_t at = 0, end = 0; at < sizeof kept; at = end) {
+    while (end < sizeof kept && kept[end] == kept[at]) ++end;
+    if (kept[at] != 0xff) gaps.push_back({at, end - at, kept[at]});
+  }
+  return gaps;
+}
+
+template <class T>
+const std::vector<Gap>& gapsOf() {
+  static const std::vector<Gap> gaps = findGaps<T>(Unpadded<T>());
+  return gaps;
+}
+
+template <class T>
+__host__ __device__ void clearGap(void* elements, size_t index, Gap gap) {
+  unsigned char* const bytes = static_cast<unsigned char*>(elements) + index * sizeof(T) + gap.offset;
+  for (size_t i = 0; i < gap.bytes; ++i) bytes[i] &= gap.kept;
+}
+
 #ifdef __CUDACC__
+template <class T>
+__global__ void clearKernel(T* elements, Gap gap, size_t count) {
+  const size_t threads = size_t{gridDim.x} * blockDim.x;
+  for (size_t i = size_t{blockIdx.x} * blockDim.x + threadIdx.x; i < count; i += threads) clearGap<T>(elements, i, gap);
+}
+
 template <class From, class To>
 __global__ void copyKernel(From from, To to, size_t count) {
   const size_t threads = size_t{gridDim.x} * blockDim.x;
   for (size_t i = size_t{blockIdx.x} * blockDim.x + threadIdx.x; i < count; i += threads) to[i] = from[i];
 }
 
-template <class From, class To>
-void copy(From from, To to, size_t count, const Lane& lane) {
+template <class First, class Second>
+void launch(void (*kernel)(First, Second, size_t), First first, Second second, size_t count, const Lane& lane) {
   constexpr size_t kThreads = 256, kMostBlocks = 4096;
   const OnGpu selected(lane.party->gpu(lane.stage));
   const auto blocks = static_cast<unsigned>(std::min(count / kThreads + 1, kMostBlocks));
-  copyKernel<<<blocks, kThreads, 0, lane.stream>>>(from, to, count);
+  kernel<<<blocks, kThreads, 0, lane.stream>>>(first, second, count);
   checkCuda(cudaGetLastError(), "copying a range that is not contiguous");
+}
+
+template <class From, class To>
+void copy(From from, To to, size_t count, const Lane& lane) {
+  launch(copyKernel<From, To>, from, to, count, lane);
+}
+
+template <class T>
+void clearPadding(T* elements, size_t count, const Lane& lane) {
+  for (const Gap& gap : gapsOf<T>()) launch(clearKernel<T>, elements, gap, count, lane);
 }
 #else
 template <class From, class To>
 void copy(From, To, size_t, const Lane&) {
   static_assert(sizeof(From) == 0, "a range that is not contiguous needs a kernel: compile this file with nvcc");
 }
+
+template <class T>
+void clearPadding(T*, size_t, const Lane&);
 #endif
 
 }  // namespace detail
@@ -178,6 +245,7 @@ class Buffer {
         first_(other.first_),
         count_(other.count_),
         packed_(std::exchange(other.packed_, nullptr)),
+        cleared_(std::move(other.cleared_)),
         finish_(std::exchange(other.finish_, nullptr)),
         request_(std::move(other.request_)) {}
   ~Buffer() {
@@ -228,10 +296,12 @@ class Buffer {
   template <class Start>
   void begin(int party, Finish finish, Start start) {
     if (pending()) throw std::logic_error("the buffer is already in a transfer; join it first");
+    if (!lane_.party) throw std::logic_error("the buffer's lane is not set; get one from Party::lane");
+    Comm& comm = lane_.party->comm(lane_.stage);
     if (party < 0 || party >= lane_.party->parties()) {
       throw std::invalid_argument("there is no party " + std::to_string(party));
     }
-    orFail([&] { request_ = start(lane_.party->comm(lane_.stage)); });
+    orFail([&] { request_ = start(comm); });
     finish_ = finish;
   }
 
@@ -245,13 +315,41 @@ class Buffer {
     if (count_) unpack(Contiguous());
   }
 
-  const void* source(std::true_type) { return Range::address(first_); }
+  // The caller's padding is not ours to clear, so such elements pass through a copy. It is on the host, where clearing
+  // needs no kernel.
+  const void* source(std::true_type) {
+    const void* const elements = Range::address(first_);
+    if (!elements || detail::gapsOf<Value>().empty()) return elements;
+    cleared_.resize(bytes());
+    download(elements);
+    for (const detail::Gap& gap : detail::gapsOf<Value>()) {
+      for (size_t i = 0; i < count_; ++i) detail::clearGap<Value>(cleared_.data(), i, gap);
+    }
+    return cleared_.data();
+  }
+  void download(const void* elements) {
+    const int gpu = lane_.party->gpu(lane_.stage);
+    if (gpu < 0) {
+      cudaPointerAttributes memory{};
+      if (cudaPointerGetAttributes(&memory, elements) != cudaSuccess) cudaGetLastError();  // there may be no driver
+      if (memory.type == cudaMemoryTypeDevice)
+        throw std::invalid_argument("a buffer is on a GPU, and its stage has none");
+      std::memcpy(cleared_.data(), elements, bytes());
+      return;
+    }
+    const detail::OnGpu selected(gpu);
+    detail::checkCuda(cudaStreamSynchronize(stream()), "waiting for elements with padding");
+    detail::checkCuda(cudaMemcpyAsync(cleared_.data(), elements, bytes(), cudaMemcpyDefault, stream()),
+                      "copying elements with padding");
+    detail::checkCuda(cudaStreamSynchronize(stream()), "copying elements with padding");
+  }
   void* target(std::true_type) { return Range::address(first_); }
   void unpack(std::true_type) {}
 
   // Other ranges pass through a packed copy on the GPU.
   const void* source(std::false_type) {
     detail::copy(first_, target(std::false_type()), count_, lane_);
+    detail::clearPadding(packed_, count_, lane_);
     return packed_;
   }
   Value* target(std::false_type) {
@@ -273,6 +371,7 @@ class Buffer {
   Iterator first_;
   size_t count_;
   Value* packed_ = nullptr;
+  std::vector<unsigned char> cleared_;
   Finish finish_ = nullptr;
   Request request_;
 };

@@ -121,6 +121,41 @@ void filledLate(mpc::Party& party) {
   require(received == 42, "a host buffer left before the default stream had filled it");
 }
 
+struct Padded {
+  uint8_t flag;
+  uint64_t share;
+  uint8_t bits : 3;
+};
+
+// Every byte of the elements is set, and so is the memory that the packed copy will get. Only members may arrive.
+void padding(mpc::Party& party) {
+  constexpr size_t kCount = 300, kWords = sizeof(Padded) / 8;
+  const bool hasGpu = party.gpu(0) >= 0;
+  const Words ones(2 * kCount * kWords, ~uint64_t{0});
+  Words wanted;
+  for (size_t i = 0; i < kCount; ++i) wanted.insert(wanted.end(), {0xff, ~uint64_t{0}, 7});
+  const auto check = [&](auto out) {
+    Words received(wanted.size());
+    auto in = mpc::buffer(party.lane(), received.data(), received.size());
+    out.transmit((party.number() + 1) % party.parties());
+    auto moved = std::move(out);
+    in.receive((party.number() + party.parties() - 1) % party.parties());
+    in.join();
+    moved.join();
+    require(received == wanted, "padding was sent");
+  };
+  check(mpc::buffer(party.lane(), reinterpret_cast<const Padded*>(ones.data()), kCount));
+  if (!hasGpu) return;
+  void* used = nullptr;
+  require(cudaMallocAsync(&used, kCount * sizeof(Padded), nullptr) == cudaSuccess, "cudaMallocAsync");
+  cudaMemsetAsync(used, 0xff, kCount * sizeof(Padded), nullptr);
+  cudaFreeAsync(used, nullptr);
+  uint64_t* const memory = upload(ones);
+  check(mpc::buffer(party.lane(), reinterpret_cast<Padded*>(memory), kCount, 2));
+  check(mpc::buffer(party.lane(), reinterpret_cast<Padded*>(memory), kCount));
+  require(download(memory, ones.size()) == ones, "the caller's padding was changed");
+}
+
 #ifdef THRUST_VERSION
 struct Twice {
   __host__ __device__ uint64_t operator()(uint64_t value) const { return 2 * value; }
@@ -164,6 +199,10 @@ void misuse(mpc::Party& party) {
   buffer.join();
   printRefusal<std::invalid_argument>([&] { party.lane(1); });
   printRefusal<std::invalid_argument>([&] { buffer.transmit(2); });
+  mpc::Lane unset;
+  printRefusal<std::logic_error>([&] { mpc::buffer(unset, &word, 1).transmit(0); });
+  printRefusal<std::logic_error>([&] { mpc::buffer(mpc::Lane{}, &word, 1, 2).receive(0); });
+  printRefusal<std::invalid_argument>([&] { mpc::buffer(mpc::Lane{&party, 3}, &word, 1).receive(0); });
   party.number() == 0 ? buffer.transmit(1) : buffer.receive(0);
   printRefusal<std::logic_error>([&] { buffer.receive(0); });
   buffer.join();
@@ -200,11 +239,9 @@ void neverJoined(mpc::Party& party) {
 }  // namespace
 
 int main(int argc, char** argv) try {
-  const std::map<std::string, void (*)(mpc::Party&)> scenarios = {{"join", [](mpc::Party&) {}},
-                                                                  {"transfers", transfers},
-                                                                  {"misuse", misuse},
-                                                                  {"short", shortMessage},
-                                                                  {"unjoined", neverJoined}};
+  const std::map<std::string, void (*)(mpc::Party&)> scenarios = {
+      {"join", [](mpc::Party&) {}}, {"transfers", transfers}, {"misuse", misuse},
+      {"padding", padding},         {"short", shortMessage},  {"unjoined", neverJoined}};
   std::vector<int> gpus;
   for (int i = 5; i < argc; ++i) gpus.push_back(std::stoi(argv[i]));
   mpc::Party party(argv[1], std::stoi(argv[2]), argv[3], gpus);

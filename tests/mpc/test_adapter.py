@@ -24,12 +24,24 @@ def test_three_parties_exchange_on_stages_that_they_place_differently(parties):
         assert counters["sealed_bytes_host"] < 100
 
 
+def test_padding_arrives_as_zeros(parties):
+    parties.describe(2)
+    for number in range(2):
+        parties.start(PARTY, number, "padding", 0, gpus=1)
+    assert parties.finish()[0] == [0, 0]
+    for number in range(2):
+        parties.start(PARTY, number, "padding", -1)
+    assert parties.finish()[0] == [0, 0]
+
+
 def test_misuse_is_refused_and_harms_nothing(parties):
     statuses, outputs = run_pair(parties, "misuse", (1, 1))
     assert statuses == [0, 0]
     assert outputs[1].splitlines() == [
         "refused: there is no stage 1 among 1",
         "refused: there is no party 2",
+        *["refused: the buffer's lane is not set; get one from Party::lane"] * 2,
+        "refused: there is no stage 3 among 1",
         "refused: the buffer is already in a transfer; join it first",
         "party 1 of 2 is done",
     ]
