@@ -5,22 +5,35 @@
 
 namespace hushring {
 
+namespace {
+
+// A record is a label and part of a message. It starts on a multiple of kAlignment, and never passes the ring's end.
+constexpr size_t kLabelBytes = 16, kAlignment = 32, kMostPayloadBytes = 128 << 10;
+
+size_t recordBytes(size_t payloadBytes) {
+  return divideRoundingUp(kLabelBytes + payloadBytes, kAlignment) * kAlignment;
+}
+
+}  // namespace
+
 struct SharedPipe::Header {
-  // The sender's, for each slot. `filled` counts slots, and its release publishes the slot and the rest of the label.
-  struct alignas(64) Label {
-    std::atomic<uint64_t> filled;
-    uint64_t messageBytes;
-    uint32_t tag;
-  };
-  std::array<Label, kSlots> labels;
-  alignas(64) std::atomic<uint64_t> emptied;
+  std::atomic<uint64_t> emptied;  // the receiver's position
 };
 
-SharedPipe::SharedPipe(bool sending, uint32_t peer, std::shared_ptr<uint8_t> ring, Workspace& workspace, GpuMemory* gpu)
+// The release of `filled` publishes the record, and that the next label's `filled` has been cleared of old payload.
+struct SharedPipe::Label {
+  std::atomic<uint32_t> filled;
+  uint32_t tag;
+  uint64_t messageBytes;
+};
+
+SharedPipe::SharedPipe(bool sending, uint32_t peer, std::shared_ptr<uint8_t> ring, Workspace& workspace, GpuMemory* gpu,
+                       size_t capacity)
     : sending_(sending),
       peer_(peer),
       ring_(std::move(ring)),
       header_(*reinterpret_cast<Header*>(ring_.get())),
+      capacity_(capacity),
       workspace_(workspace),
       gpu_(gpu) {}
 
@@ -31,7 +44,7 @@ bool SharedPipe::post(const Message& message) {
 }
 
 std::optional<uint64_t> SharedPipe::poll() {
-  for (size_t step = 0; step < kSlots && done_ == 0; ++step) {
+  for (size_t step = 0; step < kMostCopies && done_ == 0; ++step) {
     const bool started = startCopy();
     if (!finishCopy() && !started) break;
   }
@@ -43,17 +56,29 @@ std::optional<uint64_t> SharedPipe::poll() {
   return bytes;
 }
 
-bool SharedPipe::slotReady() const {
-  if (sending_) return started_ - header_.emptied.load(std::memory_order_acquire) < kSlots;
-  return header_.labels[started_ % kSlots].filled.load(std::memory_order_acquire) == started_ + 1;
+SharedPipe::Label& SharedPipe::labelAt(uint64_t position) const {
+  static_assert(sizeof(Label) == kLabelBytes);
+  return *reinterpret_cast<Label*>(ring_.get() + kHeaderBytes + position % capacity_);
 }
 
-bool SharedPipe::waitsBlindly() { return begun_ < messages_.size() && copies_.empty() && !slotReady(); }
+size_t SharedPipe::nextPayloadBytes() {
+  return std::min(
+      {messages_[begun_].bytes - offset_, kMostPayloadBytes, capacity_ - started_ % capacity_ - kLabelBytes});
+}
+
+bool SharedPipe::nextRecordReady() {
+  if (!sending_) return labelAt(started_).filled.load(std::memory_order_acquire) != 0;
+  const uint64_t end = started_ + recordBytes(nextPayloadBytes()) + kLabelBytes;
+  if (end - knownEmptied_ > capacity_) knownEmptied_ = header_.emptied.load(std::memory_order_acquire);
+  return end - knownEmptied_ <= capacity_;
+}
+
+bool SharedPipe::waitsBlindly() { return begun_ < messages_.size() && copies_.empty() && !nextRecordReady(); }
 
 bool SharedPipe::startCopy() {
-  if (begun_ == messages_.size() || copies_.full() || !slotReady()) return false;
+  if (begun_ == messages_.size() || copies_.full() || !nextRecordReady()) return false;
   Message& message = messages_[begun_];
-  Header::Label& label = header_.labels[started_ % kSlots];
+  Label& label = labelAt(started_);
   if (sending_) {
     label.messageBytes = message.bytes;
     label.tag = message.tag;
@@ -67,16 +92,18 @@ bool SharedPipe::startCopy() {
     message.bytes = announced;
   }
 
-  const size_t bytes = std::min<uint64_t>(message.bytes - offset_, kSlotBytes);
-  Copy copy{message.onDevice ? workspace_.device : &workspace_.host, std::nullopt, offset_ + bytes == message.bytes};
+  const size_t bytes = nextPayloadBytes();
+  Copy copy{message.onDevice ? workspace_.device : &workspace_.host, std::nullopt, started_ + recordBytes(bytes),
+            offset_ + bytes == message.bytes};
+  if (sending_) labelAt(copy.end).filled.store(0, std::memory_order_relaxed);
   if (bytes > 0) {
-    uint8_t *shared = slot(message.onDevice), *own = message.data + offset_;
+    uint8_t *shared = nextPayload(message.onDevice), *own = message.data + offset_;
     copy.ticket =
         copy.engine->compute({.to = sending_ ? shared : own, .left = sending_ ? own : shared, .bytes = bytes});
     if (!copy.ticket) return false;
   }
   copies_.push() = copy;
-  ++started_;
+  started_ = copy.end;
   offset_ = copy.endsMessage ? 0 : offset_ + bytes;
   begun_ += copy.endsMessage;
   if (sending_) count(Counter::kSharedMemoryBytes, bytes);
@@ -87,19 +114,19 @@ bool SharedPipe::finishCopy() {
   if (copies_.empty()) return false;
   const Copy& copy = copies_[0];
   if (copy.ticket && copy.engine->poll(*copy.ticket) == Engine::Outcome::kPending) return false;
-  (sending_ ? header_.labels[finished_ % kSlots].filled : header_.emptied)
-      .store(finished_ + 1, std::memory_order_release);
-  ++finished_;
+  sending_ ? labelAt(finished_).filled.store(1, std::memory_order_release)
+           : header_.emptied.store(copy.end, std::memory_order_release);
+  finished_ = copy.end;
   done_ += copy.endsMessage;
   copies_.pop();
   ++threadProgress;
   return true;
 }
 
-uint8_t* SharedPipe::slot(bool forDevice) {
-  uint8_t* const slots = ring_.get() + kHeaderBytes;
-  if (forDevice && !pinned_) pinned_ = gpu_->pin({slots, kSlots * kSlotBytes});
-  return (forDevice ? pinned_.get() : slots) + started_ % kSlots * kSlotBytes;
+uint8_t* SharedPipe::nextPayload(bool forDevice) {
+  uint8_t* const records = ring_.get() + kHeaderBytes;
+  if (forDevice && !pinned_) pinned_ = gpu_->pin({records, capacity_});
+  return (forDevice ? pinned_.get() : records) + started_ % capacity_ + kLabelBytes;
 }
 
 void SharedPipe::cancelCopies() noexcept {

@@ -1,4 +1,4 @@
-// A pipe within a node: a ring of slots in the receiver's shared segment, with one writer and one reader.
+// A pipe within a node: a ring of records in the receiver's shared segment, with one writer and one reader.
 #pragma once
 
 #include "coll/group/gpu_memory.h"
@@ -10,12 +10,16 @@ namespace hushring {
 
 class SharedPipe final : public Pipe {
  public:
-  static constexpr size_t kSlots = 8, kSlotBytes = 128 << 10;
+  // What a sender can be ahead by, labels included. For messages it is more than the two buffers of a TCP connection
+  // hold by default, so that a send that needs no receiver between nodes needs none here. A collective's receiver is
+  // never far behind, and a smaller ring stays in the cache.
+  static constexpr size_t kMessageCapacity = 4608 << 10, kCollectiveCapacity = 1 << 20;
   static constexpr size_t kHeaderBytes = 64 << 10;  // a whole page on any machine
-  static constexpr size_t kRingBytes = kHeaderBytes + kSlots * kSlotBytes;
+  static constexpr size_t kRingBytes = kHeaderBytes + kMessageCapacity;
 
-  // `ring` starts as zeros. `gpu` is null without a device engine.
-  SharedPipe(bool sending, uint32_t peer, std::shared_ptr<uint8_t> ring, Workspace& workspace, GpuMemory* gpu);
+  // `ring` starts as zeros. `gpu` is null without a device engine. Both ends give the same capacity.
+  SharedPipe(bool sending, uint32_t peer, std::shared_ptr<uint8_t> ring, Workspace& workspace, GpuMemory* gpu,
+             size_t capacity = kMessageCapacity);
   ~SharedPipe() override { cancelCopies(); }
 
   bool post(const Message& message) override;
@@ -25,23 +29,30 @@ class SharedPipe final : public Pipe {
   bool waitsBlindly() override;
 
  private:
+  static constexpr size_t kMostCopies = 8;
+
   struct Header;
+  struct Label;
   struct Copy {
     Engine* engine;
     std::optional<Engine::Ticket> ticket;  // none for an empty message
+    uint64_t end;                          // of its record
     bool endsMessage;
   };
 
-  bool slotReady() const;
+  Label& labelAt(uint64_t position) const;
+  size_t nextPayloadBytes();
+  bool nextRecordReady();
   bool startCopy();
   bool finishCopy();
-  uint8_t* slot(bool forDevice);
+  uint8_t* nextPayload(bool forDevice);
   void cancelCopies() noexcept;
 
   const bool sending_;
   const uint32_t peer_;
   const std::shared_ptr<uint8_t> ring_;
   Header& header_;
+  const size_t capacity_;
   Workspace& workspace_;
   GpuMemory* const gpu_;
   std::shared_ptr<uint8_t> pinned_;
@@ -49,8 +60,10 @@ class SharedPipe final : public Pipe {
   Ring<Message, 32> messages_;
   size_t done_ = 0, begun_ = 0;  // how many of them have ended, and have had all their copies started
   uint64_t offset_ = 0;          // in the next one
-  Ring<Copy, kSlots> copies_;
-  uint64_t started_ = 0, finished_ = 0;  // slots
+  Ring<Copy, kMostCopies> copies_;
+  // Positions count the bytes that have passed through the ring.
+  uint64_t started_ = 0, finished_ = 0;
+  uint64_t knownEmptied_ = 0;  // spares the sender a look at the receiver's cache line
 };
 
 }  // namespace hushring
