@@ -86,6 +86,10 @@ class Row:
         budgets, slacks = self.budgets()
         return budgets[0] * slacks[0], budgets[1] * slacks[1]
 
+    def bus_limit(self) -> float:
+        """A float32 travels with an exponent of one byte."""
+        return MAX_BUS_RATIO + (0.25 if self.operation.endswith("mask float32") else 0)
+
     def misses(self) -> Iterator[str]:
         instructions, wavefronts = self.limits()
         for name, value, limit in (
@@ -95,7 +99,7 @@ class Row:
             ("registers", self.registers, MAX_REGISTERS),
             ("spilled bytes", self.spill_bytes, 0),
             ("shared bytes", self.shared_bytes, MAX_SHARED_BYTES),
-            ("bus bytes per byte", self.bus_with_payload + self.bus_against_payload, MAX_BUS_RATIO),
+            ("bus bytes per byte", self.bus_with_payload + self.bus_against_payload, self.bus_limit()),
         ):
             if value > limit:
                 job = f"{self.ghash} sm_{self.architecture} {self.operation} {self.key_bits}"

@@ -70,7 +70,7 @@ void runHear(const Options& options, const TrafficKey& traffic) {
                   .plain = plain.get(),
                   .exponents = lanes + kChunkBytes,
                   .lanes = lanes,
-                  .tags = lanes + kChunkBytes + kSegmentBytes};
+                  .tags = lanes + kChunkBytes + kChunkBytes / 4};
   finish(engine, {engine.start(pass.slice(0, 1), keys.get())});
 
   // What a lone contributor sends is a genuine total.

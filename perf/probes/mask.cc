@@ -14,6 +14,7 @@
 namespace hushring::perf {
 namespace {
 
+using Floats = hear::Options::Floats;
 using Kind = hear::Pass::Kind;
 using Work = std::function<void()>;
 
@@ -26,12 +27,16 @@ class Arena {
     if (name == "ipsec-mb") return counterMode();
     for (const DataType type : {DataType::kInt32, DataType::kFloat32, DataType::kBfloat16}) {
       for (const bool verify : {false, true}) {
-        const std::string rest = concat("mask-", nameOf(type), verify ? "-verified" : "");
-        if (name == rest) return masking(type, verify);
-        if (name == "un" + rest) return unmasking(type, verify);
+        for (const bool shared : {false, true}) {
+          const std::string rest = concat("mask-", nameOf(type), shared ? "-shared" : "", verify ? "-verified" : "");
+          const hear::Options options{verify, shared ? Floats::kSharedExponents : Floats::kOwnExponents};
+          if (name == rest) return masking(type, options);
+          if (name == "un" + rest) return unmasking(type, options);
+        }
       }
     }
-    throw Error(Error::kUsage, "the contenders are ipsec-mb and [un]mask-{int32,float32,bfloat16}[-verified], and not ",
+    throw Error(Error::kUsage,
+                "the contenders are ipsec-mb and [un]mask-{int32,float32,bfloat16}[-shared][-verified], and not ",
                 name);
   }
 
@@ -43,13 +48,13 @@ class Arena {
   uint8_t* buffer(size_t index) { return memory_[memory_.size() / 5 * index].bytes; }
 
   // Fills the elements with small whole numbers, which every scheme returns exactly.
-  hear::Pass passOf(DataType type, bool verify, unsigned contributors) {
+  hear::Pass passOf(DataType type, const hear::Options& options, unsigned contributors) {
     std::minstd_rand random;
     for (size_t at = 0; at + 4 <= bytes_; at += 4) {
       const float value = random() % 100;
       std::memcpy(buffer(0) + at, &value, sizeof value);
     }
-    return {.format = hear::choose(type, ReduceOp::kSum, contributors, {verify}).format.value_or(hear::Format{}),
+    return {.format = hear::choose(type, ReduceOp::kSum, contributors, options).format.value_or(hear::Format{}),
             .count = bytes_ / sizeOf(type),
             .plain = buffer(0),
             .exponents = buffer(3),
@@ -65,16 +70,16 @@ class Arena {
   }
 
   // The first of two contributors, who needs two keystreams. Finding the exponents is part of it.
-  Work masking(DataType type, bool verify) {
-    return [this, pass = passOf(type, verify, 2)] {
+  Work masking(DataType type, const hear::Options& options) {
+    return [this, pass = passOf(type, options, 2)] {
       run(pass, Kind::kFindExponents);
       run(pass, Kind::kMask);
     };
   }
 
   // What a lone contributor sends is a total.
-  Work unmasking(DataType type, bool verify) {
-    const hear::Pass pass = passOf(type, verify, 1);
+  Work unmasking(DataType type, const hear::Options& options) {
+    const hear::Pass pass = passOf(type, options, 1);
     const std::vector<uint8_t> input(pass.plain, pass.plain + bytes_);
     run(pass, Kind::kFindExponents);
     run(pass, Kind::kMask);

@@ -1,5 +1,6 @@
 // wire_bytes FRONT NODES TYPE BYTES: one allreduce on loopback, with a thread for each node, for the sake of the
-// counters in HUSHRING_STATS_FILE. FRONT is api or collnet, and TYPE is a type's number in NCCL.
+// counters in HUSHRING_STATS_FILE. FRONT is api, api-shared (with shared exponents) or collnet, and TYPE is a type's
+// number in NCCL.
 #include <dlfcn.h>
 
 #include <barrier>
@@ -18,6 +19,7 @@ namespace hushring::perf {
 namespace {
 
 struct Job {
+  std::string_view front;
   int nodes, type;
   size_t bytes;
   std::barrier<> all{nodes};
@@ -49,7 +51,9 @@ void throughApi(Job& job, int rank, void* data) {
   config.size = job.nodes;
   config.store = &store;
   config.host_id = host.c_str();
-  Comm(config).allreduce(data, data, job.count(), static_cast<hushring_type>(job.type), HUSHRING_SUM);
+  Comm comm(config);
+  if (job.front == "api-shared") comm.setMasking(HUSHRING_MASK_SHARED_EXPONENTS);
+  comm.allreduce(data, data, job.count(), static_cast<hushring_type>(job.type), HUSHRING_SUM);
 }
 
 void throughCollNet(Job& job, int rank, void* data) {
@@ -81,17 +85,17 @@ void throughCollNet(Job& job, int rank, void* data) {
 int main(int argc, char** argv) {
   using namespace hushring::perf;
   if (argc != 5) {
-    std::cerr << "usage: wire_bytes api|collnet NODES TYPE BYTES\n";
+    std::cerr << "usage: wire_bytes api|api-shared|collnet NODES TYPE BYTES\n";
     return 2;
   }
   useThrowAwayKey();
-  Job job{std::stoi(argv[2]), std::stoi(argv[3]), std::stoul(argv[4])};
+  Job job{argv[1], std::stoi(argv[2]), std::stoi(argv[3]), std::stoul(argv[4])};
   std::vector<std::jthread> nodes(job.nodes);
   for (int rank = 0; rank < job.nodes; ++rank) {
     nodes[rank] = std::jthread([&, rank] {
       try {
         std::vector<uint8_t> data(job.bytes);
-        (argv[1] == std::string_view("api") ? throughApi : throughCollNet)(job, rank, data.data());
+        (job.front.starts_with("api") ? throughApi : throughCollNet)(job, rank, data.data());
       } catch (const std::exception& error) {
         std::cerr << "wire_bytes: " << error.what() << '\n';
         std::_Exit(1);

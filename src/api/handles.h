@@ -27,7 +27,7 @@ T& required(T* pointer, const char* name) {
 }
 
 struct alignas(8) MaskingChoice {
-  hushring_masking scheme = HUSHRING_MASK_SHARED_EXPONENTS;
+  hushring_masking scheme = HUSHRING_MASK_OWN_EXPONENTS;
   int parameter = 0;
 
   // Nothing if allreduces are to be sealed. Throws for a choice that does not exist.

@@ -139,9 +139,7 @@ TEST(Masks, FloatSumsKeepTheirBoundAndTheirBitsInAnyOrder) {
         double exact = 0, largest = 0;  // doubles hold these sums exactly
         for (const std::vector<float>& input : inputs) {
           exact += input[i];
-          for (size_t j = i / 32 * 32; j < std::min(i / 32 * 32 + 32, kCount); ++j) {
-            largest = std::max<double>(largest, std::abs(input[j]));
-          }
+          largest = std::max<double>(largest, std::abs(input[i]));
         }
         const double bound = std::ldexp(kRanks, std::max(std::ilogb(largest), -127) + 1 - kFractionBits - 1);
         ASSERT_GE(sums[i], static_cast<float>(exact - bound)) << i;
@@ -161,15 +159,21 @@ TEST(Masks, WhatIsNotFiniteStaysSo) {
     std::vector<float> values(32 * (std::size(cases) + 1), 1);
     for (size_t i = 0; i < std::size(cases); ++i) values[32 * i] = cases[i][comm.rank()];
 
-    const std::vector<float> shared = reduced(comm, values);
-    for (size_t i = 0; i < std::size(cases); ++i) EXPECT_FALSE(std::isfinite(shared[32 * i])) << i;
-    EXPECT_EQ(shared.back(), 3);
-
-    comm.setMasking(HUSHRING_MASK_OWN_EXPONENTS);
     const std::vector<float> own = reduced(comm, values);
     EXPECT_TRUE(own[0] == kInfinity && own[32] == -kInfinity && own[128] == kInfinity);
     EXPECT_TRUE(std::isnan(own[64]) && std::isnan(own[96]));
     EXPECT_EQ(std::ranges::count(own, 3), own.size() - std::size(cases));
+
+    comm.setMasking(HUSHRING_MASK_SHARED_EXPONENTS);
+    const std::vector<float> shared = reduced(comm, values);
+    for (size_t i = 0; i < std::size(cases); ++i) EXPECT_FALSE(std::isfinite(shared[32 * i])) << i;
+    EXPECT_EQ(shared.back(), 3);
+  });
+}
+
+TEST(Masks, ByDefaultASmallValueSurvivesBesideALargeOne) {
+  MaskedJob("ab").inThreads([](Comm& comm) {
+    EXPECT_EQ(reduced(comm, {3e-4F, 4.2e9F, INFINITY, 0x1p-149F}), (std::vector{6e-4F, 8.4e9F, INFINITY, 0x1p-148F}));
   });
 }
 
@@ -189,6 +193,8 @@ TEST(Masks, TheCountersShowWhatFallsBack) {
     };
     const Counts fallback{0, kBytes, 1};
     EXPECT_EQ(growth(HUSHRING_INT32, HUSHRING_SUM), (Counts{kBytes, kCount / 64, 0}));
+    EXPECT_EQ(growth(HUSHRING_FLOAT32, HUSHRING_SUM), (Counts{kBytes, kCount / 64 + kCount, 0}));
+    comm.setMasking(HUSHRING_MASK_SHARED_EXPONENTS);
     EXPECT_EQ(growth(HUSHRING_FLOAT32, HUSHRING_SUM), (Counts{kBytes, kCount / 64 + kCount / 32, 0}));
     for (const hushring_op op : {HUSHRING_MIN, HUSHRING_MAX, HUSHRING_AND, HUSHRING_OR, HUSHRING_PROD}) {
       EXPECT_EQ(growth(HUSHRING_INT32, op), fallback) << op;
@@ -245,6 +251,7 @@ TEST(Masks, APersistentAllreduceKeepsItsSchemeAndChangesKeys) {
   MaskedJob("ab").set("HUSHRING_REKEY_BYTES", kSmallBlocks).inProcesses([](Comm& comm) {
     std::vector<float> values(3 * 8192, 1);
     hushring_request* request = nullptr;
+    comm.setMasking(HUSHRING_MASK_SHARED_EXPONENTS);  // so few bytes that their connection keeps its key
     check(hushring_allreduce_init(comm.get(), values.data(), values.data(), values.size(), HUSHRING_FLOAT32,
                                   HUSHRING_SUM, &request));
     comm.setMasking(HUSHRING_MASK_NOTHING);
@@ -262,6 +269,7 @@ TEST(Masks, APersistentAllreduceKeepsItsSchemeAndChangesKeys) {
 TEST(Masks, ANodeSendsItsSumToTheAggregatorOnce) {
   MaskedJob("aabbccdd", 1).inProcesses([](Comm& comm) {
     constexpr uint64_t kBytes = 4 << 20;
+    comm.setMasking(HUSHRING_MASK_SHARED_EXPONENTS);  // whose exponents add next to nothing
     const uint64_t before = counter("wire_bytes_sent");
     reduced(comm, std::vector<float>(kBytes / sizeof(float), 1));
     EXPECT_NEAR(counter("wire_bytes_sent") - before, 0.52 * kBytes, 0.03 * kBytes);

@@ -46,7 +46,7 @@ class HearFloats : public ::testing::TestWithParam<DataType> {
   int exponentFor(const Format& format, const std::vector<Buffer>& inputs, size_t i) const {
     const size_t begin = format.ownExponents ? i : i / 32 * 32;
     const size_t end = format.ownExponents ? i + 1 : std::min(begin + 32, inputs[0].size() / sizeOf(type_));
-    uint64_t largest = bias_ == 127 ? 2 * binade_ : 0;
+    uint64_t largest = ((bias_ == 127 ? 2 : 0) + format.ownExponents) * binade_;
     for (const Buffer& input : inputs) {
       for (size_t j = begin; j < end; ++j) largest = std::max(largest, elementOf(input, type_, j) & ~sign_);
     }
@@ -65,7 +65,8 @@ class HearFloats : public ::testing::TestWithParam<DataType> {
       Wide exact = 0, inUnits = 0;
       for (const Buffer& input : inputs) {
         exact += valueOf(input, i);
-        inUnits += rintl(static_cast<long double>(valueOf(input, i) / unit));
+        const auto units = static_cast<long double>(valueOf(input, i) / unit);
+        inUnits += format.ownExponents && ranks == 2 ? floorl(units / 2) + ceill(units / 2) : rintl(units);  // to odd
       }
       const Wide bound = ranks * unit / 2, model = inUnits * unit / divisor;
       if (format.averages && type_ == kFloat64) {  // rounded before the division too
@@ -95,10 +96,53 @@ class HearFloats : public ::testing::TestWithParam<DataType> {
 TEST_P(HearFloats, SumsAreWithinTheBoundAndRoundedOnce) {
   for (const unsigned ranks : {1, 2, 3, 4, 5, 6, 7, 8, 9, 16, 128, 129}) {
     const std::vector<Buffer> inputs = wideRangingInputs(ranks, ranks < 10 ? 1100 : 150);
-    checkSum(formatOf(type_, kSum, ranks), inputs);
+    checkSum(formatOf(type_, kSum, ranks, {.floats = Floats::kSharedExponents}), inputs);
     checkSum(formatOf(type_, kSum, ranks, {.floats = Floats::kOwnExponents, .plainAdder = ranks % 2 == 1}), inputs);
     checkSum(formatOf(type_, kAvg, ranks, {.floats = ranks % 2 ? Floats::kOwnExponents : Floats::kSharedExponents}),
              inputs);
+  }
+}
+
+// Whatever its order, a sealed sum of P values is within (P - 1) u times the sum of their magnitudes. Each element has
+// a range of its own, so its neighbours are far larger, far smaller or not finite.
+TEST_P(HearFloats, ByDefaultNoSumIsWorseThanTheSealedBound) {
+  constexpr size_t kCount = 400;
+  const std::vector<uint64_t> special = OperandPairs::specialValues(type_);
+  const Wide u = twoTo(-1 - fractionBits(type_));
+  for (unsigned ranks = 2; ranks <= 32; ++ranks) {
+    std::vector<std::vector<uint64_t>> bits(ranks, std::vector<uint64_t>(kCount));
+    for (size_t i = 0; i < kCount; ++i) {
+      const uint64_t tops[] = {1 + random_() % (5 * binade_), infinity_, 1 + random_() % infinity_};
+      const uint64_t top = tops[std::min<size_t>(random_() % 5, 2)], signs = random_() & sign_;
+      const uint64_t spreads[] = {2 * binade_, (fractionBits(type_) + 8) * binade_, top};
+      const uint64_t spread = std::min(top, spreads[random_() % 3]);
+      for (unsigned rank = 0; rank < ranks; ++rank) {
+        uint64_t& x = bits[rank][i] = (top - 1 - random_() % spread) | (random_() & signs);
+        if (i % 8 == 0 && rank % 2 == 1) x = bits[rank - 1][i] ^ sign_ ^ (random_() % 2);  // cancels, or nearly
+        if (i % 8 == 1 && random_() % ranks == 0) x = special[random_() % special.size()];
+        if (i % 40 == 2) x = random_() % (2 * ranks) ? sign_ : 0;
+      }
+    }
+    std::vector<Buffer> inputs(ranks);
+    std::ranges::transform(bits, inputs.begin(), [&](const auto& rank) { return bufferOf(rank); });
+    for (const unsigned divisor : {1U, ranks}) {
+      const Buffer result = MaskedAllreduce{formatOf(type_, divisor == 1 ? kSum : kAvg, ranks), keys_}(inputs);
+      for (size_t i = 0; i < kCount; ++i) {
+        Wide exact = -0.0, magnitudes = 0;
+        for (const Buffer& input : inputs) exact += valueOf(input, i), magnitudes += magnitudeOf(valueOf(input, i));
+        const uint64_t got = elementOf(result, type_, i);
+        if (magnitudes == 0 || magnitudes - magnitudes != 0 || (ranks == 2 && divisor == 1)) {
+          ASSERT_EQ(got, real_.encode(exact)) << ranks << " ranks, element " << i;
+          continue;
+        }
+        // A sealed average rounds once more, and a sealed sum that may pass the largest value is infinite.
+        const Wide bound = divisor == 1 ? (ranks - 1) * u * magnitudes : u * magnitudes + real_.decode(1) / 2;
+        const bool overflows = divisor == 1 && got == real_.encode(exact < 0 ? exact - bound : exact + bound) &&
+                               (got & ~sign_) == infinity_;
+        ASSERT_TRUE(overflows || magnitudeOf(valueOf(result, i) - exact / divisor) <= bound)
+            << ranks << " ranks, divisor " << divisor << ", element " << i;
+      }
+    }
   }
 }
 
@@ -143,7 +187,8 @@ TEST_P(HearFloats, NonFiniteInputsAndOverflowGiveNonFiniteResults) {
     std::fill(&wanted[64], &wanted[69], 0);  // too small beside the largest
     wanted[69] = infinity_;
     if (type_ == kFloat16) std::fill(&ones[64], &ones[69], 0), std::fill(&spoilt[64], &spoilt[69], 0);
-    EXPECT_EQ((MaskedAllreduce{formatOf(type_, kSum, 2), keys_}({bufferOf(ones), bufferOf(spoilt)})), bufferOf(wanted));
+    const MaskedAllreduce shared{formatOf(type_, kSum, 2, {.floats = Floats::kSharedExponents}), keys_};
+    EXPECT_EQ(shared({bufferOf(ones), bufferOf(spoilt)}), bufferOf(wanted));
   }
 }
 
@@ -241,6 +286,7 @@ TEST_P(HearFloats, HfpAtTheEndsOfItsRange) {
     EXPECT_TRUE(run(sum, 0, 0) == real_.decode(2));
     EXPECT_TRUE(near(run(sum, large, 1), real_.decode(large)));
     EXPECT_TRUE(run(sum, large, large) == real_.decode(infinity_));
+    EXPECT_TRUE(near(run(hfp(kAvg, 2, 2), large, large), real_.decode(large)));
     const Wide cancelled = magnitudeOf(run(sum, one_, one_ | sign_)) * twoTo(fractionBits(type_) + 2);
     EXPECT_TRUE(0.5 <= cancelled && cancelled <= 1);
     EXPECT_TRUE(near(run(product, 0, one_), twoTo(-bias_)));

@@ -129,6 +129,19 @@ TEST_F(DeviceHear, TagsCoverEveryBlockAndAForgedOneStoresNothing) {
   }
 }
 
+TEST_F(DeviceHear, TwoContributorsRoundAsTheHostsDo) {
+  for (const DataType type : kFloatTypes) {
+    const hear::Pass pass{.format = formatOf(type, ReduceOp::kSum, 2)};
+    const OperandPairs pairs(type, 500, 1);
+    const MaskedAllreduce onHost{pass.format, *hostKeys_};
+    Buffers buffers = buffersFor(pass.format, pairs.left);
+    buffers[kExponents] = onHost.mask({pairs.left, pairs.right})[0].exponents;
+    hear::Pass masking = pass;
+    masking.count = pairs.left.size() / pairs.size;
+    EXPECT_EQ(compare(masking, PassKind::kMask, buffers), Outcome::kDone);
+  }
+}
+
 TEST_F(DeviceHear, RefusesValuesOutOfRange) {
   for (const Floats floats : {Floats::kFixedPoint, Floats::kHfpV2}) {
     const hear::Pass pass{.format = formatOf(kFloat32, ReduceOp::kSum, 2, {false, floats, 6}), .count = 3};

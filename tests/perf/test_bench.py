@@ -46,7 +46,7 @@ def test_the_network_comparisons_run(tmp_path):
 
 def test_the_mask_comparison_runs(tmp_path):
     rows = bench(tmp_path, "mask", "--rounds=1", "--seconds=0.001")
-    assert len(rows) == 5
+    assert len(rows) == 6
     if reasons := {row["skipped"] for row in rows} - {""}:
         pytest.skip("; ".join(reasons))
     assert all(row["figure"] == row["ours"][0] / row["theirs"][0] > 0 for row in rows)

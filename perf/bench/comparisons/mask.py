@@ -12,6 +12,7 @@ ROWS = (
     ("int32 mask, unverified", "mask-int32", "ipsec-mb", 0.3),
     ("int32 unmask, unverified", "unmask-int32", "ipsec-mb", 0.5),
     ("float32 exponents, convert and mask, unverified", "mask-float32", "mask-int32", 0.5),
+    ("float32 shared exponents, convert and mask, unverified", "mask-float32-shared", "mask-int32", 0.5),
     ("float32 exponents, convert and mask, verified", "mask-float32-verified", "mask-int32", None),
     ("float32 unmask and convert, verified", "unmask-float32-verified", "mask-int32", None),
 )

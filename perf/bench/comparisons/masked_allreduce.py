@@ -15,7 +15,8 @@ from bench.two_nodes import Nodes
 ORDER = 44
 NODES, SIZE = 8, 4 * MIB  # the largest call that NCCL makes from its own buffers
 TYPES = {"fp32": 7, "bf16": 9}
-FRONTS = {"api": "C API", "collnet": "CollNet"}
+FRONTS = {"api": "C API", "api-shared": "C API, shared exponents", "collnet": "CollNet"}
+RINGS = (("api", "fp32", 1.3), ("api-shared", "fp32", 1.05), ("collnet", "fp32", 1.3), ("collnet", "bf16", 1.55))
 
 
 def sent(bench: Bench, front: str, element: str, counter: str, **settings: str) -> list[float]:
@@ -66,11 +67,11 @@ def run(bench: Bench) -> Iterator[Row]:
 
     # The payload of a sealed ring is what a plain one sends.
     ring = sent(bench, "api", "fp32", "sealed_bytes_host", allreduce="gcm", algo="ring")
-    for front, element, bound in (("api", "fp32", 1.05), ("collnet", "fp32", 1.3), ("collnet", "bf16", 1.55)):
+    for front, element, bound in RINGS:
         what = f"Bytes sent, masked {element} ring of {NODES} nodes, {FRONTS[front]}"
         yield Row(what, "plain ring", Target("at most", bound), "MiB", masked(bench, front, element, algo="ring"), ring)
     with aggregator(bench) as address:
-        for front, bound in (("api", 0.6), ("collnet", 0.85)):
+        for front, bound in (("api", 0.85), ("api-shared", 0.6), ("collnet", 0.85)):
             what = f"Bytes sent, masked fp32 of {NODES} nodes with an aggregator, {FRONTS[front]}"
             ours = masked(bench, front, "fp32", algo="auto", aggregator=address)
             yield Row(what, "plain ring", Target("at most", bound), "MiB", ours, ring)

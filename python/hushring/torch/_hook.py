@@ -22,7 +22,7 @@ class HearState:
         self,
         group: dist.ProcessGroup | None = None,
         device: torch.device | str = "cpu",
-        masking: Masking = Masking.SHARED_EXPONENTS,
+        masking: Masking = Masking.OWN_EXPONENTS,
         parameter: int = 0,
         timeout: timedelta = dist.default_pg_timeout,
     ) -> None:

@@ -38,13 +38,16 @@ struct ExponentCodes : Shape<Float> {
   // Eight exponent bits would fill a byte, so their three lowest values share a code.
   static constexpr int kMerged = Shape<Float>::kBias == 127 ? 2 : 0;
   static constexpr int kBase = kMerged + 1 - Shape<Float>::kBias;
+  // A lane has no sign for zero. So among own codes the lowest is for -0 alone, and wins only if every value is -0.
+  static constexpr Code kMinusZeroCode = 0;
 
   HUSHRING_ELEMENTWISE static Code own(Bits x) {
     const Bits magnitude = x & elementwise::kMagnitude<Bits>;
     const Code special = magnitude > Float::kInfinity ? kNanCode<Code>
                          : x == magnitude             ? kInfinityCode<Code>
                                                       : kMinusInfinityCode<Code>;
-    return magnitude >= Float::kInfinity ? special : shared(magnitude);
+    const Code finite = shared(magnitude), least = magnitude == 0 && x != 0 ? kMinusZeroCode : kMinusZeroCode + 1;
+    return magnitude >= Float::kInfinity ? special : finite > least ? finite : least;
   }
   // From the largest magnitude of a group.
   HUSHRING_ELEMENTWISE static Code shared(Bits magnitude) {
@@ -99,14 +102,18 @@ class FixedPoint {
   HUSHRING_ELEMENTWISE explicit FixedPoint(const Format& format)
       : fraction_(8 * sizeof(Lane) - 1 - headroom(format.contributors)),
         largest_(below(twoTo<Real>(fraction_))),
-        divisor_(format.contributors) {}
+        divisor_(format.contributors),
+        ownExponents_(format.ownExponents),
+        roundsToOdd_(format.ownExponents && format.contributors == 2) {}
 
   // The clamp keeps the total from wrapping whatever x is, NaN included.
   HUSHRING_ELEMENTWISE Lane encode(Plain x, int exponent) const {
     Real scaled = timesTwoTo<Real>(Float::widen(x), shiftFor(exponent));
     scaled = scaled < largest_ ? scaled : largest_;
     scaled = scaled > -largest_ ? scaled : -largest_;
-    return static_cast<std::conditional_t<sizeof(Lane) == 8, int64_t, int32_t>>(std::rint(scaled));
+    const Real whole = std::rint(scaled);
+    const auto nearest = static_cast<std::conditional_t<sizeof(Lane) == 8, int64_t, int32_t>>(whole);
+    return (nearest - (whole > scaled ? roundsToOdd_ : 0)) | (whole != scaled ? roundsToOdd_ : 0);
   }
 
   HUSHRING_ELEMENTWISE bool exceeds(Plain x, int exponent) const {
@@ -130,13 +137,16 @@ class FixedPoint {
  private:
   using Real = std::conditional_t<sizeof(Lane) == 8, double, float>;
 
-  HUSHRING_ELEMENTWISE static Plain unlessSpecial(Plain finite, int exponent) {
+  HUSHRING_ELEMENTWISE Plain unlessSpecial(Plain finite, int exponent) const {
     using Code = typename Codes::Code;
+    constexpr auto kMinusZero = static_cast<Plain>(~elementwise::kMagnitude<Plain>);
     const int code = exponent - Codes::kBase;
     const Plain special = code == kInfinityCode<Code>        ? Float::kInfinity
-                          : code == kMinusInfinityCode<Code> ? Float::kInfinity | ~elementwise::kMagnitude<Plain>
+                          : code == kMinusInfinityCode<Code> ? Float::kInfinity | kMinusZero
                                                              : elementwise::kMagnitude<Plain>;
-    return code >= kInfinityCode<Code> ? special : finite;
+    return code >= kInfinityCode<Code>                         ? special
+           : (ownExponents_ & (code == Codes::kMinusZeroCode)) ? kMinusZero
+                                                               : finite;
   }
 
   HUSHRING_ELEMENTWISE static int headroom(unsigned contributors) {
@@ -196,15 +206,19 @@ class FixedPoint {
   int fraction_;
   Real largest_;
   double divisor_;
+  int ownExponents_;
+  // Of two values the larger fills its lane exactly. Rounding the other to odd makes the result the one that adding the
+  // floats gives, where rounding it to nearest would round twice.
+  int roundsToOdd_;
 };
 
 HUSHRING_ELEMENTWISE bool isAdditive(const Format& format) {
   return format.scheme != Scheme::kIntegerProduct && format.scheme < Scheme::kHfpProduct;
 }
 
-// Fixed point averages before it rounds. The other schemes divide their result, as a plain allreduce does.
+// Integers divide their result, as a plain allreduce does. Floats divide before they round, so a sum cannot overflow.
 HUSHRING_ELEMENTWISE bool dividesAfterwards(const Format& format) {
-  return format.averages && format.scheme != Scheme::kFloatSum && format.scheme != Scheme::kFixedPoint;
+  return format.averages && format.scheme == Scheme::kIntegerSum;
 }
 
 // Calls `body` with the float that `type` names.

@@ -38,7 +38,7 @@ struct Options {
   };
 
   bool verify = true;
-  Floats floats = Floats::kSharedExponents;
+  Floats floats = Floats::kOwnExponents;
   int exponent = 0;
   unsigned gamma = 0;  // HFP's
   // For a reducer that only adds 32- and 64-bit integers. Format::lanes() is then a sum of uint32 or uint64.

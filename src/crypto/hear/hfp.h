@@ -178,7 +178,8 @@ class Masker {
   HUSHRING_ELEMENTWISE explicit Masker(const Format& format)
       : scheme_(format.scheme),
         plain_(Ieee::of(format.type)),
-        ring_(plain_, scheme_ == Scheme::kHfpSumV1, format.gamma) {}
+        ring_(plain_, scheme_ == Scheme::kHfpSumV1, format.gamma),
+        divisor_(format.averages ? format.contributors : 1) {}
 
   HUSHRING_ELEMENTWISE bool refuses(uint64_t x) const {
     if ((x & (plain_.sign() - 1)) >= plain_.infinity()) return true;
@@ -197,9 +198,12 @@ class Masker {
   HUSHRING_ELEMENTWISE uint64_t unmask(Uint128 total, Uint128 pad) const {
     Number value = ring_.read(total) / ring_.read(pad);
     value.exponent = ring_.wrapped(value.exponent);
-    if (scheme_ != Scheme::kHfpSumV2) return plain_.write(value);
-    const double sum = logarithm(value);
-    return sum == 0 ? 0 : plain_.write(Ieee::of(DataType::kFloat64).read(bitCast<uint64_t>(sum)));
+    if (scheme_ == Scheme::kHfpSumV2) {
+      const double sum = logarithm(value);
+      if (sum == 0) return 0;
+      value = Ieee::of(DataType::kFloat64).read(bitCast<uint64_t>(sum));
+    }
+    return plain_.write(divisor_ == 1 ? value : value / normalised(false, 63, divisor_));
   }
 
  private:
@@ -210,6 +214,7 @@ class Masker {
   Scheme scheme_;
   Ieee plain_;
   Ring ring_;
+  unsigned divisor_;
 };
 
 // The reducer's arithmetic, for a DataType from kFirstHfp on.
