@@ -46,7 +46,7 @@ typedef enum hushring_op {
   HUSHRING_PROD = 1,
   HUSHRING_MAX = 2,
   HUSHRING_MIN = 3,
-  HUSHRING_AVG = 4, /* the sum, in the type, divided by the number of ranks */
+  HUSHRING_AVG = 4, /* the sum divided by the number of ranks. A sum of integers wraps; one of floats cannot overflow */
   HUSHRING_AND = 5, /* this and the next two are for integers */
   HUSHRING_OR = 6,
   HUSHRING_XOR = 7
@@ -119,8 +119,8 @@ hushring_status hushring_comm_set_algorithm(hushring_comm* comm, const char* alg
 
 /* How HUSHRING_ALLREDUCE=hear masks an allreduce of floats. docs/hear.md says what each scheme hides. */
 typedef enum hushring_masking {
-  HUSHRING_MASK_SHARED_EXPONENTS = 0, /* the default: 32 neighbours agree on one exponent */
-  HUSHRING_MASK_OWN_EXPONENTS = 1,    /* each element has its own */
+  HUSHRING_MASK_SHARED_EXPONENTS = 0, /* fewer bytes, but a value is lost beside a far larger one among 32 */
+  HUSHRING_MASK_OWN_EXPONENTS = 1,    /* the default: no element affects another */
   HUSHRING_MASK_FIXED_POINT = 2,      /* every |x| is below 2^parameter; one that is not fails the communicator */
   HUSHRING_MASK_HFP = 3,    /* HFP's product and sum v1, with gamma as the parameter. Weaker, and never verified */
   HUSHRING_MASK_HFP_V2 = 4, /* the same with sum v2 */

@@ -24,12 +24,16 @@ struct Call {
   Algorithm algorithm = Algorithm::kAuto;
   std::optional<Method> method;  // overrides the choice, for measuring
   Masking masking;
+  bool skipsNan = false;  // min and max of floats then ignore a NaN, as NCCL's do, and otherwise pass it on
 
   bool operator==(const Call&) const = default;
 
   bool reduces() const {
     return problem.collective == Collective::kAllreduce || problem.collective == Collective::kReduceScatter;
   }
+  bool averagesFloats() const { return reduces() && op == ReduceOp::kAvg && isFloat(type); }
+  // The type in which elements travel and are combined.
+  DataType carrier() const { return averagesFloats() ? widened(type) : type; }
   // Of all the ranks' blocks together, where there are blocks.
   uint64_t totalCount() const;
   // Against mistakes, not attacks: the ranks trust each other to make the same calls.

@@ -40,7 +40,8 @@ void Executor::reserve(uint64_t scratchBytes, bool onDevice) {
 void Executor::begin(const Plan& plan, const Call& call, const Buffers& buffers, uint32_t tag) {
   reserve(plan.scratchBytes, buffers.onDevice);
   plan_ = &plan;
-  arithmetic_ = {.type = call.type, .op = call.op, .divisor = group_.ranks()};
+  type_ = call.type;
+  op_ = call.op;
   spaces_ = {const_cast<uint8_t*>(buffers.input), buffers.output, scratch_[buffers.onDevice].memory.get()};
   onDevice_ = buffers.onDevice;
   tag_ = tag;
@@ -89,7 +90,7 @@ void Executor::transfer(uint32_t index, bool mayBegin) {
     if (!progress.pipe) progress.pipe = sends ? &group_.to({action.peer, lane_}) : &group_.from({action.peer, lane_});
     uint8_t* const data = address(sends ? action.left : action.to, progress.begun);
     const uint64_t bytes = pieceBytes(action, progress.begun);
-    if (!progress.pipe->post({data, bytes, onDevice_, tag_, masked_, arithmetic_.type, arithmetic_.op})) break;
+    if (!progress.pipe->post({data, bytes, onDevice_, tag_, masked_, type_, op_})) break;
   }
   for (; progress.done < progress.begun && (first || isDone(action.previousOnPipe)); ++progress.done) {
     const std::optional<uint64_t> bytes = progress.pipe->poll();
@@ -105,12 +106,15 @@ void Executor::transfer(uint32_t index, bool mayBegin) {
 void Executor::compute(uint32_t index) {
   const Plan::Action& action = plan_->actions[index];
   for (uint64_t& piece = progress_[index].begun; !computations_.full() && mayBeginPiece(index); ++piece) {
-    arithmetic_.kind = action.arithmetic;
-    arithmetic_.to = address(action.to, piece);
-    arithmetic_.left = address(action.left, piece);
-    arithmetic_.right = action.arithmetic == Arithmetic::Kind::kCombine ? address(action.right, piece) : nullptr;
-    arithmetic_.bytes = pieceBytes(action, piece);
-    const std::optional<Engine::Ticket> ticket = engine().compute(arithmetic_);
+    const Arithmetic whole{action.arithmetic,
+                           action.type,
+                           action.op,
+                           group_.ranks(),
+                           address(action.to, 0),
+                           address(action.left, 0),
+                           action.arithmetic == Arithmetic::Kind::kCombine ? address(action.right, 0) : nullptr};
+    const std::optional<Engine::Ticket> ticket =
+        engine().compute(whole.slice(piece * Plan::kPieceBytes, pieceBytes(action, piece)));
     if (!ticket) return;
     computations_.push() = {index, *ticket};
     collectComputations();

@@ -62,7 +62,8 @@ class Executor {
   std::array<Scratch, 2> scratch_;  // on the host, and on the device
 
   const Plan* plan_ = nullptr;
-  Arithmetic arithmetic_;
+  DataType type_{};
+  ReduceOp op_{};
   std::array<uint8_t*, 3> spaces_{};
   bool onDevice_ = false;
   uint32_t tag_ = 0;

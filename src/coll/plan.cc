@@ -66,18 +66,44 @@ class Hazards {
   Ranges ranges_ = {{0, {}}};
 };
 
-Action actionFor(const Step& step, uint64_t elementBytes) {
+ReduceOp combinationOf(const Call& call) {
+  if (call.averagesFloats()) return wideSumOf(call.type);
+  if (!call.skipsNan || !isFloat(call.type)) return call.op;
+  return call.op == ReduceOp::kMax ? ReduceOp::kMaxNumber : call.op == ReduceOp::kMin ? ReduceOp::kMinNumber : call.op;
+}
+
+Action actionFor(const Step& step, const Call& call) {
+  const uint64_t elementBytes = sizeOf(call.carrier());
   const auto inBytes = [&](Place place) { return Place{place.space, place.offset * elementBytes}; };
   return {.kind = step.kind == Step::Kind::kSend      ? Action::Kind::kSend
                   : step.kind == Step::Kind::kReceive ? Action::Kind::kReceive
                                                       : Action::Kind::kCompute,
           .arithmetic = step.kind == Step::Kind::kReduce ? Arithmetic::Kind::kCombine : Arithmetic::Kind::kCopy,
+          .type = call.carrier(),
+          .op = combinationOf(call),
           .round = step.round,
           .peer = step.peer,
           .bytes = step.count * elementBytes,
           .to = inBytes(step.to),
           .left = inBytes(step.left),
           .right = inBytes(step.right)};
+}
+
+// An average of floats runs in place on a widened copy of the input. This moves the schedule there, and returns where
+// the copy and its sum lie, in elements.
+std::pair<Place, Place> moveToWidenedCopy(Schedule& schedule, const Call& call, uint32_t rank) {
+  Place copy{Space::kOutput};
+  if (call.problem.collective != Collective::kAllreduce || call.carrier() != call.type) {
+    copy = {Space::kScratch, std::exchange(schedule.scratch, schedule.scratch + call.totalCount())};
+  }
+  const Place sum{copy.space, copy.offset + blockOffset(call.problem, rank)};
+  for (Step& step : schedule.steps) {
+    for (Place* place : {&step.to, &step.left, &step.right}) {
+      const Place base = place->space == Space::kInput ? copy : sum;
+      if (place->space != Space::kScratch) *place = {base.space, base.offset + place->offset};
+    }
+  }
+  return {copy, sum};
 }
 
 }  // namespace
@@ -88,8 +114,11 @@ uint64_t blockOffset(const Problem& problem, uint32_t rank) {
 }
 
 Plan::Plan(const Call& call, const Method& method, bool inPlace, const Layout& layout, uint32_t rank) {
-  const uint64_t elementBytes = sizeOf(call.type);
-  const Schedule schedule = makeSchedule(call.problem, method, layout, rank);
+  const uint64_t elementBytes = sizeOf(call.carrier());
+  Schedule schedule = makeSchedule(call.problem, method, layout, rank);
+  const bool averages = call.reduces() && call.op == ReduceOp::kAvg;
+  const bool widens = call.averagesFloats();
+  const auto [copy, sum] = widens ? moveToWidenedCopy(schedule, call, rank) : std::pair(Place(), Place{Space::kOutput});
   scratchBytes = schedule.scratch * elementBytes;
 
   Hazards hazards(call.problem, elementBytes, inPlace, rank);
@@ -108,21 +137,30 @@ Plan::Plan(const Call& call, const Method& method, bool inPlace, const Layout& l
       }
     }
     action.pieces = std::max<uint64_t>(divideRoundingUp(action.bytes, kPieceBytes), 1);
-    if (action.kind != Action::Kind::kReceive) hazards.touch(action, index, action.left, false);
+    // Widening is all that reads the input, and an element's average is stored only after that, so in place neither
+    // waits for the other. Their bytes are those of the copy, which may be twice the caller's.
+    const bool readsInput = action.arithmetic == Arithmetic::Kind::kWiden;
+    const bool writesOutput = action.arithmetic == Arithmetic::Kind::kAverage && action.left.space == Space::kScratch;
+    if (action.kind != Action::Kind::kReceive && !readsInput) hazards.touch(action, index, action.left, false);
     if (action.arithmetic == Arithmetic::Kind::kCombine) hazards.touch(action, index, action.right, false);
-    if (action.kind != Action::Kind::kSend) hazards.touch(action, index, action.to, true);
+    if (action.kind != Action::Kind::kSend && !writesOutput) hazards.touch(action, index, action.to, true);
     actions.push_back(std::move(action));
   };
 
-  for (const Step& step : schedule.steps) append(actionFor(step, elementBytes));
-  if (call.reduces() && call.op == ReduceOp::kAvg && layout.ranks() > 1) {
-    const uint64_t count = call.problem.counts.empty() ? call.problem.count : call.problem.counts[rank];
-    append({.kind = Action::Kind::kCompute,
-            .arithmetic = Arithmetic::Kind::kDivide,
-            .round = actions.empty() ? 0 : actions.back().round,
-            .bytes = count * elementBytes,
-            .to = {Space::kOutput},
-            .left = {Space::kOutput}});
+  const auto compute = [&](Arithmetic::Kind arithmetic, Place to, Place from, uint64_t count) {
+    const uint32_t round = actions.empty() ? 0 : actions.back().round;
+    Action action = actionFor({Step::Kind::kCopy, round, 0, count, to, from}, call);
+    action.arithmetic = arithmetic;
+    action.type = call.type;
+    action.op = call.op;
+    append(std::move(action));
+  };
+
+  if (widens) compute(Arithmetic::Kind::kWiden, copy, {Space::kInput}, call.totalCount());
+  for (const Step& step : schedule.steps) append(actionFor(step, call));
+  if (averages) {
+    compute(widens ? Arithmetic::Kind::kAverage : Arithmetic::Kind::kDivide, {Space::kOutput}, sum,
+            call.problem.counts.empty() ? call.problem.count : call.problem.counts[rank]);
   }
 }
 

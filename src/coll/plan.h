@@ -23,6 +23,8 @@ struct Plan {
 
     Kind kind{};
     Arithmetic::Kind arithmetic{};
+    DataType type{};  // these two for the arithmetic
+    ReduceOp op{};
     uint32_t round = 0, peer = 0;
     uint64_t bytes = 0, pieces = 0;
     Place to, left, right;            // offsets in bytes

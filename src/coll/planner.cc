@@ -26,7 +26,7 @@ Planner::Planner(const Layout& layout, uint32_t rank, Profile profile, uint64_t 
 
 Method Planner::methodFor(const Call& call) const {
   if (call.method) return *call.method;
-  return chooseMethod(withOrder(call).problem, sizeOf(call.type), call.algorithm, layout_, profile_,
+  return chooseMethod(withOrder(call).problem, sizeOf(call.carrier()), call.algorithm, layout_, profile_,
                       profile_.link.value_or(LinkCost()));
 }
 
@@ -71,6 +71,7 @@ bool Planner::worksInPlace(const Call& call, const Executor::Buffers& buffers) c
 void Planner::planSealed(Program& program) const {
   const Call& call = program.call;
   Call part = withOrder(call);
+  if (layout_.ranks() == 1 && part.op == ReduceOp::kAvg) part.op = ReduceOp::kSum;  // a copy
   if (call.problem.collective == Collective::kAllreduce && call.problem.count * sizeOf(call.type) > sliceBytes_) {
     part.problem.count = sliceBytes_ / sizeOf(call.type);
     program.slices = (call.problem.count - 1) / part.problem.count;

@@ -163,6 +163,16 @@ struct FloatExtreme {
   }
 };
 
+template <class Float, ReduceOp kOp>
+struct NumberExtreme {
+  using Bits = typename Float::Bits;
+  using Extreme = FloatExtreme<Float, kOp>;
+
+  HUSHRING_ELEMENTWISE Bits operator()(Bits a, Bits b) const {
+    return Extreme{}(Extreme::isNan(a) ? b : a, Extreme::isNan(b) ? a : b);
+  }
+};
+
 template <class Float>
 struct FloatQuotient {
   using Bits = typename Float::Bits;
@@ -170,6 +180,88 @@ struct FloatQuotient {
 
   uint32_t divisor;
 };
+
+// A float with k more binades at the top, in the same number of bits, where 2^k is at least twice the number of
+// addends. Large values are held divided by 2^k. The lowest k + 1 binades are held as they are, so that no small value
+// underflows and subnormals add exactly. The 2k binades above those make the room: they have one bit less.
+template <class Float>
+class WideFloat {
+ public:
+  using Bits = typename Float::Bits;
+
+  HUSHRING_ELEMENTWISE explicit WideFloat(uint32_t addends) : addends_(addends) {}
+
+  HUSHRING_ELEMENTWISE Bits widen(Bits x) const {
+    const Bits excess = excessOf(x), half = excess >> 1, saved = half + (excess & 1 & ~half);  // ties to even
+    return isFinite(x) ? x - (saved < room() ? saved : room()) : x;
+  }
+
+  // Beside a large value a small one vanishes, however it is read.
+  HUSHRING_ELEMENTWISE Bits add(Bits a, Bits b) const {
+    const bool small = isSmall(a) & isSmall(b);
+    const Bits sum = Rounding<Float, ReduceOp::kSum>{}(small ? narrow(a) : a, small ? narrow(b) : b);
+    return small ? widen(sum) : sum;
+  }
+
+  // The mean of finite values is finite, even if their sum was rounded up.
+  HUSHRING_ELEMENTWISE Bits average(Bits sum) const {
+    const bool scaled = !isSmall(sum) & isFinite(sum);
+    const Bits quotient = FloatQuotient<Float>{addends_}(isSmall(sum) ? narrow(sum) : sum, 0);
+    const Bits left = Float::kInfinity - 1 - (quotient & kMagnitude<Bits>);
+    return scaled ? quotient + (left < room() ? left : room()) : quotient;
+  }
+
+ private:
+  static constexpr Bits kBinade = Float::kInfinity & -Float::kInfinity;
+
+  // k binades.
+  HUSHRING_ELEMENTWISE Bits room() const {
+#ifdef __CUDACC__
+    return (33 - __clz(addends_ - 1)) * kBinade;
+#else
+    return (64 - __builtin_clzll(2ULL * addends_ - 1)) * kBinade;
+#endif
+  }
+
+  HUSHRING_ELEMENTWISE static bool isFinite(Bits x) { return (x & kMagnitude<Bits>) < Float::kInfinity; }
+  HUSHRING_ELEMENTWISE static bool isSmall(Bits x) { return (x & kMagnitude<Bits>) < Float::kInfinity / 2; }
+
+  // How far the magnitude's bits are past those that are held as they are.
+  HUSHRING_ELEMENTWISE Bits excessOf(Bits x) const {
+    const Bits magnitude = x & kMagnitude<Bits>, kept = room() + kBinade;
+    return magnitude > kept ? magnitude - kept : 0;
+  }
+  HUSHRING_ELEMENTWISE Bits narrow(Bits small) const {
+    const Bits excess = excessOf(small);
+    return small + (excess < room() ? excess : room());
+  }
+
+  uint32_t addends_;
+};
+
+template <class Float, Arithmetic::Kind kKind>
+struct WideStep {
+  using Bits = typename Float::Bits;
+  HUSHRING_ELEMENTWISE Bits operator()(Bits a, Bits b) const {
+    if constexpr (kKind == Arithmetic::Kind::kWiden) return wide.widen(a);
+    if constexpr (kKind == Arithmetic::Kind::kAverage) return wide.average(a);
+    return wide.add(a, b);
+  }
+
+  WideFloat<Float> wide;
+};
+
+// float16 is widened to float32, so these two change an element's size and are not among what visit() calls.
+HUSHRING_ELEMENTWISE bool resizes(const Formula& formula) {
+  return formula.type == DataType::kFloat16 && formula.kind >= Arithmetic::Kind::kWiden;
+}
+HUSHRING_ELEMENTWISE uint32_t widenHalf(uint16_t x) { return Float32::narrow(Float16::widen(x)); }
+HUSHRING_ELEMENTWISE uint16_t averageHalves(uint32_t sum, uint32_t addends) {
+  const uint16_t mean = Float16::narrow(Float32::widen(sum) / addends);
+  const bool overflowed =
+      ((mean & kMagnitude<uint16_t>) == Float16::kInfinity) & ((sum & kMagnitude<uint32_t>) < Float32::kInfinity);
+  return mean - overflowed;
+}
 
 template <class Signed, class Body>
 HUSHRING_ELEMENTWISE void visitInteger(const Formula& formula, bool isSigned, Body& body) {
@@ -193,7 +285,20 @@ HUSHRING_ELEMENTWISE void visitInteger(const Formula& formula, bool isSigned, Bo
 template <class Float, class Body>
 HUSHRING_ELEMENTWISE void visitFloat(const Formula& formula, Body& body) {
   if (formula.kind == Arithmetic::Kind::kDivide) return body(FloatQuotient<Float>{formula.divisor});
+  if constexpr (!std::is_same_v<Float, Float16>) {
+    using Kind = Arithmetic::Kind;
+    if (formula.kind != Kind::kCombine || formula.op == ReduceOp::kWideSum) {
+      const WideFloat<Float> wide(formula.divisor);
+      if (formula.kind == Kind::kWiden) return body(WideStep<Float, Kind::kWiden>{wide});
+      if (formula.kind == Kind::kAverage) return body(WideStep<Float, Kind::kAverage>{wide});
+      return body(WideStep<Float, Kind::kCombine>{wide});
+    }
+  }
   switch (formula.op) {
+    case ReduceOp::kMaxNumber:
+      return body(NumberExtreme<Float, ReduceOp::kMax>{});
+    case ReduceOp::kMinNumber:
+      return body(NumberExtreme<Float, ReduceOp::kMin>{});
     case ReduceOp::kMax:
       return body(FloatExtreme<Float, ReduceOp::kMax>{});
     case ReduceOp::kMin:
@@ -205,11 +310,11 @@ HUSHRING_ELEMENTWISE void visitFloat(const Formula& formula, Body& body) {
   }
 }
 
-// Calls `body` with the function of two elements that combines or divides as the formula says. Its member Bits is the
+// Calls `body` with the function of two elements that does what the formula says. Its member Bits is the
 // elements' type, and for the bitwise operations that is `AnyBits`.
 template <class AnyBits, class Body>
 HUSHRING_ELEMENTWISE void visit(const Formula& formula, Body body) {
-  if (formula.kind == Arithmetic::Kind::kCombine && formula.op >= ReduceOp::kAnd) {
+  if (formula.kind == Arithmetic::Kind::kCombine && formula.op >= ReduceOp::kAnd && formula.op <= ReduceOp::kXor) {
     if (formula.op == ReduceOp::kAnd) return body(Wrapping<AnyBits, ReduceOp::kAnd>{});
     if (formula.op == ReduceOp::kOr) return body(Wrapping<AnyBits, ReduceOp::kOr>{});
     return body(Wrapping<AnyBits, ReduceOp::kXor>{});

@@ -72,7 +72,26 @@ bool roundsHalves(const Formula& formula) {
 
 #endif
 
+[[gnu::always_inline]] inline void resizeHalves(const Formula formula, const Loop loop) {
+  using Half [[gnu::may_alias]] = uint16_t;
+  using Single [[gnu::may_alias]] = uint32_t;
+  const size_t count = loop.bytes / sizeof(Single);
+  if (formula.kind == Kind::kWiden) {
+#pragma omp simd
+    for (size_t i = 0; i < count; ++i) {
+      static_cast<Single*>(loop.to)[i] = elementwise::widenHalf(static_cast<const Half*>(loop.left)[i]);
+    }
+    return;
+  }
+#pragma omp simd
+  for (size_t i = 0; i < count; ++i) {
+    static_cast<Half*>(loop.to)[i] =
+        elementwise::averageHalves(static_cast<const Single*>(loop.left)[i], formula.divisor);
+  }
+}
+
 void run(const Formula& formula, const Loop& loop, VectorUnit unit) {
+  if (elementwise::resizes(formula)) return onVectorUnit(unit, [&] { resizeHalves(formula, loop); });
 #ifdef __x86_64__
   if (unit != VectorUnit::kBaseline && roundsHalves(formula)) return roundHalves(formula, loop);
   // Less than a vector would be done an element at a time.
@@ -86,6 +105,11 @@ void run(const Formula& formula, const Loop& loop, VectorUnit unit) {
 
 bool isKnown(const Arithmetic& a) {
   using enum DataType;
+  if (a.kind >= Kind::kWiden || a.op >= ReduceOp::kMaxNumber) {
+    if (a.type < kFloat16 || a.type > kBfloat16) return false;
+    if (a.kind != Kind::kCombine) return a.op == ReduceOp::kAvg;
+    return a.op < ReduceOp::kWideSum || a.op == wideSumOf(a.type);
+  }
   if (static_cast<unsigned>(a.type) < kDataTypes && static_cast<unsigned>(a.op) < kReduceOps) return true;
   if (a.kind != Kind::kCombine || a.type > kLastHfp) return false;
   if (a.type >= kFirstHfp) return a.op == ReduceOp::kSum || a.op == ReduceOp::kProd;
@@ -102,27 +126,32 @@ void Arithmetic::check() const {
     throw Error(Error::kUsage, "type ", static_cast<unsigned>(type), " or operation ", static_cast<unsigned>(op),
                 " is unknown");
   }
-  if (kind == Kind::kDivide && divisor == 0) throw Error(Error::kUsage, "cannot divide by 0");
-  if (kind == Kind::kCombine && isFloat(type) && op >= ReduceOp::kAnd) {
+  if ((kind != Kind::kCombine || op == ReduceOp::kWideSum) && divisor == 0)
+    throw Error(Error::kUsage, "cannot divide by 0");
+  if (kind == Kind::kCombine && isFloat(type) && op >= ReduceOp::kAnd && op <= ReduceOp::kXor) {
     throw Error(Error::kUsage, nameOf(op), " is for integers, not for ", nameOf(type));
   }
   const auto address = [](const uint8_t* pointer) { return reinterpret_cast<uintptr_t>(pointer); };
-  if ((address(to) | address(left) | (kind == Kind::kCombine ? address(right) : 0) | bytes) & (sizeOf(type) - 1)) {
-    throw Error(Error::kUsage, "a buffer of ", nameOf(type), " must start and end on a multiple of ", sizeOf(type),
-                " bytes");
+  const size_t widest = std::max(resultSize(), operandSize());
+  if ((address(to) & (resultSize() - 1)) | (bytes & (widest - 1)) |
+      ((address(left) | (kind == Kind::kCombine ? address(right) : 0)) & (operandSize() - 1))) {
+    throw Error(Error::kUsage, "a buffer of ", nameOf(type), " must start and end on a multiple of ", widest, " bytes");
   }
+}
+
+Arithmetic Arithmetic::slice(size_t offset, size_t count) const {
+  Arithmetic piece = *this;
+  piece.to += resultSize() < operandSize() ? offset / 2 : offset;
+  piece.left += operandSize() < resultSize() ? offset / 2 : offset;
+  if (kind == Kind::kCombine) piece.right += offset;
+  piece.bytes = count;
+  return piece;
 }
 
 Arithmetic Arithmetic::part(unsigned index, unsigned parts) const {
   constexpr size_t kLine = 128;
   const auto start = [&](unsigned i) { return i == parts ? bytes : bytes / kLine * i / parts * kLine; };
-  Arithmetic piece = *this;
-  const size_t offset = start(index);
-  piece.to += offset;
-  piece.left += offset;
-  if (kind == Kind::kCombine) piece.right += offset;
-  piece.bytes = start(index + 1) - offset;
-  return piece;
+  return slice(start(index), start(index + 1) - start(index));
 }
 
 VectorUnit widestVectorUnit() noexcept {

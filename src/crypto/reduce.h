@@ -26,7 +26,23 @@ enum class DataType : uint8_t {
 inline constexpr unsigned kDataTypes = 10;
 
 // Callers have the first kReduceOps, and the first five have NCCL's numbers. The bitwise ones are for integers only.
-enum class ReduceOp : uint8_t { kSum, kProd, kMax, kMin, kAvg, kAnd, kOr, kXor, kMergeExponents, kSplitProduct };
+enum class ReduceOp : uint8_t {
+  kSum,
+  kProd,
+  kMax,
+  kMin,
+  kAvg,
+  kAnd,
+  kOr,
+  kXor,
+  // For HEAR.
+  kMergeExponents,
+  kSplitProduct,
+  // For floats.
+  kMaxNumber,  // as NCCL's: a NaN counts only if both operands are NaN
+  kMinNumber,
+  kWideSum,  // of what kWiden has made, for the same divisor
+};
 inline constexpr unsigned kReduceOps = 8;
 
 constexpr size_t sizeOf(DataType type) {
@@ -43,9 +59,26 @@ constexpr const char* nameOf(DataType type) {
   return type >= DataType::kFirstHfp ? "HFP" : kNames[static_cast<unsigned>(type)];
 }
 constexpr const char* nameOf(ReduceOp op) {
-  constexpr const char* kNames[] = {"sum", "prod", "max", "min", "avg", "and", "or", "xor", "merge", "split product"};
+  constexpr const char* kNames[] = {"sum",
+                                    "prod",
+                                    "max",
+                                    "min",
+                                    "avg",
+                                    "and",
+                                    "or",
+                                    "xor",
+                                    "merge",
+                                    "split product",
+                                    "max of numbers",
+                                    "min of numbers",
+                                    "wide sum"};
   return kNames[static_cast<unsigned>(op)];
 }
+
+// An average of floats is summed in a form that has room for the sum: float16 as float32, and the others in their own
+// width, as elementwise::WideFloat says.
+constexpr DataType widened(DataType type) { return type == DataType::kFloat16 ? DataType::kFloat32 : type; }
+constexpr ReduceOp wideSumOf(DataType type) { return widened(type) == type ? ReduceOp::kWideSum : ReduceOp::kSum; }
 
 // Integers wrap. Floats round to nearest even, keep subnormals whatever the thread's floating-point mode, and give
 // one canonical NaN; min and max pass a NaN on and put -0 below +0. So every operation commutes exactly.
@@ -55,17 +88,25 @@ struct Arithmetic {
     kCopy,     // to = left, at any alignment
     kCombine,  // to = left op right, where avg adds
     kDivide,   // to = left / divisor; integers round towards zero
+    kWiden,    // to = left, in the form in which `divisor` floats are summed for an average
+    kAverage,  // to = left / divisor, from such a sum
   };
 
   Kind kind = Kind::kCopy;
   DataType type = DataType::kUint8;
   ReduceOp op = ReduceOp::kSum;
   uint32_t divisor = 1;
-  // Aligned to the element. `to` may equal an operand, and otherwise does not overlap it.
+  // Aligned to the element. `to` may equal an operand of its size, and otherwise does not overlap it.
   uint8_t* to = nullptr;
   const uint8_t* left = nullptr;
   const uint8_t* right = nullptr;
-  size_t bytes = 0;
+  size_t bytes = 0;  // of the widest buffer
+
+  // In bytes. They differ only where float16 is widened or averaged.
+  size_t resultSize() const { return kind == Kind::kCopy ? 1 : sizeOf(kind == Kind::kWiden ? widened(type) : type); }
+  size_t operandSize() const { return kind == Kind::kCopy ? 1 : sizeOf(kind == Kind::kAverage ? widened(type) : type); }
+  // The `count` bytes from `offset` on, both measured in the widest buffer.
+  Arithmetic slice(size_t offset, size_t count) const;
 
   // Throws unless the rules above are kept, apart from the one on overlap.
   void check() const;
@@ -81,7 +122,9 @@ struct Formula {
     return {reciprocal, a.divisor, a.kind, a.type, a.op, static_cast<uint8_t>(sizeOf(a.type))};
   }
 
-  bool isForHear() const { return type >= DataType::kUint16 || op >= ReduceOp::kMergeExponents; }
+  bool isForHear() const {
+    return type >= DataType::kUint16 || op == ReduceOp::kMergeExponents || op == ReduceOp::kSplitProduct;
+  }
 
   uint64_t reciprocal;
   uint32_t divisor;

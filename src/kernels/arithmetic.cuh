@@ -1,4 +1,4 @@
-// A group's arithmetic jobs: copying, combining and dividing buffers, with the host's bits.
+// A group's arithmetic jobs: copying, combining and averaging buffers, with the host's bits.
 #pragma once
 
 #include "crypto/elementwise.h"
@@ -13,6 +13,7 @@ class GroupArithmetic {
 
   // The middle of the result is stored in aligned vectors, and the ends an element at a time.
   __device__ void run() const {
+    if (elementwise::resizes(job_.operands.formula)) return resizeHalves(job_);
     const unsigned to = lowBits(job_.plain);
     // An operand that is skewed against the result is read by whole words, which must not stick out of it.
     const bool skewed = ((to ^ lowBits(job_.operands.left)) | (to ^ lowBits(job_.operands.right))) % 4 != 0;
@@ -27,8 +28,8 @@ class GroupArithmetic {
     if (at < job_.bytes) runElement(at, size);
   }
 
-  // Neither inlined nor unrolled, so that the kernel holds each operation once, for 8 bytes.
-  __device__ __noinline__ static uint4 apply(Formula formula, uint4 left, uint4 right) {
+  // Not unrolled, so that each operation is there once, for 8 bytes.
+  __device__ __forceinline__ static uint4 applyInline(Formula formula, uint4 left, uint4 right) {
     elementwise::visit<uint64_t>(formula, [&](auto function) {
 #pragma unroll 1
       for (unsigned half = 0; half < 2; ++half) {
@@ -40,11 +41,38 @@ class GroupArithmetic {
   }
 
  private:
+  __device__ __noinline__ static uint4 apply(Formula formula, uint4 left, uint4 right) {
+    return applyInline(formula, left, right);
+  }
+
   static constexpr unsigned kVectorBytes = sizeof(uint4), kStride = kGroupThreads * kVectorBytes;
   static constexpr unsigned kBatch = 4;  // vectors of each operand that a thread has in flight
 
   __device__ static unsigned lowBits(const void* address) { return reinterpret_cast<uintptr_t>(address); }
   __device__ Arithmetic::Kind kind() const { return job_.operands.formula.kind; }
+
+  // An element at a time, since the two buffers need not be aligned alike.
+  __device__ __noinline__ static void resizeHalves(const Job& job) {
+    const unsigned count = job.bytes / sizeof(uint32_t);
+    const bool widens = job.operands.formula.kind == Arithmetic::Kind::kWiden;
+#pragma unroll 1
+    for (unsigned first = Group::thread(); first < count; first += kBatch * kGroupThreads) {
+      uint32_t values[kBatch] = {};
+#pragma unroll
+      for (unsigned i = 0, at = first; i < kBatch; ++i, at += kGroupThreads) {
+        if (at >= count) continue;
+        values[i] = widens ? loadRelaxed(reinterpret_cast<const uint16_t*>(job.operands.left) + at)
+                           : loadRelaxed(reinterpret_cast<const uint32_t*>(job.operands.left) + at);
+      }
+#pragma unroll
+      for (unsigned i = 0, at = first; i < kBatch; ++i, at += kGroupThreads) {
+        if (at >= count) continue;
+        widens ? storeRelaxed(reinterpret_cast<uint32_t*>(job.plain) + at, elementwise::widenHalf(values[i]))
+               : storeRelaxed(reinterpret_cast<uint16_t*>(job.plain) + at,
+                              elementwise::averageHalves(values[i], job.operands.formula.divisor));
+      }
+    }
+  }
 
   __device__ void runBatch(unsigned at, unsigned end) const {
     uint4 left[kBatch] = {}, right[kBatch] = {};

@@ -23,6 +23,7 @@ namespace hushring::device {
     asm volatile("st.relaxed.sys.global." suffix " [%0], %1;" ::"l"(to), constraint(Register{value}) : "memory"); \
   }
 HUSHRING_STRONG_ACCESS(uint8_t, "u8", uint32_t, "r")
+HUSHRING_STRONG_ACCESS(uint16_t, "u16", uint32_t, "r")
 HUSHRING_STRONG_ACCESS(uint32_t, "u32", uint32_t, "r")
 HUSHRING_STRONG_ACCESS(uint64_t, "u64", uint64_t, "l")
 #undef HUSHRING_STRONG_ACCESS

@@ -52,6 +52,7 @@ Leader::Request* Leader::allreduce(const Region& from, const void* input, const 
   Call& call = classes_.callFor(count, type, op);
   // NCCL pads with stale data, which must not decide a real element's exponent.
   call.masking = communicator_.masking(call, {.floats = hear::Options::Floats::kOwnExponents});
+  call.skipsNan = true;
   operation.program = communicator_.planner().prepare(call, operation.buffers);
   communicator_.start(operation);
   request->leader = this;

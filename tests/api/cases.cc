@@ -164,6 +164,26 @@ Data reductionOf(const Case& what, int ranks) {
   return data;
 }
 
+std::string averageExtremes(Comm& comm, const Memory& memory) {
+  std::string wrong;
+  for (const auto& [type, fractionBits] :
+       {std::pair{HUSHRING_FLOAT16, 10}, {HUSHRING_FLOAT32, 23}, {HUSHRING_FLOAT64, 52}, {HUSHRING_BFLOAT16, 7}}) {
+    const size_t size = kSizes[type];
+    const uint64_t sign = uint64_t{1} << (8 * size - 1), binade = uint64_t{1} << fractionBits, infinity = sign - binade;
+    // Every rank holds the same. The large ones have few enough bits that no partial sum rounds.
+    const uint64_t values[] = {infinity - binade / 4, (infinity - binade) | sign, 1, 5 | sign, binade, sign, infinity};
+    Data block(std::size(values) * size), blocks;
+    for (size_t i = 0; i < std::size(values); ++i) std::memcpy(&block[i * size], &values[i], size);
+    for (int rank = 0; rank < comm.size(); ++rank) blocks.insert(blocks.end(), block.begin(), block.end());
+    const Buffer all(blocks, memory), own(Data(block.size()), memory);
+    comm.reduceScatter(all.data(), own.data(), std::size(values), type, HUSHRING_AVG);
+    if (own.read() != block) wrong += "a reduce-scatter of type " + std::to_string(type) + "; ";
+    comm.allreduce(all.data(), all.data(), all.size() / size, type, HUSHRING_AVG);
+    if (all.read() != blocks) wrong += "an allreduce of type " + std::to_string(type) + "; ";
+  }
+  return wrong;
+}
+
 std::string run(Comm& comm, const Case& what) {
   const int rank = comm.rank(), ranks = comm.size();
   const std::vector<uint64_t> counts = what.counts.empty() ? std::vector(ranks, what.count) : what.counts;

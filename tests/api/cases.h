@@ -64,4 +64,7 @@ Data reductionOf(const Case& what, int ranks);
 // Returns what went wrong, or nothing: the result, the input and the bytes after both are all checked.
 std::string run(Comm& comm, const Case& what);
 
+// Averages each float type's largest and least values, by allreduce and by reduce-scatter. Returns as run does.
+std::string averageExtremes(Comm& comm, const Memory& memory);
+
 }  // namespace hushring::test

@@ -188,6 +188,23 @@ TEST(Device, ThreadsShareAGpuForEveryTypeAndOperation) {
   });
 }
 
+TEST(Device, AveragesNeitherOverflowNorUnderflow) {
+  Job("aab").withGpu().inThreads(
+      [](Comm& comm) { EXPECT_EQ(averageExtremes(comm, comm.rank() == 1 ? kHostMemory : kDeviceMemory), ""); });
+}
+
+TEST_P(Pairs, SmallSendsNeedNoReceiver) {
+  Job(GetParam()).withGpu().inThreads([](Comm& comm) {
+    constexpr size_t kMessages = 20, kBytes = 9;
+    const int peer = 1 - comm.rank();
+    const Buffer ours(pattern(kMessages * kBytes, comm.rank()), kDeviceMemory),
+        theirs(Data(ours.size()), kDeviceMemory);
+    for (size_t at = 0; at < ours.size(); at += kBytes) comm.send(ours.data() + at, kBytes, peer);
+    for (size_t at = 0; at < ours.size(); at += kBytes) comm.recv(theirs.data() + at, kBytes, peer);
+    EXPECT_EQ(theirs.read(), pattern(ours.size(), peer));
+  });
+}
+
 TEST(Device, AnEmptyBlockMayPointPastItsBuffer) {
   Job("ab").withGpu().inThreads([](Comm& comm) {
     const uint64_t counts[] = {512, 0};

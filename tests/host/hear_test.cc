@@ -368,7 +368,8 @@ TEST_F(Hear, RefusesPassesAndCombinationsThatBreakTheRules) {
     computeOnHost(a);
     ++known;
   }
-  EXPECT_EQ(known, 6 * 8 + 4 * 5 + /* sums */ 2 + /* merges */ 2 + /* split products */ 4 + /* HFP */ 12 * 2);
+  EXPECT_EQ(known, 6 * 8 + 4 * 5 + /* sums */ 2 + /* merges */ 2 + /* split products */ 4 + /* HFP */ 12 * 2 +
+                       /* extremes of numbers */ 4 * 2 + /* wide sums */ 3);
 }
 
 }  // namespace

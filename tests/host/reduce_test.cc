@@ -27,9 +27,10 @@ uint64_t expectedFloat(const Arithmetic& a, uint64_t left, uint64_t right) {
     return format.encode(toSingle(x / toSingle(a.divisor)));
   }
   if (a.op == ReduceOp::kProd) return format.encode(x * y);
+  if (a.op >= ReduceOp::kMaxNumber && (x != x) != (y != y)) return x != x ? right : left;
   if (a.op == ReduceOp::kSum || a.op == ReduceOp::kAvg || x != x || y != y) return format.encode(x + y);
   const bool less = x < y || (x == y && std::signbit(static_cast<double>(x)));
-  return less == (a.op == ReduceOp::kMin) ? left : right;
+  return less == (a.op == ReduceOp::kMin || a.op == ReduceOp::kMinNumber) ? left : right;
 }
 
 uint64_t expectedInteger(const Arithmetic& a, uint64_t left, uint64_t right) {
@@ -155,6 +156,108 @@ INSTANTIATE_TEST_SUITE_P(Types, Reduce,
                                            DataType::kInt64, DataType::kUint64, DataType::kFloat16, DataType::kFloat32,
                                            DataType::kFloat64, DataType::kBfloat16),
                          [](const auto& test) { return nameOf(test.param); });
+
+// As a ring takes it, from an element for each rank.
+uint64_t averageOf(DataType type, const std::vector<uint64_t>& elements) {
+  const auto run = [&](Kind kind, DataType as, ReduceOp op, uint64_t left, uint64_t right = 0) {
+    uint64_t result = 0;
+    const auto bytes = [](uint64_t& word) { return reinterpret_cast<uint8_t*>(&word); };
+    const Arithmetic a{kind,          as,          op,           static_cast<uint32_t>(elements.size()),
+                       bytes(result), bytes(left), bytes(right), sizeOf(widened(type))};
+    a.check();
+    computeOnHost(a);
+    return result;
+  };
+  uint64_t sum = run(Kind::kWiden, type, ReduceOp::kAvg, elements[0]);
+  for (size_t i = 1; i < elements.size(); ++i) {
+    sum =
+        run(Kind::kCombine, widened(type), wideSumOf(type), sum, run(Kind::kWiden, type, ReduceOp::kAvg, elements[i]));
+  }
+  return run(Kind::kAverage, type, ReduceOp::kAvg, sum);
+}
+
+class Averages : public ::testing::TestWithParam<DataType> {
+ protected:
+  const DataType type_ = GetParam();
+  const FloatFormat real_{type_};
+  const uint64_t sign_ = uint64_t{1} << (8 * sizeOf(type_) - 1), binade_ = uint64_t{1} << fractionBits(type_);
+  const uint64_t infinity_ = sign_ - binade_;
+};
+
+// The reference rounds each partial sum to the precision of the type that holds it, with no largest value.
+TEST_P(Averages, AreThoseOfASumThatCannotOverflow) {
+  const FloatFormat carrier(widened(type_));
+  const auto rounded = [&](Wide x) {
+    const Wide scale = x > 1 || x < -1 ? 0x1p20 : 1;
+    return carrier.decode(carrier.encode(x / scale)) * scale;
+  };
+  std::mt19937_64 random(8);
+  for (int trial = 0; trial < 6000; ++trial) {
+    std::vector<uint64_t> elements(2 + random() % 31);
+    const uint64_t top = trial % 3 == 0   ? infinity_
+                         : trial % 3 == 1 ? 1 + random() % (2 * binade_)
+                                          : 1 + random() % infinity_;
+    const uint64_t spread = std::min(top, (1 + random() % (trial % 2 ? 2 : 60)) * binade_), signs = random() & sign_;
+    Wide sum = -0.0, magnitudes = 0;
+    for (uint64_t& x : elements) {
+      x = top - 1 - random() % spread;
+      magnitudes += real_.decode(x);
+      x |= random() & signs;
+      sum = rounded(sum + real_.decode(x));
+    }
+    const uint64_t got = averageOf(type_, elements);
+    const Wide mean = sum / elements.size(), error = real_.decode(got) - mean;
+    // Sums of subnormals never reach the binades that have one bit less, and large values never fall to them.
+    if (type_ == DataType::kFloat16) {
+      ASSERT_EQ(got, real_.encode(rounded(mean))) << trial;
+    } else if (top <= 2 * binade_ || top - spread >= (20 + fractionBits(type_)) * binade_) {
+      ASSERT_EQ(got, real_.encode(mean)) << trial;
+    } else {
+      ASSERT_TRUE((error < 0 ? -error : error) <= 4 * magnitudes / (2 * binade_) + real_.decode(1)) << trial;
+    }
+  }
+}
+
+TEST_P(Averages, KeepWhatIsSpecialAndTheEndsOfTheRange) {
+  const uint64_t largest = infinity_ - 1, nan = sign_ - 1;
+  for (const size_t ranks : {2, 3, 4, 5, 64}) {
+    for (const uint64_t x : {uint64_t{0}, sign_, uint64_t{1}, 3 | sign_, binade_, infinity_, infinity_ | sign_, nan}) {
+      EXPECT_EQ(averageOf(type_, std::vector(ranks, x)), x) << ranks;
+    }
+  }
+  EXPECT_EQ(averageOf(type_, {largest, largest}), largest);
+  EXPECT_EQ(averageOf(type_, {largest, largest, largest | sign_, largest | sign_}), 0);
+  EXPECT_EQ(averageOf(type_, {largest, largest, infinity_ | sign_}), infinity_ | sign_);
+  EXPECT_EQ(averageOf(type_, {infinity_, 1, infinity_ | sign_}), nan);
+  EXPECT_EQ(averageOf(type_, {1, infinity_ + 1}), nan);
+  for (const size_t ranks : {3, 7, 255, 1000, 65'536}) {
+    EXPECT_LT(averageOf(type_, std::vector(ranks, largest)), infinity_) << ranks;
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Types, Averages,
+                         ::testing::Values(DataType::kFloat16, DataType::kFloat32, DataType::kFloat64,
+                                           DataType::kBfloat16),
+                         [](const auto& test) { return nameOf(test.param); });
+
+TEST(HostCompute, ResizesHalvesOverTheCrew) {
+  Crew crew(2);
+  HostEngine engine({}, crew);
+  std::vector<uint16_t> halves(300'001), back(halves.size());
+  std::vector<float> singles(halves.size());
+  for (size_t i = 0; i < halves.size(); ++i) halves[i] = i % 0x7c00;
+  const auto run = [&](Kind kind, void* to, const void* from) {
+    const Arithmetic a{kind,    DataType::kFloat16,        ReduceOp::kAvg,
+                       1,       static_cast<uint8_t*>(to), static_cast<const uint8_t*>(from),
+                       nullptr, 4 * halves.size()};
+    const Engine::Ticket ticket = engine.compute(a).value_or(0);
+    while (engine.poll(ticket) == Engine::Outcome::kPending) crew.help();
+  };
+  run(Kind::kWiden, singles.data(), halves.data());
+  run(Kind::kAverage, back.data(), singles.data());
+  EXPECT_EQ(singles[8 * 0x7c00 + 0x3c00], 1);
+  EXPECT_TRUE(back == halves);
+}
 
 TEST(HostCompute, SplitsLargeWorkOverTheCrew) {
   const Buffer left = randomBytes((1 << 20) + 24, 5), right = randomBytes(left.size(), 6);

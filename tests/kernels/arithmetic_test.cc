@@ -20,12 +20,12 @@ class DeviceArithmetic : public ::testing::Test {
   // Runs `a` on operands at the given offsets, into a third buffer or in place.
   void compare(Arithmetic a, const Buffer& left, const Buffer& right, size_t toOffset, size_t leftOffset = 0,
                size_t rightOffset = 0) {
-    Buffer wanted(left.size());
-    a.bytes = left.size();
+    Buffer wanted(left.size() / a.operandSize() * a.resultSize());
+    a.bytes = std::max(left.size(), wanted.size());
     computeOnHost({a.kind, a.type, a.op, a.divisor, wanted.data(), left.data(), right.data(), a.bytes});
     a.left = a.to = left_.write(left, leftOffset);
     if (a.kind == Kind::kCombine) a.right = right_.write(right, rightOffset);
-    if (toOffset != kInPlace) a.to = to_.blank(a.bytes, toOffset);
+    if (toOffset != kInPlace) a.to = to_.blank(wanted.size(), toOffset);
     const Engine::Ticket ticket = post(a);
     rig_.drain();
     ASSERT_EQ(rig_.engine.poll(ticket), Outcome::kDone);
@@ -43,6 +43,17 @@ TEST_F(DeviceArithmetic, EveryOperationGivesTheHostsBits) {
     const auto type = static_cast<DataType>(i);
     const OperandPairs pairs(type, 3001, i);
     for (const Arithmetic& a : operationsOn(type)) compare(a, pairs.left, pairs.right, 0);
+  }
+}
+
+TEST_F(DeviceArithmetic, EveryStepOfAnAverageGivesTheHostsBits) {
+  for (const DataType type : {DataType::kFloat16, DataType::kBfloat16, DataType::kFloat32, DataType::kFloat64}) {
+    const OperandPairs plain(type, 5001, 1), wide(widened(type), 5001, 2);
+    for (const uint32_t ranks : {2, 65'535}) {
+      compare({Kind::kWiden, type, ReduceOp::kAvg, ranks}, plain.left, {}, wide.size, plain.size);
+      compare({Kind::kCombine, widened(type), wideSumOf(type), ranks}, wide.left, wide.right, 0);
+      compare({Kind::kAverage, type, ReduceOp::kAvg, ranks}, wide.left, {}, plain.size, wide.size);
+    }
   }
 }
 

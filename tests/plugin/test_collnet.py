@@ -107,7 +107,8 @@ def test_every_type_and_operation(member, engines):
     for result, (_, code, op) in zip(first, floats, strict=True):
         widened = b"".join(b"\0\0" + result[i : i + 2] for i in range(0, 8, 2)) if code == "b" else result
         one, two, nan, infinity = struct.unpack_from(f"4{code.replace('b', 'f')}", widened)
-        assert (one, two) == expected[op] and math.isnan(nan) and infinity == math.inf
+        assert (one, two) == expected[op] and infinity == math.inf
+        assert nan == 1 if op in (MAX, MIN) else math.isnan(nan)
     for node, engine in zip(nodes, engines, strict=True):
         stats = node.stats()
         assert stats[f"sealed_bytes_{engine}"] == stats["sealed_bytes_host"] + stats["sealed_bytes_device"] > 0

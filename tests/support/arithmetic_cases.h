@@ -21,6 +21,10 @@ inline std::vector<Arithmetic> operationsOn(DataType type) {
     if (isFloat(type) && static_cast<ReduceOp>(op) >= ReduceOp::kAnd) break;
     all.push_back({Arithmetic::Kind::kCombine, type, static_cast<ReduceOp>(op)});
   }
+  if (isFloat(type)) {
+    for (const ReduceOp op : {ReduceOp::kMaxNumber, ReduceOp::kMinNumber})
+      all.push_back({Arithmetic::Kind::kCombine, type, op});
+  }
   for (const uint32_t divisor : {1U, 2U, 3U, 7U, 167U, 8191U, 0x1000001U, 0x80000000U, 0xffffffffU}) {
     all.push_back({Arithmetic::Kind::kDivide, type, ReduceOp::kAvg, divisor});
   }

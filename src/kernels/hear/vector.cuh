@@ -130,9 +130,10 @@ __device__ __noinline__ inline uint4 decode(PackedFormat packed, uint4 lanes, ui
   return plain;
 }
 
-// For the schemes that do not average as they decode.
+// For integers, which do not average as they decode. With its own copy of the division, unmasking need not leave
+// registers for all the other operations.
 __device__ __noinline__ inline uint4 average(PackedFormat format, uint4 sums) {
-  return GroupArithmetic::apply(
+  return GroupArithmetic::applyInline(
       {~uint64_t{0} / format.contributors(), format.contributors(), Arithmetic::Kind::kDivide, format.type()}, sums,
       {});
 }
