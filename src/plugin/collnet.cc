@@ -147,11 +147,13 @@ Result reduceSupport(int type, int op, int* supported) {
 Result registerRegion(void* group, void* data, size_t bytes, int pointerType, void** region) {
   *region = nullptr;
   return guarded([&] {
-    const Leader* leader = objectAt<Membership>(group).joined();
+    Leader* const leader = objectAt<Membership>(group).joined();
     const bool onDevice = pointerType == nccl::kDevicePointer;
     if (onDevice ? leader && !leader->takesDevicePointers() : pointerType != nccl::kHostPointer) {
       throw Error(Error::kUsage, "memory of type ", pointerType, " was registered, which this engine does not take");
     }
+    // Without a handle NCCL goes through its own buffer.
+    if (leader && leader->declines({data, bytes, onDevice})) return;
     *region = new Leader::Region{data, bytes, onDevice};
   });
 }

@@ -29,6 +29,7 @@ Leader::Leader(Candidacy candidacy, const MemberTable& table)
             {.concurrency = concurrency, .sliceBytes = SizeClasses::kSliceBytes, .polledByCaller = true});
       }()),
       classes_(communicator_.planner(), communicator_.algorithm(), communicator_.layout(), communicator_.rank()) {
+  allOnDevice_ = std::ranges::all_of(table, [](const Member::Encoded& row) { return Member::decode(row).onDevice; });
   communicator_.reserve(classes_.scratchBytes(), false);
   if (hasGpu_) {
     escort_ = requireEscort(*candidacy.gpu);
@@ -38,6 +39,11 @@ Leader::Leader(Candidacy candidacy, const MemberTable& table)
   if (communicator_.hearTerms().innerCollNet && communicator_.ranks() > 1) {
     joinInnerCollNet(communicator_, settings().innerCollNet, candidacy.commId, candidacy.device);
   }
+}
+
+bool Leader::declines(const Region& region) {
+  const std::lock_guard lock(mutex_);
+  return ncclBuffer_.registersProgramMemory(region.data) && region.onDevice && !allOnDevice_;
 }
 
 Leader::Request* Leader::allreduce(const Region& from, const void* input, const Region& to, void* output, size_t count,

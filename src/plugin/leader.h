@@ -3,6 +3,7 @@
 
 #include "coll/communicator.h"
 #include "plugin/device_mode.h"
+#include "plugin/nccl_buffers.h"
 #include "plugin/scratch.h"
 #include "plugin/size_classes.h"
 
@@ -46,6 +47,10 @@ class Leader {
   // If a pending request uses the region, this ends them all, and the group with them.
   void withdraw(const Region& region);
 
+  // To be asked at each registration. NCCL cuts an allreduce of the program's registered memory into other calls than
+  // one through its own buffer, and registers such memory only where it has device pointers. So all do, or none may.
+  bool declines(const Region& region);
+
   bool takesDevicePointers() const { return hasGpu_; }
   bool inherited() const { return communicator_.inherited(); }
 
@@ -55,6 +60,8 @@ class Leader {
   static Identity identify(Candidacy& candidacy, const MemberTable& table);
 
   const bool hasGpu_;
+  bool allOnDevice_ = false;
+  CollNetBuffer ncclBuffer_;
   EscortUse escort_;
   Scratch scratch_;
   std::mutex mutex_;
