@@ -13,6 +13,7 @@ pytest_each(nccl test_hear.py)
 pytest_each(nccl test_ll128.py)
 pytest_each(nccl test_loading.py)
 pytest_each(nccl test_mixed_engines.py)
+pytest_each(nccl test_special_values.py)
 pytest_each(nccl test_transports.py)
 
 add_executable(nccl_environment_test environment_test.cc)
