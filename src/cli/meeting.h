@@ -14,10 +14,9 @@ inline tuning::Rendezvous meetPeer(std::string_view purpose, const std::string& 
   const std::string& text = leads ? listen : connect;
   const std::optional<HostAndPort> where = parseHostAndPort(text);
   if (!where) throw Error(Error::kUsage, '"', printable(text), "\" is not HOST:PORT with a port from 1 to 65535");
-  const Address root = leads ? listeningAddress(*where) : resolve(*where);
-  logInfo("waiting for the peer at ", root.text());
-  if (!leads) return {purpose, 2, 1, root, timeout};
-  return {purpose, 2, ListeningSocket(root, {root.port, root.port}), timeout};
+  logInfo("waiting for the peer at ", printable(text));
+  if (!leads) return {purpose, 2, 1, tuning::locate(*where, timeout), timeout};
+  return {purpose, 2, ListeningSocket(listeningAddress(*where), {where->port, where->port}), timeout};
 }
 
 }  // namespace hushring::cli

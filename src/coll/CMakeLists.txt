@@ -5,6 +5,7 @@ hushring_layer(coll
   call.cc communicator.cc dispatcher.cc executor.cc on_demand_gpu.cc plan.cc planner.cc runtime.cc tree.cc
   group/backoff.cc group/group.cc group/launcher.cc group/member.cc group/rendezvous.cc group/sealed_pipe.cc
   group/seat.cc group/shared_pipe.cc group/shared_segment.cc
+  group/siting.cc
   aggregator/client.cc aggregator/protocol.cc hear/block_plan.cc hear/masker.cc)
 target_link_libraries(hushring_coll PUBLIC hushring_net hushring_schedule PRIVATE hushring_escort)
 

@@ -6,8 +6,26 @@
 #include "base/log.h"
 #include "base/machine.h"
 #include "coll/group/launcher.h"
+#include "net/tcp/routing.h"
 
 namespace hushring {
+namespace {
+
+Seat::Choice choiceOfInterface() {
+  if (!interfacesAreNamed()) return Seat::Choice::kAny;
+  return configuredInterfaces().size() > 1 ? Seat::Choice::kAmongNamed : Seat::Choice::kNone;
+}
+
+// PyTorch's store is at MASTER_ADDR, and the way there is the likeliest to suit the job.
+void turnTowardLauncher(Seat& seat) {
+  const std::optional<HostAndPort> given = parseHostAndPort(settings().rendezvous);
+  const std::string host = given ? given->host : std::string(environmentValue("MASTER_ADDR"));
+  if (seat.choice == Seat::Choice::kNone || host.empty()) return;
+  const std::vector<Address> addresses = lookUp({host, 0}).addresses;
+  if (!addresses.empty()) seat.turnToward(*std::ranges::min_element(addresses, {}, &Address::ipv6));
+}
+
+}  // namespace
 
 Runtime& Runtime::get() {
   static std::mutex mutex;
@@ -19,7 +37,8 @@ Runtime& Runtime::get() {
 
 Runtime::Runtime()
     : network_(settings(), std::nullopt, configuredInterfaces(), CoreLimits::ofThisProcess().usable(),
-               Network::Striping::kOn) {
+               Network::Striping::kOn),
+      choice_(choiceOfInterface()) {
   setStatsFile(settings().statsFile);
   setStatsLabel("engine", "host");
   setStatsLabel("cipher", cipherName(settings().cipher));
@@ -74,17 +93,19 @@ std::unique_ptr<Communicator> Runtime::join(const CommunicatorConfig& config) {
   if (config.hostId && config.hostId->empty()) throw Error(Error::kUsage, "the host id is empty");
   Identity identity = identify(config);
   OnDemandGpu* const device = config.device ? &gpu(*config.device) : nullptr;
-  Seat seat(network_, 0, identity, config.hostId.value_or(defaultHostId(settings())), settings().algorithm);
+  Seat seat(network_, choice_ == Seat::Choice::kAny ? network_.railsFrom(network_.rails(0).primary, false) : 0,
+            identity, config.hostId.value_or(defaultHostId(settings())), settings().algorithm, choice_);
 
   MemberTable table = {seat.row.encode()};
   if (identity.ranks > 1 && config.store) {
+    turnTowardLauncher(seat);
     table = meetInStore(*config.store, identity, seat);
   } else if (identity.ranks > 1) {
     const std::optional<HostAndPort> given = config.address ? config.address : parseHostAndPort(settings().rendezvous);
     table = meetAtAddress(given ? *given : launcherRendezvous(environmentValue), identity, seat);
   }
-  return std::make_unique<Communicator>(std::move(identity), std::move(seat), table,
-                                        device ? device->workspace() : network_.hostWorkspace(), device,
+  Workspace& workspace = device ? device->workspace() : network_.hostWorkspace(seat.interface);
+  return std::make_unique<Communicator>(std::move(identity), std::move(seat), table, workspace, device,
                                         Communicator::Options());
 }
 

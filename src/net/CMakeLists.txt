@@ -3,6 +3,7 @@ hushring_layer(net
   lingering.cc liveness.cc tcp/spool.cc
   reactor.cc receiver.cc sender.cc session.cc staging_pool.cc wire.cc workspace.cc
   discovery.cc message_stream.cc nccl_configuration.cc transport.cc inner/inner_fabric.cc inner/net_plugin.cc
+  rail_survey.cc search.cc tcp/dialer.cc tcp/routing.cc
   tcp/address.cc tcp/interfaces.cc tcp/socket.cc)
 target_link_libraries(hushring_net PUBLIC hushring_crypto PRIVATE nlohmann_json::nlohmann_json)
 

@@ -1,5 +1,8 @@
 #include "net/acceptor.h"
 
+#include <netinet/tcp.h>
+#include <poll.h>
+
 #include <atomic>
 
 #include "base/counters.h"
@@ -14,6 +17,46 @@ constexpr int kMaxAcceptsAtOnce = 32;
 
 std::atomic<size_t> newcomersInProcess;
 
+// How the ids of the process's latest listeners to close began. A peer that gave up, or came a moment too late, may
+// still name one, at this port or at the next to have its number.
+std::array<std::atomic<uint64_t>, 4096> closedListeners;
+std::atomic<size_t> closings;
+
+void rememberClosed(ConstBytes id) noexcept {
+  closedListeners[closings++ % closedListeners.size()] = Reader(id).number<uint64_t>();
+}
+
+bool wasClosed(const ListenerId& id) {
+  const auto known = std::span(closedListeners).first(std::min(closings.load(), closedListeners.size()));
+  return std::ranges::any_of(known, [start = Reader(id).number<uint64_t>()](auto& each) { return each == start; });
+}
+
+bool wasReset(const Socket& socket) {
+  pollfd entry{socket.descriptor(), 0, 0};
+  return poll(&entry, 1, 0) > 0;
+}
+
+void tell(Socket& socket, Verdict verdict) noexcept {
+  try {
+    const auto byte = static_cast<uint8_t>(verdict);
+    socket.write(ConstBytes(&byte, 1));
+  } catch (...) {
+    return;  // it has gone already
+  }
+}
+
+size_t openingBytes(const Preamble& preamble) {
+  if (preamble.socket == Preamble::kProbe) return Preamble::kBytes;
+  return Preamble::kBytes + (preamble.socket == 0 ? kHandshakeMessageBytes : kJoinBytes);
+}
+
+// An opening that an outage swallows comes again up to two time-outs later, and the kernel forgets a half-open
+// connection after its last SYN-ACK. The first six take 127 s, and each further one 120 s.
+void outlastOutages(const ListeningSocket& socket, Milliseconds timeout) {
+  const int retries = static_cast<int>(std::min<int64_t>(6 + timeout / std::chrono::minutes(1), 127));
+  setsockopt(socket.descriptor(), IPPROTO_TCP, TCP_SYNCNT, &retries, sizeof retries);
+}
+
 }  // namespace
 
 Acceptor::Newcomer::Newcomer() { ++newcomersInProcess; }
@@ -22,7 +65,9 @@ Acceptor::Newcomer::~Newcomer() { --newcomersInProcess; }
 Acceptor::Acceptor(Reactor& reactor, const Address& host, const Settings& settings)
     : reactor_(reactor),
       timeout_(settings.timeout),
+      wellKnown_(host.port != 0),
       socket_(host, host.port ? PortRange{host.port, host.port} : settings.ports) {
+  outlastOutages(socket_, timeout_);
   const auto lock = reactor_.lock();
   watch_.emplace(
       reactor_, socket_.descriptor(),
@@ -42,7 +87,7 @@ void Acceptor::add(const ListenerId& id, Client& client) {
 
 void Acceptor::remove(const ListenerId& id) noexcept {
   const auto lock = reactor_.lock();
-  clients_.erase(id);
+  if (clients_.erase(id) > 0) rememberClosed(id);
 }
 
 void Acceptor::addFamily(const ListenerPrefix& prefix, std::function<void(const ListenerId&)> summon) {
@@ -57,14 +102,18 @@ void Acceptor::removeFamily(const ListenerPrefix& prefix) noexcept {
   families_.erase(prefix);
 }
 
-void Acceptor::refuse(Socket& socket, Verdict verdict) noexcept {
-  try {
-    const auto byte = static_cast<uint8_t>(verdict);
-    socket.write(ConstBytes(&byte, 1));
-  } catch (...) {
-    return;  // it has gone already
-  }
+void Acceptor::announce(const ListenerPrefix& prefix) {
+  const auto lock = reactor_.lock();
+  announced_.insert(prefix);
 }
+
+void Acceptor::withdraw(const ListenerPrefix& prefix) noexcept {
+  const auto lock = reactor_.lock();
+  announced_.erase(prefix);
+  rememberClosed(prefix);
+}
+
+void Acceptor::refuse(Socket& socket, Verdict verdict) noexcept { tell(socket, verdict); }
 
 void Acceptor::acceptSome() {
   for (int i = 0; i < kMaxAcceptsAtOnce; ++i) {
@@ -94,7 +143,9 @@ void Acceptor::listenTo(Newcomers::iterator newcomer) {
                               Reactor::Handlers{[this, newcomer] { listenTo(newcomer); }});
     }
   } catch (const Error&) {
-    return dismiss(newcomer);
+    if (newcomer->received > 0 || !wasReset(*newcomer->socket)) return dismiss(newcomer);
+    newcomers_.erase(newcomer);  // abandoned by a Dialer
+    return;
   }
   if (!preamble) return;
   newcomer->watch.reset();
@@ -114,18 +165,24 @@ std::optional<Preamble> Acceptor::readOpening(Newcomer& newcomer) {
   if (!have(Preamble::kBytes)) return std::nullopt;
   const std::optional<Preamble> preamble = Preamble::decode(newcomer.bytes);
   if (!preamble) throw Error(Error::kRemote, "not our protocol");
-  return have(Preamble::kBytes + (preamble->socket == 0 ? kHandshakeMessageBytes : kJoinBytes)) ? preamble
-                                                                                                : std::nullopt;
+  return have(openingBytes(*preamble)) ? preamble : std::nullopt;
 }
 
 void Acceptor::route(Newcomer& newcomer, const Preamble& preamble) {
   ListenerPrefix prefix;
   Reader(preamble.listener).bytes(prefix);
-  if (const auto family = families_.find(prefix); family != families_.end()) family->second(preamble.listener);
+  const auto family = families_.find(prefix);
+  if (preamble.socket == Preamble::kProbe) {
+    const bool here = clients_.contains(preamble.listener) || family != families_.end() || announced_.contains(prefix);
+    return tell(*newcomer.socket, here ? Verdict::kContinue : Verdict::kUnknownListener);
+  }
+  if (family != families_.end()) family->second(preamble.listener);
   const auto entry = clients_.find(preamble.listener);
   if (entry == clients_.end()) {
-    count(Counter::kStrangers);
-    return refuse(*newcomer.socket, Verdict::kUnknownListener);
+    const bool mistimed =
+        (wellKnown_ && !families_.empty()) || announced_.contains(prefix) || wasClosed(preamble.listener);
+    if (!mistimed) count(Counter::kStrangers);
+    return tell(*newcomer.socket, Verdict::kUnknownListener);
   }
   Client& client = *entry->second;
   const Bytes body = Bytes(newcomer.bytes).first(newcomer.received).subspan(Preamble::kBytes);
@@ -156,7 +213,7 @@ void Acceptor::dismiss(Newcomers::iterator stranger) {
 
 void Acceptor::tick(Milliseconds elapsed) {
   for (Newcomer& newcomer : newcomers_) newcomer.age += elapsed;
-  while (!newcomers_.empty() && newcomers_.front().age > timeout_) dismiss(newcomers_.begin());
+  while (!newcomers_.empty() && newcomers_.front().age > 2 * timeout_) dismiss(newcomers_.begin());
   for (auto entry = clients_.begin(); entry != clients_.end();) (entry++)->second->onTick(elapsed);
   if (watch_) watch_->unmute();
 }

@@ -4,6 +4,7 @@
 
 #include <list>
 #include <map>
+#include <set>
 
 #include "base/error.h"
 #include "net/reactor.h"
@@ -40,6 +41,10 @@ class Acceptor {
   void addFamily(const ListenerPrefix& prefix, std::function<void(const ListenerId&)> summon);
   void removeFamily(const ListenerPrefix& prefix) noexcept;
 
+  // Listeners with this prefix are to come, so a probe finds them and an early caller is no stranger.
+  void announce(const ListenerPrefix& prefix);
+  void withdraw(const ListenerPrefix& prefix) noexcept;
+
   static void refuse(Socket& socket, Verdict verdict) noexcept;
 
  private:
@@ -67,9 +72,11 @@ class Acceptor {
 
   Reactor& reactor_;
   Milliseconds timeout_;
+  bool wellKnown_;  // ranks knock at such a port for communicators that are yet to be made
   ListeningSocket socket_;
   std::map<ListenerId, Client*> clients_;
   std::map<ListenerPrefix, std::function<void(const ListenerId&)>> families_;
+  std::set<ListenerPrefix> announced_;
   Newcomers newcomers_;  // oldest first
   std::optional<Reactor::Watch> watch_;
 };

@@ -1,26 +1,33 @@
 #include "net/connector.h"
 
-#include <poll.h>
-
 #include "base/counters.h"
+#include "base/log.h"
 
 namespace hushring {
 namespace {
 
 using namespace std::chrono_literals;
 
-constexpr auto kLongestRetryDelay = 100ms;
 // A listener that is flooded with strangers may drop a real peer among them.
 constexpr unsigned kMaxHangUps = 5;
 // With the wrong key we still knock, so that the listener does not wait for ever, but we do not try for long.
 constexpr auto kKnockTime = 1s;
 
-bool hungUp(const Socket& socket) {
-  pollfd entry{socket.descriptor(), POLLRDHUP, 0};
-  return poll(&entry, 1, 0) > 0;
+// A BMC's link or a container bridge has the same address on every node.
+std::string noteIfOwn(const Address& address) {
+  for (const Interface& each : systemAddresses()) {
+    if (address.loopback() || !each.address.sameHost(address)) continue;
+    return concat(". This machine has that address too, on ", each.name,
+                  "; if the peer is on another, leave that interface out with NCCL_SOCKET_IFNAME");
+  }
+  return {};
 }
 
 }  // namespace
+
+Connector::Opening::~Opening() {
+  if (written == 0) abandon(std::move(socket));
+}
 
 Connector::Connector(const Endpoint& endpoint, const Handle& handle, Binding binding, unsigned sockets,
                      Listening listening)
@@ -31,24 +38,50 @@ Connector::Connector(const Endpoint& endpoint, const Handle& handle, Binding bin
       hello_(endpoint.hello(binding_, sockets)),
       listening_(listening),
       sameKey_(handle.key == endpoint.key.fingerprint()),
-      patience_(std::min<Milliseconds>(endpoint.settings.timeout, sameKey_ ? Milliseconds::max() : kKnockTime)) {
-  beginHandshake();
+      patience_(
+          std::min<Milliseconds>(stepLimit(endpoint.settings.timeout), sameKey_ ? Milliseconds::max() : kKnockTime)),
+      unanswered_(endpoint.settings.timeout * 3 / 4),
+      probesMissed_(Socket::probeInterval(endpoint.settings.timeout) * 5 / 2),
+      machineLost_(stepLimit(endpoint.settings.timeout) + 2 * Socket::probeInterval(endpoint.settings.timeout)) {
+  const std::vector<Address> places = onEachLink(handle_.address);
+  if (places.size() > 1) {
+    links_.emplace(handle_.listener, endpoint_.settings.timeout).add(handle_.address);
+  } else {
+    handle_.address = places[0];
+  }
 }
 
 std::optional<Session> Connector::poll() {
   try {
     std::optional<Session> session = advance();
-    // A long gap between polls means that this process was stopped, which is not the peer's fault.
-    const Clock::time_point now = Clock::now();
-    patience_ -= std::min<Clock::duration>(now - std::exchange(lastPoll_, now), endpoint_.settings.timeout / 8);
-    if (!session && patience_.count() < 0) {
-      throw Error(Error::kRemote, "unreachable for ", describeTimeout(endpoint_.settings.timeout), ": ", obstacle_,
-                  "; check NCCL_SOCKET_IFNAME and any firewall (HUSHRING_PORTS)");
-    }
+    if (!session && (patience_.expired() || (waitingOn_ && machineLost_.expired()))) runOutOfPatience();
     return session;
   } catch (const Error& error) {
     const Error cause = sameKey_ ? error : keyMismatch();
-    throw Error(cause.kind(), "cannot connect to ", handle_.address.text(), ": ", cause.what());
+    const bool neverMet = cause.kind() == Error::kRemote && !keys_;
+    throw Error(cause.kind(), "cannot connect to ", handle_.address.text(), ": ", cause.what(),
+                neverMet ? noteIfOwn(handle_.address) : "");
+  }
+}
+
+void Connector::runOutOfPatience() {
+  const Milliseconds timeout = endpoint_.settings.timeout;
+  // A frozen process writes no part of a reply, and hangs up on nobody.
+  const bool mute = control_ && control_->socket && control_->written > 0 && replyBytes_ == 0 && hangUps_ == 0;
+  if (!mute || machineLost_.expired()) {
+    throw Error(Error::kRemote, "unreachable for ", describeTimeout(timeout), ": ",
+                links_ ? links_->obstacles() : obstacle_,
+                "; check NCCL_SOCKET_IFNAME and any firewall (HUSHRING_PORTS)");
+  }
+  if (!endpoint_.underNccl) {
+    throw Error(Error::kRemote, "unreachable for ", describeTimeout(timeout),
+                ": the port accepted a connection and nothing answers on it; the peer may be frozen or cut off");
+  }
+  waitingOn_ = true;
+  patience_.restart();
+  if (!probesMissed_.expired() && !redialling_ && !std::exchange(warned_, true)) {
+    logWarning("the peer at ", handle_.address.text(), " has not answered a handshake for ", describeTimeout(timeout),
+               "; still waiting while its machine answers, since it may only be frozen");
   }
 }
 
@@ -62,70 +95,112 @@ Error Connector::keyMismatch() const {
 }
 
 std::optional<Session> Connector::advance() {
-  if (!keys_) {
-    if (!deliver(control_)) return std::nullopt;
-    if (!sameKey_) throw keyMismatch();
-    if (!readReply()) return std::nullopt;
-    deriveKeys();
-  }
-  if (!keys_) return std::nullopt;
+  if (!joining_ && !(findLink() && shakeHands())) return std::nullopt;
+  if (!keys_ || !control_) throw Error(Error::kInternal, "no handshake is under way");
   const SessionKeys& keys = *keys_;
-  if (!joining_) {
-    if (!readRoutes(keys)) return std::nullopt;
-    const Routes routes = keys.openRoutes(routes_);
-    keys.overFabric() ? openConduits(keys, routes) : beginJoins(keys, routes);
-    joining_ = true;
+  if (!joining_) beginJoining(keys);
+  if (survey_) {
+    const std::optional<std::vector<Address>> addresses = survey_->poll();
+    if (!addresses) return std::nullopt;
+    survey_.reset();
+    beginJoins(keys, *addresses);
   }
-  bool joined = deliver(control_);
+  bool joined = deliver(*control_);
   for (Opening& join : joins_) joined &= deliver(join);
   if (!joined) return std::nullopt;
-  if (keys.overFabric()) return keys.establish(std::move(control_.socket), std::move(conduits_));
-  for (unsigned i = 0; i < sockets_; ++i) data_[i].stream = std::move(joins_[i].socket);
-  return keys.establish(std::move(control_.socket), std::move(data_));
+  if (keys.overFabric()) return keys.establish(std::move(control_->socket), std::move(conduits_));
+  for (auto data = data_.begin(); Opening& join : joins_) (data++)->stream = std::move(join.socket);
+  return keys.establish(std::move(control_->socket), std::move(data_));
 }
 
-Connector::Opening Connector::opening(const Address& address, uint8_t socket, size_t bodyBytes) const {
-  Opening fresh{.address = address, .bytes = std::vector<uint8_t>(Preamble::kBytes + bodyBytes)};
-  Preamble{handle_.listener, socket}.encode(fresh.bytes);
-  return fresh;
+bool Connector::findLink() {
+  if (!links_) return true;
+  const std::optional<Address> found = links_->poll();
+  if (!found) return false;
+  handle_.address = *found;
+  links_.reset();
+  return true;
+}
+
+bool Connector::shakeHands() {
+  if (!control_) {
+    control_.emplace(handle_.address, endpoint_.settings.timeout);
+    beginHandshake();
+  }
+  if (!deliver(*control_)) return false;
+  if (!sameKey_) throw keyMismatch();
+  if (!keys_ && readReply()) deriveKeys();
+  if (keys_ && readRoutes(*keys_)) return true;
+  beginAgainIfStalled();
+  return false;
+}
+
+Bytes Connector::prepare(Opening& opening, uint8_t socket, size_t bodyBytes) const {
+  opening.bytes.assign(Preamble::kBytes + bodyBytes, 0);
+  opening.written = 0;
+  Preamble{handle_.listener, socket}.encode(opening.bytes);
+  return Bytes(opening.bytes).subspan(Preamble::kBytes);
 }
 
 void Connector::beginHandshake() {
-  control_ = opening(handle_.address, 0, kHandshakeMessageBytes);
-  if (noise_) control_.notBefore = retryTime();
-  replyBytes_ = 0;
+  control_->socket.reset();
+  keys_.reset();
+  replyBytes_ = routeBytes_ = 0;
+  redialling_ = false;
   noise_.emplace(binding_.handshake(Role::kInitiator, endpoint_.key, handle_.listener))
-      .write(hello_.encode(), Bytes(control_.bytes).subspan(Preamble::kBytes));
+      .write(hello_.encode(), prepare(*control_, 0, kHandshakeMessageBytes));
 }
 
-Connector::Clock::time_point Connector::retryTime() {
-  retryDelay_ = std::min(2 * retryDelay_, kLongestRetryDelay);
-  return Clock::now() + retryDelay_;
+// A message that an outage swallowed would come again only after TCP's back-off, and a new socket has none. Until the
+// data sockets join, the listener takes whichever attempt gets that far. A frozen one is not sent a stream of them,
+// which would fill its queue.
+void Connector::beginAgainIfStalled() {
+  if (!control_->socket) return;
+  const uint32_t segments = control_->socket->segmentsReceived().value_or(segments_);
+  if (std::exchange(segments_, segments) != segments) {
+    probesMissed_.restart();
+    machineLost_.restart();
+  }
+  const bool lost = machineLost_.expired(), cutOff = probesMissed_.expired() || lost;
+  redialling_ = redialling_ || (cutOff && segments > 0) || (replyBytes_ == 0 && !redialled_ && unanswered_.expired());
+  std::unique_ptr<Socket> fresh = redialling_ ? control_->dialer.poll() : nullptr;
+  control_->dialer.takeFailure();  // the first socket will tell if the peer has gone
+  if (!fresh) return;
+  superseded_ = std::move(control_->socket);
+  beginHandshake();
+  redialled_ = true;
+  control_->socket = std::move(fresh);
+  deliver(*control_);
 }
 
 bool Connector::deliver(Opening& opening) {
   if (opening.written == opening.bytes.size()) return true;
+  const Address& address = opening.dialer.address();
+  const bool onRail = !address.sameHost(handle_.address);
+  const auto note = [&](const std::string& what) {
+    obstacle_ = onRail ? concat(what, " on its rail at ", address.text()) : what;
+  };
   if (!opening.socket) {
-    if (Clock::now() < opening.notBefore) return false;
-    opening.socket = Socket::connect(opening.address);
-  }
-  const int status = opening.socket->connectStatus();
-  const bool onRail = opening.address.ip != handle_.address.ip;
-  if (status != 0 && onRail) obstacle_ = concat("its rail at ", opening.address.text(), " does not answer");
-  if (status == EINPROGRESS) return false;
-  if (status == ECONNREFUSED &&
-      listening_ == Listening::kAlready) {  // the listener was up before its handle went out, so waiting will not help
-    throw Error(Error::kRemote, describeErrno(status), onRail ? " on its rail at " + opening.address.text() : "",
-                ": the peer has gone, or a firewall rejects the port");
+    opening.socket = opening.dialer.poll();
+    const int failure = opening.dialer.takeFailure();
+    if (failure != 0 || (onRail && !opening.socket)) note(failure ? describeErrno(failure) : "no answer");
+    // The listener was up before its handle went out, so waiting will not help.
+    if (failure == ECONNREFUSED && listening_ == Listening::kAlready) {
+      throw Error(Error::kRemote, obstacle_, ": nothing listens there any more, or a firewall rejects the port");
+    }
+    if (!opening.socket) return false;
   }
   // A crowded listener drops a socket that is slow to speak, and a Join has no reply that would show its loss.
-  const bool unspoken = opening.written == 0 && !(joining_ && &opening == &control_);
-  const bool dropped = status == 0 && unspoken && hungUp(*opening.socket);
-  if (status != 0 || dropped) {
-    if (!onRail) obstacle_ = describeErrno(dropped ? ECONNRESET : status);
+  const bool isControl = &opening == &*control_;
+  if (opening.written == 0 && !(joining_ && isControl) && opening.socket->hungUp()) {
+    note(describeErrno(ECONNRESET));
     opening.socket.reset();
-    opening.notBefore = retryTime();
     return false;
+  }
+  if (isControl && !joining_) {
+    opening.socket->keepAlive(endpoint_.settings.timeout);
+    segments_ = 0;
+    unanswered_.restart();
   }
   opening.written += opening.socket->write(ConstBytes(opening.bytes).subspan(opening.written));
   return opening.written == opening.bytes.size();
@@ -133,14 +208,16 @@ bool Connector::deliver(Opening& opening) {
 
 bool Connector::readReply() {
   try {
-    replyBytes_ += control_.socket->read(Bytes(reply_).subspan(replyBytes_));
+    replyBytes_ += control_->socket->read(Bytes(reply_).subspan(replyBytes_));
   } catch (const Error& error) {
     if (replyBytes_ > 0 || (++hangUps_ == kMaxHangUps && listening_ == Listening::kAlready)) {
       throw Error(Error::kRemote, "the peer hung up during the handshake: ", error.what());
     }
+    obstacle_ = concat("it hung up during the handshake: ", error.what());
     beginHandshake();
   }
   if (replyBytes_ == 0) return false;
+  if (std::exchange(waitingOn_, false)) patience_.restart();
   switch (static_cast<Verdict>(reply_[0])) {
     case Verdict::kContinue:
       return replyBytes_ == reply_.size();
@@ -180,7 +257,7 @@ bool Connector::readRoutes(const SessionKeys& keys) {
   if (!keys.routed()) return true;
   routes_.resize(sockets_ * kRouteBytes);
   try {
-    routeBytes_ += control_.socket->read(Bytes(routes_).subspan(routeBytes_));
+    routeBytes_ += control_->socket->read(Bytes(routes_).subspan(routeBytes_));
   } catch (const Error& error) {
     throw Error(Error::kRemote, "the peer hung up during the handshake: ", error.what());
   }
@@ -196,21 +273,29 @@ void Connector::openConduits(const SessionKeys& keys, const Routes& routes) {
       ours.push_back(conduit.address());
     }
   } catch (const Error& error) {
-    control_.socket->write(ConstBytes(keys.sealRefusal(error)));
+    control_->socket->write(ConstBytes(keys.sealRefusal(error)));
     throw;
   }
-  control_.bytes = keys.sealRoutes(ours);
-  control_.written = 0;
+  control_->bytes = keys.sealRoutes(ours);
+  control_->written = 0;
 }
 
-void Connector::beginJoins(const SessionKeys& keys, const Routes& routes) {
+void Connector::beginJoining(const SessionKeys& keys) {
+  joining_ = true;
+  patience_.restart();
+  superseded_.reset();
+  obstacle_ = "no answer";
+  const Routes routes = keys.openRoutes(routes_);
+  if (keys.overFabric()) return openConduits(keys, routes);
+  if (routes.empty()) return beginJoins(keys, std::vector(sockets_, handle_.address));
+  std::vector<Address> offered;
+  for (const auto& route : routes) offered.push_back(decodeRoute(route));
+  survey_.emplace(endpoint_, handle_, std::move(offered));
+}
+
+void Connector::beginJoins(const SessionKeys& keys, const std::vector<Address>& addresses) {
   for (unsigned socket = 1; socket <= sockets_; ++socket) {
-    Address address = handle_.address;
-    if (const unsigned rail = (socket - 1) % keys.rails(); rail > 0) {
-      address = decodeRoute(routes[socket - 1]);
-      if (address.linkLocal()) address.scope = endpoint_.rails->nic(rail).index;
-    }
-    Writer body(Bytes(joins_.emplace_back(opening(address, socket, kJoinBytes)).bytes).subspan(Preamble::kBytes));
+    Writer body(prepare(joins_.emplace_back(addresses[socket - 1], endpoint_.settings.timeout), socket, kJoinBytes));
     body.bytes(keys.handshakeHash());
     data_.push_back({nullptr, keys.dataHeaders(socket)});
     data_.back().headers.seal({.kind = RecordKind::kJoin}, body.rest());

@@ -2,11 +2,13 @@
 #pragma once
 
 #include "base/trace.h"
-#include "net/session.h"
+#include "net/rail_survey.h"
 
 namespace hushring {
 
-// Never blocks: its owner polls until there is a session or an error, which comes within the time-out.
+// Never blocks: its owner polls until there is a session or an error. Each of its two steps, the handshake and the
+// joining of the data sockets, outlasts an outage of up to the time-out, and fails soon after. Under NCCL it waits
+// on while the peer's machine answers and its process does not.
 class Connector {
  public:
   // With kLate the listener may not exist yet, so a refusal is tried again.
@@ -14,31 +16,36 @@ class Connector {
 
   Connector(const Endpoint& endpoint, const Handle& handle, Binding binding, unsigned sockets,
             Listening listening = Listening::kAlready);
+  Connector(const Connector&) = delete;
 
   std::optional<Session> poll();
 
  private:
-  using Clock = std::chrono::steady_clock;
-
   // A socket on its way up, and the first bytes to write to it.
   struct Opening {
-    Address address;
+    Opening(const Address& address, Milliseconds timeout) : dialer(address, timeout) {}
+    ~Opening();
+
+    Dialer dialer;
     std::unique_ptr<Socket> socket;
     std::vector<uint8_t> bytes;
     size_t written = 0;
-    Clock::time_point notBefore;
   };
 
   std::optional<Session> advance();
+  bool findLink();
+  bool shakeHands();
   void beginHandshake();
+  void beginAgainIfStalled();
   bool deliver(Opening& opening);
   bool readReply();
   void deriveKeys();
   bool readRoutes(const SessionKeys& keys);
-  void beginJoins(const SessionKeys& keys, const Routes& routes);
+  void beginJoining(const SessionKeys& keys);
+  void beginJoins(const SessionKeys& keys, const std::vector<Address>& addresses);
   void openConduits(const SessionKeys& keys, const Routes& routes);
-  Clock::time_point retryTime();
-  Opening opening(const Address& address, uint8_t socket, size_t bodyBytes) const;
+  void runOutOfPatience();
+  Bytes prepare(Opening& opening, uint8_t socket, size_t bodyBytes) const;
   Error keyMismatch() const;
 
   Endpoint endpoint_;
@@ -48,14 +55,19 @@ class Connector {
   Hello hello_;
   Listening listening_;
   bool sameKey_;
-  Clock::duration patience_;
-  Clock::time_point lastPoll_ = Clock::now();
+  AwakeTimer patience_;
   TraceRange trace_{"handshake"};
   std::string obstacle_ = "no answer";
   unsigned hangUps_ = 0;
-  Milliseconds retryDelay_{1};
+  bool waitingOn_ = false, warned_ = false;  // for a frozen peer
 
-  Opening control_;
+  std::optional<Search> links_;  // for a link-local address, until it is known which link it is on
+  std::optional<Opening> control_;
+  AwakeTimer unanswered_;
+  uint32_t segments_ = 0;                  // from the peer's machine, on the control socket
+  AwakeTimer probesMissed_, machineLost_;  // both since that number last grew
+  bool redialling_ = false, redialled_ = false;
+  std::unique_ptr<Socket> superseded_;  // kept open, or the listener might give up before the next attempt reaches it
   std::optional<NoiseHandshake> noise_;
   std::array<uint8_t, 1 + kHandshakeMessageBytes> reply_{};
   size_t replyBytes_ = 0;
@@ -64,7 +76,8 @@ class Connector {
   std::vector<uint8_t> routes_;
   size_t routeBytes_ = 0;
   bool joining_ = false;
-  std::vector<Opening> joins_;
+  std::optional<RailSurvey> survey_;
+  std::list<Opening> joins_;
   std::vector<DataSocket> data_;
   std::vector<std::unique_ptr<Conduit>> conduits_;
 };

@@ -121,4 +121,18 @@ std::vector<size_t> railsAmong(const std::vector<Interface>& nics, bool named) {
   return rails;
 }
 
+std::vector<Interface> railsBeside(const Interface& primary, const std::vector<Interface>& nics, bool named) {
+  std::vector<Interface> candidates = {primary};
+  for (const Interface& nic : nics) {
+    // A primary of unknown speed may be far faster than a NIC that tells its own.
+    const bool comparable = named || (!nic.pciPath.empty() && (primary.megabits > 0 || nic.megabits == 0));
+    const bool same = nic.address.sameHost(primary.address) || (!named && nic.name == primary.name);
+    if (comparable && !same) candidates.push_back(nic);
+  }
+  std::vector<Interface> rails;
+  for (const size_t each : railsAmong(candidates, true)) rails.push_back(candidates[each]);
+  if (rails.size() == 1 && !rails[0].address.sameHost(primary.address)) rails.push_back(rails[0]);
+  return rails;
+}
+
 }  // namespace hushring

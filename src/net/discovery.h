@@ -20,5 +20,8 @@ bool matchesUcxList(const Interface& nic, std::string_view list);
 // The NICs that one connection should stripe over. Records go round them in turn, so a slow one would hold up the rest.
 // Virtual interfaces often lead nowhere, so they count only if the user `named` them.
 std::vector<size_t> railsAmong(const std::vector<Interface>& nics, bool named);
+// The same over TCP, where connections begin on `primary`. It counts even if it is virtual, and comes first if it is a
+// rail. Otherwise there are at least two entries, since a connection with one rail has no routes.
+std::vector<Interface> railsBeside(const Interface& primary, const std::vector<Interface>& nics, bool named);
 
 }  // namespace hushring

@@ -1,9 +1,12 @@
 #include "net/listener.h"
 
+#include <sys/socket.h>
+
 #include <algorithm>
 
 #include "base/counters.h"
 #include "base/log.h"
+#include "net/liveness.h"
 
 namespace hushring {
 namespace {
@@ -16,7 +19,6 @@ bool answer(Socket& socket, ConstBytes bytes) {
   try {
     return socket.write(bytes) == bytes.size();
   } catch (const Error&) {
-    count(Counter::kStrangers);
     return false;
   }
 }
@@ -108,6 +110,7 @@ void Listener::onHandshake(std::unique_ptr<Socket> socket, ConstBytes message) {
   makeRoom();
   const auto candidate = candidates_.emplace(candidates_.end(), std::move(socket), keys);
   candidate->greeting = greeting;
+  candidate->control->keepAlive(endpoint_.settings.timeout);
   if (!keys.routed()) return;
   Routes routes;
   try {
@@ -145,11 +148,12 @@ Routes Listener::prepareRoutes(Candidate& candidate) {
       routes.push_back(candidate.conduits.emplace_back(takeConduit(rail))->address());
       continue;
     }
-    const std::shared_ptr<Acceptor> port = rail == 0 ? acceptor_ : rails.acceptor(rails.nic(rail).address);
+    const Address& host = rails.nic(rail).address;
+    const std::shared_ptr<Acceptor> port = host.sameHost(rails.primary.address) ? acceptor_ : rails.acceptor(host);
     if (port != acceptor_ && std::ranges::count(rails_, port, &Rail::acceptor) == 0) {
       port->add(handle_.listener, rails_.emplace_back(*this, port));
     }
-    routes.push_back(encodeRoute(port->address()));
+    routes.push_back(encodeRoute(host.withPort(port->address().port)));
   }
   return routes;
 }
@@ -202,14 +206,36 @@ void Listener::onJoin(std::unique_ptr<Socket> socket, unsigned number, Bytes joi
   conclude();
 }
 
+// An initiator writes to its control socket only once it has written its Joins. What arrives there shows that the path
+// is up, and after an outage of less than the time-out, TCP's next retransmission of a Join is less than that away.
+bool Listener::outlived(Candidate& candidate, Milliseconds elapsed) {
+  const Milliseconds timeout = endpoint_.settings.timeout;
+  candidate.age += elapsed;
+  uint8_t byte = 0;
+  const ssize_t peeked = recv(candidate.control->descriptor(), &byte, 1, MSG_PEEK);
+  const bool hungUp = peeked == 0 || (peeked < 0 && errno != EAGAIN);
+  if (!candidate.spokeAt && (peeked > 0 || candidate.routeBytes > 0)) candidate.spokeAt = candidate.age;
+  if (candidate.spokeAt) return candidate.age - *candidate.spokeAt >= timeout;
+  const uint32_t segments = candidate.control->segmentsReceived().value_or(candidate.segments);
+  if (std::exchange(candidate.segments, segments) != segments) candidate.answeredAt = candidate.age;
+  if (candidate.age < timeout) return false;
+  if (hungUp) return true;
+  if (!endpoint_.underNccl) return candidate.age >= outageLimit(timeout);
+  const Milliseconds silence = candidate.age - candidate.answeredAt;
+  if (silence <= 2 * Socket::probeInterval(timeout) && !std::exchange(candidate.warned, true)) {
+    logWarning(candidate.keys.peer().name, " (", candidate.control->peer().host(), ") began a handshake ",
+               describeTimeout(timeout), " ago; still waiting while its machine answers, since it may only be frozen");
+  }
+  return silence >= outageLimit(timeout);
+}
+
 void Listener::onTick(Milliseconds elapsed) {
   const Milliseconds timeout = endpoint_.settings.timeout;
-  if (patient_) {
-    for (Candidate& candidate : candidates_) candidate.age += elapsed;
-    candidates_.remove_if([&](const Candidate& candidate) { return candidate.age > timeout; });
-  } else if (suspicion_) {
+  candidates_.remove_if([&](Candidate& candidate) { return outlived(candidate, elapsed); });
+  if (patient_) return;
+  if (suspicion_) {
     suspectedFor_ += elapsed;
-    if (suspectedFor_ >= timeout) onFailure(*suspicion_);
+    if (suspectedFor_ >= timeout && candidates_.empty()) onFailure(*suspicion_);
   } else if (awaited_ && awaitedFor_ < timeout) {
     awaitedFor_ += elapsed;
     if (awaitedFor_ < timeout) return;

@@ -24,7 +24,7 @@ class Listener final : private Acceptor::Client {
   void openAhead(unsigned sockets);
 
   // A peer that has not been heard from may just be late, so that is never an error. One that has tried and failed
-  // becomes an error after the time-out, unless the real peer arrives first.
+  // becomes an error after the time-out, unless the real peer arrives first or is on its way.
   std::optional<Session> poll();
   // For an owner who has other ways to tell a dead peer: no warning, and no error for a handshake that went wrong.
   void waitForEver() { patient_ = true; }
@@ -47,6 +47,10 @@ class Listener final : private Acceptor::Client {
     std::vector<std::optional<DataSocket>> data;
     Digest greeting{};  // the hash of its first message
     Milliseconds age{};
+    std::optional<Milliseconds> spokeAt;  // its age when the initiator first wrote more than the handshake
+    uint32_t segments = 0;                // from the initiator's machine
+    Milliseconds answeredAt{};            // its age when that number last grew
+    bool warned = false;
     TraceRange trace{"handshake"};
 
     std::vector<std::unique_ptr<Conduit>> conduits;
@@ -73,6 +77,7 @@ class Listener final : private Acceptor::Client {
     std::shared_ptr<Acceptor> acceptor;
   };
 
+  bool outlived(Candidate& candidate, Milliseconds elapsed);
   void makeRoom();
   std::unique_ptr<Conduit> takeConduit(unsigned rail);
   Routes prepareRoutes(Candidate& candidate);

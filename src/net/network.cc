@@ -2,10 +2,12 @@
 
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <cmath>
 
 #include "base/counters.h"
 #include "net/discovery.h"
+#include "net/tcp/routing.h"
 
 namespace hushring {
 namespace {
@@ -47,18 +49,46 @@ Network::Network(Settings settings, std::optional<JobKey> key, Transport transpo
       profile_(settings_.profile.empty() ? Profile() : Profile::load(settings_.profile)),
       helpers_(helpersFor(settings_, cores)),
       transport_(std::move(transport)) {
-  const auto portAt = [this](const Address& host) { return acceptor(host); };
   if (striping == Striping::kOn) {
-    const bool named = transport_.fabric || !environmentValue("NCCL_SOCKET_IFNAME").empty();
-    rails_.push_back({transport_, railsAmong(interfaces(), named), portAt});
+    const bool named = transport_.fabric || interfacesAreNamed();
+    rails_.push_back(stripe(interfaces().at(railsAmong(interfaces(), named)[0]), named));
   } else {
-    for (size_t nic = 0; nic < interfaces().size(); ++nic) rails_.push_back({transport_, {nic}, portAt});
+    for (size_t nic = 0; nic < interfaces().size(); ++nic) {
+      const Interface& only = interfaces()[nic];
+      rails_.push_back({transport_, only, {only}, {nic}, [this](const Address& host) { return acceptor(host); }});
+    }
   }
   setStatsLabel("transport", transportName(transport_.accepted));
   crew();
 }
 
+Rails Network::stripe(const Interface& primary, bool named) {
+  Rails rails{transport_, primary, {}, {}, [this](const Address& host) { return acceptor(host); }};
+  if (!transport_.fabric) {
+    rails.nics = railsBeside(primary, interfaces(), named);
+    return rails;
+  }
+  rails.fabricNics = railsAmong(interfaces(), true);
+  for (const size_t nic : rails.fabricNics) rails.nics.emplace_back(interfaces()[nic]).address = primary.address;
+  return rails;
+}
+
+size_t Network::railsFrom(const Interface& primary, bool named) {
+  const std::lock_guard lock(railsMutex_);
+  const std::string key = concat(primary.address.host(), '%', primary.index, named ? " named" : "");
+  if (const auto known = railsByPrimary_.find(key); known != railsByPrimary_.end()) return known->second;
+  Rails& fresh = rails_.emplace_back(stripe(primary, named));
+  if (!named) fresh.acceptor = [this, every = everyAddress()](const Address&) { return acceptor(every); };
+  return railsByPrimary_[key] = rails_.size() - 1;
+}
+
+const Rails& Network::rails(size_t interface) const {
+  const std::lock_guard lock(railsMutex_);
+  return rails_.at(interface);
+}
+
 std::string Network::describeTransport() const {
+  const std::lock_guard lock(railsMutex_);
   std::string names;
   for (const Rails& each : rails_) {
     for (unsigned rail = 0; rail < each.count(); ++rail) {
@@ -79,7 +109,7 @@ const JobKey& Network::key() const {
 }
 
 NumaNode Network::nodeOf(size_t interface) const {
-  if (rails_.empty()) return {};
+  if (interfaces().empty()) return {};
   const Rails& used = rails(interface);
   for (unsigned rail = 1; rail < used.count(); ++rail) {
     if (used.nic(rail).numa.number != used.nic(0).numa.number) return {};
@@ -120,13 +150,13 @@ std::shared_ptr<Acceptor> Network::acceptor(const Address& host) {
 }
 
 std::unique_ptr<Listener> Network::listen(size_t interface, const Binding& binding) {
-  auto listener = std::make_unique<Listener>(endpoint(interface), acceptor(rails(interface).nic(0).address), binding);
+  auto listener = std::make_unique<Listener>(endpoint(interface), acceptor(rails(interface).primary.address), binding);
   if (transport_.accepted == kInnerPlugin) listener->openAhead(socketsFor(interface));
   return listener;
 }
 
 std::unique_ptr<Connector> Network::connect(size_t interface, Handle handle, const Binding& binding) {
-  if (handle.address.linkLocal()) handle.address.scope = rails(interface).nic(0).index;
+  if (handle.address.linkLocal()) handle.address.scope = rails(interface).primary.index;
   return std::make_unique<Connector>(endpoint(interface), handle, binding, socketsFor(interface));
 }
 

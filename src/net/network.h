@@ -1,6 +1,8 @@
 // A process's side of the network: its key, transport, threads and host staging. The fronts start here.
 #pragma once
 
+#include <deque>
+
 #include "base/pages.h"
 #include "net/connector.h"
 #include "net/listener.h"
@@ -13,7 +15,7 @@ namespace hushring {
 // It must outlive all that it makes. Safe from any thread.
 class Network {
  public:
-  // NCCL spreads its connections over the NICs itself. With kOn there is in effect one NIC, 0, made of the rails.
+  // NCCL spreads its connections over the NICs itself. With kOn an `interface` is a set of rails: 0 is the default.
   enum class Striping { kOff, kOn };
 
   // `cores` is how many this rank may use. The key is for listen and connect; a group brings its own.
@@ -27,7 +29,10 @@ class Network {
   const Settings& settings() const { return settings_; }
   const Profile& profile() const { return profile_; }
   const std::vector<Interface>& interfaces() const { return transport_.nics; }
-  const Rails& rails(size_t interface) const { return rails_.at(interface); }
+  const Rails& rails(size_t interface) const;
+  // The `interface` whose connections begin on this one. Unless the user has named interfaces, its port is open on
+  // every address, so that a rank can still choose another for its handle.
+  size_t railsFrom(const Interface& primary, bool named);
   // For the log.
   std::string describeTransport() const;
   Reactor& reactor() { return reactor_; }
@@ -40,6 +45,8 @@ class Network {
   // Whoever lets go of it last must hold the reactor's lock.
   std::shared_ptr<Acceptor> acceptor(const Address& host);
 
+  // From now on the two below wait for a frozen peer whose machine answers, as NCCL's own networks do.
+  void serveNccl() { underNccl_ = true; }
   std::unique_ptr<Listener> listen(size_t interface, const Binding& binding);
   std::unique_ptr<Connector> connect(size_t interface, Handle handle, const Binding& binding);
 
@@ -59,7 +66,8 @@ class Network {
     std::optional<Workspace> workspace;
   };
 
-  Endpoint endpoint(size_t interface) { return {settings_, key(), reactor_, false, &rails(interface)}; }
+  Endpoint endpoint(size_t interface) { return {settings_, key(), reactor_, false, &rails(interface), underNccl_}; }
+  Rails stripe(const Interface& primary, bool named);
   NumaNode nodeOf(size_t interface) const;
   Home& home(const NumaNode& node);
 
@@ -67,11 +75,14 @@ class Network {
   const std::optional<JobKey> key_;
   const Profile profile_;
   const unsigned helpers_;
+  bool underNccl_ = false;
 
   std::mutex mutex_;
   std::map<int, Home> homes_;  // they outlive the transport, which registers their staging
   Transport transport_;
-  std::vector<Rails> rails_;
+  mutable std::mutex railsMutex_;
+  std::deque<Rails> rails_;
+  std::map<std::string, size_t> railsByPrimary_;
   Reactor reactor_;
 
   // A port is open only while someone listens. Under the reactor's lock.

@@ -6,6 +6,7 @@
 #include "base/log.h"
 #include "net/discovery.h"
 #include "net/inner/inner_fabric.h"
+#include "net/nccl_configuration.h"
 #include "net/ucx/ucx_fabric.h"
 
 namespace hushring {
@@ -68,7 +69,7 @@ Transport automatic(const Settings& settings, std::vector<Interface> interfaces,
 }  // namespace
 
 Transport::Machine Transport::Machine::fromEnvironment() {
-  return {"", std::string(environmentValue("NCCL_IB_HCA")), std::string(environmentValue("UCX_NET_DEVICES")),
+  return {"", ncclSetting("NCCL_IB_HCA"), std::string(environmentValue("UCX_NET_DEVICES")),
           std::string(environmentValue("UCX_TLS")), systemInterfaces()};
 }
 

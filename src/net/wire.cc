@@ -11,7 +11,7 @@ namespace hushring {
 namespace {
 
 constexpr std::string_view kMagic = "hushring";
-constexpr size_t kChecksumBytes = 8, kTcpRouteBytes = 19;
+constexpr size_t kChecksumBytes = 8;
 
 // Against accidents only: it turns a garbled address into an error rather than a connection to some other host.
 Digest checksum(const Handle::Encoded& bytes) {

@@ -49,6 +49,8 @@ struct Handle {
 // The first bytes on every socket, in clear.
 struct Preamble {
   static constexpr size_t kBytes = 27;
+  // In place of a socket's number: nothing follows, and the verdict says whether the listener is at this port.
+  static constexpr uint8_t kProbe = 128;
 
   ListenerId listener{};
   uint8_t socket = 0;  // 0 is the control socket, and data sockets count from 1
@@ -80,7 +82,7 @@ struct Hello {
   static Hello decode(const Encoded& bytes);
 };
 
-// The listener's first byte on a control socket. It is not authenticated, so it can only explain a failure.
+// The listener's first byte on a control socket or a probe. It is not authenticated, so it proves nothing.
 enum class Verdict : uint8_t { kContinue = 1, kUnknownListener = 2, kBadHandshake = 3 };
 
 inline constexpr size_t kHandshakeMessageBytes = sizeof(Hello::Encoded) + kNoiseOverhead;
@@ -90,6 +92,7 @@ inline constexpr size_t kJoinBytes = sizeof(Digest) + kHeaderBytes;
 inline constexpr size_t kRouteBytes = 1024;
 using Routes = std::vector<std::vector<uint8_t>>;  // one for each data socket
 
+inline constexpr size_t kTcpRouteBytes = 19;
 std::vector<uint8_t> encodeRoute(const Address& address);
 Address decodeRoute(ConstBytes route);
 

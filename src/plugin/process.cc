@@ -77,6 +77,7 @@ void Process::setUp(int abi) {
   const unsigned gpus = chosen.engine == EngineChoice::kHost ? 1 : visibleGpus();
   const Network& network =
       network_.emplace(chosen, key, std::move(transport), CoreLimits::ofThisProcess(gpus).usable());
+  network_->serveNccl();
   deviceEngine_ = engine.device;
   devices_ = devicesFor(network.interfaces(), collNet_ ? wantedLeaders(chosen, visibleGpus()) : 1);
 

@@ -166,6 +166,27 @@ TEST(Discovery, OnACloudVm) {
   EXPECT_EQ(std::tuple(transport.accepted, transport.reason), std::tuple(kTcp, "there is no RDMA port to use"));
 }
 
+TEST(Discovery, RailsBesideThePrimary) {
+  const auto nic = [](const char* name, uint8_t subnet, unsigned megabits, const char* pci) {
+    return Interface{name, {.ip = {10, 0, subnet, 1}}, subnet, megabits, pci};
+  };
+  const Interface slow = nic("eno1", 1, 1000, "pci"), first = nic("ib0", 2, 100'000, "pci"),
+                  second = nic("ib1", 3, 100'000, "pci"), bond = nic("bond0", 4, 200'000, ""),
+                  virtio = nic("eth0", 5, 0, "pci");
+  const auto rails = [](const Interface& primary, const std::vector<Interface>& nics, bool named = false) {
+    std::string names;
+    for (const Interface& each : railsBeside(primary, nics, named)) names += each.name + ' ';
+    return names;
+  };
+  EXPECT_EQ(rails(second, {slow, first, second, bond}), "ib1 ib0 ");
+  EXPECT_EQ(rails(slow, {first, second}), "ib0 ib1 ");
+  EXPECT_EQ(rails(slow, {first}), "ib0 ib0 ");
+  EXPECT_EQ(rails(bond, {slow, bond}), "bond0 ");
+  EXPECT_EQ(rails(virtio, {slow, virtio}), "eth0 ");
+  EXPECT_EQ(rails(slow, {slow, bond}), "eno1 ");
+  EXPECT_EQ(rails(slow, {slow, bond}, true), "bond0 bond0 ");
+}
+
 TEST(Discovery, InAContainer) {
   Tree tree(true);
   const std::vector<Interface> nics = {tree.net("eth0", "", "10000"), tree.net("net1", "", "10000")};

@@ -10,27 +10,40 @@
 namespace hushring::testing {
 namespace {
 
-std::string chosen(std::string_view names, std::string_view family = "") {
-  const Address v4{.ip = {10, 0, 0, 1}}, v6{true, {0xfd}}, linkLocal{true, {0xfe, 0x80}};
-  const std::vector<Interface> all = {{"lo", v4},    {"eth1", linkLocal}, {"eth1", v6},        {"eth1", v4},
-                                      {"eth10", v6}, {"docker0", v4},     {"veth0", linkLocal}};
+// In the kernel's order: IPv4 first, and an interface's link-local address after its others.
+std::string chosen(std::string_view names, std::string_view family = "", std::string_view commId = "") {
+  const Address subnet{.ip = {255, 255, 255}}, v6{true, {0xfd}}, linkLocal{true, {0xfe, 0x80}};
+  const std::vector<Interface> all = {{.name = "lo", .address = {.ip = {127, 0, 0, 1}}, .netmask = {.ip = {255}}},
+                                      {.name = "eth1", .address = {.ip = {10, 0, 0, 1}}, .netmask = subnet},
+                                      {.name = "eth1", .address = {.ip = {10, 0, 1, 1}}, .netmask = subnet},
+                                      {.name = "docker0", .address = {.ip = {10, 9, 0, 1}}, .netmask = subnet},
+                                      {"lo", {true, {0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1}}},
+                                      {"eth1", v6},
+                                      {"eth1", linkLocal},
+                                      {"eth10", v6},
+                                      {"veth0", linkLocal}};
   std::string text;
-  for (const Interface& each : chooseInterfaces(all, names, family))
+  for (const Interface& each : chooseInterfaces(all, names, family, commId))
     text += each.name + '=' + each.address.host() + ' ';
   return text;
 }
 
 TEST(Interfaces, FollowNcclsRules) {
-  EXPECT_EQ(chosen(""), "eth1=10.0.0.1 eth10=fd00:: ");
+  EXPECT_EQ(chosen(""), "eth1=10.0.0.1 eth10=fd00:: veth0=fe80:: ");
+  EXPECT_EQ(chosen("d"), chosen(""));
   EXPECT_EQ(chosen("eth1"), "eth1=10.0.0.1 eth10=fd00:: ");
-  EXPECT_EQ(chosen("=eth1,lo"), "lo=10.0.0.1 eth1=10.0.0.1 ");
-  EXPECT_EQ(chosen("^eth, docker"), "lo=10.0.0.1 ");
-  EXPECT_EQ(chosen("^=eth1,lo,docker"), "eth10=fd00:: docker0=10.0.0.1 ");
+  EXPECT_EQ(chosen("=eth1,lo"), "lo=127.0.0.1 eth1=10.0.0.1 ");
+  EXPECT_EQ(chosen("^eth,veth, docker"), "lo=127.0.0.1 docker0=10.9.0.1 ");
+  EXPECT_EQ(chosen("^=eth1,lo,docker"), "docker0=10.9.0.1 eth10=fd00:: veth0=fe80:: ");
   EXPECT_EQ(chosen("=eth1", "AF_INET6"), "eth1=fd00:: ");
   EXPECT_EQ(chosen("eth", "AF_INET"), "eth1=10.0.0.1 ");
-  EXPECT_EQ(chosen("veth"), "veth0=fe80:: ");
+  EXPECT_EQ(chosen("eth", "af_inet"), chosen("eth"));
+  EXPECT_EQ(chosen("lo,eth10", "AF_INET6"), "eth10=fd00:: ");
+  EXPECT_EQ(chosen("lo", "AF_INET6"), "lo=::1 ");
+  EXPECT_EQ(chosen("", "", "10.0.1.9:29400"), "eth1=10.0.1.1 ");
+  EXPECT_EQ(chosen("", "", "10.5.0.9:29400"), chosen(""));
+  EXPECT_EQ(chosen("lo", "", "10.0.1.9:29400"), "lo=127.0.0.1 ");
   EXPECT_THAT(errorOf([] { chosen("=eth"); }), AllOf(HasSubstr("NCCL_SOCKET_IFNAME=\"=eth\""), HasSubstr("eth10")));
-  EXPECT_THAT(errorOf([] { chosen("", "ipv4"); }), HasSubstr("must be AF_INET or AF_INET6"));
 }
 
 TEST(StagingPool, StarvesNobodyAndLendsNoCellTwice) {

@@ -25,7 +25,6 @@ BAD_SETTINGS = {
     "HUSHRING_TIMEOUT": ("-1", "seconds"),
     "HUSHRING_REKEY_BYTES": ("65G", "64G"),
     "HUSHRING_SOCKETS": ("9", "8"),
-    "NCCL_SOCKET_FAMILY": ("AF_UNIX", "AF_INET6"),
 }
 
 

@@ -22,7 +22,7 @@ Pair::Pair(const Options& options, World& world, size_t bufferBytes)
       sent_(bufferBytes, options.onDevice),
       received_(bufferBytes, options.onDevice),
       patrol_(gpu_ ? std::make_unique<escort::Patrol>(gpu_->escort, settings().timeout) : nullptr),
-      network_(settings(), JobKey::fromSettings(settings()), configuredInterfaces(),
+      network_(settings(), JobKey::fromSettings(settings()), world.ranks.interfaces(),
                CoreLimits::ofThisProcess().usable()),
       gpuWorkspace_(gpu_ ? std::make_unique<Workspace>(gpu_->engine.staging(), network_.crew(), &gpu_->engine,
                                                        network_.exposure())

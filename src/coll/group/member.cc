@@ -5,7 +5,7 @@
 namespace hushring {
 namespace {
 
-constexpr uint8_t kHear = 1, kVerify = 2, kInnerCollNet = 4, kOnDevice = 8;
+constexpr uint8_t kHear = 1, kVerify = 2, kInnerCollNet = 4, kOnDevice = 8, kProvisional = 16;
 
 }  // namespace
 
@@ -25,7 +25,7 @@ Member::Encoded Member::encode() const {
       .number(segment.descriptor)
       .bytes(segment.name)
       .number<uint8_t>(hear.on * kHear | hear.verify * kVerify | hear.innerCollNet * kInnerCollNet |
-                       onDevice * kOnDevice)
+                       onDevice * kOnDevice | provisional * kProvisional)
       .number(hear.aggregators)
       .number(hear.rekeyBytes);
   return bytes;
@@ -52,6 +52,7 @@ Member Member::decode(const Encoded& bytes) {
   member.hear = {(flags & kHear) != 0, (flags & kVerify) != 0, (flags & kInnerCollNet) != 0, reader.number<uint8_t>(),
                  reader.number<uint64_t>()};
   member.onDevice = (flags & kOnDevice) != 0;
+  member.provisional = (flags & kProvisional) != 0;
   return member;
 }
 

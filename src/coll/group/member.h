@@ -30,6 +30,9 @@ struct Member {
   SharedSegment::Locator segment;
   HearTerms hear;         // the same in every row
   bool onDevice = false;  // under CollNet: NCCL hands this member device pointers
+  // The rank listens on every address, and leaves it to rank 0 to say which of their machine's the others can reach.
+  // Never set in a finished table.
+  bool provisional = false;
 
   Encoded encode() const;
   // Throws for a row that is foreign, garbled, or of another protocol version.

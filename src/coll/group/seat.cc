@@ -1,6 +1,7 @@
 #include "coll/group/seat.h"
 
 #include "base/machine.h"
+#include "net/nccl_configuration.h"
 
 namespace hushring {
 namespace {
@@ -32,11 +33,12 @@ Binding Identity::binding(Binding::Purpose use, const Digest& table, uint32_t fr
   return bound;
 }
 
-Seat::Seat(Network& on, size_t index, const Identity& identity, std::string_view hostId, Algorithm algorithm)
+Seat::Seat(Network& on, size_t index, const Identity& identity, std::string_view hostId, Algorithm algorithm,
+           Choice allowed)
     : network(on),
+      choice(allowed),
       interface(index),
-      acceptor(on.acceptor(on.rails(index).nic(0).address)),
-      row{identity.ranks, on.settings().cipher, algorithm, fingerprintOf(identity), acceptor->address()} {
+      row{identity.ranks, on.settings().cipher, algorithm, fingerprintOf(identity)} {
   row.hear = hearTermsOf(on.settings(), identity);
   fillRandom(row.listeners);
   if (hostId.empty() || !identity.parties.empty()) {
@@ -45,16 +47,37 @@ Seat::Seat(Network& on, size_t index, const Identity& identity, std::string_view
     Reader(sha256({asBytes(hostId)})).bytes(row.host);
     row.segment = segment.locator();
   }
+  openPort();
 }
 
 Seat::~Seat() {
   const auto lock = network.reactor().lock();
+  if (acceptor) acceptor->withdraw(row.listeners);
   acceptor.reset();
+}
+
+void Seat::turnToward(const Address& peer) {
+  if (choice == Choice::kNone || peer.loopback()) return;
+  if (const std::optional<Interface> way = interfaceToward(peer)) moveTo(*way);
+}
+
+void Seat::moveTo(const Interface& primary) {
+  interface = network.railsFrom(primary, choice != Choice::kAny);
+  openPort();
+}
+
+void Seat::openPort() {
+  const Rails& rails = network.rails(interface);
+  const auto lock = network.reactor().lock();
+  const std::shared_ptr<Acceptor> former = std::exchange(acceptor, rails.acceptor(rails.primary.address));
+  if (former) former->withdraw(row.listeners);
+  acceptor->announce(row.listeners);
+  row.address = rails.primary.address.withPort(acceptor->address().port);
 }
 
 std::string defaultHostId(const Settings& settings) {
   if (!settings.hostId.empty()) return settings.hostId;
-  if (const std::string_view nccl = environmentValue("NCCL_HOSTID"); !nccl.empty()) return std::string(nccl);
+  if (std::string nccl = ncclSetting("NCCL_HOSTID"); !nccl.empty()) return nccl;
   return hostName() + readSystemFile("/proc/sys/kernel/random/boot_id").value_or("");
 }
 

@@ -30,9 +30,9 @@ World joinLaunched(std::string_view purpose) {
   if (rank >= size || size > kMaxRanks) throw Error(Error::kUsage, "rank ", rank, " of ", size, " is impossible");
   const std::optional<HostAndPort> given = parseHostAndPort(settings().rendezvous);
   const HostAndPort where = given ? *given : launcherRendezvous(environmentValue);
-  if (rank > 0) return {{purpose, size, rank, resolve(where), settings().timeout}, where};
-  return {{purpose, size, ListeningSocket(listeningAddress(where), {where.port, where.port}), settings().timeout},
-          where};
+  if (rank > 0) return {{purpose, size, rank, locate(where, settings().timeout), settings().timeout}, where};
+  const Address door = meetingAddress(where, configuredInterfaces()[0].address);
+  return {{purpose, size, ListeningSocket(door, {where.port, where.port}), settings().timeout}, where};
 }
 
 unsigned earlierRanksOnMachine(Rendezvous& ranks) {

@@ -2,6 +2,8 @@
 
 #include <arpa/inet.h>
 
+#include <algorithm>
+
 #include "base/text.h"
 
 namespace hushring {
@@ -14,8 +16,8 @@ std::optional<Address> Address::from(const sockaddr& address) {
     result.port = ntohs(v4.sin_port);
   } else if (address.sa_family == AF_INET6) {
     const auto& v6 = reinterpret_cast<const sockaddr_in6&>(address);
-    result.ipv6 = true;
-    std::memcpy(result.ip.data(), &v6.sin6_addr, sizeof v6.sin6_addr);
+    result.ipv6 = !IN6_IS_ADDR_V4MAPPED(&v6.sin6_addr);
+    std::ranges::copy(ConstBytes(v6.sin6_addr.s6_addr).last(result.ipv6 ? 16 : 4), result.ip.begin());
     result.port = ntohs(v6.sin6_port);
     result.scope = v6.sin6_scope_id;
   } else {
@@ -35,6 +37,10 @@ socklen_t Address::to(sockaddr_storage& storage) const {
   std::memcpy(&v4.sin_addr, ip.data(), sizeof v4.sin_addr);
   std::memcpy(&storage, &v4, sizeof v4);
   return sizeof v4;
+}
+
+bool Address::loopback() const {
+  return ipv6 ? std::ranges::equal(ip, in6addr_loopback.s6_addr) : ip[0] == IN_LOOPBACKNET;
 }
 
 std::string Address::host() const {

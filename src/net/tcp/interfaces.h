@@ -1,4 +1,4 @@
-// Which network interfaces to use, by the rules of NCCL_SOCKET_IFNAME and NCCL_SOCKET_FAMILY.
+// Which network interfaces to use, by the rules that NCCL has for its own sockets.
 #pragma once
 
 #include <string>
@@ -19,6 +19,7 @@ struct Interface {
   uint64_t guid = 0;      // 0 if unknown
   int port = 0;
   NumaNode numa;
+  Address netmask;
 };
 
 // Drops the character if a list of NICs begins with it.
@@ -28,15 +29,22 @@ inline bool consume(std::string_view& list, char first) {
   return true;
 }
 
-// An entry for each address of each interface that is up.
+// An entry for each address of each interface that is up, in the kernel's order. The first leaves out what sysfs says.
+std::vector<Interface> systemAddresses();
 std::vector<Interface> systemInterfaces();
 
-// One entry for each interface that matches. `names` is a comma list of prefixes; a leading ^ excludes them instead,
-// and a leading = asks for whole names. Throws if nothing is left.
+// The first address of each interface that matches. The last three are NCCL_SOCKET_IFNAME, NCCL_SOCKET_FAMILY and
+// NCCL_COMM_ID, and docs/networks.md has their rules. Throws if nothing is left.
 std::vector<Interface> chooseInterfaces(const std::vector<Interface>& all, std::string_view names,
-                                        std::string_view family);
+                                        std::string_view family, std::string_view commId = {});
 
-// The two above, by the environment.
+// The same for this machine, by the environment and nccl.conf.
 std::vector<Interface> configuredInterfaces();
+// Whether NCCL_SOCKET_IFNAME has a say in that.
+bool interfacesAreNamed();
+
+// The interface and address from which the kernel would reach `peer`. Nothing if there is no route, or if NCCL's
+// variables rule that interface out.
+std::optional<Interface> interfaceToward(const Address& peer);
 
 }  // namespace hushring

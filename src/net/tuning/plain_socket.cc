@@ -5,13 +5,14 @@
 #include <algorithm>
 #include <thread>
 
+#include "base/awake_timer.h"
 #include "base/error.h"
+#include "net/search.h"
+#include "net/tcp/routing.h"
 #include "net/tcp/strangers.h"
 
 namespace hushring::tuning {
 namespace {
-
-using Clock = std::chrono::steady_clock;
 
 constexpr Timeout kPause{5};
 constexpr size_t kMaxCallers = 64;
@@ -21,11 +22,20 @@ bool await(int descriptor, short event, Timeout timeout) {
   return poll(&entry, 1, static_cast<int>(timeout.count())) != 0;
 }
 
+bool awaitAwake(int descriptor, short event, Timeout timeout) {
+  if (timeout.count() < 0) return await(descriptor, event, timeout);
+  for (AwakeTimer patience(timeout); !patience.expired();) {
+    if (await(descriptor, event, patience.nextWait())) return true;
+  }
+  return false;
+}
+
 template <class Span, class Move>
 void moveFully(const Socket& socket, Span bytes, short event, Timeout timeout, Move move) {
   try {
     while (!(bytes = bytes.subspan(move(bytes))).empty()) {
-      if (!await(socket.descriptor(), event, timeout)) throw Error(Error::kRemote, "no answer within HUSHRING_TIMEOUT");
+      if (!awaitAwake(socket.descriptor(), event, timeout))
+        throw Error(Error::kRemote, "no answer within HUSHRING_TIMEOUT");
     }
   } catch (const Error& error) {
     throw Error(error.kind(), "lost the peer at ", socket.peer().text(), ": ", error.what());
@@ -35,17 +45,18 @@ void moveFully(const Socket& socket, Span bytes, short event, Timeout timeout, M
 }  // namespace
 
 std::unique_ptr<Socket> connectWithin(const Address& address, Timeout timeout) {
-  const auto deadline = Clock::now() + timeout;
-  for (;; std::this_thread::sleep_for(kPause * 10)) {
-    std::unique_ptr<Socket> socket = Socket::connect(address);
-    while (!await(socket->descriptor(), POLLOUT, kPause) && Clock::now() < deadline) continue;
-    const int status = socket->connectStatus();
-    if (status == 0) return socket;
-    if (Clock::now() >= deadline) {
-      throw Error(Error::kRemote, "cannot reach ", address.text(),
-                  " within HUSHRING_TIMEOUT: ", describeErrno(status == EINPROGRESS ? ETIMEDOUT : status));
-    }
+  Dialer dialer(address, timeout);
+  for (AwakeTimer patience(stepLimit(timeout)); !patience.expired(); std::this_thread::sleep_for(Timeout(1))) {
+    if (std::unique_ptr<Socket> socket = dialer.poll()) return socket;
   }
+  const int failure = dialer.takeFailure();
+  throw Error(Error::kRemote, "cannot reach ", address.text(),
+              " within HUSHRING_TIMEOUT: ", describeErrno(failure ? failure : ETIMEDOUT));
+}
+
+Address locate(const HostAndPort& where, Timeout timeout) {
+  const std::optional<Address> literal = literalAddress(where);
+  return literal ? *literal : findListener(where, std::nullopt, timeout);
 }
 
 void writeFully(Socket& socket, ConstBytes bytes, Timeout timeout) {
@@ -66,7 +77,7 @@ void Doorway::knock(Socket& socket, ConstBytes prefix, uint64_t number, Timeout 
 }
 
 std::optional<Doorway::Guest> Doorway::admit(Timeout timeout) {
-  for (const auto deadline = Clock::now() + timeout; Clock::now() < deadline;) {
+  for (AwakeTimer patience(stepLimit(timeout)); !patience.expired();) {
     std::erase_if(callers_, [](const Caller& caller) { return !caller.socket; });
     if (std::unique_ptr<Socket> socket = listening_.accept()) {
       if (callers_.size() >= std::min(kMaxCallers, descriptorsForStrangers())) {

@@ -3,6 +3,7 @@
 
 #include <chrono>
 
+#include "base/text.h"
 #include "net/tcp/socket.h"
 
 namespace hushring::tuning {
@@ -11,6 +12,9 @@ using Timeout = std::chrono::milliseconds;
 
 // Tries again while it is refused, since the listener may start later.
 std::unique_ptr<Socket> connectWithin(const Address& address, Timeout timeout);
+
+// A number stands for itself. A name is waited for, and means the first of its addresses to accept a connection.
+Address locate(const HostAndPort& where, Timeout timeout);
 
 // These sleep while they wait, and throw if nothing moves within the time-out. A negative one never ends.
 void writeFully(Socket& socket, ConstBytes bytes, Timeout timeout);

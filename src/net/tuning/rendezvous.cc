@@ -3,7 +3,10 @@
 #include <netinet/tcp.h>
 #include <sys/socket.h>
 
+#include <algorithm>
+
 #include "base/error.h"
+#include "net/tcp/routing.h"
 
 namespace hushring::tuning {
 namespace {
@@ -11,8 +14,9 @@ namespace {
 constexpr Timeout kForever{-1};
 
 // A slow rank may be silent for long, so only the kernel's probes can tell it from a dead machine.
-void keepAlive(const Socket& socket) {
-  const int on = 1, seconds = 10;
+// It gives up after nine, which must outlast the time-out.
+void keepAlive(const Socket& socket, Timeout timeout) {
+  const int on = 1, seconds = static_cast<int>(std::clamp<int64_t>(timeout / std::chrono::seconds(7), 10, INT16_MAX));
   setsockopt(socket.descriptor(), SOL_SOCKET, SO_KEEPALIVE, &on, sizeof on);
   for (const int option : {TCP_KEEPIDLE, TCP_KEEPINTVL}) {
     setsockopt(socket.descriptor(), IPPROTO_TCP, option, &seconds, sizeof seconds);
@@ -35,7 +39,7 @@ Rendezvous::Rendezvous(std::string_view purpose, unsigned size, ListeningSocket 
       throw Error(Error::kUsage, guest->socket->peer().host(), " came as rank ", rank, " of ", theirSize,
                   ", which is not a free place among ", size, " ranks");
     }
-    keepAlive(*guest->socket);
+    keepAlive(*guest->socket, timeout);
     sockets_[rank - 1] = std::move(guest->socket);
   }
   for (const auto& socket : sockets_) writeFully(*socket, asBytes(purpose), timeout);
@@ -44,11 +48,21 @@ Rendezvous::Rendezvous(std::string_view purpose, unsigned size, ListeningSocket 
 Rendezvous::Rendezvous(std::string_view purpose, unsigned size, unsigned rank, const Address& root, Timeout timeout)
     : rank_(rank), size_(size) {
   Socket& socket = *sockets_.emplace_back(connectWithin(root, timeout));
-  keepAlive(socket);
+  keepAlive(socket, timeout);
   Doorway::knock(socket, asBytes(purpose), uint64_t{size} << 32 | rank, timeout);
   std::vector<uint8_t> welcome(purpose.size());
-  readFully(socket, welcome, 2 * timeout);  // rank 0 gives up first, and says who is missing
+  readFully(socket, welcome, 3 * timeout);  // rank 0 gives up first, and says who is missing
   if (asText(welcome) != purpose) throw Error(Error::kRemote, root.text(), " is not ", purpose);
+}
+
+// A rank on another machine than rank 0 knows its way. Those on that machine learn theirs from the first such rank.
+std::vector<Interface> Rendezvous::interfaces() {
+  std::optional<Interface> way;
+  if (rank_ > 0 && !isOwnAddress(sockets_[0]->peer())) way = interfaceToward(sockets_[0]->peer());
+  for (const std::optional<Address>& other : allGather(way ? std::optional(way->address) : std::nullopt)) {
+    if (!way && other) way = interfaceToward(*other);
+  }
+  return way ? std::vector{*way} : configuredInterfaces();
 }
 
 void Rendezvous::share(Bytes all) {

@@ -3,6 +3,7 @@
 
 #include <type_traits>
 
+#include "net/tcp/interfaces.h"
 #include "net/tuning/plain_socket.h"
 
 namespace hushring::tuning {
@@ -26,6 +27,9 @@ class Rendezvous {
     return all;
   }
   void barrier() { allGather('.'); }
+  // All ranks call it. The interface that leads to the other machines if NCCL's variables allow it, and else their
+  // choice.
+  std::vector<Interface> interfaces();
 
  private:
   void share(Bytes all);

@@ -7,6 +7,7 @@
 #include "base/nccl_abi.h"
 #include "fuzz/peer.h"
 #include "net/listener_family.h"
+#include "net/liveness.h"
 
 namespace hushring::fuzz::handshake {
 
@@ -49,7 +50,7 @@ class Callers {
         session = listener_.poll();
       }
       if (session || patient_ || callers_.empty()) return;
-      letTicksPass(terms_.network, 10);
+      letTicksPass(terms_.network, 8 * (outageLimit(kTimeout) / kTimeout + 2));
       session = listener_.poll();
     });
     require(session || failed || patient_ || callers_.empty(), "a handshake that stalls ends in an error");

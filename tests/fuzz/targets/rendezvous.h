@@ -38,7 +38,7 @@ class Others final : public Store {
 
   void set(const std::string&, ConstBytes) override {}
   bool get(const std::string& key, Bytes value, Milliseconds) override {
-    std::ranges::copy(rows.at(key.back() - '0'), value.begin());
+    std::ranges::copy(key.ends_with("settled") ? rows[0] : rows.at(key.back() - '0'), value.begin());
     return true;
   }
 
@@ -219,7 +219,10 @@ inline bool run(Input& input) {
     const MemberTable table = way == kInStore ? meetInStore(others, identity, seat)
                                               : meetAtAddress({kWellKnown.host(), kWellKnown.port}, identity, seat);
     group.emplace(identity, std::move(seat), table, network.hostWorkspace(), nullptr);
-    require(rightSizes && std::equal(table.begin() + 1, table.end(), others.rows.begin() + 1),
+    const auto asSent = [](const Member::Encoded& row, const Member::Encoded& sent) {
+      return row == sent || Member::decode(sent).provisional;
+    };
+    require(rightSizes && std::equal(table.begin() + 1, table.end(), others.rows.begin() + 1, asSent),
             "a table holds whole rows, as they were sent");
     checkTable(table, *group, own, !identity.parties.empty());
     climbTree(tree.emplace(*group), *group, others.joinTree(table), waiting);

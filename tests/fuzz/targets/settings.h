@@ -8,6 +8,7 @@
 #include "coll/group/launcher.h"
 #include "fuzz/files.h"
 #include "net/discovery.h"
+#include "net/nccl_configuration.h"
 #include "net/transport.h"
 #include "plugin/nccl_environment.h"
 
@@ -70,7 +71,8 @@ inline void checkInterfaces(const Environment& environment) {
                                       {"eth0", {false, {192, 0, 2, 1}}},
                                       {"ib0", {true, {0xfd}}},
                                       {"veth1", {true, {0xfe, 0x80}}}};
-  const auto chosen = chooseInterfaces(all, environment("NCCL_SOCKET_IFNAME"), environment("NCCL_SOCKET_FAMILY"));
+  const auto chosen = chooseInterfaces(all, environment("NCCL_SOCKET_IFNAME"), environment("NCCL_SOCKET_FAMILY"),
+                                       environment("NCCL_COMM_ID"));
   require(!chosen.empty(), "there is an interface or an error");
   for (const Interface& each : chosen) {
     require(std::ranges::count(chosen, each.name, &Interface::name) == 1, "an interface is chosen once");
@@ -78,7 +80,7 @@ inline void checkInterfaces(const Environment& environment) {
 }
 
 inline bool run(Input& input) {
-  const std::map<std::string, std::string> variables = plugin::parseNcclConfiguration(asText(input.rest()));
+  const std::map<std::string, std::string> variables = parseNcclConfiguration(asText(input.rest()));
   const Environment environment = [&](const char* name) {
     const auto found = variables.find(name);
     return found == variables.end() ? std::string_view() : trim(found->second);
