@@ -21,7 +21,9 @@ void writeFile(const std::string& path, int flags, std::string_view contents, co
 }  // namespace
 
 std::string describeFailure(const std::string& path, int number) {
-  size_t known = 0;  // the folders that exist are no secret
+  // What exists is no secret.
+  if (access(path.c_str(), F_OK) == 0) return concat(path, ": ", describeErrno(number));
+  size_t known = 0;
   for (size_t slash = 0; (slash = path.find('/', slash)) != std::string::npos; known = slash) {
     if (access(path.substr(0, ++slash).c_str(), F_OK) != 0) break;
   }

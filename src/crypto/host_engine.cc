@@ -47,6 +47,8 @@ struct HostKey final : Engine::Key {
       return Engine::Outcome::kForged;
     }
     publish(plain, {unverified, bytes});
+    // A group's key travels as a message, and a core dump holds the stack.
+    if (bytes == Secret::size()) wipe(unverified, bytes);
   }
   return Engine::Outcome::kDone;
 }

@@ -22,7 +22,9 @@ EXPECTED = {
     "NCCL_GIN_ENABLE": "0",
     "NCCL_RMA_DISABLE": "1",
     "NCCL_GDRCOPY_ENABLE": "0",
-    "NCCL_SET_STACK_SIZE": "1",
+    "NCCL_ALLGATHERV_ENABLE": "0",
+    "NCCL_PXN_DISABLE": "1",
+    "NCCL_LL128_C2C": "0",
 }
 PLUGIN = "libnccl-net-hushring.so"
 

@@ -116,6 +116,9 @@ TEST(JobKey, GivenAsAPathIsNotRepeatedHoweverItIsCutOrQuoted) {
       for (size_t i = 0; i + 8 <= part.size(); ++i) ASSERT_THAT(error, Not(HasSubstr(part.substr(i, 8))));
     }
   }
+  const Folder folder;
+  const std::string present = folder.write("TrainingJob01.key", "");
+  EXPECT_EQ(describeFailure(present, EACCES), present + ": Permission denied");
   const std::string absent = "/run/secrets/hushring/absent-2026.key";
   EXPECT_THAT(errorOf([&] { JobKey::read(absent); }), HasSubstr(absent + ": No such file"));
 }

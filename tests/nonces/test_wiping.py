@@ -96,6 +96,9 @@ def test_a_core_dump_of_a_masked_job_would_hold_no_key(recording, tmp_path):
     variables, key = key_file(tmp_path / "job.key")
     nodes = [recording.node("api", **VARIABLES | HEAR | variables) for _ in range(2)]
     together(nodes, "create", [call[1:] for call in create(recording, nodes)])
+    [group_key] = set(re.findall(rf"hmac x(\w+) x\w+ x{b'hushring hear lane 0'.hex()} ", recording.path.read_text()))
+    key[bytes.fromhex(group_key)] = "the group's key"
+    assert survivors(recording.journal(), nodes[1], only_dumped=True, others=key) == {}
     together(nodes, "allreduces", [(100_000, 1)] * 2)
     for node in nodes:
         assert "hushring hear lane 0" in survivors(recording.journal(), node).values()
