@@ -2,6 +2,7 @@
 
 #include "base/counters.h"
 #include "base/log.h"
+#include "net/liveness.h"
 
 namespace hushring {
 namespace {
@@ -12,6 +13,7 @@ using namespace std::chrono_literals;
 constexpr unsigned kMaxHangUps = 5;
 // With the wrong key we still knock, so that the listener does not wait for ever, but we do not try for long.
 constexpr auto kKnockTime = 1s;
+constexpr std::string_view kUnexpected = "what listens there does not expect this connection";
 
 // A BMC's link or a container bridge has the same address on every node.
 std::string noteIfOwn(const Address& address) {
@@ -40,12 +42,15 @@ Connector::Connector(const Endpoint& endpoint, const Handle& handle, Binding bin
       sameKey_(handle.key == endpoint.key.fingerprint()),
       patience_(
           std::min<Milliseconds>(stepLimit(endpoint.settings.timeout), sameKey_ ? Milliseconds::max() : kKnockTime)),
+      lateListener_(backOffAfter(endpoint.settings.timeout)),
       unanswered_(endpoint.settings.timeout * 3 / 4),
       probesMissed_(Socket::probeInterval(endpoint.settings.timeout) * 5 / 2),
       machineLost_(stepLimit(endpoint.settings.timeout) + 2 * Socket::probeInterval(endpoint.settings.timeout)) {
   const std::vector<Address> places = onEachLink(handle_.address);
   if (places.size() > 1) {
-    links_.emplace(handle_.listener, endpoint_.settings.timeout).add(handle_.address);
+    // A frozen peer would answer no probe, though its machine accepts a connection.
+    links_.emplace(endpoint_.underNccl ? std::nullopt : std::optional(handle_.listener), endpoint_.settings.timeout)
+        .add(handle_.address);
   } else {
     handle_.address = places[0];
   }
@@ -66,6 +71,7 @@ std::optional<Session> Connector::poll() {
 
 void Connector::runOutOfPatience() {
   const Milliseconds timeout = endpoint_.settings.timeout;
+  if (obstacle_ == kUnexpected && !lateListener_.expired() && ownerIsThere()) return;
   // A frozen process writes no part of a reply, and hangs up on nobody.
   const bool mute = control_ && control_->socket && control_->written > 0 && replyBytes_ == 0 && hangUps_ == 0;
   if (!mute || machineLost_.expired()) {
@@ -78,11 +84,21 @@ void Connector::runOutOfPatience() {
                 ": the port accepted a connection and nothing answers on it; the peer may be frozen or cut off");
   }
   waitingOn_ = true;
-  patience_.restart();
+  patience_ = AwakeTimer(stepLimit(endpoint_.settings.timeout));
   if (!probesMissed_.expired() && !redialling_ && !std::exchange(warned_, true)) {
     logWarning("the peer at ", handle_.address.text(), " has not answered a handshake for ", describeTimeout(timeout),
                "; still waiting while its machine answers, since it may only be frozen");
   }
+}
+
+// A rank that is there without its listener may be waiting for its member table, which TCP's back-off can hold up.
+// True also while the probe is under way.
+bool Connector::ownerIsThere() {
+  if (!owner_) owner_.emplace(handle_.listener, endpoint_.settings.timeout).add(handle_.address);
+  if (!owner_->poll()) return !owner_->exhausted();
+  owner_.reset();
+  patience_ = AwakeTimer(redialPeriod(endpoint_.settings.timeout) / 2);
+  return true;
 }
 
 Error Connector::keyMismatch() const {
@@ -217,13 +233,13 @@ bool Connector::readReply() {
     beginHandshake();
   }
   if (replyBytes_ == 0) return false;
-  if (std::exchange(waitingOn_, false)) patience_.restart();
+  if (std::exchange(waitingOn_, false)) patience_ = AwakeTimer(stepLimit(endpoint_.settings.timeout));
   switch (static_cast<Verdict>(reply_[0])) {
     case Verdict::kContinue:
       return replyBytes_ == reply_.size();
     case Verdict::kUnknownListener:
       if (listening_ == Listening::kLate) {
-        obstacle_ = "what listens there does not expect this connection";
+        obstacle_ = kUnexpected;
         beginHandshake();
         return false;
       }
@@ -282,7 +298,7 @@ void Connector::openConduits(const SessionKeys& keys, const Routes& routes) {
 
 void Connector::beginJoining(const SessionKeys& keys) {
   joining_ = true;
-  patience_.restart();
+  patience_ = AwakeTimer(stepLimit(endpoint_.settings.timeout));
   superseded_.reset();
   obstacle_ = "no answer";
   const Routes routes = keys.openRoutes(routes_);

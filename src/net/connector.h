@@ -45,6 +45,7 @@ class Connector {
   void beginJoins(const SessionKeys& keys, const std::vector<Address>& addresses);
   void openConduits(const SessionKeys& keys, const Routes& routes);
   void runOutOfPatience();
+  bool ownerIsThere();
   Bytes prepare(Opening& opening, uint8_t socket, size_t bodyBytes) const;
   Error keyMismatch() const;
 
@@ -55,13 +56,14 @@ class Connector {
   Hello hello_;
   Listening listening_;
   bool sameKey_;
-  AwakeTimer patience_;
+  AwakeTimer patience_, lateListener_;  // the second runs once the first has expired
   TraceRange trace_{"handshake"};
   std::string obstacle_ = "no answer";
   unsigned hangUps_ = 0;
   bool waitingOn_ = false, warned_ = false;  // for a frozen peer
 
   std::optional<Search> links_;  // for a link-local address, until it is known which link it is on
+  std::optional<Search> owner_;  // for the member whose listener is late
   std::optional<Opening> control_;
   AwakeTimer unanswered_;
   uint32_t segments_ = 0;                  // from the peer's machine, on the control socket

@@ -208,6 +208,7 @@ void Listener::onJoin(std::unique_ptr<Socket> socket, unsigned number, Bytes joi
 
 // An initiator writes to its control socket only once it has written its Joins. What arrives there shows that the path
 // is up, and after an outage of less than the time-out, TCP's next retransmission of a Join is less than that away.
+// A rail has a path of its own, of which that shows nothing.
 bool Listener::outlived(Candidate& candidate, Milliseconds elapsed) {
   const Milliseconds timeout = endpoint_.settings.timeout;
   candidate.age += elapsed;
@@ -215,7 +216,8 @@ bool Listener::outlived(Candidate& candidate, Milliseconds elapsed) {
   const ssize_t peeked = recv(candidate.control->descriptor(), &byte, 1, MSG_PEEK);
   const bool hungUp = peeked == 0 || (peeked < 0 && errno != EAGAIN);
   if (!candidate.spokeAt && (peeked > 0 || candidate.routeBytes > 0)) candidate.spokeAt = candidate.age;
-  if (candidate.spokeAt) return candidate.age - *candidate.spokeAt >= timeout;
+  const bool onRails = candidate.keys.routed() && !candidate.keys.overFabric();
+  if (candidate.spokeAt) return candidate.age - *candidate.spokeAt >= (onRails ? outageLimit(timeout) : timeout);
   const uint32_t segments = candidate.control->segmentsReceived().value_or(candidate.segments);
   if (std::exchange(candidate.segments, segments) != segments) candidate.answeredAt = candidate.age;
   if (candidate.age < timeout) return false;

@@ -1,5 +1,8 @@
 #include "net/nccl_configuration.h"
 
+#include <pwd.h>
+#include <unistd.h>
+
 #include <cstdlib>
 #include <fstream>
 
@@ -10,6 +13,15 @@ namespace {
 
 std::map<std::string, std::string> variablesIn(const std::string& path) {
   return parseNcclConfiguration(concat(std::ifstream(path).rdbuf()));
+}
+
+// NCCL takes HOME from 2.30 on, and the user's entry before that.
+std::string homeFolder() {
+  if (const char* const home = std::getenv("HOME")) return home;
+  passwd entry{}, *found = nullptr;
+  std::array<char, 4096> text{};
+  getpwuid_r(getuid(), &entry, text.data(), text.size(), &found);
+  return found ? found->pw_dir : "";
 }
 
 }  // namespace
@@ -30,7 +42,7 @@ std::map<std::string, std::string> ncclConfiguration() {
   std::map<std::string, std::string> variables;
   if (const char* const named = std::getenv("NCCL_CONF_FILE"); named && *named) {
     variables = variablesIn(named);
-  } else if (const char* const home = std::getenv("HOME")) {
+  } else if (const std::string home = homeFolder(); !home.empty()) {
     variables = variablesIn(concat(home, "/.nccl.conf"));
   }
   variables.merge(variablesIn("/etc/nccl.conf"));

@@ -3,6 +3,7 @@
 import ctypes
 import socket
 import sys
+import time
 from contextlib import suppress
 from ctypes import byref, c_char_p, c_void_p
 from pathlib import Path
@@ -20,13 +21,17 @@ class Config(masked_job.Config):
 
 
 class Rank(SoakDriver):
-    def meet(self, rank, ranks, *, address=None, store=None, party_file=None, name="job"):
-        """Every rank is a node of its own, so that all pairs connect."""
+    def meet(self, rank, ranks, *, address=None, store=None, party_file=None, name="job", delays=None):
+        """Every rank is a node of its own, so that all pairs connect. `delays` has the seconds to wait "before" and
+        "after" the first call to the store."""
+        delays = delays or {}
         config = Config(ctypes.sizeof(Config), rank, ranks, -1, name.encode(), -1, host_id=b"node%d" % rank)
         if address:
             config.address = ctypes.addressof(address := ctypes.create_string_buffer(address.encode()))
         if store:
-            config.store = ctypes.addressof(store := Api.store_in(SimpleNamespace(step=lambda: None), store))
+            front = SimpleNamespace(step=lambda: time.sleep(delays.pop("after", 0)))
+            config.store = ctypes.addressof(Api.store_in(front, store))
+            time.sleep(delays.pop("before", 0))
         config.party_file = party_file and bytes(party_file)
         self.comm = c_void_p()
         self.use("comm_create", byref(config), byref(self.comm))

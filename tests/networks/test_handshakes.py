@@ -101,7 +101,7 @@ def test_a_frozen_peer_is_named_and_waited_for_while_its_machine_answers(tmp_pat
                 waiter, call = pair.receiver, pair.receiver.begin("accept", pair.listener)
             poll(lambda: waiter.lines(f"10.0.0.{frozen + 1}", "still waiting while its machine answers") or None)
             if lost:
-                cluster.cut(frozen)
+                cluster.cut(SENDER, RECEIVER)
                 assert isinstance(call.exception(), Failed) and not waiter.lines("dead") + waiter.lines("died")
                 return
             time.sleep(4 * timeout)

@@ -173,6 +173,19 @@ def test_an_outage_or_a_stop_of_the_whole_job_does_not_end_a_meeting(tmp_path):
     side_by_side(job, [(stored, stopped) for stored in (False, True) for stopped in (False, True)])
 
 
+def test_a_rank_whose_store_is_held_up_by_tcps_back_off_is_waited_for(tmp_path):
+    """Rank 0 waits for the row of one that is slow to write, and for the listeners of one that is slow to read."""
+
+    def job(slow):
+        with Cluster(tmp_path, 2, LAN) as cluster:
+            ranks = [cluster.start(node, HUSHRING_TIMEOUT=2, NCCL_SOCKET_IFNAME="eth0") for node in range(2)]
+            together(ranks, "heap", lambda _: ())
+            meet(ranks, lambda rank: {"store": cluster.folder, "delays": {slow: 3.5} if rank else {}})
+            exchange(ranks)
+
+    side_by_side(job, ["before", "after"])
+
+
 def test_a_job_that_cannot_run_names_the_cause(tmp_path):
     def job(case):
         host, named, rank, phrase = case

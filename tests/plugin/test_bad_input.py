@@ -151,11 +151,12 @@ def test_foreign_and_garbled_handles(start, version):
 @pytest.mark.parametrize("listening", [False, True], ids=["refusing", "silent"])
 def test_an_unreachable_peer(start, listening):
     node = start(HUSHRING_TIMEOUT=0.3)
-    with socket.socket() as held:
+    with socket.socket() as held, socket.socket() as filler:
         held.bind(("127.0.0.1", 0))
-        if listening:
-            held.listen()
         port = held.getsockname()[1]
+        if listening:  # with a full queue, so that SYNs are lost: a port that accepts is taken for a frozen peer's
+            held.listen(0)
+            filler.connect(("127.0.0.1", port))
         with node.fails(REMOTE_ERROR, f"127.0.0.1:{port}", "HUSHRING_TIMEOUT" if listening else "refused"):
             node.connect(bytes(Handle("127.0.0.1", port, bytes(16), fingerprint(KEY))))
 

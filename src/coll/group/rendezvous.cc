@@ -6,6 +6,7 @@
 #include "coll/group/backoff.h"
 #include "coll/group/sealed_pipe.h"
 #include "coll/group/siting.h"
+#include "net/liveness.h"
 #include "net/tcp/routing.h"
 
 namespace hushring {
@@ -295,7 +296,7 @@ class StoreMeeting {
   const Identity& identity_;
   Seat& seat_;
   const Milliseconds timeout_ = seat_.network.settings().timeout;
-  AwakeTimer patience_{stepLimit(timeout_)};
+  AwakeTimer patience_{outageLimit(timeout_)};  // the store's own connections back off after an outage
 };
 
 bool namesLoopback(const HostAndPort& where) {

@@ -14,9 +14,11 @@ namespace {
 constexpr Timeout kForever{-1};
 
 // A slow rank may be silent for long, so only the kernel's probes can tell it from a dead machine.
-// It gives up after nine, which must outlast the time-out.
+// Together they outlast the time-out.
 void keepAlive(const Socket& socket, Timeout timeout) {
-  const int on = 1, seconds = static_cast<int>(std::clamp<int64_t>(timeout / std::chrono::seconds(7), 10, INT16_MAX));
+  const int on = 1, seconds = static_cast<int>(std::clamp<int64_t>(timeout / std::chrono::seconds(8), 10, 60));
+  const int probes = static_cast<int>(std::clamp<int64_t>(timeout / std::chrono::seconds(seconds) + 2, 9, 127));
+  setsockopt(socket.descriptor(), IPPROTO_TCP, TCP_KEEPCNT, &probes, sizeof probes);
   setsockopt(socket.descriptor(), SOL_SOCKET, SO_KEEPALIVE, &on, sizeof on);
   for (const int option : {TCP_KEEPIDLE, TCP_KEEPINTVL}) {
     setsockopt(socket.descriptor(), IPPROTO_TCP, option, &seconds, sizeof seconds);
