@@ -41,29 +41,38 @@ def strike(job, victim, blow, step):
     return struck
 
 
-def await_failures(job, ranks, since):
-    """Gives the seconds until the last has failed, or None if one waits where nothing can tell it of the loss."""
-    # Two time-outs may follow each other: that of a handshake, and that of a rank that waits for its outcome.
+def await_failures(job, ranks, since, frozen=None):
+    """Gives the seconds until the last has failed. Or None if one waits where nothing can tell it of the loss, or has
+    said that it waits for the rank `frozen`, as it must under NCCL."""
+
+    def tolerated():
+        return frozen is not None and any(job.waits_for_frozen(rank, frozen) for rank in ranks)
+
+    # Two limits may follow each other: that of a handshake, and that of a rank that waits for its outcome.
     in_bootstrap = job.setup.front == "non-blocking nccl"
-    limit = 2 * job.timeout + (0 if in_bootstrap else MARGIN)
-    wait_for(lambda: all(job.futures[rank].done() or job.waits_unheard(rank) for rank in ranks), limit)
+    limit = 3 * job.timeout + (0 if in_bootstrap else MARGIN)
+    wait_for(lambda: tolerated() or all(job.futures[rank].done() or job.waits_unheard(rank) for rank in ranks), limit)
     waiting = [rank for rank in ranks if not job.futures[rank].done()]
     job.give_up.touch()
     outcomes = {rank: job.outcome(rank, MARGIN) for rank in ranks}
     job.give_up.unlink()
     for rank in waiting:
-        assert job.waits_unheard(rank) or (in_bootstrap and outcomes[rank].rounds == 0), f"rank {rank} hangs"
+        excused = tolerated() or job.waits_unheard(rank) or (in_bootstrap and outcomes[rank].rounds == 0)
+        assert excused, f"rank {rank} hangs"
     assert all(outcome.error for outcome in outcomes.values())
     return None if waiting else max(outcome.time for outcome in outcomes.values()) - since
 
 
 def lose(job, victim, blow, step):
     others = [rank for rank in job.ranks if rank != victim]
-    noticed = await_failures(job, others, strike(job, victim, blow, step))
-    if noticed is None:
-        assert job.setup.front != "net" or (victim == 0 and step <= 2), "only a peer that has sent nothing is unheard"
-    else:
+    frozen = victim if blow == "freeze" and job.setup.under_nccl() else None
+    noticed = await_failures(job, others, strike(job, victim, blow, step), frozen)
+    if noticed is not None:
         assert all(job.names(rank, victim) for rank in others), [job.said(rank) for rank in others]
+        # CollNet's `connect` has a limit, since no abort can interrupt it.
+        assert frozen is None or job.setup.front == "collnet", "a frozen peer was given up"
+    elif job.setup.front == "net" and not job.waits_for_frozen(others[0], victim):
+        assert victim == 0 and step <= 2, "only a peer that has sent nothing is unheard"
     released = job.release(others)
 
     if blow == "kill":
@@ -101,7 +110,7 @@ def report(title, findings):
         ours = [finding for finding in findings if finding.blow == blow]
         times = sorted(finding.noticed for finding in ours if finding.noticed is not None) or [0]
         print(
-            f"{title}, {blow}: {len(ours)} cases, {sum(finding.noticed is None for finding in ours)} unheard;",
+            f"{title}, {blow}: {len(ours)} cases, {sum(finding.noticed is None for finding in ours)} waited for;",
             f"named after {times[len(times) // 2]:.2f} s (median), {times[-1]:.2f} s (most);",
             f"released within {max(finding.released for finding in ours):.2f} s",
         )

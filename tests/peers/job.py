@@ -35,6 +35,9 @@ class Setup:
     aggregated: bool = False
     stored: bool = False  # the C API's ranks meet in a store, and not at an address
 
+    def under_nccl(self):
+        return self.front != "api"
+
     def __str__(self):
         hear = "HEAR" * (self.variables.items() >= HEAR.items())
         traits = hear, "aggregated" * self.aggregated, "stored" * self.stored
@@ -160,14 +163,14 @@ class Job:
         futures = [self.nodes[rank].begin(method, *arguments(rank)) for rank in self.ranks if rank in (ranks or [rank])]
         return [future.result(4 * PATIENCE) for future in futures]
 
-    def prepare(self, delays=None):
+    def prepare(self, delays=None, words=None):
         """Begins a communicator. `delays` gives, for a rank, the seconds that it waits on first reaching a phase."""
         self.give_up.unlink(missing_ok=True)
         self.read = {rank: len(node.log()) for rank, node in self.nodes.items()}
         plan = {"ranks": len(self.ranks), "creation": next(self.creations), "address": f"{self.host(0)}:29400"}
         plan["store"] = self.setup.stored and str(self.folder)
         # On the host, more than a ring in shared memory holds.
-        plan |= {"words": 300_000 if self.setup.engine == "host" else 10_000, "give_up": str(self.give_up)}
+        plan |= {"words": words or (300_000 if self.setup.engine == "host" else 10_000), "give_up": str(self.give_up)}
 
         def own(rank):
             return [plan | {"rank": rank, "node": self.setup.nodes[rank], "delays": (delays or {}).get(rank, {})}]
@@ -178,10 +181,10 @@ class Job:
         """Sets the ranks going, by default until they fail."""
         self.futures = [self.nodes[rank].begin("work", self.handles, rounds) for rank in self.ranks]
 
-    def carry_on(self, ranks):
-        """Sets ranks that have joined going again, until they fail."""
+    def carry_on(self, ranks, rounds=None):
+        """Sets ranks that have joined going again, until they have run so many rounds in all, or fail."""
         for rank in ranks:
-            self.futures[rank] = self.nodes[rank].begin("work", None, None)
+            self.futures[rank] = self.nodes[rank].begin("work", None, rounds)
 
     def outcome(self, rank, seconds=PATIENCE):
         assert wait_for(self.futures[rank].done, seconds), f"{self.setup}: rank {rank} hangs"
@@ -197,6 +200,13 @@ class Job:
     def waits_unheard(self, rank):
         """Whether it has warned that it listens for a peer from which nothing has come."""
         return self.setup.front == "net" and "no peer has connected to" in self.news(rank)
+
+    def waits_for_frozen(self, rank, lost):
+        """Whether it has warned that it goes on waiting for that rank."""
+        name = f"aggregator {self.host(lost)}" if lost == AGGREGATOR else f"pid {self.process(lost).pid} "
+        warnings = [line for line in self.news(rank).splitlines() if "still waiting" in line and "frozen" in line]
+        # In a handshake that is not answered, only the address is known.
+        return any(name in line or "pid " not in line for line in warnings)
 
     def names(self, rank, lost):
         """Whether a rank has said who is lost, in the terms that its front knows."""
@@ -225,6 +235,9 @@ class Job:
     def complete(self, rounds, seconds=4 * PATIENCE):
         """The ranks join and run these rounds, which must go well."""
         self.work(rounds)
+        self.expect_success(rounds, seconds)
+
+    def expect_success(self, rounds, seconds=4 * PATIENCE):
         outcomes = [self.outcome(rank, seconds)[:2] for rank in self.ranks]
         assert outcomes == [(None, rounds)] * len(self.ranks), (str(self.setup), outcomes)
 

@@ -136,16 +136,22 @@ def test_a_flipped_bit_fails_both_ends(node, size, offset):
 
 
 @pytest.mark.parametrize("victim", ["sender", "receiver"])
-@pytest.mark.parametrize(
-    "blow, words", [(signal.SIGKILL, "died"), (signal.SIGSTOP, "frozen")], ids=["killed", "frozen"]
-)
-def test_a_peer_that_is_lost_in_mid_message(node, victim, blow, words):
+@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+def test_a_peer_that_is_lost_in_mid_message(node, victim, blow):
     sender, receiver = node(HUSHRING_TIMEOUT=2), node(HUSHRING_TIMEOUT=2)
     midway = Midway(sender, receiver)
     lost, left, request = (sender, receiver, midway.receive) if victim == "sender" else (receiver, sender, midway.send)
     lost.doom(blow)
-    with left.fails(REMOTE_ERROR, *([] if (victim, words) == ("sender", "frozen") else [words])):
-        left.wait(request)
+    if blow == signal.SIGKILL:
+        with left.fails(REMOTE_ERROR, "without a clean close"):
+            left.wait(request)
+    else:
+        poll(lambda: left.test(request) or left.lines(f"pid {lost.process.pid} ", "still waiting", "frozen") or None)
+        assert left.test(request) is None
+        left.call(
+            "deregMr",
+            *((midway.receiving, midway.target[2]) if left is receiver else (midway.sending, midway.source[2])),
+        )
     left.call(*(("closeRecv", midway.receiving) if left is receiver else ("closeSend", midway.sending)))
 
     other = node()

@@ -76,8 +76,42 @@ class Mischief(Rank):
             free(front.source)
             front.fill = lambda _: None
 
-    def exit_now(self):
-        LIBC.exit(0)
+    def exit_now(self, status=0):
+        LIBC.exit(status)
+
+    def join(self, handles):
+        self.front.join(handles)
+
+    def send_to(self, peer):
+        """One message, outside any round."""
+        front = self.front
+        if os.environ["FRONT"] == "net":
+            return front.round(0)
+        front.fill(0)
+        front.start("isend", ctypes.c_void_p(front.source), ctypes.c_uint64(front.size), peer, 0)
+        front.finish()
+
+    def receive_from(self, peer):
+        front = self.front
+        if os.environ["FRONT"] == "net":
+            return front.round(0)
+        front.start("irecv", ctypes.c_void_p(front.target), ctypes.c_uint64(front.size), peer, 0)
+        front.finish()
+        front.expect(0, peer)
+
+    def abandon_a_transfer(self):
+        """As NCCL does in an abort, on a connection of its own."""
+        tables = self.front.tables
+        _, receiving = tables.connect_to_self()
+        buffer = tables.blank(receiving, 1)
+        tables.irecv(receiving, *buffer)
+        tables.call("deregMr", receiving, buffer[2])
+
+    def reset_connections(self):
+        """As a firewall might."""
+        for descriptor in map(int, os.listdir("/proc/self/fd")):
+            if LIBC.getpeername(descriptor, ctypes.create_string_buffer(128), ctypes.byref(ctypes.c_int(128))) == 0:
+                LIBC.connect(descriptor, bytes(16), 16)  # to AF_UNSPEC
 
     def fork(self, fate):
         """Gives the pid of a child that exits, lingers, or becomes a program that lingers, until a signal comes."""

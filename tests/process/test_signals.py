@@ -33,6 +33,9 @@ def test_a_storm_without_sa_restart(new_job, tmp_path):
             job.complete(1)
             job.nodes[1].doom(signal.SIGSTOP)
             job.carry_on(rank for rank in job.ranks if rank != 1)
+            if setup.under_nccl():
+                assert wait_for(lambda: job.waits_for_frozen(0, 1), job.timeout + MARGIN), str(setup)
+                job.process(1).kill()
             job.expect_failures(1, job.timeout + MARGIN)
             return job.nodes[0].storm(0)
 

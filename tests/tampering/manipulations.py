@@ -8,15 +8,19 @@ from functools import partial
 
 from layout import DATA, GREETING, JOIN, KEEP_ALIVE, MASKED, PREAMBLE, VERDICT, Chunk
 from peer import HEADER_BYTES, MAGIC, TAG_BYTES, Handle
-from relay import AGGREGATOR, LISTENER_ID, NET
+from relay import AGGREGATOR, LISTENER_ID, NET, TREE_LANE
 
 FORGED = "failed authentication|failed verification|refused the handshake|keys differ|holds another member table"
+# Limits are a quarter over the time-out, and the news has to travel, but nobody may wait twice. Only an aggregator's
+# gathering does, since it must allow for TCP's back-off on another node's way.
+LATEST, LATEST_IN_GATHERING = 1.5, 3
 
 
 class Ending(Enum):
     ERROR = "error"  # at every end
     HARMLESS = "harmless"  # all the right data and no error: the change touched nothing that is used
     RETRIED = "retried"  # the same, since a handshake that got no answer was begun afresh
+    WAITED = "waited"  # under NCCL a silent peer whose machine answers, as the relay's does, is named and waited for
     CROSSED = "crossed"  # the limit in docs/security.md: each receiver gets all of the other channel's data
 
 
@@ -29,6 +33,7 @@ class Manipulation:
     forge: Callable | None = None  # on the handles or rows on their way to an end: (trial, end, list of them)
     endings: frozenset[Ending] = frozenset([Ending.ERROR])
     cause: str = ""  # a pattern that some error must match
+    latest: float = LATEST  # the time-outs within which every error must come
     counted: bool = False  # in this process's auth_failures
     spoils: bool = True  # what the first chunk carries must not reach its buffer
     every_attempt: bool = False
@@ -165,7 +170,8 @@ def is_forgery(chunk, offset):
 
 def on_chunk(scene, chunk, dice):
     def make(kind, act, detail="", **fields):
-        return Manipulation(kind, detail, **{"chunks": (chunk,), "act": act} | fields)
+        latest = LATEST_IN_GATHERING if to_aggregator and chunk.kind == JOIN else LATEST
+        return Manipulation(kind, detail, **{"chunks": (chunk,), "act": act, "latest": latest} | fields)
 
     wire, neighbours = chunk.wire, scene.layout[chunk.wire]
     to_aggregator = wire.connection.lane == AGGREGATOR
@@ -195,9 +201,13 @@ def on_chunk(scene, chunk, dice):
         yield make("cut every attempt late", dawdle, chunks=(chunk, *also), every_attempt=True)
     if chunk.kind == JOIN and not to_aggregator:
         yield make("strand", strand)
+    # Once the table is confirmed, only a collective waits on the tree.
+    held = [*lost, Ending.HARMLESS] if chunk.kind == KEEP_ALIVE and wire.connection.lane == TREE_LANE else lost
     for length in sorted({0, dice.randrange(chunk.size), chunk.size - 1}):
-        yield make("stall", partial(stall, length), f"after {length} bytes").ending_in(*lost)
-    yield make("trickle", partial(trickle, 0), spoils=False).ending_in(*lost)
+        like_a_freeze = scene.lane == NET and chunk.kind == KEEP_ALIVE and length == 0
+        stalling = make("stall", partial(stall, length), f"after {length} bytes")
+        yield stalling.ending_in(Ending.WAITED) if like_a_freeze else stalling.ending_in(*held)
+    yield make("trickle", partial(trickle, 0), spoils=False).ending_in(*held)
     if has_body:
         yield make("trickle a body", partial(trickle, HEADER_BYTES))
     for act in (drop, reflect, swap)[: 2 if chunk is neighbours[-1] else 3]:
@@ -236,7 +246,8 @@ def on_connection(scene):
     yield undisturbed(scene)
     if not scene.exact or not scene.chunks():
         return
-    yield Manipulation("replay an initiator", "", (preamble,), impersonate_initiator, needs_recording=True)
+    replaying = Manipulation("replay an initiator", "", (preamble,), impersonate_initiator, needs_recording=True)
+    yield replaying.ending_in(Ending.ERROR, Ending.RETRIED)
     yield Manipulation("replay a responder", "", (verdict,), impersonate_responder, needs_recording=True, cause=FORGED)
     for last in (chunks[-1] for chunks in wires if chunks[-1].carries and not chunks[-1].wire.back):
         yield Manipulation("replay alongside", "", (last,), echo, spoils=False).ending_in(Ending.HARMLESS)

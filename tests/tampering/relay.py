@@ -16,6 +16,7 @@ from peer import PREAMBLE_BYTES, UNKNOWN_LISTENER
 
 LOOPBACK = "127.0.0.1"
 NET, AGGREGATOR = "net", "aggregator"  # in place of a lane
+TREE_LANE = 72
 LISTENER_ID = slice(10, 26)  # in a preamble
 
 

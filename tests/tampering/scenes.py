@@ -8,7 +8,7 @@ from fronts import LANE, Api, Plugin
 from layout import DATA, FILLER, GREETING, KEEP_ALIVE, MASKED, channel, filler, frames, masked, sealed
 from manipulations import on_handles, on_table, on_wire
 from peer import HEADER_BYTES, SEGMENT_BYTES, TAG_BYTES
-from relay import AGGREGATOR, NET, Connection
+from relay import AGGREGATOR, NET, TREE_LANE, Connection
 
 EVERY_KIND = None
 
@@ -95,7 +95,7 @@ AES_256 = {"HUSHRING_CIPHER": "aes256-gcm"}
 # A verified sum widens int32 to lanes of 64 bits. The masks' key ends with the second of MASK_EPOCH.
 SUMS, MASK_EPOCH = [16, 16], [SEGMENT_BYTES // 2 - 16, 16, 16]
 SUM_RECORDS, MASK_EPOCH_RECORDS = (masked(*(2 * size for size in sizes)) for sizes in (SUMS, MASK_EPOCH))
-COLLECTIVE_LANE, TAG_LANE, TREE_LANE, RENDEZVOUS_LANE = 64, 68, 72, 65535
+COLLECTIVE_LANE, TAG_LANE, RENDEZVOUS_LANE = 64, 68, 65535
 
 
 def anonymous(records):

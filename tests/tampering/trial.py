@@ -13,8 +13,7 @@ from driver import Failed
 from manipulations import FORGED, Ending, undisturbed
 from relay import AGGREGATOR, Relay
 
-# These three are in time-outs. Those run on ticks of an eighth, and the news has to travel, but nobody may wait twice.
-LATEST, HANG, BEAT = 1.5, 8, 0.1
+HANG, BEAT = 8, 0.1  # in time-outs
 ENOUGH_BEATS = 2  # for each data socket to be used again
 
 
@@ -38,6 +37,7 @@ class Trial:
         self.errors = {}  # of the ends that have failed
         self.rested = Counter()  # how often each end has finished what it had to do
         self.exchanged = None  # the bytes on each wire before the first beat
+        self.warnings = self.waits_announced()
         self.afterwards = lambda: None  # what a manipulation leaves until then
         self.relay = Relay(front.scene.layout, front.name, self.wants, self.on_chunk, front.setting.aggregator)
 
@@ -80,9 +80,14 @@ class Trial:
         while time.monotonic() < due:
             yield
 
+    def waits_announced(self):
+        return len(re.findall("still waiting.* frozen", Path(os.environ["TRIAL_LOG"]).read_text(errors="replace")))
+
     def over(self):
         if self.errors:
             return self.errors.keys() | self.front.unheard(self.relay) >= self.ends.keys()
+        if Ending.WAITED in self.manipulation.endings:
+            return self.waits_announced() > self.warnings
         may_pass = self.manipulation.endings - {Ending.ERROR} - (set() if self.retried() else {Ending.RETRIED})
         return may_pass and all(self.rested[end] > ENOUGH_BEATS for end in self.ends)
 
@@ -151,7 +156,7 @@ class Trial:
             raise Doubt(f"an error should say {how.cause!r}")
         if how.counted and self.growth["auth_failures"] != 1:
             raise Doubt(f"auth_failures grew by {self.growth['auth_failures']}")
-        if (delay := (max(moments) - self.struck_at) / self.timeout) > LATEST:
+        if (delay := (max(moments) - self.struck_at) / self.timeout) > how.latest:
             raise Doubt(f"the last error came after {delay:.1f} time-outs")
         return Ending.ERROR, delay
 

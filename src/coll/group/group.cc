@@ -99,7 +99,7 @@ std::unique_ptr<Pipe> Group::sharedPipe(bool sending, Route route) {
   return std::make_unique<SharedPipe>(
       sending, route.peer,
       segment.map((sender * kTreeLane + route.lane) * SharedPipe::kRingBytes, SharedPipe::kRingBytes), workspace(),
-      gpu_);
+      gpu_, route.lane < kUserLanes ? SharedPipe::kMessageCapacity : SharedPipe::kCollectiveCapacity);
 }
 
 std::unique_ptr<SealedPipe> Group::dial(Route route) {

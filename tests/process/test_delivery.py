@@ -1,0 +1,137 @@
+"""A send that has completed arrives, however its sender ends and however late its receiver is.
+
+The link is cut for good once the sender has ended, so that its kernel cannot be what delivers the rest.
+"""
+
+import re
+import signal
+import time
+from contextlib import closing, contextmanager
+from functools import partial
+from pathlib import Path
+
+import pytest
+from driver import Failed
+from island import Island, obstacle
+from job import MARGIN, Setup, side_by_side, wait_for
+
+NET, API = Setup("net", "ab"), Setup("api", "ab")
+TIMEOUT = 2
+
+
+@contextmanager
+def sent(new_job, setup, *, before=lambda job: None):
+    """Rank 0 has sent rank 1 more than its socket takes in. On the plugin's table, rank 1 has not even accepted."""
+    with closing(Island()) as island:
+        island.size_buffers(rmem=65536, wmem=4 << 20)
+        with new_job(setup, timeout=TIMEOUT, island=island, islander=1) as job:
+            job.prepare()
+            job.everywhere("join", lambda _: [job.handles], ranks=[0] if setup is NET else None)
+            before(job)
+            job.nodes[0].send_to(1)
+            assert max(each.unacknowledged for each in island.sockets(0).values()) > 500_000
+            yield job
+
+
+def exits(job, status, seconds=MARGIN):
+    job.nodes[0].begin("exit_now", status)
+    return wait_for(lambda: job.process(0).poll() == status, seconds)
+
+
+def arrives(job):
+    job.island.cut()
+    time.sleep(TIMEOUT)  # beyond any grace
+    if job.setup is NET:
+        job.nodes[1].join(job.handles)
+    job.nodes[1].receive_from(0)
+    with pytest.raises(Failed):
+        job.nodes[1].receive_from(0)
+    job.release([1])
+
+
+def an_exit(new_job, setup, status):
+    with sent(new_job, setup) as job:
+        assert exits(job, status)
+        arrives(job)
+
+
+def a_destroy_and_then_a_kill(new_job):
+    with sent(new_job, API) as job:
+        job.release([0])
+        job.nodes[0].doom(signal.SIGKILL)
+        arrives(job)
+
+
+def an_ending_during_an_outage(new_job, setup):
+    with sent(new_job, setup) as job:
+        job.island.cut()
+        job.nodes[0].begin("release")
+        assert not exits(job, 0, 0.75 * TIMEOUT)
+        job.island.mend()
+        assert job.process(0).wait(MARGIN) == 0
+        arrives(job)
+
+
+def an_ending_during_a_lasting_cut(new_job, setup):
+    with sent(new_job, setup) as job:
+        job.island.cut()
+        job.release([0])
+        assert exits(job, 0) and job.nodes[0].lines("may not arrive")
+
+
+def a_frozen_receiver(new_job):
+    """It holds up neither closeSend nor a forked child, but the exit."""
+    with sent(new_job, NET) as job:
+        job.nodes[1].doom(signal.SIGSTOP)
+        job.release([0])
+        child = job.nodes[0].fork("exit")
+        assert wait_for(lambda: ") Z" in Path(f"/proc/{child}/stat").read_text(), MARGIN)
+        assert not exits(job, 0, 2 * TIMEOUT) and wait_for(lambda: job.waits_for_frozen(0, 1), MARGIN)
+        job.process(1).send_signal(signal.SIGCONT)
+        assert job.process(0).wait(MARGIN) == 0
+        arrives(job)
+
+
+def a_frozen_receiver_after_a_failure(new_job, status):
+    with sent(new_job, NET) as job:
+        job.nodes[1].doom(signal.SIGSTOP)
+        if status == 0:
+            job.nodes[0].abandon_a_transfer()
+        assert exits(job, status, TIMEOUT + MARGIN) and job.nodes[0].lines("exiting after a failure")
+
+
+def two_that_destroy_with_unread_sends(new_job):
+    with sent(new_job, API, before=lambda job: job.nodes[1].send_to(0)) as job:
+        job.release()
+
+
+def test_each(new_job):
+    if obstacle():
+        pytest.skip(obstacle())
+    cases = [
+        *(partial(an_exit, setup=setup, status=status) for setup, status in ((NET, 0), (API, 0), (API, 3))),
+        a_destroy_and_then_a_kill,
+        *(partial(an_ending_during_an_outage, setup=setup) for setup in (NET, API)),
+        partial(an_ending_during_a_lasting_cut, setup=API),
+        a_frozen_receiver,
+        *(partial(a_frozen_receiver_after_a_failure, status=status) for status in (0, 3)),
+        two_that_destroy_with_unread_sends,
+    ]
+
+    def check(case):
+        try:
+            case(new_job)
+        except (AssertionError, Failed) as error:
+            raise AssertionError(case) from error
+
+    side_by_side(check, cases)
+
+
+def test_a_reset_is_not_called_a_death(new_job):
+    with new_job(API, timeout=None) as job:
+        job.prepare()
+        job.complete(1)
+        job.nodes[1].reset_connections()
+        job.carry_on(job.ranks)
+        for rank in job.ranks:
+            assert job.outcome(rank).error and not re.search("died|dead", job.said(rank)), job.said(rank)
