@@ -71,8 +71,9 @@ def every_operation(size):
 
 def test_mixed_engines_between_nodes_with_the_plugin_alone(tmp_path, keyed):
     steps = ["create", *every_operation(1001), *every_operation(SIZE), "broadcasts:400000", "destroy"]
-    nodes = [BY_HAND | keyed, BY_HAND | keyed | {"HUSHRING_ENGINE": "host"}]
-    ranks = run(tmp_path, nodes, steps, launcher=(), switches=GPU)
+    path = ":".join(filter(None, [BY_HAND["LD_LIBRARY_PATH"], os.environ.get("LD_LIBRARY_PATH")]))
+    node = BY_HAND | keyed | {"LD_LIBRARY_PATH": path}
+    ranks, _ = tapped(tmp_path, [node, node | {"HUSHRING_ENGINE": "host"}], steps, launcher=())
     assert ranks[0].stats()[f"opened_bytes_{BEST_ENGINE}"] and ranks[1].stats()["opened_bytes_host"]
 
 
@@ -80,11 +81,12 @@ def test_mixed_engines_between_nodes_with_the_plugin_alone(tmp_path, keyed):
 def test_mixed_engines_within_a_node(tmp_path, keyed):
     steps = ["create", *every_operation(SIZE), "share:0000", "medley:1001", "destroy", "destroy"]
     node = keyed | {"NCCL_NET_GDR_LEVEL": "SYS"}
-    ranks = run(tmp_path, [node, node], steps, gpus=2, odd={1: {"HUSHRING_ENGINE": "host"}})
+    ranks, _ = tapped(tmp_path, [node, node], steps, gpus=2, odd={1: {"HUSHRING_ENGINE": "host"}})
     assert [rank.stats()["engine"] for rank in ranks] == ["device", "host", "device", "device"]
     assert [rank.stats()["opened_bytes_device"] > 0 for rank in ranks] == [False, False, True, True]
 
 
+@pytest.mark.skipif(MINOR < 19, reason="this release tells the program of no error in a transfer")
 def test_ll128_is_refused_in_host_memory(tmp_path, host):
     for rank in launch(tmp_path, [host | {"NCCL_PROTO": "LL128"}] * 2, ["create", f"allreduce:{SIZE}"], switches=GPU):
         assert rank.status == NCCL_ERROR and rank.lines("NCCL WARN", "LL128 in host memory")
