@@ -95,6 +95,13 @@ void requireTestedRelease(const std::optional<NcclRelease>& release) {
   }
 }
 
+void requireSameChannelsOnBothEngines(const std::optional<NcclRelease>& release, bool onGrace) {
+  if (!onGrace || !release || release->major != 2 || release->minor != 28) return;
+  if (numberIn("NCCL_NCHANNELS_PER_NET_PEER").value_or(0) > 0) return;
+  refuse("on Arm, NCCL 2.28 may cut sends differently for the two engines; set NCCL_NCHANNELS_PER_NET_PEER=2 on every ",
+         "rank, or use NCCL 2.29 or later");
+}
+
 void requireSuitableNccl(int abi) {
   if (abi < kFirstAbiWithLaunchHook) refuse("the device engine needs NCCL 2.28 or later, and this one uses ABI v", abi);
   if (numberIn("CUDA_LAUNCH_BLOCKING").value_or(0) != 0) {

@@ -12,6 +12,10 @@ inline constexpr int kOldestTestedMinor = 28, kNewestTestedMinor = 32;
 
 void requireTestedRelease(const std::optional<NcclRelease>& release);
 
+// NCCL 2.28 cuts a send over as many channels as it takes NICs to match the GPU's link to its CPU, and never compares
+// the ranks' counts. With Grace's link, that count depends on whether the NICs take device pointers.
+void requireSameChannelsOnBothEngines(const std::optional<NcclRelease>& release, bool onGrace);
+
 // NCCL will call our profiler table and hand over device pointers, and launches will not block. No CUDA call.
 void requireSuitableNccl(int abi);
 

@@ -9,6 +9,15 @@
 #include "plugin/escorted_gpu.h"
 
 namespace hushring::plugin {
+namespace {
+
+#ifdef __aarch64__
+constexpr bool kMayBeGrace = true;
+#else
+constexpr bool kMayBeGrace = false;
+#endif
+
+}  // namespace
 
 EngineDecision decideEngine(const Settings& settings, int abi, const std::optional<NcclRelease>& release) {
   if (settings.engine == EngineChoice::kHost) return {false, "HUSHRING_ENGINE=host"};
@@ -16,6 +25,7 @@ EngineDecision decideEngine(const Settings& settings, int abi, const std::option
   try {
     requireSuitableNccl(abi);
     if (!demanded) requireTestedRelease(release);
+    requireSameChannelsOnBothEngines(release, kMayBeGrace);
     currentGpu(settings);
     askForDevicePointers();
     return {true, concat("the self-test and the rehearsal passed, on NCCL ",

@@ -135,17 +135,6 @@ std::vector<NcclVariable> collNetVariables() {
   };
 }
 
-std::map<std::string, std::string> parseNcclConfiguration(std::string_view text) {
-  std::map<std::string, std::string> variables;
-  std::istringstream lines{std::string(text)};
-  for (std::string line; std::getline(lines, line);) {
-    const size_t equals = line.find('=');
-    if (equals == std::string::npos || line.starts_with('#')) continue;
-    variables.emplace(line.substr(0, equals), line.substr(equals + 1));
-  }
-  return variables;
-}
-
 bool collNetEnabled() {
   return std::strtol(std::string(environmentValue("NCCL_COLLNET_ENABLE")).c_str(), nullptr, 0) == 1;
 }

@@ -1,7 +1,7 @@
 // The NCCL variables that load the plugin and close the ways around it. docs/nccl.md explains them for users.
 #pragma once
 
-#include <map>
+#include <cstdint>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -34,9 +34,6 @@ uint8_t hiddenScheduleVariables();
 
 // What `--collnet` or HEAR adds to it.
 std::vector<NcclVariable> collNetVariables();
-
-// The variables in a file such as /etc/nccl.conf, as NCCL reads them: untrimmed, and the first of a name counts.
-std::map<std::string, std::string> parseNcclConfiguration(std::string_view text);
 
 // By NCCL_COLLNET_ENABLE.
 bool collNetEnabled();

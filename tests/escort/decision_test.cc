@@ -40,6 +40,16 @@ TEST(NcclRelease, OnlyTestedOnesAreTrusted) {
   }
 }
 
+TEST(NcclRelease, OnGrace228NeedsAFixedNumberOfChannels) {
+  unsetenv("NCCL_NCHANNELS_PER_NET_PEER");
+  const auto onGrace = [] { requireSameChannelsOnBothEngines(NcclRelease{2, 28, 9}, true); };
+  EXPECT_THAT(onGrace, ThrowsMessage<Error>(HasSubstr("NCCL_NCHANNELS_PER_NET_PEER")));
+  EXPECT_NO_THROW(requireSameChannelsOnBothEngines(NcclRelease{2, 28, 9}, false));
+  EXPECT_NO_THROW(requireSameChannelsOnBothEngines(NcclRelease{2, 29, 2}, true));
+  setenv("NCCL_NCHANNELS_PER_NET_PEER", "2", 1);
+  EXPECT_NO_THROW(onGrace());
+}
+
 void expectHost(const EngineDecision& decision, const char* reason) {
   EXPECT_FALSE(decision.device);
   EXPECT_THAT(decision.reason, HasSubstr(reason));

@@ -1,6 +1,7 @@
 // What the pinned NCCL cannot show of plugin/nccl_environment.h.
 #include <gtest/gtest.h>
 
+#include <map>
 #include <random>
 
 #include "base/text.h"

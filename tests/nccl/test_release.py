@@ -66,7 +66,10 @@ def test_net(tmp_path, keyed):
 
 
 def every_operation(size):
-    return [f"{name}:{size}" for name in COLLECTIVES + GROUPS + FROM_2_28 * (MINOR >= 28)]
+    names = COLLECTIVES + GROUPS + FROM_2_28 * (MINOR >= 28)
+    # Under softgpu the kernels of the oldest releases fault on collectives and sends in one group. 2.18 does so on
+    # NCCL's own sockets too.
+    return [f"{name}:{size}" for name in names if name != "medley" or MINOR >= 24]
 
 
 def test_mixed_engines_between_nodes_with_the_plugin_alone(tmp_path, keyed):
@@ -86,7 +89,7 @@ def test_mixed_engines_within_a_node(tmp_path, keyed):
     assert [rank.stats()["opened_bytes_device"] > 0 for rank in ranks] == [False, False, True, True]
 
 
-@pytest.mark.skipif(MINOR < 19, reason="this release tells the program of no error in a transfer")
+@pytest.mark.skipif(MINOR < 28, reason="after an error in a transfer, older releases may wait for ever, even to abort")
 def test_ll128_is_refused_in_host_memory(tmp_path, host):
     for rank in launch(tmp_path, [host | {"NCCL_PROTO": "LL128"}] * 2, ["create", f"allreduce:{SIZE}"], switches=GPU):
         assert rank.status == NCCL_ERROR and rank.lines("NCCL WARN", "LL128 in host memory")
