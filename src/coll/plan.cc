@@ -1,11 +1,13 @@
 #include "coll/plan.h"
 
 #include <algorithm>
+#include <functional>
 #include <map>
 #include <numeric>
 #include <utility>
 
 #include "base/bytes.h"
+#include "coll/schedule/blocks.h"
 
 namespace hushring {
 namespace {
@@ -89,8 +91,8 @@ Action actionFor(const Step& step, const Call& call) {
           .right = inBytes(step.right)};
 }
 
-// An average of floats runs in place on a widened copy of the input. This moves the schedule there, and returns where
-// the copy and its sum lie, in elements.
+// An average of floats runs in place on a widened copy of the input. This moves a schedule there, and returns where the
+// copy and its sum lie, in elements.
 std::pair<Place, Place> moveToWidenedCopy(Schedule& schedule, const Call& call, uint32_t rank) {
   Place copy{Space::kOutput};
   if (call.problem.collective != Collective::kAllreduce || call.carrier() != call.type) {
@@ -106,6 +108,60 @@ std::pair<Place, Place> moveToWidenedCopy(Schedule& schedule, const Call& call, 
   return {copy, sum};
 }
 
+// The planner slices an allreduce. A reduce-scatter is sliced here, so that its widened copy stays small.
+uint64_t slicesOfAverage(const Call& call) {
+  constexpr uint64_t kLeastSliceBytes = 16 << 20;
+  if (call.problem.counts.empty()) return 1;
+  const uint64_t sliceBytes = std::max(kLeastSliceBytes, call.problem.counts.size() * Plan::kPieceBytes);
+  return std::max<uint64_t>(divideRoundingUp(call.totalCount() * sizeOf(call.carrier()), sliceBytes), 1);
+}
+
+// A slice is the same share of every block. Returns the scratch that they need, in elements.
+uint64_t planAverageOfFloats(const Call& call, const Method& method, const Layout& layout, uint32_t rank,
+                             const std::function<void(Action)>& append) {
+  using scheduling::Extent;
+  const std::vector<uint64_t>& counts = call.problem.counts;
+  const uint64_t slices = slicesOfAverage(call);
+  uint64_t scratch = 0;
+  uint32_t round = 0;
+  // One place is in the caller's buffer and the other in the copy.
+  const auto convert = [&](Arithmetic::Kind kind, Place callers, Place wide, uint64_t count) {
+    callers.offset *= sizeOf(call.type);
+    wide.offset *= sizeOf(call.carrier());
+    const bool widens = kind == Arithmetic::Kind::kWiden;
+    append({.kind = Action::Kind::kCompute,
+            .arithmetic = kind,
+            .type = call.type,
+            .op = call.op,
+            .round = round,
+            .bytes = count * sizeOf(call.carrier()),
+            .to = widens ? wide : callers,
+            .left = widens ? callers : wide});
+  };
+  for (uint64_t index = 0; index < slices; ++index, ++round) {
+    Call slice = call;
+    for (uint64_t& count : slice.problem.counts) count = Extent{0, count}.part(index, slices).count;
+    Schedule schedule = makeSchedule(slice.problem, method, layout, rank);
+    auto [copy, sum] = moveToWidenedCopy(schedule, slice, rank);
+    scratch = std::max(scratch, schedule.scratch);
+
+    if (slices == 1) convert(Arithmetic::Kind::kWiden, {Space::kInput}, copy, call.totalCount());
+    for (uint64_t block = 0, offset = 0; slices > 1 && block < counts.size(); offset += counts[block++]) {
+      const Extent share = Extent{offset, counts[block]}.part(index, slices);
+      convert(Arithmetic::Kind::kWiden, {Space::kInput, share.offset}, copy, share.count);
+      copy.offset += share.count;
+    }
+    const uint32_t firstRound = round;
+    for (Step& step : schedule.steps) {
+      round = step.round += firstRound;
+      append(actionFor(step, call));
+    }
+    const Extent own = Extent{0, counts.empty() ? call.problem.count : counts[rank]}.part(index, slices);
+    convert(Arithmetic::Kind::kAverage, {Space::kOutput, own.offset}, sum, own.count);
+  }
+  return scratch;
+}
+
 }  // namespace
 
 uint64_t blockOffset(const Problem& problem, uint32_t rank) {
@@ -115,12 +171,6 @@ uint64_t blockOffset(const Problem& problem, uint32_t rank) {
 
 Plan::Plan(const Call& call, const Method& method, bool inPlace, const Layout& layout, uint32_t rank) {
   const uint64_t elementBytes = sizeOf(call.carrier());
-  Schedule schedule = makeSchedule(call.problem, method, layout, rank);
-  const bool averages = call.reduces() && call.op == ReduceOp::kAvg;
-  const bool widens = call.averagesFloats();
-  const auto [copy, sum] = widens ? moveToWidenedCopy(schedule, call, rank) : std::pair(Place(), Place{Space::kOutput});
-  scratchBytes = schedule.scratch * elementBytes;
-
   Hazards hazards(call.problem, elementBytes, inPlace, rank);
   std::map<std::pair<Action::Kind, uint32_t>, uint32_t> lastOnPipe;
   std::optional<uint32_t> lastNetworkRound;
@@ -147,20 +197,23 @@ Plan::Plan(const Call& call, const Method& method, bool inPlace, const Layout& l
     actions.push_back(std::move(action));
   };
 
-  const auto compute = [&](Arithmetic::Kind arithmetic, Place to, Place from, uint64_t count) {
-    const uint32_t round = actions.empty() ? 0 : actions.back().round;
-    Action action = actionFor({Step::Kind::kCopy, round, 0, count, to, from}, call);
-    action.arithmetic = arithmetic;
-    action.type = call.type;
-    action.op = call.op;
-    append(std::move(action));
-  };
-
-  if (widens) compute(Arithmetic::Kind::kWiden, copy, {Space::kInput}, call.totalCount());
+  if (call.averagesFloats()) {
+    scratchBytes = planAverageOfFloats(call, method, layout, rank, append) * elementBytes;
+    return;
+  }
+  const Schedule schedule = makeSchedule(call.problem, method, layout, rank);
+  scratchBytes = schedule.scratch * elementBytes;
   for (const Step& step : schedule.steps) append(actionFor(step, call));
-  if (averages) {
-    compute(widens ? Arithmetic::Kind::kAverage : Arithmetic::Kind::kDivide, {Space::kOutput}, sum,
-            call.problem.counts.empty() ? call.problem.count : call.problem.counts[rank]);
+  if (call.reduces() && call.op == ReduceOp::kAvg) {
+    const uint64_t count = call.problem.counts.empty() ? call.problem.count : call.problem.counts[rank];
+    append({.kind = Action::Kind::kCompute,
+            .arithmetic = Arithmetic::Kind::kDivide,
+            .type = call.type,
+            .op = call.op,
+            .round = actions.empty() ? 0 : actions.back().round,
+            .bytes = count * elementBytes,
+            .to = {Space::kOutput},
+            .left = {Space::kOutput}});
   }
 }
 

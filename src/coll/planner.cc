@@ -72,8 +72,8 @@ void Planner::planSealed(Program& program) const {
   const Call& call = program.call;
   Call part = withOrder(call);
   if (layout_.ranks() == 1 && part.op == ReduceOp::kAvg) part.op = ReduceOp::kSum;  // a copy
-  if (call.problem.collective == Collective::kAllreduce && call.problem.count * sizeOf(call.type) > sliceBytes_) {
-    part.problem.count = sliceBytes_ / sizeOf(call.type);
+  if (call.problem.collective == Collective::kAllreduce && call.problem.count * sizeOf(call.carrier()) > sliceBytes_) {
+    part.problem.count = sliceBytes_ / sizeOf(call.carrier());
     program.slices = (call.problem.count - 1) / part.problem.count;
     program.sliceBytes = part.problem.count * sizeOf(call.type);
     program.plans.emplace_back(part, methodFor(part), program.inPlace, layout_, rank_);

@@ -34,5 +34,29 @@ TEST(Averages, OfManyPiecesAreExactInPlaceOrNot) {
   });
 }
 
+TEST(Averages, OfALongReduceScatterAreExactWithUnevenBlocks) {
+  Job("aba").inThreads([](Comm& comm) {
+    const std::vector<uint64_t> counts = {3'000'001, 1, 1'300'000};
+    EXPECT_EQ(run(comm, {.kind = Kind::kReduceScatter,
+                         .counts = counts,
+                         .type = HUSHRING_FLOAT16,
+                         .op = HUSHRING_AVG,
+                         .inPlace = comm.rank() == 0}),
+              "");
+  });
+}
+
+TEST(Averages, OfALongReduceScatterNeedNoCopyOfTheInput) {
+  Job("ab").inProcesses([](Comm& comm) {
+    constexpr uint16_t kLargest = 0x7bff;
+    std::vector<uint16_t> values(48 << 20, kLargest);
+    const size_t count = values.size() / 2;
+    const uint64_t before = processStatus("VmHWM");
+    comm.reduceScatter(values.data(), &values[comm.rank() * count], count, HUSHRING_FLOAT16, HUSHRING_AVG);
+    EXPECT_LT((processStatus("VmHWM") - before) << 10, values.size() * sizeof(float) / 2);
+    EXPECT_TRUE(values[count - 1] == kLargest && values[count] == kLargest);
+  });
+}
+
 }  // namespace
 }  // namespace hushring::test

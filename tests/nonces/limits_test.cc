@@ -304,25 +304,24 @@ TEST(Masks, ReachTheLastElementAndNoFurther) {
   EXPECT_THAT(errorOf([&] { pass.check(); }), HasSubstr("cannot work on 1025 elements"));
 }
 
-TEST(SharedMemory, SlotNumbersWrapHarmlessly) {
-  constexpr uint64_t kStart = -uint64_t{5};
+TEST(SharedMemory, PositionsWrapHarmlessly) {
+  constexpr uint64_t kStart = -uint64_t{300'000};
   Network network = loopbackNetwork({.poolBytes = 8 << 20}, JobKey::generate());
   const std::shared_ptr<uint8_t> ring = allocateOnHost(SharedPipe::kRingBytes);
   SharedPipe out(true, 1, ring, network.hostWorkspace(), nullptr), in(false, 0, ring, network.hostWorkspace(), nullptr);
-  out.started_ = out.finished_ = in.started_ = in.finished_ = kStart;
-  // The ring begins with a cache line for each slot's count, and one for the reader's.
-  const auto line = [&](size_t index) -> uint64_t& { return *reinterpret_cast<uint64_t*>(ring.get() + 64 * index); };
-  for (uint64_t slot = kStart - SharedPipe::kSlots; slot != kStart; ++slot) line(slot % SharedPipe::kSlots) = slot + 1;
-  line(SharedPipe::kSlots) = kStart;
+  uint64_t& emptied = *reinterpret_cast<uint64_t*>(ring.get());
+  out.started_ = out.knownEmptied_ = in.started_ = emptied = kStart;
 
-  Buffer message = randomBytes(20 * SharedPipe::kSlotBytes, 1), arrived(message.size());
+  // The sender goes first, so that it has to stop at a full ring with the reader still before the wrap.
+  Buffer message = randomBytes(2 * SharedPipe::kMessageCapacity, 1), arrived(message.size());
   ASSERT_TRUE(out.post({message.data(), message.size()}) && in.post({arrived.data(), arrived.size()}));
+  for (int i = 0; i < 20; ++i) EXPECT_FALSE(out.poll());
   waitUntil([&] {
     out.poll();
     return in.poll().has_value();
   });
   EXPECT_TRUE(arrived == message);
-  EXPECT_EQ(line(SharedPipe::kSlots), 15U);
+  EXPECT_LT(emptied, message.size());
 }
 
 bool threadSleeps(std::string_view name) {

@@ -56,18 +56,17 @@ std::optional<uint64_t> SharedPipe::poll() {
   return bytes;
 }
 
-SharedPipe::Label& SharedPipe::labelAt(uint64_t position) const {
+SharedPipe::Label& SharedPipe::labelAt(size_t place) const {
   static_assert(sizeof(Label) == kLabelBytes);
-  return *reinterpret_cast<Label*>(ring_.get() + kHeaderBytes + position % capacity_);
+  return *reinterpret_cast<Label*>(ring_.get() + kHeaderBytes + place);
 }
 
 size_t SharedPipe::nextPayloadBytes() {
-  return std::min(
-      {messages_[begun_].bytes - offset_, kMostPayloadBytes, capacity_ - started_ % capacity_ - kLabelBytes});
+  return std::min({messages_[begun_].bytes - offset_, kMostPayloadBytes, capacity_ - place_ - kLabelBytes});
 }
 
 bool SharedPipe::nextRecordReady() {
-  if (!sending_) return labelAt(started_).filled.load(std::memory_order_acquire) != 0;
+  if (!sending_) return labelAt(place_).filled.load(std::memory_order_acquire) != 0;
   const uint64_t end = started_ + recordBytes(nextPayloadBytes()) + kLabelBytes;
   if (end - knownEmptied_ > capacity_) knownEmptied_ = header_.emptied.load(std::memory_order_acquire);
   return end - knownEmptied_ <= capacity_;
@@ -78,7 +77,7 @@ bool SharedPipe::waitsBlindly() { return begun_ < messages_.size() && copies_.em
 bool SharedPipe::startCopy() {
   if (begun_ == messages_.size() || copies_.full() || !nextRecordReady()) return false;
   Message& message = messages_[begun_];
-  Label& label = labelAt(started_);
+  Label& label = labelAt(place_);
   if (sending_) {
     label.messageBytes = message.bytes;
     label.tag = message.tag;
@@ -93,9 +92,10 @@ bool SharedPipe::startCopy() {
   }
 
   const size_t bytes = nextPayloadBytes();
-  Copy copy{message.onDevice ? workspace_.device : &workspace_.host, std::nullopt, started_ + recordBytes(bytes),
-            offset_ + bytes == message.bytes};
-  if (sending_) labelAt(copy.end).filled.store(0, std::memory_order_relaxed);
+  Copy copy{message.onDevice ? workspace_.device : &workspace_.host, std::nullopt, &label,
+            started_ + recordBytes(bytes), offset_ + bytes == message.bytes};
+  const size_t next = (place_ + recordBytes(bytes)) % capacity_;
+  if (sending_) labelAt(next).filled.store(0, std::memory_order_relaxed);
   if (bytes > 0) {
     uint8_t *shared = nextPayload(message.onDevice), *own = message.data + offset_;
     copy.ticket =
@@ -104,6 +104,7 @@ bool SharedPipe::startCopy() {
   }
   copies_.push() = copy;
   started_ = copy.end;
+  place_ = next;
   offset_ = copy.endsMessage ? 0 : offset_ + bytes;
   begun_ += copy.endsMessage;
   if (sending_) count(Counter::kSharedMemoryBytes, bytes);
@@ -114,9 +115,8 @@ bool SharedPipe::finishCopy() {
   if (copies_.empty()) return false;
   const Copy& copy = copies_[0];
   if (copy.ticket && copy.engine->poll(*copy.ticket) == Engine::Outcome::kPending) return false;
-  sending_ ? labelAt(finished_).filled.store(1, std::memory_order_release)
+  sending_ ? copy.label->filled.store(1, std::memory_order_release)
            : header_.emptied.store(copy.end, std::memory_order_release);
-  finished_ = copy.end;
   done_ += copy.endsMessage;
   copies_.pop();
   ++threadProgress;
@@ -126,7 +126,7 @@ bool SharedPipe::finishCopy() {
 uint8_t* SharedPipe::nextPayload(bool forDevice) {
   uint8_t* const records = ring_.get() + kHeaderBytes;
   if (forDevice && !pinned_) pinned_ = gpu_->pin({records, capacity_});
-  return (forDevice ? pinned_.get() : records) + started_ % capacity_ + kLabelBytes;
+  return (forDevice ? pinned_.get() : records) + place_ + kLabelBytes;
 }
 
 void SharedPipe::cancelCopies() noexcept {

@@ -36,11 +36,12 @@ class SharedPipe final : public Pipe {
   struct Copy {
     Engine* engine;
     std::optional<Engine::Ticket> ticket;  // none for an empty message
-    uint64_t end;                          // of its record
+    Label* label;
+    uint64_t end;  // of its record
     bool endsMessage;
   };
 
-  Label& labelAt(uint64_t position) const;
+  Label& labelAt(size_t place) const;
   size_t nextPayloadBytes();
   bool nextRecordReady();
   bool startCopy();
@@ -61,8 +62,9 @@ class SharedPipe final : public Pipe {
   size_t done_ = 0, begun_ = 0;  // how many of them have ended, and have had all their copies started
   uint64_t offset_ = 0;          // in the next one
   Ring<Copy, kMostCopies> copies_;
-  // Positions count the bytes that have passed through the ring.
-  uint64_t started_ = 0, finished_ = 0;
+  size_t place_ = 0;  // of the next record in the ring
+  // Positions count the bytes that have passed through the ring. They may wrap.
+  uint64_t started_ = 0;
   uint64_t knownEmptied_ = 0;  // spares the sender a look at the receiver's cache line
 };
 
