@@ -126,7 +126,7 @@ std::vector<Interface> railsBeside(const Interface& primary, const std::vector<I
   for (const Interface& nic : nics) {
     // A primary of unknown speed may be far faster than a NIC that tells its own.
     const bool comparable = named || (!nic.pciPath.empty() && (primary.megabits > 0 || nic.megabits == 0));
-    const bool same = nic.address.sameHost(primary.address) || (!named && nic.name == primary.name);
+    const bool same = nic.address.sameHost(primary.address) || (!named && nic.index != 0 && nic.index == primary.index);
     if (comparable && !same) candidates.push_back(nic);
   }
   std::vector<Interface> rails;
