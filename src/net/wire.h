@@ -12,7 +12,7 @@
 
 namespace hushring {
 
-inline constexpr uint16_t kProtocolVersion = 1;
+inline constexpr uint16_t kProtocolVersion = 2;
 
 using ListenerId = std::array<uint8_t, 16>;
 // How the ids of one group member's listeners begin.

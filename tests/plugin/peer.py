@@ -16,7 +16,7 @@ from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDFExpand
 from noise.connection import NoiseConnection
 
-MAGIC = b"hushring\0\1"  # with the version
+MAGIC = b"hushring\0\2"  # with the version
 CIPHERS = {"aes128-gcm": 1, "aes256-gcm": 2}
 KEY_BYTES = {1: 16, 2: 32}
 TCP, UCX, PLUGIN = 1, 2, 4

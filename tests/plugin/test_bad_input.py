@@ -140,7 +140,7 @@ def test_foreign_and_garbled_handles(start, version):
     with server() as elsewhere:
         moved = bytes(replace(Handle.parse(good), port=elsewhere.getsockname()[1]))
         refused(moved[:56] + good[56:], "garbled")
-    refused(Handle.finish(good[:8] + b"\0\2" + good[10:56]), "version")
+    refused(Handle.finish(good[:8] + b"\0\1" + good[10:56]), "version")
     refused(Handle.finish(good[:10] + b"\5" + good[11:56]))
     bits = random.Random(version)
     for offset in (*range(address.start), *range(address.stop, 64)):

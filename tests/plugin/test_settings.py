@@ -79,7 +79,7 @@ OTHERS = [name for _, name in socket.if_nameindex() if name != "lo"]
 
 
 @pytest.mark.parametrize(
-    "choice", ["lo", "l", "=lo", "=absent,lo", "^" + ",".join([*OTHERS, "x"]), "^=" + ",".join([*OTHERS, "l"])]
+    "choice", ["lo", "l,", "=lo", "=absent,lo", "^" + ",".join([*OTHERS, "x"]), "^=" + ",".join([*OTHERS, "l"])]
 )
 def test_interface_choices_that_leave_loopback(start, choice):
     node = start(NCCL_SOCKET_IFNAME=choice)
