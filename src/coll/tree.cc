@@ -12,8 +12,9 @@ constexpr size_t kMaxNoteBytes = 1 << 20;
 // may itself be waiting for a rank that is lost, and will name that rank, so it is given time. Once it has gone, only
 // its last bytes are waited for, and not for a second time-out.
 uint64_t transfer(Pipe& pipe, Pipe& toPeer, uint32_t peer, const Message& message, Milliseconds timeout) {
-  // Under NCCL a connector waits for a frozen peer, but an abort cannot interrupt this call.
-  AwakeTimer connecting(2 * silenceLimit(timeout));
+  // Under NCCL a connector waits for a frozen peer, but an abort cannot interrupt this call. Elsewhere the
+  // connector gives up first.
+  AwakeTimer connecting(outageLimit(timeout) + 2 * silenceLimit(timeout));
   std::optional<AwakeTimer> gone;
   bool posted = false;
   for (Backoff backoff;; backoff.pause()) {

@@ -200,6 +200,12 @@ void Control::tick(Milliseconds elapsed) {
   if (peerLeft_ || liveness_.sinceHeard() <= 2 * timeouts_.ours / kKeepAlivesPerTimeout) {
     age_.store(age() + elapsed, std::memory_order_relaxed);
   }
+  // The receiver finds a lost rail only with a receive posted, and may first wait for us to end.
+  if (!left_ || liveness_.allAnswer() || !dataUndelivered()) {
+    undelivered_ = {};
+  } else if (undelivered_.outlasts(elapsed, outageLimit(timeout()), {})) {
+    return settle({Error::kRemote, "a data socket has had no answer for ", describeTimeout(timeout())}, false);
+  }
   if (verdict == Liveness::Verdict::kWait) return;
   receive();  // a busy reactor may not have come to it yet
   if (!settled_ && !peerLeft_ && liveness_.sinceHeard() > Milliseconds()) judge(verdict);

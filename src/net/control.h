@@ -104,6 +104,7 @@ class Control final : public Lingering::Connection {
   Record incoming_{};
   size_t incomingBytes_ = 0;
   Liveness liveness_;
+  Stall undelivered_;  // after our Close, while some socket gets no answer
   bool canSend_ = true, peerClosed_ = false, warned_ = false;
   bool left_ = false;     // we have sent our Close
   bool settled_ = false;  // it has failed, and nothing more is sent or read

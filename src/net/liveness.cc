@@ -36,12 +36,19 @@ void Liveness::heard() {
   unheard_ = firstUnanswered_ = allUnanswered_ = {};
 }
 
+bool Liveness::allAnswer() const {
+  return std::ranges::all_of(flows_, [](const Flow& flow) { return flow.quiet <= flow.usualGap; });
+}
+
 bool Liveness::observe(Milliseconds elapsed) {
   backOff_ -= std::min(backOff_, elapsed);
   bool witnessed = false;
   for (Flow& flow : flows_) {
     const std::optional<uint32_t> segments = flow.socket->segmentsReceived();
-    if (!segments) continue;
+    if (!segments) {
+      flow.quiet = {};
+      continue;
+    }
     const bool first = &flow == flows_.data();
     witnessed |= !first && *segments > 0;
     flow.quiet += elapsed;

@@ -56,6 +56,7 @@ class Liveness {
   // Since the peer's machine last sent anything on the first socket, and whether that is as recent as usual.
   Milliseconds sinceAnswered() const { return flows_[0].quiet; }
   bool answers() const { return flows_[0].quiet <= flows_[0].usualGap; }
+  bool allAnswer() const;
   // How long TCP may still hold bytes back on some socket. Zero unless there is an outage, or lately was one.
   Milliseconds backOff() const { return backOff_; }
 

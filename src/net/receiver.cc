@@ -103,6 +103,16 @@ void Receiver::accept(const Header& header, Request& request) {
   }
 }
 
+// While bytes lie unread, the sender's probes of our full window back off. If an outage then swallows the news that it
+// has opened, nothing comes before the next probe, or the one after that.
+void Receiver::noteProgress(uint64_t received) {
+  const auto now = std::chrono::steady_clock::now();
+  const auto gap = std::chrono::round<Milliseconds>(now - std::exchange(progressedAt_, now));
+  const bool layUnread = control_->peerBytesSent() > std::exchange(lastReceived_, received) && !lastOwed_;
+  if (layUnread && gap > control_->timeout() / 2)
+    windowProbedBy_ = std::max(windowProbedBy_, now + 3 * backOffAfter(gap));
+}
+
 // Keep-alives prove that the peer lives, not that its data gets through. Progress is counted in whole segments and
 // verified headers, so that a trickle cannot hold a receive for ever.
 void Receiver::watchForLoss() {
@@ -111,13 +121,16 @@ void Receiver::watchForLoss() {
   for (const ReceiveLane& lane : lanes_) received += lane.bytesMoved();
   const uint64_t progress = records_ + received / kSegmentBytes;
   const bool owed = starved_ && (control_->peerBytesSent() > received || control_->peerLeft());
-  if (std::exchange(lastProgress_, progress) != progress || !owed) return lastOwed_.reset();
+  const bool progressed = std::exchange(lastProgress_, progress) != progress;
+  if (progressed) noteProgress(received);
+  if (progressed || !owed) return lastOwed_.reset();
   const Milliseconds now = control_->age(), timeout = control_->timeout();
   const std::optional<Milliseconds> before = std::exchange(lastOwed_, now);
   if (!before) loss_ = {};
   // A fabric does not show whether it has had an outage.
   const Milliseconds backOff = control_->overFabric() ? backOffAfter(timeout) : control_->backOff();
-  if (loss_.outlasts(now - before.value_or(now), timeout + timeout / 8, backOff)) {
+  const auto untilProbed = std::chrono::ceil<Milliseconds>(windowProbedBy_ - std::chrono::steady_clock::now());
+  if (loss_.outlasts(now - before.value_or(now), timeout + timeout / 8, std::max(backOff, untilProbed))) {
     throw control_->explain(
         {Error::kRemote, "bytes that the peer sent did not arrive within ", describeTimeout(control_->timeout())});
   }

@@ -25,6 +25,7 @@ class Receiver final : public Channel {
   bool cutNext();
   void accept(const Header& header, Request& request);
   void watchForLoss();
+  void noteProgress(uint64_t received);
 
   std::deque<ReceiveLane> lanes_;
   size_t lane_ = 0;               // where the current record is, or the next
@@ -37,6 +38,9 @@ class Receiver final : public Channel {
   uint64_t records_ = 0, lastProgress_ = 0;
   std::optional<Milliseconds> lastOwed_;  // by the control's clock
   Stall loss_;
+  uint64_t lastReceived_ = 0;
+  std::chrono::steady_clock::time_point progressedAt_ = std::chrono::steady_clock::now() - control_->age();
+  std::chrono::steady_clock::time_point windowProbedBy_;
 };
 
 }  // namespace hushring

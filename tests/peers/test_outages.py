@@ -51,6 +51,18 @@ def a_long_outage_while_nothing_waits(folder, setup, islander):
         cut_for(job, 7, busy=False)
 
 
+def an_outage_as_a_late_receiver_begins(folder, setup, islander):
+    """It swallows the news that the window has opened, and the sender next asks some 6 s later."""
+    with running(folder, setup, islander, timeout=2, rmem=65536, wmem=4 << 20) as job:
+        job.carry_on([0], ROUNDS)
+        time.sleep(7)
+        job.island.cut()
+        job.carry_on([1], ROUNDS)
+        time.sleep(0.3)
+        job.island.mend()
+        job.expect_success(ROUNDS)
+
+
 def a_lasting_cut(folder, setup, islander):
     with running(folder, setup, islander, timeout=2) as job:
         job.island.cut()
@@ -130,6 +142,7 @@ def a_team_that_is_cut_off(folder, setup, islander):
 QUICK = [
     *((an_outage_in_mid_transfer, *each) for each in ((NET, 1), (API, 1), (AGGREGATED, AGGREGATOR))),
     *((a_long_outage_while_nothing_waits, *each) for each in ((NET, 1), (AGGREGATED, 1))),
+    (an_outage_as_a_late_receiver_begins, NET, 1),
     (a_lasting_cut, NET, 1),
     (an_idle_firewall, AGGREGATED, 1),
     (a_pause_of_the_whole_job, AGGREGATED, 1),

@@ -79,6 +79,17 @@ def an_ending_during_a_lasting_cut(new_job, setup):
         assert exits(job, 0) and job.nodes[0].lines("may not arrive")
 
 
+def an_ending_with_only_the_data_socket_cut(new_job):
+    """As when a second rail fails. Keep-alives pass, and no receive is posted that would find the loss."""
+    with sent(new_job, NET) as job:
+        sockets = job.island.sockets(0)
+        ours, _ = max(sockets, key=lambda ends: sockets[ends].unacknowledged)
+        port = ours.rpartition(":")[2]
+        for side, end in enumerate(("sport", "dport")):
+            job.island.run(side, f"ip rule add ipproto tcp {end} {port} blackhole")
+        assert exits(job, 0, 3 * TIMEOUT + MARGIN) and job.nodes[0].lines("a data socket has had no answer")
+
+
 def a_frozen_receiver(new_job):
     """It holds up neither closeSend nor a forked child, but the exit."""
     with sent(new_job, NET) as job:
@@ -113,6 +124,7 @@ def test_each(new_job):
         a_destroy_and_then_a_kill,
         *(partial(an_ending_during_an_outage, setup=setup) for setup in (NET, API)),
         partial(an_ending_during_a_lasting_cut, setup=API),
+        an_ending_with_only_the_data_socket_cut,
         a_frozen_receiver,
         *(partial(a_frozen_receiver_after_a_failure, status=status) for status in (0, 3)),
         two_that_destroy_with_unread_sends,
