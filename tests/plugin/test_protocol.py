@@ -5,6 +5,7 @@ import random
 import peer
 import pytest
 from abi import REMOTE_ERROR
+from driver import poll
 from node import COMM_ID, KEY, accepted_from_peer, connected_to_peer, payload
 from peer import ABORT, CIPHERS, CLOSE, KEEP_ALIVE, LAST_OF_EPOCH, SEGMENT_BYTES, Handle, Hello, Initiator
 
@@ -125,12 +126,16 @@ def test_an_abort_gives_its_reason(start, meet):
 
 
 @each_role
-def test_a_silent_peer_times_out(start, meet):
+def test_a_silent_peer_is_waited_for_unless_it_stops_within_a_record(start, meet):
     node = start(HUSHRING_TIMEOUT=2)
     comm, other = meet(node)
     assert other.their_hello.timeout_ms == 2000
-    with node.fails(REMOTE_ERROR, "the Python peer", "HUSHRING_TIMEOUT"):
-        use(node, comm, meet)
+    used = node.begin("send_until_failure", comm) if meet is connected_to_peer else node.begin("receive", comm, 100)
+    poll(lambda: node.lines("the Python peer", "HUSHRING_TIMEOUT", "still waiting") or None)
+    assert not used.done()
+    other.control.sendall(b"x")
+    with node.fails(REMOTE_ERROR, "the Python peer", "HUSHRING_TIMEOUT", "frozen or cut off"):
+        used.result()
     assert other.read_farewell().kind == ABORT
 
 

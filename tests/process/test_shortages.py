@@ -2,6 +2,7 @@
 
 import itertools
 import resource
+from pathlib import Path
 
 import pytest
 from driver import PATIENCE
@@ -27,6 +28,10 @@ def attempt(job, victim, *causes):
     return not any(errors)
 
 
+def holds_sockets(node):
+    return any(link.is_socket() for link in Path(f"/proc/{node.process.pid}/fd").iterdir())
+
+
 def test_descriptors(new_job):
     """In a process that is fresh, or that has had a communicator."""
 
@@ -36,6 +41,7 @@ def test_descriptors(new_job):
             node = job.nodes[victim]
             if not fresh:
                 job.succeed(1)
+            assert wait_for(lambda: not holds_sockets(node))  # a closed connection lingers for a moment
             held = node.descriptors()
             node.spare_descriptors(spare)
             enough = attempt(job, victim, ADVICE)
@@ -43,7 +49,7 @@ def test_descriptors(new_job):
             # NCCL keeps the devices that the plugin first reported, so a failure to start is final.
             if "Nothing will be sent between nodes" not in node.log():
                 job.succeed(1)
-            assert fresh or node.descriptors() == held
+            assert fresh or wait_for(lambda: node.descriptors() == held)
             return enough
 
     def sweep(row):
