@@ -235,7 +235,7 @@ def test_ucx_is_set_up_before_the_job_has_threads(job_environment, after_eval):
 
     own = {"UCX_TLS": "tcp", "UCX_MEM_EVENTS": "yes"}
     quiet = {"UCX_ERROR_SIGNALS": "", "UCX_DEBUG_SIGNO": "0", "UCX_HANDLE_ERRORS": "none", "UCX_VFS_ENABLE": "no"}
-    expected = own | quiet | {"UCX_TCP_TX_SEG_SIZE": "256K", "UCX_TCP_RX_SEG_SIZE": "256K"}
+    expected = own | quiet | {"UCX_TCP_TX_SEG_SIZE": "256K", "UCX_TCP_RX_SEG_SIZE": "256K", "UCX_TCP_KEEPCNT": "127"}
     assert ucx_part(job_environment(HUSHRING_TRANSPORT="ucx", **own)[0]) == expected
     assert ucx_part(after_eval(HUSHRING_TRANSPORT="ucx", **own)[1]) == expected
     for transport in ("auto", "tcp"):

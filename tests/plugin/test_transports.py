@@ -133,13 +133,16 @@ def test_an_inner_plugins_error_reaches_the_peer(node, call):
         accepted.result()
 
 
-def test_connect_waits_for_the_inner_plugin_but_not_for_a_frozen_peer(node):
+def test_connect_waits_for_the_inner_plugin_and_for_a_frozen_peer(node):
     sender, receiver = node("plugin", HUSHRING_TIMEOUT=2), node("plugin", HUSHRING_TIMEOUT=2)
     handle, _ = receiver.listen()
     for _ in range(50):
         assert sender.try_connect(handle) is None  # the plugin waits for an accept
         time.sleep(0.01)
     receiver.doom(signal.SIGSTOP)
+    poll(lambda: sender.try_connect(handle) or sender.lines("still waiting", "frozen") or None)
+    assert sender.try_connect(handle) is None
+    receiver.doom(signal.SIGKILL)
     with sender.fails(REMOTE_ERROR):
         sender.connect(handle)
 
