@@ -69,7 +69,7 @@ gpu-bundle: configure
 
 kernel-report: configure
 	cmake --build --preset default --target kernel_profiles
-	.deps/venv/bin/python perf/kernel_report.py
+	.deps/venv/bin/python perf/kernels/kernel_report.py
 
 lint: configure
 	scripts/lint.sh

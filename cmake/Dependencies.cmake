@@ -17,7 +17,7 @@ endif()
 if(HUSHRING_TESTS)
   find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${NCCL_ROOT} PATH_SUFFIXES include REQUIRED)
   find_library(NCCL_LIBRARY libnccl.so.2 HINTS ${NCCL_ROOT} PATH_SUFFIXES lib REQUIRED)
-  add_library(hushring_nccl SHARED IMPORTED GLOBAL)
-  set_target_properties(hushring_nccl PROPERTIES
+  add_library(NCCL::nccl SHARED IMPORTED GLOBAL)
+  set_target_properties(NCCL::nccl PROPERTIES
     IMPORTED_LOCATION ${NCCL_LIBRARY} INTERFACE_INCLUDE_DIRECTORIES ${NCCL_INCLUDE_DIR})
 endif()

@@ -15,8 +15,8 @@ file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/package/${plugin_folder})
 file(CREATE_LINK ../${plugin_file} ${PROJECT_BINARY_DIR}/package/${plugin_folder}/${plugin_file} SYMBOLIC)
 install(DIRECTORY ${PROJECT_BINARY_DIR}/package/${plugin_folder} DESTINATION ${CMAKE_INSTALL_LIBDIR})
 file(RELATIVE_PATH from_bin ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR}/${plugin_folder})
-target_compile_definitions(hushring_cli PRIVATE HUSHRING_PLUGIN_FOLDER="${from_bin}")
-target_compile_definitions(hushring_perf PRIVATE HUSHRING_PLUGIN_FOLDER="${from_bin}")
+set_property(SOURCE src/nccl/job_environment.cc TARGET_DIRECTORY hushring_nccl
+  APPEND PROPERTY COMPILE_DEFINITIONS HUSHRING_PLUGIN_FOLDER="${from_bin}")
 
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/hushring)
 install(EXPORT hushring NAMESPACE hushring:: FILE hushringConfig.cmake DESTINATION ${package_folder})

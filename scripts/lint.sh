@@ -24,8 +24,8 @@ if $format; then
 fi
 
 on '\.(c|cc|cu|cuh|h|hpp)$' clang-format --dry-run --Werror
+python scripts/check_layers.py
 on '\.sh$|^\.ci/run$' shellcheck
-on '^docker/Dockerfile$' hadolint
 on '^docker/compose\.yaml$' check-jsonschema --quiet --builtin-schema vendor.compose-spec
 on '^\.github/workflows/' check-jsonschema --quiet --builtin-schema vendor.github-workflows
 on '\.py$' ruff format --quiet --check

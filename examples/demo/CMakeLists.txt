@@ -1,5 +1,5 @@
 add_executable(demo_allreduce allreduce.cc)
-target_link_libraries(demo_allreduce PRIVATE hushring_options hushring_cudart hushring_nccl)
+target_link_libraries(demo_allreduce PRIVATE hushring_options hushring_cudart NCCL::nccl)
 
 add_library(demo_tap MODULE tap.cc)
 target_link_libraries(demo_tap PRIVATE hushring_options ${CMAKE_DL_LIBS})

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from bench.harness import MIB, Bench, Measurement, Unavailable
 
-SCRIPT = Path(__file__).parents[1] / "probes/two-nodes.sh"
+SCRIPT = Path(__file__).parent / "probes/two-nodes.sh"
 
 
 def require_fair_paths(traffic: Mapping[str, Mapping[str, Mapping[str, float]]]) -> None:

@@ -5,9 +5,9 @@
 #include <nlohmann/json.hpp>
 #include <numeric>
 
-#include "crypto/hear/host.h"
+#include "engine/hear/host.h"
+#include "kernels/device/worker.h"
 #include "kernels/device_engine.h"
-#include "kernels/worker.h"
 
 namespace hushring {
 namespace {

@@ -2,11 +2,9 @@ add_library(hushring_perf_core STATIC report.cc runner.cc sweep.cc values.cc
   modes/bandwidth.cc modes/collective.cc modes/nccl.cc modes/pair.cc modes/pingpong.cc
   $<TARGET_OBJECTS:hushring_library>)  # the C API, linked in, so that the program can be copied alone
 target_include_directories(hushring_perf_core PUBLIC .. PRIVATE ${PROJECT_SOURCE_DIR}/include)
-target_link_libraries(hushring_perf_core
-  PUBLIC hushring_coll_tuning
-  PRIVATE hushring_escort hushring_nccl_environment hushring_party_file nlohmann_json::nlohmann_json)
+target_link_libraries(hushring_perf_core PUBLIC hushring_tune hushring_nccl PRIVATE nlohmann_json::nlohmann_json)
 
-add_executable(hushring_perf main.cc ${PROJECT_SOURCE_DIR}/src/cli/job_environment.cc)
+add_executable(hushring_perf main.cc)
 target_link_libraries(hushring_perf PRIVATE hushring_perf_core CLI11::CLI11)
 add_dependencies(hushring_perf hushring_plugin)
 set_target_properties(hushring_perf PROPERTIES OUTPUT_NAME hushring-perf EXPORT_NAME perf)

@@ -1,9 +1,9 @@
 // What a mode gives the sweep. Each is a file in modes/, and a line in the list below.
 #pragma once
 
-#include "coll/tuning/world.h"
 #include "tool/options.h"
 #include "tool/values.h"
+#include "tune/world.h"
 
 namespace hushring::perf {
 

@@ -7,7 +7,7 @@
 #include <csignal>
 
 #include "base/error.h"
-#include "net/tuning/stopwatch.h"
+#include "tune/stopwatch.h"
 
 namespace hushring::perf {
 namespace {

@@ -1,7 +1,7 @@
 #include "api/handles.h"
 #include "base/children.h"
 #include "base/counters.h"
-#include "coll/group/party_file.h"
+#include "coll/bootstrap/party_file.h"
 
 using namespace hushring;
 using namespace hushring::api;

@@ -79,4 +79,15 @@ unsigned CoreLimits::usable() const {
   return std::max(static_cast<unsigned>(cores), 1U);
 }
 
+VectorUnit widestVectorUnit() noexcept {
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx2")) {  // every such processor has F16C
+    const bool avx512 =
+        __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+    return avx512 ? VectorUnit::kAvx512 : VectorUnit::kAvx2;
+  }
+#endif
+  return VectorUnit::kBaseline;
+}
+
 }  // namespace hushring

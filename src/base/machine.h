@@ -1,6 +1,7 @@
 // What this machine is called, and how much of it this rank may use.
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string>
 
@@ -23,5 +24,8 @@ struct CoreLimits {
 
 // The tightest CPU quota of this process's cgroup and its ancestors, v1 or v2. `root` prefixes /proc and /sys.
 std::optional<double> cgroupQuota(const std::string& root = "");
+
+enum class VectorUnit : uint8_t { kBaseline, kAvx2, kAvx512 };
+VectorUnit widestVectorUnit() noexcept;
 
 }  // namespace hushring

@@ -1,13 +1,6 @@
-# The plugin and the command share this table.
-hushring_layer(nccl_environment ../plugin/nccl_environment.cc)
-target_link_libraries(hushring_nccl_environment PUBLIC hushring_base)
-
 set(doctor doctor/doctor.cc doctor/nccl.cc doctor/network.cc doctor/report.cc doctor/trial.cc)
-add_executable(hushring_cli
-  aggregate.cc env.cc job_environment.cc keygen.cc main.cc named_files.cc pubkey.cc run.cc tune.cc tune_collectives.cc
-  ${doctor})
+add_executable(hushring_cli aggregate.cc env.cc keygen.cc main.cc named_files.cc pubkey.cc run.cc ${doctor})
 set_target_properties(hushring_cli PROPERTIES OUTPUT_NAME hushring)
-target_link_libraries(hushring_cli PRIVATE
-  hushring_aggregator hushring_coll_tuning hushring_device_mode hushring_nccl_environment CLI11::CLI11)
+target_link_libraries(hushring_cli PRIVATE hushring_nccl hushring_tune CLI11::CLI11)
 # Optimising the argument parser and the doctor would double the time to compile them, for nothing.
 set_source_files_properties(main.cc ${doctor} PROPERTIES COMPILE_OPTIONS -O0)

@@ -6,7 +6,7 @@
 #include "base/log.h"
 #include "cli/commands.h"
 #include "coll/aggregator/server.h"
-#include "coll/group/rendezvous.h"
+#include "coll/bootstrap/rendezvous.h"
 
 namespace hushring::cli {
 namespace {

@@ -30,16 +30,4 @@ struct AggregateOptions {
 // Returns at SIGINT or SIGTERM.
 int aggregate(const AggregateOptions& options);
 
-struct TuneOptions {
-  std::string output = "hushring-profile.json";
-  std::string listen, connect;  // HOST:PORT, in at most one of them
-  std::optional<int> gpu;
-  unsigned nodes = 0, ranksPerNode = 0;  // 0: not given
-  bool collectives = false, onDevice = false, quick = false;
-
-  void requireWritableOutput() const;
-};
-int tune(const TuneOptions& options);
-int tuneCollectives(const TuneOptions& options);
-
 }  // namespace hushring::cli

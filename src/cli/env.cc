@@ -9,7 +9,7 @@
 namespace hushring::cli {
 namespace {
 
-std::string exportLine(const Assignment& assignment) {
+std::string exportLine(const nccl::Assignment& assignment) {
   std::string line = "export " + assignment.name + "='";
   for (const char c : assignment.value) line += c == '\'' ? R"('\'')" : std::string(1, c);
   return line + "'\n";
@@ -47,13 +47,13 @@ int env(bool collNet) {
   // `eval "$(hushring env)"` ignores our status. So NCCL_NET goes out first, whatever follows, which stops NCCL from
   // falling back to plaintext, and a last `false` hands the failure on.
   try {
-    for (const Assignment& assignment : ncclAssignments(collNet)) print(exportLine(assignment));
-    print(exportLine(libraryPathAssignment()));
-    for (const Assignment& assignment : ucxAssignments()) print(exportLine(assignment));
+    for (const nccl::Assignment& assignment : nccl::ncclAssignments(collNet)) print(exportLine(assignment));
+    print(exportLine(nccl::libraryPathAssignment()));
+    for (const nccl::Assignment& assignment : nccl::ucxAssignments()) print(exportLine(assignment));
     checkKeys();
     warnOfNamedFiles();
-    for (const Assignment& assignment : absolutePathAssignments()) print(exportLine(assignment));
-    pointOutVendorPlugin();
+    for (const nccl::Assignment& assignment : absolutePathAssignments()) print(exportLine(assignment));
+    nccl::pointOutVendorPlugin();
   } catch (...) {
     print("false\n");
     throw;

@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "cli/commands.h"
+#include "tune/tune.h"
 
 namespace hushring::cli {
 namespace {
@@ -82,7 +83,7 @@ void addTune(CLI::App& app, int& status) {
   command->footer(
       "To measure the link, run it on two nodes with the same key: one listens, and the other connects.\n"
       "To measure collectives, run it with --collectives as every rank of a job.");
-  const auto options = std::make_shared<TuneOptions>();
+  const auto options = std::make_shared<tuning::TuneOptions>();
   command->add_option("-o,--output", options->output, "The profile")->capture_default_str();
   auto* const listen = command->add_option("--listen", options->listen, "Wait for a peer")->type_name("HOST:PORT");
   command->add_option("--connect", options->connect, "Join a peer")->type_name("HOST:PORT")->excludes(listen);
@@ -98,7 +99,7 @@ void addTune(CLI::App& app, int& status) {
       ->needs(collectives);
   command->add_flag("--device", options->onDevice, "Use device buffers")->needs(collectives);
   command->add_flag("--quick", options->quick, "Few repeats: a trial, too rough to keep");
-  command->callback([options, &status] { status = tune(*options); });
+  command->callback([options, &status] { status = tuning::tune(*options); });
 }
 
 void addAggregate(CLI::App& app, int& status) {

@@ -8,7 +8,7 @@
 #include "base/error.h"
 #include "base/file.h"
 #include "base/log.h"
-#include "net/profile.h"
+#include "base/profile.h"
 
 namespace hushring::cli {
 namespace {
@@ -57,9 +57,9 @@ void checkNamedFiles() {
   if (!chosen.innerCollNet.empty()) checkLibrary("HUSHRING_INNER_COLLNET", {chosen.innerCollNet});
 }
 
-std::vector<Assignment> absolutePathAssignments() {
+std::vector<nccl::Assignment> absolutePathAssignments() {
   const Settings& chosen = settings();
-  std::vector<Assignment> assignments;
+  std::vector<nccl::Assignment> assignments;
   const auto add = [&](const char* name, const std::string& path, const std::string& prefix = "") {
     if (!path.empty()) assignments.push_back({name, prefix + fs::absolute(path).string()});
   };

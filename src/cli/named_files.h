@@ -1,7 +1,7 @@
 // The files and libraries that the settings name. A job would meet a mistake in one only when it first communicates.
 #pragma once
 
-#include "cli/job_environment.h"
+#include "nccl/job_environment.h"
 
 namespace hushring::cli {
 
@@ -10,7 +10,7 @@ void checkNamedFiles();
 
 // The settings that hold a path, made absolute, since a job may change its working directory. Symbolic links
 // stay, since mounted secrets move.
-std::vector<Assignment> absolutePathAssignments();
+std::vector<nccl::Assignment> absolutePathAssignments();
 
 // Whether the path is a pipe, or one of this process's descriptors: not something that every rank could open and read.
 bool readableOnlyOnce(const std::string& path);

@@ -12,7 +12,7 @@
 #include "cli/named_files.h"
 #include "coll/aggregator/protocol.h"
 #include "crypto/job_key.h"
-#include "net/tcp/interfaces.h"
+#include "net/transport/tcp/interfaces.h"
 
 namespace hushring::cli {
 namespace {
@@ -33,7 +33,7 @@ std::string holdInMemory(const JobKey& key) {
   return concat("/proc/", std::filesystem::read_symlink("/proc/self").string(), "/fd/", held);
 }
 
-void assign(const Assignment& assignment) {
+void assign(const nccl::Assignment& assignment) {
   if (setenv(assignment.name.c_str(), assignment.value.c_str(), 1) != 0) {
     throw Error(Error::kSystem, "cannot set ", assignment.name, ": ", describeErrno());
   }
@@ -47,17 +47,17 @@ void handOn(const char* variable, const std::string& path, const JobKey& key) {
 
 int run(const std::vector<std::string>& command, bool collNet) {
   const Settings& chosen = settings();
-  assign(libraryPathAssignment());
-  for (const Assignment& assignment : absolutePathAssignments()) assign(assignment);
+  assign(nccl::libraryPathAssignment());
+  for (const nccl::Assignment& assignment : absolutePathAssignments()) assign(assignment);
   handOn("HUSHRING_KEY_FILE", chosen.keyFile, JobKey::fromSettings(chosen));
   if (const std::string& path = chosen.aggregatorKeyFile; !path.empty()) {
     handOn("HUSHRING_AGGREGATOR_KEY_FILE", path, aggregator::admissionKey(path));
   }
   checkNamedFiles();
   configuredInterfaces();  // throws if NCCL's variables leave none
-  pointOutVendorPlugin();
-  for (const Assignment& assignment : ncclAssignments(collNet)) assign(assignment);
-  for (const Assignment& assignment : ucxAssignments()) assign(assignment);
+  nccl::pointOutVendorPlugin();
+  for (const nccl::Assignment& assignment : nccl::ncclAssignments(collNet)) assign(assignment);
+  for (const nccl::Assignment& assignment : nccl::ucxAssignments()) assign(assignment);
 
   std::vector<char*> words(command.size() + 1);
   for (size_t i = 0; i < command.size(); ++i) words[i] = const_cast<char*>(command[i].c_str());

@@ -3,7 +3,7 @@
 
 #include <condition_variable>
 
-#include "coll/dispatcher.h"
+#include "coll/run/dispatcher.h"
 
 namespace hushring {
 

@@ -3,8 +3,8 @@
 #include <cuda.h>
 #include <dlfcn.h>
 
-#include "kernels/escort/cuda_port.h"
-#include "kernels/escort/patrol.h"
+#include "kernels/escort/monitor_threads.h"
+#include "kernels/escort/runtime_calls.h"
 
 namespace hushring {
 namespace {

@@ -5,8 +5,8 @@
 #include "base/counters.h"
 #include "base/log.h"
 #include "base/machine.h"
-#include "coll/group/launcher.h"
-#include "net/tcp/routing.h"
+#include "coll/bootstrap/launcher.h"
+#include "net/transport/tcp/routing.h"
 
 namespace hushring {
 namespace {

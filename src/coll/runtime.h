@@ -1,8 +1,8 @@
 // What all of a process's communicators share outside NCCL: the network, the job key and the GPUs.
 #pragma once
 
+#include "coll/bootstrap/rendezvous.h"
 #include "coll/communicator.h"
-#include "coll/group/rendezvous.h"
 #include "coll/on_demand_gpu.h"
 
 namespace hushring {

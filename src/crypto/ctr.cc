@@ -1,8 +1,8 @@
 #include "crypto/ctr.h"
 
 #include "base/error.h"
+#include "base/machine.h"
 #include "crypto/gcrypt_handles.h"
-#include "crypto/reduce.h"
 
 #ifdef HUSHRING_HAVE_IPSEC_MB
 #include <intel-ipsec-mb.h>

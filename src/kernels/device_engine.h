@@ -4,7 +4,7 @@
 
 #include <chrono>
 
-#include "crypto/engine.h"
+#include "engine/engine.h"
 #include "kernels/cuda_handles.h"
 
 namespace hushring {

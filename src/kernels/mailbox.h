@@ -4,8 +4,8 @@
 #include <atomic>
 #include <span>
 
+#include "kernels/device/worker.h"
 #include "kernels/device_engine.h"
-#include "kernels/worker.h"
 
 namespace hushring {
 

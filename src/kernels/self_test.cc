@@ -2,7 +2,7 @@
 #include <numeric>
 #include <vector>
 
-#include "crypto/hear/host.h"
+#include "engine/hear/host.h"
 #include "kernels/device_engine.h"
 
 namespace hushring {

@@ -1,18 +1,21 @@
 hushring_layer(net
-  acceptor.cc channel.cc chopper.cc connector.cc control.cc lane.cc listener.cc listener_family.cc network.cc payload_keys.cc profile.cc
-  lingering.cc liveness.cc tcp/spool.cc
-  reactor.cc receiver.cc sender.cc session.cc staging_pool.cc wire.cc workspace.cc
-  discovery.cc message_stream.cc nccl_configuration.cc transport.cc inner/inner_fabric.cc inner/net_plugin.cc
-  rail_survey.cc search.cc tcp/dialer.cc tcp/routing.cc
-  tcp/address.cc tcp/interfaces.cc tcp/socket.cc)
-target_link_libraries(hushring_net PUBLIC hushring_crypto PRIVATE nlohmann_json::nlohmann_json)
+  network.cc
+  channel/channel.cc channel/chunk_sizer.cc channel/data_link.cc channel/payload_keys.cc channel/receiver.cc
+  channel/sender.cc channel/staging_pool.cc channel/workspace.cc
+  connection/acceptor.cc connection/connector.cc connection/control.cc connection/lingering.cc connection/listener.cc
+  connection/listener_family.cc connection/liveness.cc connection/message_stream.cc connection/rail_survey.cc
+  connection/reactor.cc connection/search.cc connection/session.cc connection/wire.cc
+  transport/discovery.cc transport/nccl_configuration.cc transport/transport.cc
+  transport/inner/inner_fabric.cc transport/inner/net_plugin.cc
+  transport/tcp/address.cc transport/tcp/dialer.cc transport/tcp/interfaces.cc transport/tcp/routing.cc
+  transport/tcp/socket.cc transport/tcp/spool.cc)
+target_link_libraries(hushring_net PUBLIC hushring_engine)
 
 if(BUILT_WITH_UCX)
-  target_sources(hushring_net PRIVATE ucx/conduit.cc ucx/library.cc ucx/ucx_fabric.cc ucx/worker.cc)
+  target_sources(hushring_net PRIVATE
+    transport/ucx/library.cc transport/ucx/ucx_fabric.cc transport/ucx/ucx_socket.cc transport/ucx/worker.cc)
   target_include_directories(hushring_net SYSTEM PRIVATE ${UCX_INCLUDE_DIR})
 else()
   message(NOTICE "Building without UCX, so without InfiniBand and RoCE")
-  target_sources(hushring_net PRIVATE ucx/absent.cc)
+  target_sources(hushring_net PRIVATE transport/ucx/absent.cc)
 endif()
-
-add_subdirectory(tuning)

@@ -6,8 +6,8 @@
 #include <cmath>
 
 #include "base/counters.h"
-#include "net/discovery.h"
-#include "net/tcp/routing.h"
+#include "net/transport/discovery.h"
+#include "net/transport/tcp/routing.h"
 
 namespace hushring {
 namespace {

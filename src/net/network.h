@@ -4,11 +4,11 @@
 #include <deque>
 
 #include "base/pages.h"
-#include "net/connector.h"
-#include "net/listener.h"
-#include "net/receiver.h"
-#include "net/sender.h"
-#include "net/transport.h"
+#include "net/channel/receiver.h"
+#include "net/channel/sender.h"
+#include "net/connection/connector.h"
+#include "net/connection/listener.h"
+#include "net/transport/transport.h"
 
 namespace hushring {
 

@@ -1,6 +1,6 @@
 // The CollNet tables that NCCL looks for, ABI 6 to 12. Each only reorders arguments for collnet.h.
-#include "plugin/collnet.h"
-#include "plugin/nccl_environment.h"
+#include "nccl/variables.h"
+#include "plugin/collnet/collnet.h"
 #include "plugin/properties.h"
 
 namespace hushring::plugin {
@@ -9,7 +9,7 @@ namespace {
 template <int kVersion>
 constexpr nccl::CollNetTable<kVersion> makeTable() {
   nccl::CollNetTable<kVersion> table{
-      .name = kNetworkName,
+      .name = nccl::kNetworkName,
       .devices = collnet::devices,
       .getProperties = getProperties<kVersion>,
       .connect = [](auto... arguments) { return collnet::connect(kVersion, arguments...); },

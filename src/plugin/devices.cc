@@ -6,7 +6,7 @@
 
 #include "base/bytes.h"
 #include "base/text.h"
-#include "plugin/nccl_environment.h"
+#include "nccl/variables.h"
 
 namespace hushring::plugin {
 namespace {
@@ -32,11 +32,11 @@ unsigned shareOf(unsigned megabits, unsigned ways) {
 
 }  // namespace
 
-unsigned gpusOfMachine(unsigned visibleGpus) { return visibleGpus ? visibleGpus : gpusByNvml(); }
+unsigned gpusOfMachine(unsigned nccl::visibleGpus) { return nccl::visibleGpus ? nccl::visibleGpus : gpusByNvml(); }
 
-unsigned wantedLeaders(const Settings& settings, unsigned visibleGpus) {
+unsigned wantedLeaders(const Settings& settings, unsigned nccl::visibleGpus) {
   if (settings.leaders) return settings.leaders;
-  return std::clamp(gpusOfMachine(visibleGpus), 1U, kMaxLeaders);
+  return std::clamp(gpusOfMachine(nccl::visibleGpus), 1U, kMaxLeaders);
 }
 
 std::vector<Device> devicesFor(const std::vector<Interface>& interfaces, unsigned leaders) {
@@ -46,8 +46,9 @@ std::vector<Device> devicesFor(const std::vector<Interface>& interfaces, unsigne
     for (size_t index = 0; index < interfaces.size(); ++index) {
       const Interface& interface = interfaces[index];
       // NCCL merges devices of one name, its own networks' included. No interface has a slash in its name.
-      devices.push_back({concat(kNetworkName, '-', interface.name, part ? concat('/', part) : ""), interface.pciPath,
-                         shareOf(interface.megabits ? interface.megabits : kAssumedMegabits, ways), index});
+      devices.push_back({concat(nccl::kNetworkName, '-', interface.name, part ? concat('/', part) : ""),
+                         interface.pciPath, shareOf(interface.megabits ? interface.megabits : kAssumedMegabits, ways),
+                         index});
       Device& device = devices.back();
       device.guid = interface.guid ? interface.guid : index;
       // NCCL gives devices of one guid and port a single budget. Both functions of a dual-port card call theirs 1.

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/settings.h"
-#include "net/tcp/interfaces.h"
+#include "net/transport/tcp/interfaces.h"
 
 namespace hushring::plugin {
 
@@ -17,9 +17,9 @@ struct Device {
 };
 
 // In both, `visibleGpus` is 0 if unknown. Neither makes a CUDA call.
-unsigned gpusOfMachine(unsigned visibleGpus);
+unsigned gpusOfMachine(unsigned nccl::visibleGpus);
 // How many of them should lead under CollNet.
-unsigned wantedLeaders(const Settings& settings, unsigned visibleGpus);
+unsigned wantedLeaders(const Settings& settings, unsigned nccl::visibleGpus);
 
 // NCCL makes at most one leader for each device, so the interfaces are split until there are enough.
 std::vector<Device> devicesFor(const std::vector<Interface>& interfaces, unsigned leaders);

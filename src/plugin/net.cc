@@ -4,9 +4,9 @@
 
 #include "base/counters.h"
 #include "base/log.h"
+#include "nccl/profiler_ref_check.h"
 #include "plugin/boundary.h"
-#include "plugin/communicator.h"
-#include "plugin/hook_ledger.h"
+#include "plugin/net_context.h"
 
 namespace hushring::plugin::net {
 namespace {
@@ -29,7 +29,7 @@ struct NcclHandle {
 // What NCCL knows as an mhandle.
 struct Registration {
   Region region;
-  EscortUse escort;  // for device memory
+  nccl::EscortUse escort;  // for device memory
 };
 
 std::atomic<Communicator*> sharedCommunicator;
@@ -74,7 +74,7 @@ Result init(int abi, void** context, uint64_t commId, nccl::Logger logger) {
     if (const auto& release = process.release()) logInfo("NCCL ", *release, " calls with ABI v", abi);
     if (context) {
       *context = new Communicator(process, commId);
-      if (process.hasDeviceEngine()) HookLedger::get().netOpens(*context, commId, process.release());
+      if (process.hasDeviceEngine()) nccl::HookLedger::get().netOpens(*context, commId, process.release());
       return;
     }
     static std::mutex mutex;
@@ -88,7 +88,7 @@ Result init(int abi, void** context, uint64_t commId, nccl::Logger logger) {
 Result finalize(void* context) {
   auto* communicator = static_cast<Communicator*>(context);
   if (communicator && !communicator->inherited()) {
-    guarded([&] { HookLedger::get().netCloses(context); });
+    guarded([&] { nccl::HookLedger::get().netCloses(context); });
     if (!communicator->outlivesFinalize()) delete communicator;
   }
   writeStatsFile();
@@ -109,12 +109,13 @@ Result describe(int device, DeviceFacts* facts) {
       throw Error(Error::kUsage, "there is no network device ", device);
     }
     const Device& found = process.devices()[device];
-    *facts = {found.name.c_str(),
-              found.pciPath.empty() ? nullptr : found.pciPath.c_str(),
-              static_cast<int>(found.megabits),
-              nccl::kHostPointer | (process.hasDeviceEngine() && !NodeEngine::anyIsHost() ? nccl::kDevicePointer : 0),
-              found.guid,
-              found.port};
+    *facts = {
+        found.name.c_str(),
+        found.pciPath.empty() ? nullptr : found.pciPath.c_str(),
+        static_cast<int>(found.megabits),
+        nccl::kHostPointer | (process.hasDeviceEngine() && !nccl::NodeEngine::anyIsHost() ? nccl::kDevicePointer : 0),
+        found.guid,
+        found.port};
   });
   return device == 0 ? Result::kSuccess : result;  // as for init
 }
@@ -167,7 +168,7 @@ Result registerRegion(void* connection, void* data, size_t bytes, int pointerTyp
       throw Error(Error::kUsage, "memory of type ", pointerType, " was registered, which this engine does not take",
                   pointerType == nccl::kDevicePointer ? kWhyDevicePointers : "");
     }
-    *region = new Registration{{.onDevice = onDevice}, onDevice ? requireEscort(*open.gpu) : nullptr};
+    *region = new Registration{{.onDevice = onDevice}, onDevice ? nccl::requireEscort(*open.gpu) : nullptr};
     if (Process::get().release()) open.hostLl128.noteRegistered(*region, data, bytes, onDevice);
   });
 }

@@ -1,5 +1,5 @@
 // The tables that NCCL looks for, ABI 6 to 12. Each only reorders arguments for net.h.
-#include "plugin/nccl_environment.h"
+#include "nccl/variables.h"
 #include "plugin/properties.h"
 
 namespace hushring::plugin {
@@ -25,7 +25,7 @@ Result irecv(void* connection, int count, void** data, Size* sizes, int* tags, v
 template <int kVersion>
 constexpr nccl::NetTable<kVersion> makeTable() {
   nccl::NetTable<kVersion> table{
-      .name = kNetworkName,
+      .name = nccl::kNetworkName,
       .devices = net::devices,
       .getProperties = getProperties<kVersion>,
       .accept = [](void* listener, void** connection, auto...) { return net::accept(listener, connection); },

@@ -4,8 +4,8 @@
 #include "base/counters.h"
 #include "base/log.h"
 #include "base/machine.h"
-#include "plugin/alias.h"
-#include "plugin/nccl_environment.h"
+#include "nccl/alias.h"
+#include "nccl/variables.h"
 
 namespace hushring::plugin {
 namespace {
@@ -19,7 +19,7 @@ void translateBootstrapInterface(const Transport& transport) {
     return transport.fabric && nic.name.find(':') != std::string::npos;
   };
   if (const std::string_view wanted = environmentValue(kVariable); !wanted.empty()) {
-    setVariable(kVariable, withDeviceNames(wanted, std::ranges::any_of(transport.nics, namesPort)));
+    nccl::setVariable(kVariable, nccl::withDeviceNames(wanted, std::ranges::any_of(transport.nics, namesPort)));
   }
 }
 
@@ -38,7 +38,7 @@ Process& Process::get() {
   return *process;
 }
 
-Process::Process(int abi) : collNet_(collNetEnabled()) {
+Process::Process(int abi) : collNet_(nccl::collNetEnabled()) {
   try {
     setUp(abi);
   } catch (...) {
@@ -49,11 +49,11 @@ Process::Process(int abi) : collNet_(collNetEnabled()) {
 }
 
 void Process::setUp(int abi) {
-  closeBypasses();
-  hiddenVariables_ = hiddenScheduleVariables();
+  nccl::closeBypasses();
+  hiddenVariables_ = nccl::hiddenScheduleVariables();
   guardAgainstForks();
-  release_ = callingNcclRelease();
-  answerToDefaultName(release_);
+  release_ = nccl::callingNcclRelease();
+  nccl::answerToDefaultName(release_);
   const Settings& chosen = settings();
   setStatsFile(chosen.statsFile);
   setStatsLabel("engine", "none");
@@ -70,16 +70,16 @@ void Process::setUp(int abi) {
   // Before the engine: an inner plugin may set variables of NCCL's that bear on it.
   Transport transport = Transport::choose(chosen, configuredInterfaces(), Transport::Machine::fromEnvironment());
   translateBootstrapInterface(transport);
-  const EngineDecision engine = decideEngine(chosen, abi);
-  if (!engine.device && chosen.engine == EngineChoice::kAuto && gpusOfMachine(visibleGpus()) > 0) {
-    warnOfHostEngine(engine.reason);
+  const nccl::EngineDecision engine = nccl::decideEngine(chosen, abi);
+  if (!engine.device && chosen.engine == EngineChoice::kAuto && gpusOfMachine(nccl::visibleGpus()) > 0) {
+    nccl::warnOfHostEngine(engine.reason);
   }
-  const unsigned gpus = chosen.engine == EngineChoice::kHost ? 1 : visibleGpus();
+  const unsigned gpus = chosen.engine == EngineChoice::kHost ? 1 : nccl::visibleGpus();
   const Network& network =
       network_.emplace(chosen, key, std::move(transport), CoreLimits::ofThisProcess(gpus).usable());
   network_->serveNccl();
   deviceEngine_ = engine.device;
-  devices_ = devicesFor(network.interfaces(), collNet_ ? wantedLeaders(chosen, visibleGpus()) : 1);
+  devices_ = devicesFor(network.interfaces(), collNet_ ? wantedLeaders(chosen, nccl::visibleGpus()) : 1);
 
   const char* const engineName = engine.device ? "device" : "host";
   setStatsLabel("engine", engineName);
@@ -95,12 +95,12 @@ Network& Process::network() {
   return *network_;
 }
 
-const Gpu* Process::currentGpu() {
+const nccl::Gpu* Process::currentGpu() {
   network();
-  return deviceEngine_ ? currentGpuOrHost(settings()) : nullptr;
+  return deviceEngine_ ? nccl::currentGpuOrHost(settings()) : nullptr;
 }
 
-Workspace& Process::workspace(const Gpu* gpu, size_t interface) {
+Workspace& Process::workspace(const nccl::Gpu* gpu, size_t interface) {
   if (!gpu) return network().hostWorkspace(interface);
   const std::lock_guard lock(mutex_);
   // CollNet's leaders connect on NCCL's progress thread.

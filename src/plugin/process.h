@@ -3,10 +3,10 @@
 
 #include <map>
 
+#include "nccl/device_mode.h"
+#include "nccl/release.h"
 #include "net/network.h"
-#include "plugin/device_mode.h"
 #include "plugin/devices.h"
-#include "plugin/nccl_release.h"
 
 namespace hushring::plugin {
 
@@ -20,7 +20,7 @@ class Process {
   static Process& get();
 
   const std::vector<Device>& devices() const { return devices_; }
-  const std::optional<NcclRelease>& release() const { return release_; }
+  const std::optional<nccl::NcclRelease>& release() const { return release_; }
   bool offersCollNet() const { return collNet_; }
   bool hasDeviceEngine() const { return deviceEngine_; }
   // hiddenScheduleVariables(), as they were at the start.
@@ -29,9 +29,9 @@ class Process {
   // These throw the kept error.
   Network& network();
   // The calling thread's GPU, or null if it has the host engine. Makes CUDA calls, so only for init.
-  const Gpu* currentGpu();
+  const nccl::Gpu* currentGpu();
   // A GPU has one, whose threads stay near the first NIC that NCCL pairs it with.
-  Workspace& workspace(const Gpu* gpu, size_t interface);
+  Workspace& workspace(const nccl::Gpu* gpu, size_t interface);
 
  private:
   explicit Process(int abi);
@@ -40,13 +40,13 @@ class Process {
   const ForkMark mark_;
   const bool collNet_;
   std::optional<Error> error_;
-  std::optional<NcclRelease> release_;
+  std::optional<nccl::NcclRelease> release_;
   std::optional<Network> network_;
   std::vector<Device> devices_;
   bool deviceEngine_ = false;
   uint8_t hiddenVariables_ = 0;
   std::mutex mutex_;
-  std::map<const Gpu*, Workspace> workspaces_;
+  std::map<const nccl::Gpu*, Workspace> workspaces_;
 };
 
 }  // namespace hushring::plugin

@@ -5,10 +5,10 @@
 #include "base/log.h"
 #include "base/nccl_abi.h"
 #include "kernels/escort/launching_thread.h"
-#include "plugin/escorted_gpu.h"
-#include "plugin/hook_ledger.h"
-#include "plugin/nccl_environment.h"
-#include "plugin/node_engine.h"
+#include "nccl/escorted_gpu.h"
+#include "nccl/node_engine.h"
+#include "nccl/profiler_ref_check.h"
+#include "nccl/variables.h"
 
 namespace hushring::plugin {
 
@@ -54,10 +54,11 @@ thread_local escort::LaunchingThread thisLauncher;
 // Without the device engine the mask is empty, and NCCL reports nothing. It is one mask for the whole process.
 Result init(void** context, uint64_t commId, int* mask, const char*, int nodes, int, int, nccl::Logger) noexcept {
   *context = nullptr;
-  *mask = anyGpuEscorted() ? kGroup | kProxyControl | kGroupApi | kKernelLaunch : 0;
+  *mask = nccl::anyGpuEscorted() ? kGroup | kProxyControl | kGroupApi | kKernelLaunch : 0;
   try {
-    HookLedger::get().hookOpens(commId);
-    if (Escort* const escort = currentEscort()) *context = &escort->open(nodes > 1 && !NodeEngine::isHost(commId));
+    nccl::HookLedger::get().hookOpens(commId);
+    if (Escort* const escort = nccl::currentEscort())
+      *context = &escort->open(nodes > 1 && !nccl::NodeEngine::isHost(commId));
   } catch (const std::exception& error) {
     logWarning("a communicator's kernels will have no worker: ", error.what(), "; HUSHRING_ENGINE=host needs none");
   }
@@ -107,6 +108,6 @@ struct ProfilerTable {
 };
 
 extern "C" __attribute__((visibility("default")))
-const ProfilerTable ncclProfiler_v5 = {kNetworkName, init, startEvent, stopEvent, recordEventState, finalize};
+const ProfilerTable ncclProfiler_v5 = {nccl::kNetworkName, init, startEvent, stopEvent, recordEventState, finalize};
 
 }  // namespace hushring::plugin

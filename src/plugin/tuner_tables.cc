@@ -1,8 +1,8 @@
 // The tuner tables that have a cost table, ABI 3 to 6. An error from one would fail the communicator or the collective.
 #include <new>
 
-#include "plugin/nccl_environment.h"
-#include "plugin/steering.h"
+#include "nccl/variables.h"
+#include "plugin/collnet/tuner.h"
 
 namespace hushring::plugin {
 namespace {
@@ -11,7 +11,7 @@ using nccl::Result;
 
 // Out of memory this does fail, since a rank without a tuner would not decide as the others do.
 Result init(size_t ranks, size_t nodes, void** context) {
-  *context = new (std::nothrow) Steering(ranks, nodes, hearWanted() && collNetEnabled());
+  *context = new (std::nothrow) Steering(ranks, nodes, nccl::hearWanted() && nccl::collNetEnabled());
   return *context ? Result::kSuccess : Result::kSystemError;
 }
 
@@ -33,7 +33,7 @@ Result finalize(void* context) {
 template <int kVersion>
 constexpr nccl::TunerTable<kVersion> makeTable() {
   nccl::TunerTable<kVersion> table{
-      .name = kNetworkName,
+      .name = nccl::kNetworkName,
       .getCollInfo = [](void* context, int function, size_t bytes, int, float** costs, int algorithms, int protocols,
                         auto...) { return getCollInfo(context, function, bytes, costs, algorithms, protocols); },
       .finalize = finalize,

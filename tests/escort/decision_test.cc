@@ -3,10 +3,10 @@
 #include <gmock/gmock.h>
 
 #include "base/error.h"
-#include "plugin/device_conditions.h"
-#include "plugin/device_mode.h"
+#include "nccl/device_conditions.h"
+#include "nccl/device_mode.h"
 
-namespace hushring::plugin {
+namespace hushring::nccl {
 namespace {
 
 using testing::HasSubstr;
@@ -76,4 +76,4 @@ TEST(Decision, HostAsksNothing) {
 }
 
 }  // namespace
-}  // namespace hushring::plugin
+}  // namespace hushring::nccl

@@ -1,9 +1,8 @@
 // The sweeper and the watchdog, step by step and then on their threads.
-#include "kernels/escort/patrol.h"
-
 #include <future>
 
 #include "fake_port.h"
+#include "kernels/escort/monitor_threads.h"
 #include "kernels/escort/sweeper.h"
 #include "kernels/escort/watchdog.h"
 

@@ -3,7 +3,7 @@
 
 #include <gmock/gmock.h>
 
-#include "kernels/escort/cuda_port.h"
+#include "kernels/escort/runtime_calls.h"
 
 namespace hushring::escort {
 namespace {

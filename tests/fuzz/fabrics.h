@@ -5,8 +5,8 @@
 #include <deque>
 
 #include "fuzz/input.h"
-#include "net/inner/net_plugin.h"
-#include "net/ucx/library.h"
+#include "net/transport/inner/net_plugin.h"
+#include "net/transport/ucx/library.h"
 
 namespace hushring::fuzz {
 

@@ -4,9 +4,9 @@
 #include <sys/eventfd.h>
 
 #include "fuzz/input.h"
-#include "net/inner/inner_fabric.h"
 #include "net/network.h"
-#include "net/ucx/ucx_fabric.h"
+#include "net/transport/inner/inner_fabric.h"
+#include "net/transport/ucx/ucx_fabric.h"
 
 namespace hushring::fuzz {
 

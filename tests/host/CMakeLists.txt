@@ -2,7 +2,7 @@
 find_package(OpenSSL REQUIRED)
 add_library(host_link STATIC link.cc relay.cc)
 target_compile_options(host_link PRIVATE -O0)
-target_link_libraries(host_link PUBLIC hushring_devices hushring_test_support GTest::gmock_main)
+target_link_libraries(host_link PUBLIC hushring_plugin_core hushring_test_support GTest::gmock_main)
 
 add_executable(host_tests
   base_test.cc channel_failure_test.cc channel_test.cc crypto_test.cc handshake_test.cc hear_float_test.cc

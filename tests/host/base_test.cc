@@ -1,8 +1,8 @@
 #include "base/counters.h"
-#include "base/crew.h"
 #include "base/file.h"
 #include "base/machine.h"
 #include "base/settings.h"
+#include "base/thread_pool.h"
 #include "host/helpers.h"
 
 namespace hushring::testing {

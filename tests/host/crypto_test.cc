@@ -8,11 +8,11 @@
 #include <set>
 #include <thread>
 
-#include "crypto/host_engine.h"
 #include "crypto/noise.h"
 #include "crypto/primitives.h"
-#include "crypto/publish.h"
 #include "crypto/record.h"
+#include "engine/host_engine.h"
+#include "engine/publish.h"
 #include "host/helpers.h"
 #include "support/vectors.h"
 

@@ -1,9 +1,9 @@
-#include "net/discovery.h"
+#include "net/transport/discovery.h"
 
 #include <set>
 
 #include "host/helpers.h"
-#include "net/transport.h"
+#include "net/transport/transport.h"
 #include "plugin/devices.h"
 
 namespace hushring::testing {

@@ -3,7 +3,7 @@
 
 #include <set>
 
-#include "crypto/host_engine.h"
+#include "engine/host_engine.h"
 #include "host/helpers.h"
 #include "support/hear_cases.h"
 

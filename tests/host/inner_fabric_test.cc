@@ -1,5 +1,5 @@
 // Conduits over the strict plugin.
-#include "net/inner/inner_fabric.h"
+#include "net/transport/inner/inner_fabric.h"
 
 #include <gtest/gtest.h>
 #include <unistd.h>

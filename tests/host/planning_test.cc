@@ -2,10 +2,10 @@
 #include <deque>
 
 #include "host/helpers.h"
-#include "net/chopper.h"
-#include "net/payload_keys.h"
-#include "net/staging_pool.h"
-#include "net/tcp/interfaces.h"
+#include "net/channel/chunk_sizer.h"
+#include "net/channel/payload_keys.h"
+#include "net/channel/staging_pool.h"
+#include "net/transport/tcp/interfaces.h"
 
 namespace hushring::testing {
 namespace {

@@ -1,10 +1,10 @@
 // Arithmetic on the host, against a reference that works in wider types and rounds by hand.
-#include "crypto/reduce.h"
+#include "engine/reduce.h"
 
 #include <cfenv>
 #include <cmath>
 
-#include "crypto/host_engine.h"
+#include "engine/host_engine.h"
 #include "host/helpers.h"
 #include "support/float_format.h"
 

@@ -6,7 +6,7 @@
 #include <thread>
 #include <vector>
 
-#include "net/tcp/socket.h"
+#include "net/transport/tcp/socket.h"
 
 namespace hushring::testing {
 

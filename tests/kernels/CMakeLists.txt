@@ -1,5 +1,5 @@
 # The worker as a toolkit without clmad builds it. Linked ahead of hushring_kernels, it takes the shipped one's place.
-add_library(table_worker OBJECT ${PROJECT_SOURCE_DIR}/src/kernels/worker.cu)
+add_library(table_worker OBJECT ${PROJECT_SOURCE_DIR}/src/kernels/device/worker.cu)
 target_compile_definitions(table_worker PRIVATE HUSHRING_GHASH_TABLE)
 target_link_libraries(table_worker PRIVATE hushring_options)
 # Each architecture takes long to compile. With no GPU here, softgpu needs the PTX and the bundle sm_90.
@@ -61,7 +61,7 @@ set_tests_properties(kernels.bench PROPERTIES LABELS kernels PASS_REGULAR_EXPRES
 # One architecture of `make kernel-report`. Its counts are exact, so they can be a test.
 if(shipped_form STREQUAL clmad)
   add_dependencies(kernel_tests workload_clmad_90)
-  add_test(NAME kernels.budgets COMMAND ${Python3_EXECUTABLE} ${PROJECT_SOURCE_DIR}/perf/kernel_report.py
+  add_test(NAME kernels.budgets COMMAND ${Python3_EXECUTABLE} ${PROJECT_SOURCE_DIR}/perf/kernels/kernel_report.py
     --build ${PROJECT_BINARY_DIR} --tools ${CUDAToolkit_BIN_DIR} --ghash clmad --arch 90)
   set_tests_properties(kernels.budgets PROPERTIES LABELS kernels)
 endif()

@@ -2,8 +2,8 @@
 #include <numeric>
 #include <set>
 
+#include "kernels/device/worker.h"
 #include "kernels/rig.h"
-#include "kernels/worker.h"
 #include "support/vectors.h"
 
 namespace hushring::testing {

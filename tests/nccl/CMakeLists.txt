@@ -1,6 +1,6 @@
 add_executable(nccl_rank operations.cc rank.cc)
 target_include_directories(nccl_rank PRIVATE ..)
-target_link_libraries(nccl_rank PRIVATE hushring_base hushring_cudart hushring_nccl)
+target_link_libraries(nccl_rank PRIVATE hushring_base hushring_cudart NCCL::nccl)
 add_dependencies(nccl_rank softgpu)
 
 add_library(nccl_hiding_environment MODULE hiding_environment.c)
@@ -17,5 +17,5 @@ pytest_each(nccl test_special_values.py)
 pytest_each(nccl test_transports.py)
 
 add_executable(nccl_environment_test environment_test.cc)
-target_link_libraries(nccl_environment_test PRIVATE hushring_nccl_environment GTest::gtest_main)
+target_link_libraries(nccl_environment_test PRIVATE hushring_nccl GTest::gtest_main)
 gtest_discover_tests(nccl_environment_test TEST_PREFIX nccl.)

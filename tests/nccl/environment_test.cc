@@ -5,9 +5,9 @@
 #include <random>
 
 #include "base/text.h"
-#include "plugin/nccl_environment.h"
+#include "nccl/variables.h"
 
-namespace hushring::plugin {
+namespace hushring::nccl {
 namespace {
 
 // Older releases call the plugin's init even then.
@@ -87,4 +87,4 @@ TEST(NcclEnvironment, AddsLl128ToEveryExclusionThatOmitsIt) {
 }
 
 }  // namespace
-}  // namespace hushring::plugin
+}  // namespace hushring::nccl

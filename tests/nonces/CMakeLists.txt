@@ -22,7 +22,7 @@ set_tests_properties(nonces.repeats.soak PROPERTIES LABELS soak ENVIRONMENT "${c
 add_executable(limit_tests limits_test.cc)
 add_dependencies(limit_tests softgpu)
 target_compile_options(limit_tests PRIVATE -O0 -fno-access-control)
-target_link_libraries(limit_tests PRIVATE hushring_aggregator hushring_kernels host_link)
+target_link_libraries(limit_tests PRIVATE hushring_coll hushring_kernels host_link)
 if(BUILT_WITH_UCX)
   target_compile_definitions(limit_tests PRIVATE BUILT_WITH_UCX)
   target_include_directories(limit_tests SYSTEM PRIVATE ${UCX_INCLUDE_DIR})

@@ -6,12 +6,12 @@
 #include "coll/aggregator/server.h"
 #include "coll/communicator.h"
 #include "coll/group/shared_pipe.h"
-#include "crypto/hear/host.h"
+#include "engine/hear/host.h"
 #include "host/link.h"
 #include "kernels/device_engine.cc"  // NOLINT(bugprone-suspicious-include)
-#include "net/message_stream.h"
+#include "net/connection/message_stream.h"
 #ifdef BUILT_WITH_UCX
-#include "net/ucx/conduit.cc"  // NOLINT(bugprone-suspicious-include)
+#include "net/transport/ucx/ucx_socket.cc"  // NOLINT(bugprone-suspicious-include)
 #endif
 
 namespace hushring::testing {

@@ -13,7 +13,7 @@
 #include <map>
 #include <string>
 
-#include "kernels/worker.h"
+#include "kernels/device/worker.h"
 
 #ifdef HUSHRING_HAVE_IPSEC_MB
 #include <intel-ipsec-mb.h>

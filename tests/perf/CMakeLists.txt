@@ -3,7 +3,7 @@ target_link_libraries(perf_test PRIVATE hushring_perf_core GTest::gmock_main)
 gtest_discover_tests(perf_test TEST_PREFIX perf. PROPERTIES LABELS perf)
 
 add_library(short_nccl MODULE short_nccl.cc)
-target_link_libraries(short_nccl PRIVATE hushring_options hushring_nccl CUDA::toolkit)
+target_link_libraries(short_nccl PRIVATE hushring_options NCCL::nccl CUDA::toolkit)
 
 add_custom_target(gpu_check_programs)
 add_dependencies(gpu_check_programs api_device_tests hushring_plugin_alias nccl-pair

@@ -1,4 +1,4 @@
-#include "net/tuning/fit.h"
+#include "tune/fit.h"
 
 #include <gtest/gtest.h>
 

@@ -1,10 +1,9 @@
-#include "net/tuning/rendezvous.h"
-
 #include <gmock/gmock.h>
 
 #include <future>
 
 #include "base/error.h"
+#include "tune/plain_bootstrap.h"
 
 namespace hushring::tuning {
 namespace {

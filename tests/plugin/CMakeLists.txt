@@ -33,7 +33,7 @@ add_test(NAME plugin.workspace COMMAND ${ON_GPU} --fatal-stall -- $<TARGET_FILE:
 set_tests_properties(plugin.workspace PROPERTIES LABELS plugin)
 
 add_executable(plugin_size_classes_test size_classes_test.cc)
-target_link_libraries(plugin_size_classes_test PRIVATE hushring_size_classes GTest::gtest_main)
+target_link_libraries(plugin_size_classes_test PRIVATE hushring_plugin_core GTest::gtest_main)
 gtest_discover_tests(plugin_size_classes_test TEST_PREFIX plugin. PROPERTIES LABELS plugin)
 
 include(../support/pytest.cmake)

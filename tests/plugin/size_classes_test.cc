@@ -1,4 +1,4 @@
-#include "plugin/size_classes.h"
+#include "plugin/collnet/size_classes.h"
 
 #include <gtest/gtest.h>
 

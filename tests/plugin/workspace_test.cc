@@ -1,5 +1,5 @@
 // A workspace of the default size, with the connections of a large all-to-all.
-#include "net/workspace.h"
+#include "net/channel/workspace.h"
 
 #include <gtest/gtest.h>
 

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "crypto/reduce.h"
+#include "engine/reduce.h"
 
 namespace hushring::testing {
 

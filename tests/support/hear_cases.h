@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/text.h"
-#include "crypto/hear/host.h"
+#include "engine/hear/host.h"
 #include "support/float_format.h"
 
 namespace hushring::testing {

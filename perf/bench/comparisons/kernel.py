@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-import kernel_report
+from kernels import kernel_report
 from bench.harness import Bench
 from bench.results import Row, Target
 

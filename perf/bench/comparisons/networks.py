@@ -12,7 +12,7 @@ from bench.results import Row, Target
 
 ORDER = 35
 SIZE = 512 * KIB
-PERFTEST = Path(__file__).parents[2] / "probes/ucx-perftest.sh"
+PERFTEST = Path(__file__).parents[1] / "probes/ucx-perftest.sh"
 # ucx_perftest gets the segment sizes that Hushring chooses, where they serve it better than its defaults.
 UCX = {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo"}
 SEGMENTS = {"UCX_TCP_TX_SEG_SIZE": "256K", "UCX_TCP_RX_SEG_SIZE": "256K"}

@@ -20,7 +20,7 @@ def measure(nodes: Nodes, what: str, size: int) -> Measurement:
     build = nodes.bench.build
     program = [
         *("env", f"PYTHONPATH={build}/python", f"PYTHONPYCACHEPREFIX={build}/tests/torch/pycache"),
-        *(PYTHON, ROOT / "perf/probes/torch_pair.py"),
+        *(PYTHON, ROOT / "perf/bench/probes/torch_pair.py"),
     ]
     with tempfile.TemporaryDirectory() as folder:
         try:

@@ -1,5 +1,5 @@
-#include "net/tuning/stopwatch.h"
 #include "tool/modes/pair.h"
+#include "tune/stopwatch.h"
 
 namespace hushring::perf {
 namespace {

@@ -1,7 +1,7 @@
 #include <dlfcn.h>
 
-#include "cli/job_environment.h"
-#include "plugin/nccl_environment.h"
+#include "nccl/job_environment.h"
+#include "nccl/variables.h"
 #include "tool/buffer.h"
 #include "tool/mode.h"
 
@@ -54,13 +54,13 @@ class Nccl {
 
 // Both networks get the same variables, so that neither has a way around the sockets.
 void chooseNetwork(bool encrypted) {
-  for (const plugin::NcclVariable& variable : plugin::ncclVariables()) setenv(variable.name, variable.value.c_str(), 1);
+  for (const nccl::NcclVariable& variable : nccl::ncclVariables()) setenv(variable.name, variable.value.c_str(), 1);
   setenv("NCCL_DEBUG", "WARN", 0);
   setenv("NCCL_DEBUG_FILE", "/dev/stderr", 0);  // standard output is the table's
   if (encrypted) {
-    cli::libraryPathAssignment();  // loads the plugin beside this program, which NCCL then finds by its name
-    if (!plugin::hearWanted()) return;
-    for (const auto& variable : plugin::collNetVariables()) setenv(variable.name, variable.value.c_str(), 1);
+    nccl::libraryPathAssignment();  // loads the plugin beside this program, which NCCL then finds by its name
+    if (!nccl::hearWanted()) return;
+    for (const auto& variable : nccl::collNetVariables()) setenv(variable.name, variable.value.c_str(), 1);
   } else {
     setenv("NCCL_NET", "Socket", 1);
     setenv("NCCL_NET_PLUGIN", "none", 1);

@@ -1,11 +1,11 @@
 // What the point-to-point modes share: rank r of the lower half is paired with rank r + size / 2.
 #pragma once
 
-#include "kernels/escort/cuda_port.h"
-#include "kernels/escort/patrol.h"
-#include "net/tuning/duplex.h"
+#include "kernels/escort/monitor_threads.h"
+#include "kernels/escort/runtime_calls.h"
 #include "tool/buffer.h"
 #include "tool/mode.h"
+#include "tune/duplex.h"
 
 namespace hushring::perf {
 

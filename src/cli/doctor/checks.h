@@ -3,8 +3,8 @@
 
 #include "cli/commands.h"
 #include "cli/doctor/report.h"
+#include "nccl/release.h"
 #include "net/network.h"
-#include "plugin/nccl_release.h"
 
 namespace hushring::cli {
 
@@ -12,7 +12,7 @@ namespace hushring::cli {
 struct Patient {
   std::optional<Settings> settings;
   std::optional<JobKey> key, admissionKey;
-  std::optional<plugin::NcclRelease> nccl;
+  std::optional<nccl::NcclRelease> nccl;
   std::unique_ptr<Network> network;
 };
 
@@ -20,7 +20,7 @@ struct Patient {
 void checkNccl(Report& report, Patient& patient, const std::string& library);
 void checkPlugin(Report& report);
 void checkBypasses(Report& report);
-void checkEngine(Report& report, const Settings& settings, const std::optional<plugin::NcclRelease>& nccl);
+void checkEngine(Report& report, const Settings& settings, const std::optional<nccl::NcclRelease>& nccl);
 void checkKernels(Report& report);
 
 // network.cc

@@ -5,24 +5,24 @@
 #include <filesystem>
 
 #include "cli/doctor/checks.h"
-#include "cli/job_environment.h"
 #include "crypto/gcm.h"
 #include "kernels/device_engine.h"
-#include "net/nccl_configuration.h"
-#include "plugin/device_conditions.h"
-#include "plugin/device_mode.h"
-#include "plugin/nccl_environment.h"
+#include "nccl/device_conditions.h"
+#include "nccl/device_mode.h"
+#include "nccl/job_environment.h"
+#include "nccl/variables.h"
+#include "net/transport/nccl_configuration.h"
 
 namespace hushring::cli {
 namespace {
 
-using plugin::NcclRelease;
+using nccl::NcclRelease;
 
 constexpr int kOldestMinor = 18;
 constexpr size_t kSelfTestPoolBytes = 1 << 20;
 
 // The newest net table that both the release and the plugin know.
-int abiOf(const NcclRelease& release) {
+int abiOf(const nccl::NcclRelease& release) {
   constexpr int kFirstMinorOfEach[] = {19, 20, 24, 26, 28, 30};
   int abi = 6;
   for (const int minor : kFirstMinorOfEach) abi += release.major > 2 || release.minor >= minor;
@@ -68,13 +68,14 @@ void checkNccl(Report& report, Patient& patient, const std::string& library) {
     throw Error(Error::kUsage, file, " is not NCCL");
   }
   const int major = code < 10000 ? 1000 : 10000;  // the code grew a digit with 2.9
-  const NcclRelease release = patient.nccl.emplace(NcclRelease{code / major, code % major / 100, code % 100});
+  const nccl::NcclRelease release =
+      patient.nccl.emplace(nccl::NcclRelease{code / major, code % major / 100, code % 100});
   const std::string what = concat("NCCL ", release, " in ", found.dli_fname);
-  const std::string fix = concat("use NCCL 2.", kOldestMinor, " to 2.", plugin::kNewestTestedMinor,
+  const std::string fix = concat("use NCCL 2.", kOldestMinor, " to 2.", nccl::kNewestTestedMinor,
                                  ", or give --nccl the library that the job loads");
   if (std::pair(release.major, release.minor) < std::pair(2, kOldestMinor)) {
     report.add(Health::kFailure, what + " is too old for the plugin", fix);
-  } else if (release.major > 2 || release.minor > plugin::kNewestTestedMinor) {
+  } else if (release.major > 2 || release.minor > nccl::kNewestTestedMinor) {
     report.add(Health::kWarning, what + " is newer than any that was tested, and may have new ways around a plugin",
                fix);
   } else {
@@ -83,16 +84,16 @@ void checkNccl(Report& report, Patient& patient, const std::string& library) {
 }
 
 void checkPlugin(Report& report) {
-  const std::string path = libraryPathAssignment().value;
+  const std::string path = nccl::libraryPathAssignment().value;
   report.add(Health::kOk, concat("NCCL will load ", path.substr(0, path.find(':')), "/libnccl-net-hushring.so"));
-  pointOutVendorPlugin();
+  nccl::pointOutVendorPlugin();
 }
 
 void checkBypasses(Report& report) {
-  std::vector<plugin::NcclVariable> variables = plugin::ncclVariables();
-  if (plugin::hearWanted()) std::ranges::move(plugin::collNetVariables(), std::back_inserter(variables));
+  std::vector<nccl::NcclVariable> variables = nccl::ncclVariables();
+  if (nccl::hearWanted()) std::ranges::move(nccl::collNetVariables(), std::back_inserter(variables));
   std::string unset;
-  for (const plugin::NcclVariable& variable : variables) {
+  for (const nccl::NcclVariable& variable : variables) {
     if (const std::string note = variable.describeOverride(); !note.empty()) {
       report.add(Health::kNote, "`hushring run` will be " + note, concat("unset ", variable.name));
     } else if (environmentValue(variable.name).empty()) {
@@ -108,17 +109,17 @@ void checkBypasses(Report& report) {
   }
   // NCCL puts its files' variables into the environment, where they reach the plugin too.
   for (const auto& [name, value] : ncclConfiguration()) setenv(name.c_str(), value.c_str(), 0);
-  plugin::warnIfLl128IsForced();
+  nccl::warnIfLl128IsForced();
 }
 
-void checkEngine(Report& report, const Settings& settings, const std::optional<NcclRelease>& nccl) {
-  const NcclRelease release = nccl.value_or(NcclRelease{2, plugin::kNewestTestedMinor, 0});
+void checkEngine(Report& report, const Settings& settings, const std::optional<nccl::NcclRelease>& nccl) {
+  const nccl::NcclRelease release = nccl.value_or(nccl::NcclRelease{2, nccl::kNewestTestedMinor, 0});
   // The decision recognises the plugin's hook by address, and here runs outside the plugin.
   if (environmentValue("NCCL_PROFILER_PLUGIN").ends_with("libnccl-net-hushring.so")) unsetenv("NCCL_PROFILER_PLUGIN");
   const std::string host = concat("host, with ", gcmLibraryName(fastestGcmLibrary()), ": ");
   const int gpus = settings.engine == EngineChoice::kHost ? 0 : countGpus();
   if (gpus == 0) {
-    const plugin::EngineDecision decision = plugin::decideEngine(settings, abiOf(release), release);
+    const nccl::EngineDecision decision = nccl::decideEngine(settings, abiOf(release), release);
     if (settings.engine == EngineChoice::kHost) return report.add(Health::kOk, host + decision.reason);
     return report.add(Health::kNote, host + decision.reason,
                       "if this node has a GPU, check its driver and CUDA_VISIBLE_DEVICES");
@@ -129,7 +130,7 @@ void checkEngine(Report& report, const Settings& settings, const std::optional<N
                  "free it, or leave it out of CUDA_VISIBLE_DEVICES");
       continue;
     }
-    const plugin::EngineDecision decision = plugin::decideEngine(settings, abiOf(release), release);
+    const nccl::EngineDecision decision = nccl::decideEngine(settings, abiOf(release), release);
     if (decision.device) {
       report.add(Health::kOk, concat("GPU ", gpu, ": device: ", decision.reason, nccl ? "" : ", which is assumed"));
     } else {

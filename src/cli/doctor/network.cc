@@ -6,11 +6,11 @@
 #include "base/machine.h"
 #include "cli/doctor/checks.h"
 #include "cli/doctor/trial.h"
-#include "cli/meeting.h"
 #include "coll/aggregator/protocol.h"
-#include "net/discovery.h"
-#include "net/tuning/link_timing.h"
-#include "plugin/nccl_environment.h"
+#include "nccl/variables.h"
+#include "net/transport/discovery.h"
+#include "tune/link_timing.h"
+#include "tune/meeting.h"
 
 namespace hushring::cli {
 namespace {
@@ -30,7 +30,7 @@ constexpr size_t kTerms = 10;
 std::array<Term, kTerms> termsOf(const Patient& patient) {
   const Settings chosen = patient.settings.value_or(Settings());
   const auto setting = [&](const auto& value) { return patient.settings ? concat(value) : ""; };
-  const Health underCollNet = chosen.hear || plugin::collNetEnabled() ? Health::kFailure : Health::kWarning;
+  const Health underCollNet = chosen.hear || nccl::collNetEnabled() ? Health::kFailure : Health::kWarning;
   return {{{"the key's fingerprint", patient.key ? hex(patient.key->fingerprint()) : ""},
            {"HUSHRING_CIPHER", setting(cipherName(chosen.cipher))},
            {"HUSHRING_ALLREDUCE", setting(chosen.hear ? "hear" : "gcm")},
@@ -163,7 +163,7 @@ void checkReducers(Report& report, const Patient& patient, const Settings& setti
 
 void checkPeer(Report& report, const Patient& patient, const DoctorOptions& options) {
   tuning::Rendezvous ranks =
-      meetPeer(kPurpose, options.listen, options.connect, patient.settings.value_or(Settings()).timeout);
+      tuning::meetPeer(kPurpose, options.listen, options.connect, patient.settings.value_or(Settings()).timeout);
   if (!compareWithPeer(report, patient, ranks) || !tryEveryNic(report, *patient.network, &ranks)) return;
   const bool leads = ranks.rank() == 0;
   tuning::Duplex peer(*patient.network, patient.network->hostWorkspace(), ranks, leads ? 1 : 0);

@@ -3,7 +3,7 @@
 
 #include "cli/doctor/report.h"
 #include "net/network.h"
-#include "net/tuning/rendezvous.h"
+#include "tune/plain_bootstrap.h"
 
 namespace hushring::cli {
 

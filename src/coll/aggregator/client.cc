@@ -7,8 +7,8 @@
 #include "base/counters.h"
 #include "base/log.h"
 #include "coll/aggregator/protocol.h"
+#include "coll/bootstrap/rendezvous.h"
 #include "coll/group/backoff.h"
-#include "coll/group/rendezvous.h"
 
 namespace hushring::aggregator {
 namespace {

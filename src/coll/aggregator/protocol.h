@@ -1,9 +1,9 @@
 // What an aggregator and its clients say to each other. docs/protocol.md is the specification.
 #pragma once
 
-#include "crypto/reduce.h"
-#include "net/tcp/socket.h"
-#include "net/wire.h"
+#include "engine/reduce.h"
+#include "net/connection/wire.h"
+#include "net/transport/tcp/socket.h"
 
 namespace hushring::aggregator {
 

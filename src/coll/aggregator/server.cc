@@ -6,7 +6,7 @@
 
 #include "base/counters.h"
 #include "base/log.h"
-#include "net/control.h"
+#include "net/connection/control.h"
 
 namespace hushring::aggregator {
 namespace {

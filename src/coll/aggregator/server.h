@@ -2,7 +2,7 @@
 #pragma once
 
 #include "coll/aggregator/team.h"
-#include "net/acceptor.h"
+#include "net/connection/acceptor.h"
 
 namespace hushring::aggregator {
 

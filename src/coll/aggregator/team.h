@@ -7,7 +7,7 @@
 #include <thread>
 
 #include "coll/aggregator/protocol.h"
-#include "net/liveness.h"
+#include "net/connection/liveness.h"
 
 namespace hushring::aggregator {
 

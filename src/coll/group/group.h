@@ -2,9 +2,9 @@
 #pragma once
 
 #include "coll/group/gpu_memory.h"
+#include "coll/group/local_member.h"
 #include "coll/group/reducer.h"
 #include "coll/group/sealed_pipe.h"
-#include "coll/group/seat.h"
 #include "coll/schedule/schedule.h"
 
 namespace hushring {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "coll/group/shared_segment.h"
-#include "net/wire.h"
+#include "net/connection/wire.h"
 
 namespace hushring {
 

@@ -4,7 +4,7 @@
 #include <chrono>
 #include <optional>
 
-#include "net/channel.h"
+#include "net/channel/channel.h"
 
 namespace hushring {
 

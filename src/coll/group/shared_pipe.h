@@ -1,10 +1,10 @@
 // A pipe within a node: a ring of records in the receiver's shared segment, with one writer and one reader.
 #pragma once
 
+#include "base/ring.h"
 #include "coll/group/gpu_memory.h"
 #include "coll/group/pipe.h"
-#include "net/ring.h"
-#include "net/workspace.h"
+#include "net/channel/workspace.h"
 
 namespace hushring {
 

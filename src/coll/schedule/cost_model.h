@@ -2,9 +2,9 @@
 // It uses the four basic operations alone, which round alike on every machine.
 #pragma once
 
+#include "base/profile.h"
 #include "coll/schedule/factors.h"
 #include "coll/schedule/schedule.h"
-#include "net/profile.h"
 
 namespace hushring::scheduling {
 

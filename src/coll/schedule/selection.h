@@ -1,8 +1,8 @@
 // Choosing a method from the cost model, or from what `hushring tune` measured.
 #pragma once
 
+#include "base/profile.h"
 #include "coll/schedule/schedule.h"
-#include "net/profile.h"
 
 namespace hushring {
 

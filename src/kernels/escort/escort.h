@@ -5,8 +5,8 @@
 #include <functional>
 #include <mutex>
 
-#include "kernels/escort/leash.h"
-#include "kernels/escort/port.h"
+#include "kernels/escort/cuda_calls.h"
+#include "kernels/escort/end_signal.h"
 
 namespace hushring::escort {
 

@@ -3,7 +3,7 @@
 
 #include <chrono>
 
-#include "kernels/escort/port.h"
+#include "kernels/escort/cuda_calls.h"
 
 namespace hushring::escort {
 

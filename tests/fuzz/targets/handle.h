@@ -3,8 +3,8 @@
 
 #include "crypto/primitives.h"
 #include "fuzz/input.h"
-#include "net/wire.h"
-#include "plugin/broken_handle.h"
+#include "nccl/broken_handle.h"
+#include "net/connection/wire.h"
 
 namespace hushring::fuzz::handle {
 
@@ -38,7 +38,7 @@ inline bool run(Input& input) {
   }
   accepts([&] { checkAddress(decodeRoute(input.text())); });
   return accepts([&] {
-    plugin::refuseBrokenHandle(bytes);
+    nccl::refuseBrokenHandle(bytes);
     const Handle handle = Handle::decode(bytes);
     constexpr size_t kUsed = 53;
     require(bytes == right, "a handle with a wrong checksum is refused");

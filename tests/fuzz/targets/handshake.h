@@ -6,8 +6,8 @@
 
 #include "base/nccl_abi.h"
 #include "fuzz/peer.h"
-#include "net/listener_family.h"
-#include "net/liveness.h"
+#include "net/connection/listener_family.h"
+#include "net/connection/liveness.h"
 
 namespace hushring::fuzz::handshake {
 

@@ -3,7 +3,7 @@
 
 #include <set>
 
-#include "coll/group/party_file.h"
+#include "coll/bootstrap/party_file.h"
 #include "fuzz/files.h"
 #include "fuzz/peer.h"
 

@@ -3,7 +3,7 @@
 
 #include "coll/schedule/selection.h"
 #include "fuzz/input.h"
-#include "net/chopper.h"
+#include "net/channel/chunk_sizer.h"
 #include "schedule/checker.h"
 
 namespace hushring::fuzz::profile {

@@ -4,11 +4,11 @@
 #include <deque>
 #include <list>
 
-#include "coll/group/rendezvous.h"
-#include "coll/tree.h"
+#include "coll/bootstrap/rendezvous.h"
+#include "coll/run/tree.h"
 #include "fuzz/peer.h"
 #include "fuzz/targets/handle.h"
-#include "net/tuning/rendezvous.h"
+#include "tune/plain_bootstrap.h"
 
 namespace hushring::fuzz::rendezvous {
 

@@ -5,12 +5,12 @@
 #include <filesystem>
 
 #include "base/machine.h"
-#include "coll/group/launcher.h"
+#include "coll/bootstrap/launcher.h"
 #include "fuzz/files.h"
-#include "net/discovery.h"
-#include "net/nccl_configuration.h"
-#include "net/transport.h"
-#include "plugin/nccl_environment.h"
+#include "nccl/variables.h"
+#include "net/transport/discovery.h"
+#include "net/transport/nccl_configuration.h"
+#include "net/transport/transport.h"
 
 namespace hushring::fuzz::environment {
 
@@ -88,8 +88,8 @@ inline bool run(Input& input) {
   accepts([&] { launcherPlacement(environment); });
   accepts([&] { require(launcherRendezvous(environment).port != 0, "a rendezvous has a port"); });
   accepts([&] { checkInterfaces(environment); });
-  const std::string protocols = plugin::withoutImpliedLl128(environment("NCCL_PROTO"));
-  require(plugin::withoutImpliedLl128(protocols) == protocols, "no list is left that implies LL128");
+  const std::string protocols = nccl::withoutImpliedLl128(environment("NCCL_PROTO"));
+  require(nccl::withoutImpliedLl128(protocols) == protocols, "no list is left that implies LL128");
   static const Machine machine;
   if (variables.contains("state")) machine.check(environment);
   return accepts([&] { checkSettings(Settings::parse({variables.begin(), variables.end()})); });

@@ -1,0 +1,29 @@
+find_package(OpenSSL 3 REQUIRED)
+
+add_library(probe_support STATIC net_plugin.cc)
+target_include_directories(probe_support PUBLIC ..)
+target_link_libraries(probe_support PUBLIC hushring_net)
+add_dependencies(probe_support hushring_plugin)
+
+add_executable(probe c_api.cc cipher.cc main.cc mask.cc pair.cc plain_tcp.cc plugin.cc tls.cc transfer.cc)
+target_link_libraries(probe PRIVATE
+  probe_support hushring_library OpenSSL::SSL CLI11::CLI11 nlohmann_json::nlohmann_json)
+set_source_files_properties(main.cc PROPERTIES COMPILE_OPTIONS -O0)
+
+add_executable(footprint allocations.cc footprint.cc)
+target_link_libraries(footprint PRIVATE probe_support hushring_cudart nlohmann_json::nlohmann_json)
+
+add_executable(wire_bytes wire_bytes.cc)
+target_link_libraries(wire_bytes PRIVATE probe_support hushring_library)
+
+add_dependencies(bench_programs footprint probe wire_bytes hushring_cli hushring_perf softgpu)
+
+# Without Open MPI, the comparisons that need it are skipped.
+set(MPI_CXX_SKIP_MPICXX ON)
+find_package(MPI QUIET COMPONENTS CXX)
+if(MPI_CXX_FOUND)
+  add_executable(allreduce_probe allreduce.cc)
+  target_link_libraries(allreduce_probe PRIVATE hushring_library hushring_tune MPI::MPI_CXX nlohmann_json::nlohmann_json)
+  set_target_properties(allreduce_probe PROPERTIES OUTPUT_NAME allreduce)
+  add_dependencies(bench_programs allreduce_probe hushring_cli)
+endif()

@@ -1,0 +1,1 @@
+"""The kernels' benchmarks, and the report on their instructions."""

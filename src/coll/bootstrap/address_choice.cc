@@ -1,0 +1,80 @@
+#include "coll/bootstrap/address_choice.h"
+
+#include <algorithm>
+
+#include "net/transport/tcp/routing.h"
+
+namespace hushring {
+namespace {
+
+// Only a default route leads to these. Nothing is sent to them.
+constexpr Address kDocumentationAddresses[] = {{true, {0x20, 0x01, 0x0d, 0xb8}}, {false, {203, 0, 113, 1}}};
+
+bool onOneLinkOnly(const Address& address) {
+  return address.linkLocal() || (!address.ipv6 && address.ip[0] == 169 && address.ip[1] == 254);
+}
+
+}  // namespace
+
+void siteGuest(Seat& seat, const Address& root) {
+  if (seat.choice == Seat::Choice::kNone) return;
+  const bool own = isOwnAddress(root);
+  // A tunnel or a load balancer makes rank 0 look local from anywhere, and then the default route is the best guess.
+  for (const Address& anywhere : kDocumentationAddresses) {
+    if (own) seat.turnToward(anywhere);
+  }
+  seat.turnToward(root);
+  seat.row.provisional = own && seat.choice == Seat::Choice::kAny;
+}
+
+void siteRankZero(Seat& seat, MemberTable& table) {
+  seat.row.provisional = false;
+  bool turned = seat.choice == Seat::Choice::kNone;
+  for (Member::Encoded& row : std::span(table).subspan(1)) {
+    Member member = Member::decode(row);
+    if ((turned && !member.provisional) || isOwnAddress(member.address)) continue;
+    // Through a tunnel, a rank on another machine finds rank 0 on loopback too. It keeps its address.
+    if (std::exchange(member.provisional, false)) row = member.encode();
+    if (!std::exchange(turned, true)) turnTowardMember(seat, member);
+  }
+}
+
+// A row does not say which link a link-local address is on.
+void turnTowardMember(Seat& seat, const Member& member) {
+  const std::vector<Address> places = onEachLink(member.address);
+  seat.turnToward(places.size() == 1
+                      ? places[0]
+                      : findListener(places, listenerId(member.listeners, {}), seat.network.settings().timeout));
+}
+
+void settleRows(MemberTable& table, const Member& zero) {
+  table[0] = zero.encode();
+  for (Member::Encoded& row : std::span(table).subspan(1)) {
+    Member member = Member::decode(row);
+    if (!std::exchange(member.provisional, false)) continue;
+    member.address = zero.address.withPort(member.address.port);
+    row = member.encode();
+  }
+}
+
+void adoptSettledRow(Seat& seat, const Member::Encoded& settled) {
+  if (!std::exchange(seat.row.provisional, false)) return;
+  const Address address = Member::decode(settled).address;
+  for (const Interface& each : systemInterfaces()) {
+    if (each.address.sameHost(address)) return seat.moveTo(each);
+  }
+}
+
+std::vector<Address> offeredAddresses(const Seat& seat) {
+  const Address own = seat.row.address;
+  std::vector<Interface> all = systemInterfaces();
+  std::ranges::stable_sort(all, {}, [&](const Interface& each) {
+    return std::tuple(each.address.loopback(), onOneLinkOnly(each.address), !each.address.sameHost(own),
+                      each.pciPath.empty());
+  });
+  std::vector<Address> addresses;
+  for (const Interface& each : all) addresses.push_back(each.address.withPort(own.port));
+  return addresses;
+}
+
+}  // namespace hushring

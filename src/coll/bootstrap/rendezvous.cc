@@ -1,0 +1,336 @@
+#include "coll/bootstrap/rendezvous.h"
+
+#include <algorithm>
+#include <list>
+
+#include "coll/bootstrap/address_choice.h"
+#include "coll/group/backoff.h"
+#include "coll/group/sealed_pipe.h"
+#include "net/connection/liveness.h"
+#include "net/transport/tcp/routing.h"
+
+namespace hushring {
+namespace {
+
+constexpr uint16_t kLane = UINT16_MAX;  // none of a group's
+constexpr size_t kRepliesAtOnce = 32;
+// A rank that has begun its handshake is waited for this many steps in all: its row may need TCP's back-off.
+constexpr int kStepsToArrive = 3;
+
+std::string absentRanks(const std::vector<uint32_t>& ranks, const Identity& identity, Milliseconds timeout) {
+  std::string list;
+  for (size_t i = 0; i < std::min<size_t>(ranks.size(), 5); ++i) list += concat(i ? ", " : "", ranks[i]);
+  return concat(ranks.size() > 1 ? "ranks " : "rank ", list, ranks.size() > 5 ? " and others" : "", " of ",
+                identity.ranks, " did not join within ", describeTimeout(timeout),
+                ": not started, unable to reach rank 0, or with another key, name or creation number");
+}
+
+template <class Places>
+Address findRankZero(const Places& places, const ListenerId& listener, Milliseconds timeout) {
+  try {
+    return findListener(places, listener, timeout);
+  } catch (const Error& error) {
+    throw Error(error.kind(), "rank 0: ", error.what());
+  }
+}
+
+class Meeting {
+ public:
+  Meeting(const Identity& identity, Seat& seat) : identity_(identity), seat_(seat), settings_(seat.network.settings()) {
+    settings_.cipher = Cipher::kAes256Gcm;  // so that ranks whose ciphers differ can all be told
+    std::array<uint8_t, sizeof identity.creation> creation;
+    Writer(creation).number(identity.creation);
+    Reader(sha256({creation, asBytes(identity.name)})).bytes(hostsListeners_);
+  }
+
+  MemberTable host(const HostAndPort& where) {
+    ListenerFamily listeners(wiring_.endpoint, seat_.network.acceptor(meetingAddress(where, seat_.row.address)),
+                             hostsListeners_, [this](Route route) { return bindingFrom(route, route.peer > 0); });
+    std::list<SealedPipe> guests;
+    try {
+      MemberTable table = collect(listeners, guests);
+      siteRankZero(seat_, table);
+      settleRows(table, seat_.row);
+      distribute(table);
+      return table;
+    } catch (const Error& error) {
+      for (SealedPipe& guest : guests) guest.abort(error);
+      listeners.abort(error);
+      throw;
+    }
+  }
+
+  MemberTable visit(const HostAndPort& where) {
+    const Address root = findHost(where);
+    siteGuest(seat_, root);
+    Member::Encoded row = seat_.row.encode();  // these two outlive the pipes that point to them
+    MemberTable table(kMaxRanksByAddress);
+    ListenerFamily listeners(wiring_.endpoint, seat_.acceptor, seat_.row.listeners,
+                             [this](Route route) { return bindingFrom(route, route.peer == 0); });
+    const std::unique_ptr<SealedPipe> out = dial(0, root, hostsListeners_, Connector::Listening::kLate);
+    Backoff backoff;
+    try {
+      while (!out->post({row.data(), row.size()})) backoff.pause();
+    } catch (const Error& error) {
+      if (error.kind() != Error::kAuthentication) throw;
+      throw Error(Error::kAuthentication, "the keys differ: rank 0 refused this rank's ",
+                  identity_.parties.empty() ? "job key, whose fingerprint is " + hex(seat_.row.key)
+                                            : std::string("party key, or is not the party that its public key names"));
+    }
+
+    SealedPipe in(wiring_, 0, SealedPipe::Cargo::kOwn, listeners.listener({0, kLane}));
+    // Rank 0 began to wait before we did, and says so when it gives up.
+    AwakeTimer patience((kStepsToArrive + 1) * stepLimit(settings_.timeout));
+    std::optional<AwakeTimer> lastBytes;
+    for (bool posted = false;; backoff.pause()) {
+      out->poll();
+      posted = posted || in.post(messageOf(table));
+      if (const std::optional<uint64_t> bytes = in.poll()) {
+        if (*bytes % sizeof(Member::Encoded)) throw Error(Error::kRemote, "rank 0's member table ends within a row");
+        table.resize(*bytes / sizeof(Member::Encoded));
+        if (!table.empty()) requireAgreement(Member::decode(table[0]), 0, seat_.row, identity_.rank);
+        if (identity_.rank < table.size()) adoptSettledRow(seat_, table[identity_.rank]);
+        return table;
+      }
+      Control& control = *out->control();
+      control.await();
+      if (control.failed())
+        throw Error(Error::kRemote, "rank 0: ", control.peerReport().value_or(control.failure().what()));
+      if (control.peerDied())
+        throw Error(Error::kRemote, "in the rendezvous, the connection to rank 0 ", kEndedUncleanly);
+      // It closes only when it has sent every table.
+      if (control.peerLeft() && !lastBytes) lastBytes.emplace(settings_.timeout);
+      if (patience.expired() || (lastBytes && lastBytes->expired())) {
+        throw Error(Error::kRemote, "rank 0 did not send the member table, or it was lost");
+      }
+    }
+  }
+
+ private:
+  struct Reply {
+    std::unique_ptr<SealedPipe> pipe;
+    bool posted = false;
+  };
+
+  static Message messageOf(MemberTable& table) { return {table[0].data(), table.size() * sizeof(Member::Encoded)}; }
+
+  Address findHost(const HostAndPort& where) const {
+    // A rank that has an interface to choose needs a route, which there is once rank 0 has answered.
+    const std::optional<Address> literal = literalAddress(where);
+    if (literal && seat_.choice == Seat::Choice::kNone) return *literal;
+    return findRankZero(where, listenerId(hostsListeners_, {identity_.rank, kLane}), settings_.timeout);
+  }
+
+  std::optional<Binding> bindingFrom(Route route, bool expected) const {
+    if (!expected || route.peer >= identity_.ranks || route.lane != kLane) return std::nullopt;
+    return identity_.binding(Binding::Purpose::kRendezvous, {}, route.peer, identity_.rank, kLane);
+  }
+
+  std::unique_ptr<SealedPipe> dial(uint32_t peer, const Address& address, const ListenerPrefix& listeners,
+                                   Connector::Listening listening) const {
+    return std::make_unique<SealedPipe>(
+        wiring_, peer, SealedPipe::Cargo::kOwn, address, listenerId(listeners, {identity_.rank, kLane}),
+        identity_.binding(Binding::Purpose::kRendezvous, {}, identity_.rank, peer, kLane), listening);
+  }
+
+  MemberTable collect(ListenerFamily& listeners, std::list<SealedPipe>& guests) {
+    MemberTable& table = rows_;
+    table.assign(identity_.ranks, seat_.row.encode());
+    struct Awaited {
+      uint32_t rank;
+      SealedPipe& pipe;
+      bool posted = false;
+    };
+    std::list<Awaited> awaited;
+    for (uint32_t rank = 1; rank < identity_.ranks; ++rank) {
+      awaited.push_back(
+          {rank, guests.emplace_back(wiring_, rank, SealedPipe::Cargo::kOwn, listeners.listener({rank, kLane}))});
+    }
+    const auto onItsWay = [&](const Awaited& guest) {
+      const auto lock = seat_.network.reactor().lock();
+      return !listeners.listener({guest.rank, kLane}).idle();
+    };
+    AwakeTimer toBegin(stepLimit(settings_.timeout)), toArrive(kStepsToArrive * stepLimit(settings_.timeout));
+    for (Backoff backoff; !awaited.empty() && !toArrive.expired(); backoff.pause()) {
+      if (toBegin.expired() && !std::ranges::all_of(awaited, onItsWay)) break;
+      awaited.remove_if([&](Awaited& guest) {
+        guest.posted = guest.posted || guest.pipe.post({table[guest.rank].data(), sizeof(Member::Encoded)});
+        const std::optional<uint64_t> bytes = guest.pipe.poll();
+        if (bytes && *bytes != sizeof(Member::Encoded)) {
+          throw Error(Error::kRemote, "rank ", guest.rank, " sent ", *bytes, " bytes, which are less than a row");
+        }
+        return bytes.has_value();
+      });
+    }
+    if (awaited.empty()) return table;
+    // A difference in the number of ranks would explain the absence.
+    for (uint32_t rank = 1; rank < identity_.ranks; ++rank)
+      requireAgreement(seat_.row, 0, Member::decode(table[rank]), rank);
+    std::vector<uint32_t> absent;
+    const bool allBegan = std::ranges::all_of(awaited, onItsWay);
+    for (const Awaited& guest : awaited) {
+      if (allBegan || !onItsWay(guest)) absent.push_back(guest.rank);
+    }
+    throw Error(Error::kRemote, absentRanks(absent, identity_, settings_.timeout));
+  }
+
+  void distribute(MemberTable& table) const {
+    std::list<Reply> replies;
+    Backoff backoff;
+    for (uint32_t next = 1; next < identity_.ranks || !replies.empty(); backoff.pause()) {
+      for (; next < identity_.ranks && replies.size() < kRepliesAtOnce; ++next) {
+        const Member guest = Member::decode(table[next]);
+        replies.push_back({dial(next, guest.address, guest.listeners, Connector::Listening::kAlready)});
+      }
+      // A rank that has the table no longer listens for our news, so none gets it while another may prove to be lost.
+      if (connectAll(replies)) replies.remove_if([&](Reply& reply) { return deliver(reply, table); });
+    }
+  }
+
+  static bool connectAll(const std::list<Reply>& replies) {
+    bool connected = true;
+    try {
+      for (const Reply& reply : replies) connected &= reply.pipe->connect();
+    } catch (const Error& error) {
+      for (const Reply& reply : replies) reply.pipe->abort(error);
+      throw;
+    }
+    return connected;
+  }
+
+  // Returns whether that is over. A rank that is lost this late is named to all when the table is confirmed.
+  static bool deliver(Reply& reply, MemberTable& table) {
+    try {
+      reply.posted = reply.posted || reply.pipe->post(messageOf(table));
+      return reply.pipe->poll().has_value();
+    } catch (const Error& error) {
+      if (error.kind() != Error::kRemote) throw;
+      return true;
+    }
+  }
+
+  const Identity& identity_;
+  Seat& seat_;
+  Settings settings_;
+  const Wiring wiring_{{settings_, identity_.key, seat_.network.reactor(), true},
+                       seat_.network,
+                       seat_.interface,
+                       seat_.network.hostWorkspace(seat_.interface)};
+  ListenerPrefix hostsListeners_{};
+  MemberTable rows_;  // receives point into it, so it outlives them
+};
+
+// Every value has the size of a row.
+class StoreMeeting {
+ public:
+  StoreMeeting(Store& store, const Identity& identity, Seat& seat) : store_(store), identity_(identity), seat_(seat) {}
+
+  MemberTable meet() {
+    if (identity_.rank > 0 && seat_.choice != Seat::Choice::kNone) findWayToRankZero();
+    if (identity_.rank == 0 && seat_.choice == Seat::Choice::kAny) publishAddresses();
+    store_.set(keyOf(identity_.rank), seat_.row.encode());
+    MemberTable table(identity_.ranks);
+    for (uint32_t rank = 0; rank < identity_.ranks; ++rank) {
+      table[rank] = get(keyOf(rank), rank);
+      requireAgreement(Member::decode(table[0]), 0, Member::decode(table[rank]), rank);
+    }
+    requireAgreement(Member::decode(table[0]), 0, seat_.row, identity_.rank);
+    if (Member::decode(table[0]).provisional) settle(table);
+    return table;
+  }
+
+ private:
+  static constexpr size_t kPages = 4, kAddressesOnPage = sizeof(Member::Encoded) / kTcpRouteBytes;
+
+  template <class... Parts>
+  std::string keyOf(const Parts&... parts) const {
+    return concat("hushring/", identity_.name, '/', identity_.creation, '/', parts...);
+  }
+
+  Member::Encoded get(const std::string& key, uint32_t author) {
+    Member::Encoded value{};
+    for (Backoff backoff; !store_.get(key, value, patience_.nextWait()); backoff.pause()) {
+      if (patience_.expired()) throw Error(Error::kRemote, absentRanks({author}, identity_, timeout_));
+    }
+    return value;
+  }
+
+  // A store does not say where rank 0 is, so that rank lists its addresses and the others try them.
+  void publishAddresses() {
+    const std::vector<Address> addresses = offeredAddresses(seat_);
+    for (size_t page = 0, next = 0; page < kPages; ++page) {
+      Member::Encoded value{};
+      for (Writer writer(value); next < std::min(addresses.size(), (page + 1) * kAddressesOnPage); ++next) {
+        writer.bytes(encodeRoute(addresses[next]));
+      }
+      store_.set(keyOf("addresses", page), value);
+    }
+    seat_.row.provisional = true;
+  }
+
+  void findWayToRankZero() {
+    const Member zero = Member::decode(get(keyOf(0), 0));
+    if (!zero.provisional) return turnTowardMember(seat_, zero);
+    std::vector<Address> addresses;
+    for (size_t page = 0; page < kPages; ++page) {
+      const Member::Encoded value = get(keyOf("addresses", page), 0);
+      for (size_t i = 0; i < kAddressesOnPage && value[i * kTcpRouteBytes] != 0; ++i) {
+        addresses.push_back(decodeRoute(ConstBytes(value).subspan(i * kTcpRouteBytes, kTcpRouteBytes)));
+      }
+    }
+    siteGuest(seat_, findRankZero(addresses, listenerId(zero.listeners, {}), timeout_));
+    patience_.restart();
+  }
+
+  void settle(MemberTable& table) {
+    if (identity_.rank == 0) {
+      siteRankZero(seat_, table);
+      store_.set(keyOf("settled"), seat_.row.encode());
+    }
+    patience_.restart();
+    settleRows(table, identity_.rank == 0 ? seat_.row : Member::decode(get(keyOf("settled"), 0)));
+    adoptSettledRow(seat_, table[identity_.rank]);
+  }
+
+  Store& store_;
+  const Identity& identity_;
+  Seat& seat_;
+  const Milliseconds timeout_ = seat_.network.settings().timeout;
+  AwakeTimer patience_{outageLimit(timeout_)};  // the store's own connections back off after an outage
+};
+
+bool namesLoopback(const HostAndPort& where) {
+  const std::optional<Address> literal = literalAddress(where);
+  return literal ? literal->loopback() : where.host == "localhost";
+}
+
+}  // namespace
+
+Address resolve(const HostAndPort& where) {
+  const Resolution found = lookUp(where);
+  if (found.addresses.empty()) throw Error(Error::kUsage, found.failure);
+  return *std::ranges::min_element(found.addresses, {}, &Address::ipv6);
+}
+
+Address listeningAddress(const HostAndPort& where) {
+  return literalAddress(where) || namesLoopback(where) ? resolve(where) : everyAddress().withPort(where.port);
+}
+
+Address meetingAddress(const HostAndPort& where, const Address& own) {
+  return own.loopback() && namesLoopback(where) ? resolve(where) : everyAddress().withPort(where.port);
+}
+
+MemberTable meetAtAddress(const HostAndPort& address, const Identity& identity, Seat& seat) {
+  if (identity.ranks > kMaxRanksByAddress) {
+    throw Error(Error::kUsage, "a rendezvous by address takes at most ", kMaxRanksByAddress, " ranks; use a store for ",
+                identity.ranks);
+  }
+  Meeting meeting(identity, seat);
+  return identity.rank == 0 ? meeting.host(address) : meeting.visit(address);
+}
+
+MemberTable meetInStore(Store& store, const Identity& identity, Seat& seat) {
+  return StoreMeeting(store, identity, seat).meet();
+}
+
+}  // namespace hushring

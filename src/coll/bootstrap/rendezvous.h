@@ -1,0 +1,37 @@
+// Ways to gather the member table. None needs to be trusted. Each blocks, for about a time-out in each step.
+#pragma once
+
+#include "coll/group/local_member.h"
+
+namespace hushring {
+
+// Rank 0 holds a connection to every rank while it waits.
+inline constexpr uint32_t kMaxRanksByAddress = 1024;
+
+// One address of the host, IPv4 if it has one.
+Address resolve(const HostAndPort& where);
+// What to listen on for those who are told `where`. A name may mean one address here and another elsewhere (Debian
+// maps a host's own to 127.0.1.1), so it takes them all.
+Address listeningAddress(const HostAndPort& where);
+// The same for rank 0 of a job, whose own interface has the address `own`. Like PyTorch's store it takes them all for
+// a number too, which may float or be 127.0.0.1 on this node alone, unless the whole job is kept on loopback.
+Address meetingAddress(const HostAndPort& where, const Address& own);
+
+// Rank 0 listens there, collects the rows over sealed connections and sends everyone the table. Both ways of meeting
+// move a seat that has a choice to the interface that leads to the other nodes.
+MemberTable meetAtAddress(const HostAndPort& address, const Identity& identity, Seat& seat);
+
+// A caller's key-value store, which every rank can reach.
+class Store {
+ public:
+  virtual void set(const std::string& key, ConstBytes value) = 0;
+  // Fills `value` and returns true if the key is there or arrives within `wait`.
+  virtual bool get(const std::string& key, Bytes value, Milliseconds wait) = 0;
+
+ protected:
+  ~Store() = default;
+};
+
+MemberTable meetInStore(Store& store, const Identity& identity, Seat& seat);
+
+}  // namespace hushring

@@ -1,0 +1,56 @@
+// What a rank knows and holds before it has heard of the others.
+#pragma once
+
+#include "coll/group/member.h"
+#include "net/connection/listener_family.h"
+#include "net/network.h"
+
+namespace hushring {
+
+inline constexpr uint32_t kMaxRanks = 1 << 16;
+
+// All of it comes from the caller, and none from the rendezvous.
+struct Identity {
+  Binding::Purpose purpose = Binding::Purpose::kGroup;
+  std::string name;
+  uint64_t creation = 0;
+  uint32_t rank = 0, ranks = 0;
+  JobKey key;
+  // A key for each rank. With them `key` is this party's own, and no two ranks count as one node.
+  std::vector<PublicKey> parties;
+
+  // For the connection from one rank to another. `table` is the member table's hash, or zeros before there is one.
+  Binding binding(Binding::Purpose use, const Digest& table, uint32_t from, uint32_t to, uint16_t lane) const;
+};
+
+// An open port and a shared segment, and the row that tells others of them.
+class Seat {
+ public:
+  // Which interfaces the rank may move to, until its row is in a table.
+  enum class Choice { kNone, kAmongNamed, kAny };
+
+  // An empty `hostId` makes the rank a node of its own. Under CollNet the identity's rank and size come later.
+  Seat(Network& network, size_t interface, const Identity& identity, std::string_view hostId, Algorithm algorithm,
+       Choice choice = Choice::kNone);
+  Seat(Seat&&) = default;
+  ~Seat();
+
+  // Moves to the interface that leads there, if it may. Loopback says nothing of how other nodes reach this one.
+  void turnToward(const Address& peer);
+  void moveTo(const Interface& primary);
+
+  Network& network;
+  const Choice choice;
+  size_t interface;
+  std::shared_ptr<Acceptor> acceptor;
+  SharedSegment segment;
+  Member row;
+
+ private:
+  void openPort();
+};
+
+// HUSHRING_HOSTID, else NCCL_HOSTID, else what tells this machine from others.
+std::string defaultHostId(const Settings& settings);
+
+}  // namespace hushring

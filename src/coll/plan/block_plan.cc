@@ -1,0 +1,58 @@
+#include "coll/plan/block_plan.h"
+
+#include <algorithm>
+#include <bit>
+
+namespace hushring::hear {
+namespace {
+
+// A block is cut again for each node, and its rounds do not overlap the next block's, so it grows with the nodes.
+constexpr uint64_t kBytesPerNode = 512 << 10, kLargestBlockBytes = 16 << 20;
+
+BlockPlan::Part partFor(Combination combination, uint64_t bytes, const Method& method, const Layout& layout,
+                        uint32_t rank) {
+  const Call call = allreduceOf(combination, bytes);
+  return {call, Plan(call, method, true, layout, rank)};
+}
+
+// As many ranks of a node as can take a slice each, so that the node sends its sum once.
+Method byReducers(uint32_t reducers, const Layout& layout) {
+  return {.algorithm = Algorithm::kMlRing, .leaders = layout.smallestNode(), .reducers = reducers};
+}
+
+}  // namespace
+
+BlockPlan::BlockPlan(const Format& format, uint64_t elements, const Method& method, uint32_t reducers,
+                     const Layout& layout, uint32_t rank)
+    : count(elements),
+      lanes(partFor(format.lanes(), format.laneBytes(count), reducers ? byReducers(reducers, layout) : method, layout,
+                    rank)) {
+  if (const uint64_t bytes = format.exponentBytes(count)) {
+    exponents = partFor(format.exponents(), bytes, method, layout, rank);
+  }
+  if (const uint64_t bytes = format.tagBytes(count)) tags = partFor(format.tags(), bytes, method, layout, rank);
+}
+
+Call allreduceOf(Combination combination, uint64_t bytes) {
+  const auto [type, op] = combination;
+  return {{.collective = Collective::kAllreduce, .count = bytes / sizeOf(type), .ordered = isFloat(type)}, type, op};
+}
+
+uint64_t blockBytesFor(const Layout& layout, uint64_t limit) {
+  return std::bit_floor(std::min({layout.nodes() * kBytesPerNode, kLargestBlockBytes, limit}));
+}
+
+Masking maskingFor(const Call& call, Options options, const HearTerms& terms, const Layout& layout) {
+  if (!terms.on || layout.nodes() == 1 || call.problem.count == 0) return {};
+  options.verify = terms.verify;
+  options.plainAdder = terms.innerCollNet;
+  if (const Choice choice = choose(call.type, call.op, layout.ranks(), options); choice.format) {
+    return {choice.format, terms.reducers()};
+  }
+  // What another vendor's adder cannot combine, the ranks may.
+  options.plainAdder = false;
+  const Choice choice = choose(call.type, call.op, layout.ranks(), options);
+  return {.format = choice.format, .fallback = !choice.format};
+}
+
+}  // namespace hushring::hear

@@ -1,0 +1,141 @@
+#include "coll/run/executor.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+
+#include "base/counters.h"
+#include "base/progress.h"
+
+namespace hushring {
+namespace {
+
+using Kind = Plan::Action::Kind;
+
+// Enough for a piece to pass from a node's ranks to the network and back while the rest of its step is on its way.
+constexpr uint32_t kRoundsAhead = 4;
+
+uint64_t pieceBytes(const Plan::Action& action, uint64_t piece) {
+  return std::min(action.bytes - piece * Plan::kPieceBytes, Plan::kPieceBytes);
+}
+
+}  // namespace
+
+std::shared_ptr<uint8_t> allocateOnHost(uint64_t bytes) {
+  void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (memory == MAP_FAILED) throw Error(Error::kSystem, "cannot map ", bytes, " bytes of scratch: ", describeErrno());
+  for (const int advice : {MADV_DONTFORK, MADV_HUGEPAGE}) madvise(memory, bytes, advice);
+  return {static_cast<uint8_t*>(memory), [bytes](uint8_t* mapped) { munmap(mapped, bytes); }};
+}
+
+void Executor::reserve(uint64_t scratchBytes, bool onDevice) {
+  Scratch& scratch = scratch_[onDevice];
+  if (scratchBytes <= scratch.bytes) return;
+  constexpr uint64_t kGrain = 2 << 20;
+  const uint64_t bytes = divideRoundingUp(scratchBytes, kGrain) * kGrain;
+  scratch = {};
+  scratch = {onDevice ? group_.gpu()->allocate(bytes) : allocateOnHost(bytes), bytes};
+}
+
+void Executor::begin(const Plan& plan, const Call& call, const CallBuffers& buffers, uint32_t tag) {
+  reserve(plan.scratchBytes, buffers.onDevice);
+  plan_ = &plan;
+  type_ = call.type;
+  op_ = call.op;
+  spaces_ = {const_cast<uint8_t*>(buffers.input), buffers.output, scratch_[buffers.onDevice].memory.get()};
+  onDevice_ = buffers.onDevice;
+  tag_ = tag;
+  first_ = 0;
+  progress_.assign(plan.actions.size(), {});
+  count(Counter::kNetworkRounds, plan.networkRounds);
+}
+
+bool Executor::advance() {
+  const std::vector<Plan::Action>& actions = plan_->actions;
+  collectComputations();
+  // A send also tells its receiver that all who were heard in earlier rounds have begun, so it waits to hear them.
+  uint32_t unheardRound = UINT32_MAX;
+  for (uint32_t i = first_; i < actions.size() && actions[i].round <= actions[first_].round + kRoundsAhead; ++i) {
+    const Plan::Action& action = actions[i];
+    if (action.kind == Kind::kCompute) {
+      compute(i);
+    } else {
+      transfer(i, action.kind == Kind::kReceive || action.round <= unheardRound);
+      if (action.kind == Kind::kReceive && progress_[i].done == 0) unheardRound = std::min(unheardRound, action.round);
+    }
+    if (i == first_ && isDone(i)) ++first_;
+  }
+  return first_ == actions.size();
+}
+
+bool Executor::mayBeginPiece(uint32_t index) const {
+  const Plan::Action& action = plan_->actions[index];
+  const uint64_t piece = progress_[index].begun;
+  if (piece == action.pieces) return false;
+  const uint64_t begin = piece * Plan::kPieceBytes, end = begin + pieceBytes(action, piece);
+  return std::ranges::all_of(action.needs, [&](const Plan::Need& need) {
+    return need.end <= begin || need.begin >= end ||
+           progress_[need.step].done * Plan::kPieceBytes >= std::min(end, need.end) + need.shift;
+  });
+}
+
+void Executor::transfer(uint32_t index, bool mayBegin) {
+  const Plan::Action& action = plan_->actions[index];
+  Progress& progress = progress_[index];
+  const bool sends = action.kind == Kind::kSend, first = action.previousOnPipe == Plan::kNone;
+  if (!first && progress_[action.previousOnPipe].begun < plan_->actions[action.previousOnPipe].pieces) return;
+
+  for (; mayBegin && mayBeginPiece(index); ++progress.begun) {
+    // Only now, since a connection that is begun must be polled until it is up.
+    if (!progress.pipe) progress.pipe = sends ? &group_.to({action.peer, lane_}) : &group_.from({action.peer, lane_});
+    uint8_t* const data = address(sends ? action.left : action.to, progress.begun);
+    const uint64_t bytes = pieceBytes(action, progress.begun);
+    if (!progress.pipe->post({data, bytes, onDevice_, tag_, masked_, type_, op_})) break;
+  }
+  for (; progress.done < progress.begun && (first || isDone(action.previousOnPipe)); ++progress.done) {
+    const std::optional<uint64_t> bytes = progress.pipe->poll();
+    if (!bytes) return;
+    ++threadProgress;
+    if (*bytes != pieceBytes(action, progress.done)) {
+      throw Error(Error::kRemote, "rank ", action.peer, " sent ", *bytes, " bytes where ",
+                  pieceBytes(action, progress.done), " were due");
+    }
+  }
+}
+
+void Executor::compute(uint32_t index) {
+  const Plan::Action& action = plan_->actions[index];
+  for (uint64_t& piece = progress_[index].begun; !computations_.full() && mayBeginPiece(index); ++piece) {
+    const Arithmetic whole{action.arithmetic,
+                           action.type,
+                           action.op,
+                           group_.ranks(),
+                           address(action.to, 0),
+                           address(action.left, 0),
+                           action.arithmetic == Arithmetic::Kind::kCombine ? address(action.right, 0) : nullptr};
+    const std::optional<Engine::Ticket> ticket =
+        engine().compute(whole.slice(piece * Plan::kPieceBytes, pieceBytes(action, piece)));
+    if (!ticket) return;
+    computations_.push() = {index, *ticket};
+    collectComputations();
+  }
+}
+
+void Executor::collectComputations() {
+  for (; !computations_.empty(); computations_.pop()) {
+    if (engine().poll(computations_[0].ticket) == Engine::Outcome::kPending) return;
+    ++progress_[computations_[0].action].done;
+    ++threadProgress;
+  }
+}
+
+void Executor::halt() noexcept {
+  for (; !computations_.empty(); computations_.pop()) engine().cancel(computations_[0].ticket);
+}
+
+uint8_t* Executor::address(Place place, uint64_t piece) const {
+  uint8_t* const base = spaces_[static_cast<size_t>(place.space)];
+  return base ? base + place.offset + piece * Plan::kPieceBytes : nullptr;  // an empty buffer may have no address
+}
+
+}  // namespace hushring

@@ -1,0 +1,69 @@
+// Runs plans, piece by piece: a piece moves on as soon as its own bytes are ready, so rounds overlap.
+#pragma once
+
+#include "coll/group/group.h"
+#include "coll/plan/plan.h"
+
+namespace hushring {
+
+// Whole pages, which a forked child does not get.
+std::shared_ptr<uint8_t> allocateOnHost(uint64_t bytes);
+
+// One plan at a time, on a lane of its own. Once warm it allocates nothing.
+class Executor {
+ public:
+  // With `masked` its messages are not sealed, and must lie there.
+  Executor(Group& group, uint16_t lane, const MaskedMemory* masked = nullptr)
+      : group_(group), lane_(lane), masked_(masked) {}
+  ~Executor() { halt(); }
+
+  // Scratch grows to the largest plan so far. This gets it ahead of time.
+  void reserve(uint64_t scratchBytes, bool onDevice);
+  ConstBytes hostScratch() const { return {scratch_[0].memory.get(), scratch_[0].bytes}; }
+
+  // The plan must last until it is done. `tag` is on all of its messages.
+  void begin(const Plan& plan, const Call& call, const CallBuffers& buffers, uint32_t tag);
+  // Never blocks. Returns whether the plan is done.
+  [[nodiscard]] bool advance();
+  // Returns once no computation touches the buffers. The group stops the pipes.
+  void halt() noexcept;
+
+ private:
+  struct Progress {
+    Pipe* pipe = nullptr;
+    uint64_t begun = 0, done = 0;  // pieces
+  };
+  struct Computation {
+    uint32_t action;
+    Engine::Ticket ticket;
+  };
+  struct Scratch {
+    std::shared_ptr<uint8_t> memory;
+    uint64_t bytes = 0;
+  };
+
+  bool isDone(uint32_t index) const { return progress_[index].done == plan_->actions[index].pieces; }
+  bool mayBeginPiece(uint32_t index) const;
+  void transfer(uint32_t index, bool mayBegin);
+  void compute(uint32_t index);
+  void collectComputations();
+  uint8_t* address(Place place, uint64_t piece) const;
+  Engine& engine() const { return onDevice_ ? *group_.workspace().device : group_.workspace().host; }
+
+  Group& group_;
+  const uint16_t lane_;
+  const MaskedMemory* const masked_;
+  std::array<Scratch, 2> scratch_;  // on the host, and on the device
+
+  const Plan* plan_ = nullptr;
+  DataType type_{};
+  ReduceOp op_{};
+  std::array<uint8_t*, 3> spaces_{};
+  bool onDevice_ = false;
+  uint32_t tag_ = 0;
+  std::vector<Progress> progress_;
+  uint32_t first_ = 0;  // the first action that is not done
+  Ring<Computation, 16> computations_;
+};
+
+}  // namespace hushring

@@ -1,0 +1,52 @@
+// A binary tree of sealed connections over the ranks. It confirms the member table, carries the news of a failure to
+// everyone, and finds ranks that disagree on a call.
+//
+// Finding them costs a fast collective nothing. Its messages carry a hash of the call as their tag, and no rank can
+// finish without hearing from all, so a disagreement leaves every rank waiting. Only a rank that has waited shows its
+// call to its neighbours, and some pair of neighbours then differs.
+#pragma once
+
+#include <deque>
+
+#include "coll/group/group.h"
+#include "coll/plan/call.h"
+
+namespace hushring {
+
+class Tree {
+ public:
+  explicit Tree(Group& group);
+
+  // Blocks until every rank has proved that it holds the same table. Returns rank 0's `note`.
+  std::string confirm(std::string note);
+  // Once, after that: blocks until this rank has a secret that rank 0 has just drawn.
+  Secret shareFreshSecret();
+
+  // To be called now and then, with the oldest unfinished collective if that has been waiting.
+  void compare(const std::optional<CallSummary>& waiting);
+  // Says how many collectives this rank has finished, before it closes.
+  void leave(uint64_t finished);
+
+ private:
+  struct Neighbour {
+    uint32_t rank;
+    CallSummary::Encoded outgoing{}, incoming{};
+    bool sending = false, receiving = false, silent = false;
+    std::optional<uint64_t> shown;  // the last sequence number
+    std::optional<CallSummary> latest;
+  };
+
+  enum Side { kParent, kChildren };
+
+  // Blocks until the message has gone to, or come from, each neighbour on that side. Returns its size.
+  uint64_t over(Pipe& (Group::*direction)(Route), Side side, const Message& message);
+  void listen(Neighbour& neighbour);
+  void show(Neighbour& neighbour, const CallSummary& call);
+
+  Group& group_;
+  std::deque<Neighbour> neighbours_;  // the parent first, if there is one
+  std::string note_;
+  Secret secret_;  // like the note, here so that it outlasts a receive that has failed
+};
+
+}  // namespace hushring

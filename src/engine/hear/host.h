@@ -1,0 +1,25 @@
+// HEAR's passes and keyless combinations on the calling thread.
+#pragma once
+
+#include "crypto/ctr.h"
+#include "engine/engine.h"
+#include "engine/hear/hash.h"
+
+namespace hushring::hear {
+
+// Keys, made ready. Several threads may use them at once.
+struct HostKeys final : Engine::Key {
+  explicit HostKeys(const Keys& keys, GcmLibrary library = ctrLibraryFor(fastestGcmLibrary()));
+  ~HostKeys() override { wipe(&hash, sizeof hash); }
+
+  std::unique_ptr<Ctr> masks;
+  struct alignas(64) {
+    uint64_t whole[kBlockLanes];
+    int32_t low[kBlockLanes], high[kBlockLanes];  // the same, in halves
+  } hash;
+};
+
+// The pass must be one that passes its check.
+[[nodiscard]] Engine::Outcome runOnHost(const Pass& pass, const HostKeys* keys, VectorUnit unit = widestVectorUnit());
+
+}  // namespace hushring::hear

@@ -1,0 +1,124 @@
+// The worker's side of the mailbox: finding a job, reporting on it, and leaving. mailbox.h is the host's side, and
+// docs/kernels.md argues the memory order. Only a group's leader runs this, unless noted.
+#pragma once
+
+#include "kernels/device/group.cuh"
+
+namespace hushring::device {
+
+inline constexpr uint64_t kNoJob = ~uint64_t{0};
+inline constexpr unsigned kNapNanoseconds = 128;
+// A worker's first block looks at its end word about once in so many naps, and so do all the others between them.
+inline constexpr unsigned kTurnsBetweenEndChecks = 8;
+// In the count of a worker's groups that have left, this is added for each that saw the end.
+inline constexpr uint32_t kSawTheEnd = 1 << 16;
+
+// Reads of one line of host memory are served one at a time, a PCIe round trip each, and the jobs' own traffic queues
+// behind them. So one group polls the host at a time, and the others watch device memory.
+class Claimant {
+ public:
+  __device__ Claimant(const WorkerMemory& memory, const WorkerExit& exit) : memory_(memory), exit_(exit) {}
+
+  // For one thread of the block. False if the block should leave at once, to make room. The first always stays, since
+  // other workers may leave sooner. Later ones yield earlier, so a crowded worker gets about half of what is left.
+  __device__ bool findSeat() const {
+    const unsigned taken = atomicAdd(&memory_.claims->seated, kGroupsPerBlock) / kGroupsPerBlock;
+    return blockIdx.x == 0 || taken + blockIdx.x < kWholeWorkers * gridDim.x;
+  }
+
+  // Returns the number of the next job, now marked as started, or kNoJob when it is time to leave.
+  __device__ uint64_t take() const {
+    const uint64_t number = claim();
+    if (number == kNoJob) return kNoJob;
+    // The host sets `cancelled` and then reads this mark, so at least one of us sees the other. The fence also
+    // acquires whatever the host, and NCCL's kernel before it, wrote before the job was posted.
+    storeRelaxed(progressOf(number), startedMark(number));
+    fenceSystemSequential();
+    return number;
+  }
+
+  // For the whole group, after a barrier. Adjacent threads make it one read over PCIe.
+  __device__ void fetch(uint64_t number, Job& job) const {
+    const uint4* from = vectors(&memory_.ring[number & memory_.ringMask]);
+    Group::forEachVector<Job>([&](unsigned i) { vectors(&job)[i] = loadRelaxed(from + i); });
+  }
+
+  // After the group's barrier, which makes the fence cover every thread's loads and stores.
+  __device__ void finish(uint64_t number) const {
+    fenceSystem();
+    storeRelaxed(progressOf(number), finishedMark(number));
+  }
+
+  __device__ void leave(bool sawTheEnd) const {
+    atomicSub(&memory_.claims->seated, 1);
+    if (!exit_.clear) return;
+    fenceDevice();  // every group's last look at the word comes before it is cleared
+    if (atomicAdd(exit_.departed, sawTheEnd ? kSawTheEnd + 1 : 1) % kSawTheEnd != groups() - 1) return;
+    storeRelaxed(exit_.departed, 0);
+    fenceSystem();
+    storeRelaxed(exit_.clear, 0);
+  }
+
+ private:
+  __device__ static unsigned groups() { return gridDim.x * kGroupsPerBlock; }
+  __device__ static unsigned long long* forAtomics(uint64_t& word) {
+    return reinterpret_cast<unsigned long long*>(&word);
+  }
+  __device__ uint64_t* progressOf(uint64_t number) const { return &memory_.progress[number & memory_.ringMask].mark; }
+
+  __device__ uint64_t claim() const {
+    Claims& claims = *memory_.claims;
+    uint64_t lastClaimed = kNoJob, quietSince = 0;
+    unsigned turn = (blockIdx.x * kGroupsPerBlock + Group::index() + 1) * kTurnsBetweenEndChecks - 1;
+    for (;; __nanosleep(kNapNanoseconds)) {
+      uint64_t posted = loadRelaxed(&claims.posted);
+      const uint64_t next = loadRelaxed(&claims.claimed);
+      bool permitsLeft = static_cast<int>(loadRelaxed(&claims.permits)) > 0;
+      const bool someonePolls = loadRelaxed(&claims.polling) != 0;
+      const bool someoneLeft = exit_.departed && loadRelaxed(exit_.departed) >= kSawTheEnd;
+      if (next != lastClaimed) lastClaimed = next, quietSince = nanoseconds();
+      if (++turn == (blockIdx.x == 0 ? kGroupsPerBlock : groups()) * kTurnsBetweenEndChecks) turn = 0;
+
+      if (next >= posted) {
+        if (someoneLeft) return kNoJob;
+        if (exit_.end ? turn == 0 && loadAcquire(exit_.end) != 0
+                      : nanoseconds() - quietSince >= exit_.lingerNanoseconds) {
+          posted = readPosted(posted);  // a job may have come just before the end
+          if (next >= posted) return kNoJob;
+        } else if (!someonePolls && atomicExch(&claims.polling, 1) == 0) {
+          posted = readPosted(posted);
+          storeRelaxed(&claims.polling, 0);
+        }
+        permitsLeft = true;  // any job that is known now is one that this group has just found
+      }
+      // A try that fails hides a permit for a moment. Were all groups to try regardless, they would hide it for good.
+      if (next < posted && permitsLeft && takePermit()) return atomicAdd(forAtomics(claims.claimed), 1);
+    }
+  }
+
+  // A chunk's jobs arrive together and every idle group wants one. With compare-and-swap they would win one at a
+  // time, a round trip to L2 apart; this way all are served at once.
+  __device__ bool takePermit() const {
+    uint32_t* const permits = &memory_.claims->permits;
+    if (static_cast<int>(atomicSub(permits, 1)) > 0) {
+      fenceDevice();  // the number may be one that a later permit stands for, so this one's knowledge is passed on
+      return true;
+    }
+    atomicAdd(permits, 1);
+    return false;
+  }
+
+  __device__ uint64_t readPosted(uint64_t known) const {
+    const uint64_t posted = loadAcquire(memory_.posted);
+    if (posted <= known) return known;
+    fenceDevice();  // passes on what was acquired to the groups that only read the copy
+    const uint64_t before = atomicMax(forAtomics(memory_.claims->posted), posted);
+    if (posted > before) atomicAdd(&memory_.claims->permits, static_cast<uint32_t>(posted - before));
+    return posted;
+  }
+
+  const WorkerMemory& memory_;
+  const WorkerExit& exit_;
+};
+
+}  // namespace hushring::device

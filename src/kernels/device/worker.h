@@ -1,0 +1,139 @@
+// What the host and the worker kernel share: the layout of jobs and keys, and the launch.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+
+#include "crypto/segment.h"
+#include "engine/reduce.h"
+#include "kernels/device/hear/packed_format.h"
+
+namespace hushring {
+
+// A block is two groups. They share the AES tables and nothing else, so one computes while the other waits for PCIe.
+inline constexpr unsigned kGroupThreads = 256;
+inline constexpr unsigned kGroupsPerBlock = 2;
+inline constexpr unsigned kBlockThreads = kGroupsPerBlock * kGroupThreads;
+// A block takes all of a multiprocessor's registers. Each communicator has a worker, and NCCL's kernels need room
+// beside them, so together they keep only as many blocks as this many whole workers have, and one more each.
+inline constexpr unsigned kWholeWorkers = 3;
+
+// Of an arithmetic job, whose result goes to `plain`. With one operand, both pointers are the same.
+struct Operands {
+  const uint8_t *left, *right;
+  Formula formula;
+};
+
+// Of a HEAR job. Its `message` is the operation, its `bytes` the count of elements, and its `position` the first
+// element's number over hear::kBlockLanes.
+struct PassOperands {
+  uint8_t *lanes, *tags;
+  union {
+    uint8_t* exponents;
+    int64_t exponent;  // the caller's
+  };
+  PackedFormat format;
+  uint16_t contributor;
+  uint16_t hashKey;  // a key slot
+};
+
+// What a job may report on its ticket.
+inline constexpr uint32_t kForgedFault = 1, kRefusedFault = 2;
+
+// One group's share of the work. It is one cache line, so the worker fetches it in one round trip.
+struct alignas(64) Job {
+  enum Kind : uint8_t { kSeal, kOpen, kWipeKey, kArithmetic, kFindExponents, kMask, kUnmask };
+
+  uint8_t* plain;
+  uint64_t message;
+  uint32_t bytes;
+  uint32_t position;  // the first segment's index, plus kLastSegmentBit if the job ends the message
+  uint16_t key;       // a key slot
+  uint16_t ticket;    // where to report a fault
+  Kind kind;
+  bool keyIsCached;
+  uint16_t cancelled;  // the one field that changes after posting
+  union {
+    uint16_t cells[kMaxChunkSegments];
+    Operands operands;
+    PassOperands pass;
+  };
+};
+static_assert(sizeof(Job) == 64);
+
+// Jobs are numbered from 0 in 64 bits, which never wrap. A ring entry's progress word only rises, so a value from a
+// later lap also says that this job has finished.
+__host__ __device__ constexpr uint64_t startedMark(uint64_t job) { return 2 * job + 1; }
+__host__ __device__ constexpr uint64_t finishedMark(uint64_t job) { return 2 * job + 2; }
+
+// A line to itself, since writes to one line of host memory queue up as reads do.
+struct alignas(64) Progress {
+  uint64_t mark;
+};
+
+// A key slot in pinned memory.
+struct alignas(16) KeyMaterial {
+  uint32_t key[8];
+  uint32_t iv[3];
+  uint32_t rounds;  // 10 or 14
+};
+
+using RoundKeys = uint4[2][15];  // for each half of a warp, in the form that aes.cuh needs
+
+struct alignas(16) KeySchedule {
+  RoundKeys roundKeys;
+  uint32_t iv[3];
+  uint32_t rounds;
+};
+
+// A key slot in device memory. Only workers touch it.
+struct CachedKey {
+  KeySchedule schedule;
+  uint4 powers[kGroupThreads];  // H^256 down to H^1, or half of HEAR's hash key
+};
+
+// In device memory, and common to all workers.
+struct alignas(16) Claims {
+  uint64_t posted;   // the highest count that any group has read from the host
+  uint64_t claimed;  // the next job to take
+  uint32_t permits;  // signed: posted - claimed, less the groups that are trying for one
+  uint32_t polling;  // 1 while a group reads the host's count
+  uint32_t seated;   // groups that are on the GPU now
+};
+
+// The engine's memory, as a worker finds it.
+struct WorkerMemory {
+  // Pinned, and written by the host.
+  const uint64_t* posted;
+  const Job* ring;
+  const KeyMaterial* keyMaterial;
+  // Pinned, and written by workers.
+  Progress* progress;  // for each ring entry
+  uint32_t* faults;    // for each ticket
+  uint8_t* staging;
+  // On the device.
+  Claims* claims;
+  CachedKey* keys;
+
+  uint32_t ringMask;
+};
+
+// When a worker that has nothing to claim leaves, and what it does then.
+struct WorkerExit {
+  const uint32_t* end = nullptr;   // leave once this is set
+  uint64_t lingerNanoseconds = 0;  // with no `end`: once no job has been claimed for so long
+  uint32_t* clear = nullptr;       // if any, the last group to leave zeroes it
+  uint32_t* departed = nullptr;    // with `clear`, on the device: counts the groups, from zero and back to zero
+};
+
+// Loads the kernel on the current device and grants it its shared memory.
+cudaError_t loadWorkerKernel();
+cudaError_t launchWorkerKernel(const WorkerMemory& memory, const WorkerExit& exit, unsigned blocks,
+                               cudaStream_t stream);
+
+size_t workerSharedBytes();
+// How this build multiplies in GHASH's field: "clmad" or "table".
+const char* ghashForm();
+
+}  // namespace hushring

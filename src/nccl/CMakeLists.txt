@@ -1,0 +1,4 @@
+hushring_layer(nccl
+  alias.cc broken_handle.cc device_conditions.cc device_mode.cc escorted_gpu.cc job_environment.cc node_engine.cc
+  release.cc variables.cc)
+target_link_libraries(hushring_nccl PUBLIC hushring_net hushring_kernels)

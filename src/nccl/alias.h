@@ -1,0 +1,12 @@
+// NCCL 2.28 and 2.29 forget the plugin's name when their last communicator closes, and then ask for libnccl-net.so.
+#pragma once
+
+#include "nccl/release.h"
+
+namespace hushring::nccl {
+
+// Unless NCCL_NET_PLUGIN_REF_COUNT prevents that, loads an empty library that has this SONAME and depends on us, so
+// that the loader answers with it. Only this process is affected. Warns if that fails.
+void answerToDefaultName(const std::optional<NcclRelease>& release);
+
+}  // namespace hushring::nccl

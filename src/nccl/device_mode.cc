@@ -1,0 +1,88 @@
+#include "nccl/device_mode.h"
+
+#include <filesystem>
+#include <set>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "nccl/device_conditions.h"
+#include "nccl/escorted_gpu.h"
+
+namespace hushring::nccl {
+namespace {
+
+#ifdef __aarch64__
+constexpr bool kMayBeGrace = true;
+#else
+constexpr bool kMayBeGrace = false;
+#endif
+
+}  // namespace
+
+EngineDecision decideEngine(const Settings& settings, int abi, const std::optional<NcclRelease>& release) {
+  if (settings.engine == EngineChoice::kHost) return {false, "HUSHRING_ENGINE=host"};
+  const bool demanded = settings.engine == EngineChoice::kDevice;
+  try {
+    requireSuitableNccl(abi);
+    if (!demanded) requireTestedRelease(release);
+    requireSameChannelsOnBothEngines(release, kMayBeGrace);
+    currentGpu(settings);
+    askForDevicePointers();
+    return {true, concat("the self-test and the rehearsal passed, on NCCL ",
+                         release ? concat(*release) : "of unknown release")};
+  } catch (const Error& unmet) {
+    if (demanded) throw Error(unmet.kind(), "HUSHRING_ENGINE=device cannot be met: ", unmet.what());
+    return {false, unmet.what()};
+  }
+}
+
+const Gpu& currentGpu(const Settings& settings) { return escortGpu(requireSuitableGpu(), settings); }
+
+const Gpu* currentGpuOrHost(const Settings& settings) {
+  if (settings.engine == EngineChoice::kDevice) return &currentGpu(settings);
+  static std::mutex mutex;
+  static auto& unfit = *new std::set<int>;  // NCCL's threads may outlive the static destructors
+  int device = 0;
+  checkCuda(cudaGetDevice(&device), "cudaGetDevice");
+  const std::lock_guard lock(mutex);
+  if (unfit.contains(device)) return nullptr;
+  try {
+    return &currentGpu(settings);
+  } catch (const Error& unmet) {
+    unfit.insert(device);
+    warnOfHostEngine(unmet.what());
+    return nullptr;
+  }
+}
+
+void warnOfHostEngine(std::string_view reason) {
+  logWarning("falling back to the host engine, which seals on the CPU: ", reason,
+             ". HUSHRING_ENGINE=host chooses it without this warning");
+}
+
+void EndEscortUse::operator()(const Gpu* gpu) const noexcept {
+  static_cast<const EscortedGpu*>(gpu)->escort.dropUser();
+}
+
+EscortUse requireEscort(const Gpu& gpu) {
+  escort::Escort& escort = static_cast<const EscortedGpu&>(gpu).escort;
+  if (escort.openLanes() == 0) {
+    throw Error(Error::kUsage,
+                "NCCL has not loaded the profiler hook that launches the device engine's worker; unset "
+                "NCCL_PROFILER_PLUGIN or set HUSHRING_ENGINE=host");
+  }
+  escort.addUser();
+  return EscortUse(&gpu);
+}
+
+// Not by asking CUDA, which the host engine never calls, and which would leave out other ranks' GPUs.
+unsigned visibleGpus() noexcept {
+  try {
+    const std::filesystem::directory_iterator gpus("/proc/driver/nvidia/gpus");
+    return std::distance(begin(gpus), end(gpus));
+  } catch (const std::exception&) {
+    return 0;
+  }
+}
+
+}  // namespace hushring::nccl

@@ -1,0 +1,21 @@
+// The GPUs on which this process runs the device engine. They are never torn down: NCCL may call in until the end.
+#pragma once
+
+#include "kernels/escort/escort.h"
+#include "nccl/device_mode.h"
+
+namespace hushring::nccl {
+
+struct EscortedGpu : Gpu {
+  escort::Escort& escort;
+};
+
+// For the calling thread's current GPU, whose number is `device`. The first call allocates, tests the kernels,
+// rehearses and starts the escort's threads; if it throws, it leaves nothing behind.
+const EscortedGpu& escortGpu(int device, const Settings& settings);
+
+// The escort of the calling thread's current GPU, if it has one. No CUDA call unless anyGpuEscorted().
+escort::Escort* currentEscort();
+bool anyGpuEscorted() noexcept;
+
+}  // namespace hushring::nccl

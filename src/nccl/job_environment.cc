@@ -1,0 +1,108 @@
+#include "nccl/job_environment.h"
+
+#include <dlfcn.h>
+#include <link.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <filesystem>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "base/settings.h"
+#include "nccl/variables.h"
+#include "net/transport/transport.h"
+#include "net/transport/ucx/variables.h"
+
+namespace hushring::nccl {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* kPluginFile = "libnccl-net-hushring.so";
+
+// An installation has a folder for the plugin alone, so that no other library of the prefix displaces one of the job's.
+fs::path findPluginFolder() {
+  const fs::path bin = fs::read_symlink("/proc/self/exe").parent_path();
+  const fs::path installed = (bin / HUSHRING_PLUGIN_FOLDER).lexically_normal();
+  const fs::path built = bin.parent_path() / "lib";
+  for (const fs::path& folder : {installed, built}) {
+    if (std::error_code ignored; fs::exists(folder / kPluginFile, ignored)) return folder;
+  }
+  throw Error(Error::kUsage, "cannot find the plugin: ", kPluginFile, " is in neither ", installed.string(), " nor ",
+              built.string());
+}
+
+// NCCL would only say at INFO level why it could not.
+void requireLoadable(const std::string& plugin) {
+  void* const library = dlopen(plugin.c_str(), RTLD_NOW | RTLD_LOCAL);
+  if (!library || !dlsym(library, "ncclNetPlugin_v6"))
+    throw Error(Error::kUsage, "cannot load the plugin: ", dlerror());
+}
+
+// What NCCL would load, by the name that HUSHRING_TRANSPORT takes for it. Empty if there is none.
+std::string vendorPlugin() {
+  for (const std::string_view name : split(environmentValue("NCCL_NET_PLUGIN"), ',')) {
+    if (lowercase(name) != "none" && name.find(kNetworkName) == std::string_view::npos) return std::string(name);
+  }
+  if (!environmentValue("NCCL_NET_PLUGIN").empty()) return {};
+  void* const library = dlopen("libnccl-net.so", RTLD_LAZY | RTLD_LOCAL);
+  link_map* found = nullptr;
+  if (!library || dlinfo(library, RTLD_DI_LINKMAP, &found) != 0) return {};
+  std::error_code ignored;
+  return fs::canonical(found->l_name, ignored).filename() == kPluginFile ? "" : found->l_name;
+}
+
+}  // namespace
+
+void pointOutVendorPlugin() {
+  if (settings().transport != TransportChoice::kAuto) return;
+  if (const std::string vendor = printable(vendorPlugin()); !vendor.empty()) {
+    logWarning(
+        "Hushring takes the place of the NCCL plugin ", vendor,
+        ", and the job may lose its fast network; to send the sealed data through it, set HUSHRING_TRANSPORT=plugin:",
+        vendor);
+  }
+}
+
+std::vector<Assignment> ncclAssignments(bool collNet) {
+  std::vector<NcclVariable> variables = ncclVariables();
+  if (collNet || hearWanted()) std::ranges::move(collNetVariables(), std::back_inserter(variables));
+  std::vector<Assignment> assignments;
+  for (const NcclVariable& variable : variables) {
+    if (const std::string note = variable.describeOverride(); !note.empty()) logInfo(note);
+    assignments.push_back({variable.name, variable.value});
+  }
+  warnIfLl128IsForced();
+  return assignments;
+}
+
+std::vector<Assignment> ucxAssignments() {
+  const TransportChoice choice = settings().transport;
+  if (choice != TransportChoice::kUcx && choice != TransportChoice::kAuto) return {};
+  const bool rdma = !chosenRdmaPorts(Transport::Machine::fromEnvironment()).empty();
+  std::vector<Assignment> assignments;
+  const auto addMissing = [&](std::span<const ucx::Variable> variables) {
+    for (const ucx::Variable& each : variables) {
+      if (!std::getenv(each.name)) assignments.push_back({each.name, each.value});
+    }
+  };
+  if (rdma || choice == TransportChoice::kUcx) addMissing(ucx::kQuietVariables);
+  if (!rdma && choice == TransportChoice::kUcx) addMissing(ucx::kTcpVariables);
+  return assignments;
+}
+
+Assignment libraryPathAssignment() {
+  const std::string folder = findPluginFolder();
+  if (folder.find_first_of(":;") != std::string::npos) {
+    throw Error(Error::kUsage, "LD_LIBRARY_PATH cannot hold the plugin's folder, ", folder,
+                ", as it has a : or ; in it");
+  }
+  requireLoadable(fs::path(folder) / kPluginFile);
+  const char* const old = std::getenv("LD_LIBRARY_PATH");
+  // An empty entry would mean the working directory.
+  if (!old || !*old) return {"LD_LIBRARY_PATH", folder};
+  return {"LD_LIBRARY_PATH", concat(old, ':').starts_with(folder + ':') ? old : concat(folder, ':', old)};
+}
+
+}  // namespace hushring::nccl

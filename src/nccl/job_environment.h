@@ -1,0 +1,25 @@
+// What `run` sets and `env` prints.
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace hushring::nccl {
+
+struct Assignment {
+  std::string name, value;
+};
+
+// The variables of plugin/nccl_environment.h. Logs each value of the user's that they replace.
+std::vector<Assignment> ncclAssignments(bool collNet);
+// Those of UCX's variables that the library would have to set. None if the job will not use UCX.
+std::vector<Assignment> ucxAssignments();
+
+// Warns of a vendor's net plugin that NCCL would have used, unless HUSHRING_TRANSPORT says what to do without it. To be
+// called before NCCL_NET_PLUGIN is assigned.
+void pointOutVendorPlugin();
+
+// LD_LIBRARY_PATH, led by the folder of the plugin that belongs to this executable. Throws unless that plugin loads.
+Assignment libraryPathAssignment();
+
+}  // namespace hushring::nccl

@@ -1,0 +1,231 @@
+#include "net/channel/channel.h"
+
+#include "base/counters.h"
+#include "base/progress.h"
+#include "base/serial.h"
+
+namespace hushring {
+namespace {
+
+// One call must not keep a caller with many connections from the others for long.
+constexpr int kMaxPasses = 4;
+
+StagingPool::Account openAccount(StagingPool& pool, Control& control) {
+  try {
+    return StagingPool::Account(pool);
+  } catch (const Error& error) {
+    throw control.fail(error);
+  }
+}
+
+}  // namespace
+
+// Halting closes another plugin's connection, so it comes after the peer has been told why, even if that throws.
+struct Channel::HaltOnExit {
+  Channel& channel;
+  ~HaltOnExit() { channel.halt(); }
+};
+
+Channel::Channel(Engine::Operation operation, Session& session, Workspace& workspace, const Profile& profile,
+                 const LinkCost& link)
+    : control_(std::move(session.control)),
+      workspace_(workspace),
+      keys_(session.payloadKeys),
+      operation_(operation),
+      hostChopper_(Chopper::Place::kHost, profile.host, link, workspace.host.width()),
+      deviceChopper_(Chopper::Place::kDevice, profile.device, link, workspace.device ? workspace.device->width() : 1),
+      cells_(openAccount(workspace.pool, *control_)) {
+  for (const DataSocket& socket : session.sockets) streams_.push_back(socket.stream.get());
+}
+
+bool Channel::setUp() {
+  const std::lock_guard lock(mutex_);
+  if (halted_) requireRunning();
+  try {
+    control_->await();
+    bool done = true;
+    for (Stream* stream : streams_) done &= onSocket([&] { return stream->setUp(); });
+    if (!done && control_->failed()) throw control_->failure();
+    return done;
+  } catch (...) {
+    const HaltOnExit halting{*this};
+    throw control_->fail(currentError());
+  }
+}
+
+void Channel::requireUsable() const {
+  if (inherited()) throw Error(Error::kUsage, "a forked process cannot use its parent's connection");
+}
+
+void Channel::requireRunning() {
+  if (control_->failed()) throw control_->failure();
+  if (halted_) throw Error(Error::kSystem, "it failed, and memory ran out before the cause was recorded");
+}
+
+Channel::Request* Channel::post(const Region& region, void* data, uint64_t bytes, uint32_t tag) {
+  requireUsable();
+  if (operation_ == Engine::Operation::kSeal && bytes > kMaxMessageBytes) {
+    throw Error(Error::kUsage, "a message of ", bytes, " bytes is over the limit of ", kMaxMessageBytes);
+  }
+  if (!data && bytes > 0) throw Error(Error::kUsage, "a buffer's address is null");
+  if (region.onDevice && !workspace_.device) throw Error(Error::kUsage, "device memory needs the device engine");
+  if (region.masked && !region.masked->holds({static_cast<uint8_t*>(data), bytes})) {
+    throw Error(Error::kInternal, "only the masker's own memory may travel unsealed");
+  }
+
+  const std::lock_guard lock(mutex_);
+  Request* request = &requests_[requests_.size()];
+  if (request->state != Request::kFree) {
+    request = nullptr;
+  } else if (!halted_ && !control_->failed()) {
+    requests_.push() = {this, &region, static_cast<uint8_t*>(data), bytes, tag, Request::kActive};
+  }
+  progress();
+  return request;
+}
+
+std::optional<uint64_t> Channel::test(Request& request) {
+  requireUsable();
+  const std::lock_guard lock(mutex_);
+  if (request.state == Request::kFree) throw Error(Error::kUsage, "a request was tested after it had ended");
+  try {
+    if (request.state == Request::kActive) progress();
+  } catch (const Error&) {
+    if (request.state == Request::kActive) throw;  // else it ended before the failure, which the next call reports
+  }
+  if (request.state == Request::kActive) return std::nullopt;
+  request.state = Request::kFree;
+  return request.bytes;
+}
+
+void Channel::withdraw(const Region& region) {
+  if (inherited()) return;
+  const std::lock_guard lock(mutex_);
+  for (size_t i = 0; i < requests_.size(); ++i) {
+    if (requests_[i].region != &region) continue;
+    const HaltOnExit halting{*this};
+    control_->fail({Error::kUsage, "a transfer was abandoned, as in an abort: its buffer was deregistered"});
+    return;
+  }
+}
+
+void Channel::abort(const Error& cause) {
+  const std::lock_guard lock(mutex_);
+  const HaltOnExit halting{*this};
+  control_->fail(cause);
+}
+
+void Channel::progress() {
+  try {
+    requireRunning();
+    if (!standsBy_) control_->await();
+    bool moving = true;
+    for (int pass = 0; moving && pass < kMaxPasses; ++pass) {
+      moving = advance();
+      threadProgress += moving;
+    }
+    // The caller would only spin, so it takes a share of what waits for the crew.
+    if (!moving && !pieces_.empty()) workspace_.crew.help();
+  } catch (...) {
+    const HaltOnExit halting{*this};
+    throw control_->fail(currentError());
+  }
+}
+
+Cut Channel::chooseCut() {
+  const Request& request = requests_[cut_];
+  if (request.region->masked) return {kMaxChunkSegments, 0};
+  return (request.region->onDevice ? deviceChopper_ : hostChopper_).choose(request.bytes, requests_.size());
+}
+
+Channel::Piece* Channel::cutPiece(unsigned segments, unsigned ways) {
+  if (pieces_.full()) return nullptr;
+  requireSerial(message_, "messages");
+  const Request& request = requests_[cut_];
+  Piece& piece = pieces_[pieces_.size()];
+  Chunk& chunk = piece.chunk;
+  if (segments > 0 && !request.region->masked) {
+    // Rather wait for our own pieces' cells than go on in crumbs.
+    segments = cells_.take(std::span(chunk.cells).first(segments), pieces_.empty() ? 1 : segments);
+    if (segments == 0) return nullptr;
+  }
+  pieces_.push();
+  chunk.plain = request.data + offset_;
+  chunk.bytes = std::min<uint64_t>(bytesLeft(), segments * kSegmentBytes);
+  chunk.message = message_;
+  chunk.firstSegment = offset_ / kSegmentBytes;
+  chunk.endsMessage = chunk.bytes == bytesLeft();
+  piece.stage = Piece::Stage::kForEngine;
+  piece.region = *request.region;
+  piece.ways = std::min(ways, segments);
+  piece.epoch = &keys_.use(piece.region.masked ? 0 : chunk.bytes);
+
+  offset_ += chunk.bytes;
+  if (chunk.endsMessage) {
+    offset_ = 0;
+    ++cut_;
+    ++message_;
+  }
+  return &piece;
+}
+
+bool Channel::runEngine(Piece& piece) {
+  const bool sealing = operation_ == Engine::Operation::kSeal;
+  if (!piece.cells().empty()) {
+    Engine& engine = engineOf(piece);
+    if (piece.stage == Piece::Stage::kForEngine) {
+      auto& key = piece.region.onDevice ? piece.epoch->onDevice : piece.epoch->onHost;
+      if (!key) key = engine.prepare(piece.epoch->key);
+      piece.trace.start(sealing ? "seal" : "open");
+      const std::optional<Engine::Ticket> ticket = engine.start(operation_, *key, piece.chunk, piece.ways);
+      if (!ticket) return false;
+      piece.ticket = *ticket;
+      piece.stage = Piece::Stage::kInEngine;
+    }
+    const Engine::Outcome outcome = engine.poll(piece.ticket);
+    if (outcome == Engine::Outcome::kPending) return false;
+    piece.stage = Piece::Stage::kForSocket;
+    piece.trace.end();
+    if (outcome == Engine::Outcome::kForged) {
+      count(Counter::kAuthFailures);
+      throw Error(Error::kAuthentication, "message ", piece.chunk.message,
+                  " failed authentication: bytes were changed on the way");
+    }
+    using enum Counter;
+    count(piece.region.onDevice ? (sealing ? kSealedBytesDevice : kOpenedBytesDevice)
+                                : (sealing ? kSealedBytesHost : kOpenedBytesHost),
+          piece.region.payload ? piece.chunk.bytes : 0);
+  }
+  keys_.release(*std::exchange(piece.epoch, nullptr));
+  piece.stage = sealing ? Piece::Stage::kForSocket : Piece::Stage::kDone;
+  return true;
+}
+
+bool Channel::retire() {
+  const size_t before = pieces_.size();
+  for (; !pieces_.empty() && pieces_[0].stage == Piece::Stage::kDone; pieces_.pop()) {
+    const Chunk& chunk = pieces_[0].chunk;
+    cells_.give(pieces_[0].cells());
+    if (!chunk.endsMessage) continue;
+    requests_[0].state = Request::kDone;
+    requests_.pop();
+    --cut_;
+    count(operation_ == Engine::Operation::kSeal ? Counter::kMessagesSent : Counter::kMessagesReceived);
+  }
+  return pieces_.size() < before;
+}
+
+void Channel::halt() noexcept {
+  halted_ = true;
+  const bool lanesQuiet = stopLanes();
+  for (; !pieces_.empty(); pieces_.pop()) {
+    Piece& piece = pieces_[0];
+    piece.trace.end();
+    const bool quiet = piece.stage == Piece::Stage::kInEngine ? engineOf(piece).cancel(piece.ticket)
+                                                              : piece.stage != Piece::Stage::kInSocket || lanesQuiet;
+    if (quiet) cells_.give(piece.cells());
+    if (piece.epoch) keys_.release(*std::exchange(piece.epoch, nullptr));
+  }
+}
+
+}  // namespace hushring

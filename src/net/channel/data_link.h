@@ -1,0 +1,100 @@
+// One data socket, and the bytes that are on their way through it.
+#pragma once
+
+#include <exception>
+
+#include "base/thread_pool.h"
+#include "engine/engine.h"
+#include "net/channel/staging_pool.h"
+#include "net/connection/session.h"
+
+namespace hushring {
+
+// Its owner begins a transfer and then calls pump() until that reports the end. Large transfers run on the crew, so
+// that the copies into and out of the kernel do not all fall to one thread.
+class Lane : private Task {
+ public:
+  Lane(const Lane&) = delete;
+  Lane& operator=(const Lane&) = delete;
+
+  // Whether the transfer is complete. Throws if the socket has broken.
+  [[nodiscard]] bool pump();
+  // Returns once no helper works on this lane.
+  void stop() noexcept { crew_.withdraw(*this); }
+  // Stops for good. After false the cells of its transfer may still be written to.
+  bool abandon() noexcept {
+    stop();
+    return socket_.stream->abandon();
+  }
+  // Whether the transport has the transfer, and will itself say how that ended.
+  bool handedOver() const { return socket_.stream->held() > 0; }
+
+  bool idle() const { return finished() && missing_ == 0 && !error_; }
+  // All that the transport has taken, or has given for records that have begun, as of the last time that no helper was
+  // at it.
+  uint64_t bytesMoved() const { return settledBytes_; }
+
+ protected:
+  Lane(DataSocket socket, Crew& crew) : socket_(std::move(socket)), crew_(crew) {}
+  ~Lane() = default;
+
+  void clear();
+  void add(uint8_t* bytes, size_t count);
+  void add(RecordKind kind, const Chunk& chunk, const StagingPool& pool);
+  std::span<const iovec> remaining() const { return std::span(parts_).subspan(first_, count_ - first_); }
+  // Drops bytes from the front of the transfer.
+  void skip(size_t bytes);
+
+  DataSocket socket_;
+  size_t missing_ = 0;
+  uint64_t bytesMoved_ = 0, settledBytes_ = 0;
+  // A header or the read-ahead, and a chunk's segments.
+  std::array<iovec, 1 + kMaxChunkSegments> parts_{};
+  size_t first_ = 0, count_ = 0;
+
+ private:
+  // One call to the socket. Returns whether it moved anything.
+  virtual bool step() = 0;
+  virtual bool ready() = 0;
+  void runPart(unsigned) noexcept override;
+
+  Crew& crew_;
+  bool blocked_ = false;
+  std::exception_ptr error_;
+};
+
+class SendLane final : public Lane {
+ public:
+  SendLane(DataSocket socket, Crew& crew) : Lane(std::move(socket), crew) {}
+
+  // Seals the header, which fixes the record's place in this socket's order.
+  void begin(const Header& header, const Chunk& chunk, const StagingPool& pool);
+
+ private:
+  bool step() override;
+  bool ready() override { return socket_.stream->writable(); }
+
+  std::array<uint8_t, kHeaderBytes> header_{};
+};
+
+class ReceiveLane final : public Lane {
+ public:
+  ReceiveLane(DataSocket socket, Crew& crew) : Lane(std::move(socket), crew) {}
+
+  // Only between transfers. Returns whether a whole header has arrived.
+  [[nodiscard]] bool awaitHeader();
+  Header takeHeader();
+  // Only between transfers: what has been read beyond the last record.
+  size_t bytesAhead() const { return aheadEnd_ - aheadBegin_; }
+  void begin(RecordKind kind, const Chunk& chunk, const StagingPool& pool);
+
+ private:
+  bool step() override;
+  bool ready() override { return socket_.stream->readable(); }
+
+  // Every read asks for this much more, so that a small record, or the next header, costs no system call of its own.
+  std::array<uint8_t, 4096> ahead_{};
+  size_t aheadBegin_ = 0, aheadEnd_ = 0;
+};
+
+}  // namespace hushring

@@ -1,0 +1,79 @@
+#include "net/channel/sender.h"
+
+namespace hushring {
+
+Sender::Sender(Session session, Workspace& workspace, const Profile& profile, const LinkCost& link)
+    : Channel(Engine::Operation::kSeal, session, workspace, profile, link), rekeyBytes_(session.rekeyBytes) {
+  for (DataSocket& socket : session.sockets) lanes_.emplace_back(std::move(socket), workspace.crew);
+}
+
+bool Sender::stopLanes() noexcept {
+  bool quiet = true;
+  for (SendLane& lane : lanes_) quiet &= lane.abandon();
+  return quiet;
+}
+
+bool Sender::advance() {
+  // Work that is handed off is all started at once. What this thread seals itself, it writes while it is in the cache.
+  bool moved = false;
+  while (cutNext()) {
+    moved = true;
+    if (pieces_[pieces_.size() - 1].ways == 0) break;
+  }
+
+  using enum Piece::Stage;
+  unsigned busyLanes = 0;  // a bit for each
+  bool inOrder = true;     // every earlier record has begun
+  for (size_t i = 0; i < pieces_.size(); ++i) {
+    Piece& piece = pieces_[i];
+    if (piece.stage == kForEngine || piece.stage == kInEngine) moved |= runEngine(piece);
+    if (piece.stage == kForSocket && inOrder && !(busyLanes >> piece.lane & 1)) {
+      piece.trace.start("send");
+      lanes_[piece.lane].begin(piece.header, piece.chunk, workspace_.pool);
+      piece.stage = kInSocket;
+    }
+    if (piece.stage == kInSocket && !write(piece)) busyLanes |= 1U << piece.lane;
+    inOrder &= piece.stage == kInSocket || piece.stage == kDone;
+  }
+  return retire() || moved;
+}
+
+bool Sender::cutNext() {
+  const Request* request = current();
+  if (!request) return false;
+  const Cut cut = chooseCut();
+  if (cut.ways == 0 && pieces_.size() > lanes_.size()) return false;  // sealing further ahead would only cool the cache
+
+  const uint64_t segments = std::min(
+      {divideRoundingUp<uint64_t>(bytesLeft(), kSegmentBytes), uint64_t{cut.segments}, rekeyBytes_ / kSegmentBytes});
+  if (!request->region->masked && !keys_.fits(std::min(bytesLeft(), segments * kSegmentBytes), rekeyBytes_)) {
+    if (!keys_.advance()) return false;
+    announceKey_ = true;
+  }
+  Piece* piece = cutPiece(segments, cut.ways);
+  if (!piece) return false;
+  piece->header = {piece->region.recordKind(), std::exchange(announceKey_, false),
+                   static_cast<uint16_t>(piece->chunk.segments()), request->tag, request->bytes};
+  piece->lane = std::exchange(nextLane_, (nextLane_ + 1) % lanes_.size());
+  return true;
+}
+
+bool Sender::write(Piece& piece) {
+  SendLane& lane = lanes_[piece.lane];
+  // A receiver may leave as soon as it has everything, so its leaving matters only with bytes still unwritten.
+  if (control_->peerLeft() && !lane.handedOver()) {
+    lane.stop();
+    if (!lane.idle()) throw control_->explain({Error::kRemote, "the peer has left"});
+  }
+  const bool written = onSocket([&] { return lane.pump(); });
+  uint64_t total = 0;
+  for (const SendLane& each : lanes_) total += each.bytesMoved();
+  control_->setBytesSent(total);
+  if (written) {
+    piece.trace.end();
+    piece.stage = Piece::Stage::kDone;
+  }
+  return written;
+}
+
+}  // namespace hushring

@@ -1,0 +1,30 @@
+// The sending end of a channel: cut, seal, write.
+#pragma once
+
+#include <deque>
+
+#include "net/channel/channel.h"
+#include "net/channel/data_link.h"
+
+namespace hushring {
+
+// A send is done when the operating system has all of it, so it needs no further call to arrive, not even
+// after the channel's end: see Lingering.
+class Sender final : public Channel {
+ public:
+  Sender(Session session, Workspace& workspace, const Profile& profile, const LinkCost& link);
+  ~Sender() override { close(); }
+
+ private:
+  bool advance() override;
+  bool stopLanes() noexcept override;
+  bool cutNext();
+  bool write(Piece& piece);
+
+  std::deque<SendLane> lanes_;
+  size_t nextLane_ = 0;
+  uint64_t rekeyBytes_;
+  bool announceKey_ = false;
+};
+
+}  // namespace hushring

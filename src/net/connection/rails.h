@@ -1,0 +1,30 @@
+// The ways that a connection's data can take, and how its two ends tell each other of them.
+#pragma once
+
+#include <functional>
+#include <map>
+
+#include "net/transport/transport.h"
+
+namespace hushring {
+
+class Acceptor;
+
+// Data socket k of a connection over r rails uses rail (k - 1) mod r at each end.
+struct Rails {
+  const Transport& transport;
+  Interface primary;  // where handles point, so for handshakes, control sockets, and data that no rail can carry
+  std::vector<Interface> nics;
+  std::vector<size_t> fabricNics;  // their numbers among the transport's, if it has a fabric
+  std::function<std::shared_ptr<Acceptor>(const Address&)> acceptor;
+  // When a peer's rail was last found out of reach, by the peer's address and the rail's. Under the reactor's lock.
+  mutable std::map<std::pair<std::string, std::string>, std::chrono::steady_clock::time_point> unreachable;
+
+  unsigned count() const { return nics.size(); }
+  const Interface& nic(unsigned rail) const { return nics.at(rail); }
+  std::unique_ptr<Conduit> open(unsigned rail, bool sending) const {
+    return transport.fabric->open(fabricNics.at(rail), sending);
+  }
+};
+
+}  // namespace hushring

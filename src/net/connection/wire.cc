@@ -1,0 +1,136 @@
+#include "net/connection/wire.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/machine.h"
+
+namespace hushring {
+namespace {
+
+constexpr std::string_view kMagic = "hushring";
+constexpr size_t kChecksumBytes = 8;
+
+// Against accidents only: it turns a garbled address into an error rather than a connection to some other host.
+Digest checksum(const Handle::Encoded& bytes) {
+  return sha256({ConstBytes(bytes).first(bytes.size() - kChecksumBytes)});
+}
+
+}  // namespace
+
+NoiseHandshake Binding::handshake(Role role, const JobKey& key, const ListenerId& listener) const {
+  constexpr size_t kFixedBytes = 35;
+  std::vector<uint8_t> prologue(kFixedBytes + context.size());
+  Writer(prologue)
+      .bytes(asBytes(kMagic))
+      .number(kProtocolVersion)
+      .number(static_cast<uint8_t>(purpose))
+      .bytes(listener)
+      .number(communicator)
+      .bytes(context);
+  return pinnedPeer ? NoiseHandshake::kk(role, key.privateKey(), *pinnedPeer, prologue)
+                    : NoiseHandshake::nnPsk0(key.secret(), prologue);
+}
+
+Handle::Encoded Handle::encode() const {
+  Encoded bytes{};
+  Writer(bytes)
+      .bytes(asBytes(kMagic))
+      .number(kProtocolVersion)
+      .number<uint8_t>(address.ipv6 ? 6 : 4)
+      .bytes(address.ip)
+      .number(address.port)
+      .bytes(listener)
+      .bytes(key);
+  std::copy_n(checksum(bytes).begin(), kChecksumBytes, bytes.end() - kChecksumBytes);
+  return bytes;
+}
+
+Handle Handle::decode(const Encoded& bytes) {
+  Reader reader(bytes);
+  if (asText(reader.take(kMagic.size())) != kMagic) {
+    throw Error(Error::kUsage,
+                "the peer's handle is not Hushring's: the peer uses another network, or the handle is garbled. Every "
+                "rank needs NCCL_NET_PLUGIN=hushring and NCCL_NET=hushring");
+  }
+  if (const auto version = reader.number<uint16_t>(); version != kProtocolVersion) {
+    throw Error(Error::kUsage, "the peer's handle has protocol version ", version, " and this release speaks ",
+                kProtocolVersion, "; use one release on every node");
+  }
+  const auto family = reader.number<uint8_t>();
+  if (!std::equal(bytes.end() - kChecksumBytes, bytes.end(), checksum(bytes).begin()) || (family != 4 && family != 6)) {
+    throw Error(Error::kUsage, "the peer's handle is garbled");
+  }
+  Handle handle;
+  handle.address.ipv6 = family == 6;
+  reader.bytes(handle.address.ip);
+  handle.address.port = reader.number<uint16_t>();
+  reader.bytes(handle.listener);
+  reader.bytes(handle.key);
+  return handle;
+}
+
+void Preamble::encode(Bytes bytes) const {
+  Writer(bytes).bytes(asBytes(kMagic)).number(kProtocolVersion).bytes(listener).number(socket);
+}
+
+std::optional<Preamble> Preamble::decode(ConstBytes bytes) {
+  Reader reader(bytes);
+  if (asText(reader.take(kMagic.size())) != kMagic || reader.number<uint16_t>() != kProtocolVersion) return {};
+  Preamble preamble;
+  reader.bytes(preamble.listener);
+  preamble.socket = reader.number<uint8_t>();
+  return preamble;
+}
+
+Hello Hello::ofThisProcess(const Settings& settings, unsigned sockets) {
+  return {settings.cipher, static_cast<uint8_t>(sockets), settings.timeout,
+          concat(hostName().substr(0, 44), " pid ", getpid())};
+}
+
+Hello::Encoded Hello::encode() const {
+  Encoded bytes{};
+  Writer writer(bytes);
+  writer.number(static_cast<uint8_t>(cipher)).number(sockets).number(static_cast<uint32_t>(timeout.count()));
+  writer.number<uint8_t>(transports).number(rails);
+  writer.bytes(asBytes(std::string_view(name).substr(0, writer.rest().size())));
+  return bytes;
+}
+
+Hello Hello::decode(const Encoded& bytes) {
+  Reader reader(bytes);
+  Hello hello;
+  hello.cipher = static_cast<Cipher>(reader.number<uint8_t>());
+  hello.sockets = reader.number<uint8_t>();
+  hello.timeout = std::chrono::milliseconds(reader.number<uint32_t>());
+  hello.transports = static_cast<Transports>(reader.number<uint8_t>());
+  hello.rails = std::max<uint8_t>(reader.number<uint8_t>(), 1);
+  const std::string_view name = asText(reader.rest());
+  hello.name = printable(name.substr(0, name.find('\0')));
+  if (hello.sockets < 1 || hello.sockets > kMaxSockets || hello.timeout.count() < 100) {
+    throw Error(Error::kRemote, "the peer asks for ", +hello.sockets, " sockets and a time-out of ",
+                hello.timeout.count(), " ms; the limits are 1 to ", kMaxSockets, " and at least 100");
+  }
+  return hello;
+}
+
+std::vector<uint8_t> encodeRoute(const Address& address) {
+  std::vector<uint8_t> route(kTcpRouteBytes);
+  Writer(route).number<uint8_t>(address.ipv6 ? 6 : 4).bytes(address.ip).number(address.port);
+  return route;
+}
+
+Address decodeRoute(ConstBytes route) {
+  if (route.size() != kTcpRouteBytes || (route[0] != 4 && route[0] != 6)) {
+    throw Error(Error::kRemote, "the peer sent a route that is no IP address");
+  }
+  Reader reader(route);
+  Address address{.ipv6 = reader.number<uint8_t>() == 6};
+  reader.bytes(address.ip);
+  address.port = reader.number<uint16_t>();
+  return address;
+}
+
+}  // namespace hushring

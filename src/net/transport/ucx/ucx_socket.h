@@ -1,0 +1,11 @@
+// A conduit made of UCX's active messages. docs/protocol.md has their format.
+#pragma once
+
+#include "net/transport/fabric.h"
+#include "net/transport/ucx/worker.h"
+
+namespace hushring::ucx {
+
+std::unique_ptr<Conduit> openConduit(Worker& worker, bool sending);
+
+}  // namespace hushring::ucx

@@ -1,0 +1,73 @@
+// What NCCL knows as a collComm: one GPU's membership of a group with one GPU on each node.
+#pragma once
+
+#include "coll/communicator.h"
+#include "nccl/buffers.h"
+#include "nccl/device_mode.h"
+#include "plugin/collnet/scratch.h"
+#include "plugin/collnet/size_classes.h"
+
+namespace hushring::plugin {
+
+// What `listen` leaves for `connect`.
+struct Candidacy {
+  Identity identity;  // without rank and size
+  Seat seat;
+  Workspace& workspace;
+  const nccl::Gpu* gpu;
+  // For an inner CollNet.
+  uint64_t commId;
+  int device;
+};
+
+// Safe from any thread.
+class Leader {
+ public:
+  struct Region {
+    const void* data;
+    size_t bytes;
+    bool onDevice;
+
+    bool operator==(const Region&) const = default;
+  };
+  struct Request {
+    Leader* leader = nullptr;  // while it is in use
+    Region from{}, to{};
+    Operation operation;
+  };
+
+  // Blocks until every member has confirmed the table, or for some multiple of HUSHRING_TIMEOUT.
+  Leader(Candidacy candidacy, const MemberTable& table);
+
+  // Null, with no effect, while all requests are in use.
+  Request* allreduce(const Region& from, const void* input, const Region& to, void* output, size_t count, DataType type,
+                     ReduceOp op);
+  // The size in bytes once it is done, which frees the request.
+  std::optional<uint64_t> test(Request& request);
+  // If a pending request uses the region, this ends them all, and the group with them.
+  void withdraw(const Region& region);
+
+  // To be asked at each registration. NCCL cuts an allreduce of the program's registered memory into other calls than
+  // one through its own buffer, and registers such memory only where it has device pointers. So all do, or none may.
+  bool declines(const Region& region);
+
+  bool takesDevicePointers() const { return hasGpu_; }
+  bool inherited() const { return communicator_.inherited(); }
+
+ private:
+  static constexpr size_t kMaxRequests = 64;  // 8 steps for each of 8 groups of channels
+
+  static Identity identify(Candidacy& candidacy, const MemberTable& table);
+
+  const bool hasGpu_;
+  bool allOnDevice_ = false;
+  nccl::CollNetBuffer ncclBuffer_;
+  nccl::EscortUse escort_;
+  Scratch scratch_;
+  std::mutex mutex_;
+  std::array<Request, kMaxRequests> requests_;
+  hushring::Communicator communicator_;  // its end stops all that uses the members above
+  SizeClasses classes_;
+};
+
+}  // namespace hushring::plugin

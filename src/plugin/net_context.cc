@@ -1,0 +1,163 @@
+#include "plugin/net_context.h"
+
+#include <bit>
+
+#include "nccl/broken_handle.h"
+#include "nccl/variables.h"
+
+namespace hushring::plugin {
+namespace {
+
+// A handshake needs up to four more polls once its listener has begun to count.
+constexpr int kTicksPerTimeout = 8;
+
+void requireSameSchedules(uint8_t hiddenHere, uint8_t hiddenAtPeer) {
+  if (hiddenHere == hiddenAtPeer) return;
+  const std::vector<nccl::NcclVariable> variables = nccl::scheduleVariables();
+  const size_t first = std::countr_zero<uint8_t>(hiddenHere ^ hiddenAtPeer);
+  if (first >= variables.size()) throw Error(Error::kUsage, "the peer's handle is garbled");
+  throw Error(Error::kUsage, "the ranks disagree on ", variables[first].name, '=', variables[first].value,
+              ", which an NCCL environment plugin hides ", hiddenHere >> first & 1 ? "here" : "at the peer",
+              "; set NCCL_ENV_PLUGIN=none or use `hushring run`");
+}
+
+}  // namespace
+
+Communicator::Communicator(Process& process, uint64_t id) : process_(process), binding_{.communicator = id} {
+  try {
+    gpu_ = process.currentGpu();
+  } catch (...) {
+    error_ = currentError();
+  }
+  // Only NCCL merges topologies, and only from the release that gives communicators ids can a rank have a GPU here.
+  if (id != 0 && process.release()) nodeEngine_.emplace(id, !gpu_);
+}
+
+Workspace& Communicator::workspace(size_t interface) {
+  Workspace& found = process_.workspace(gpu_, interface);
+  if (gpu_) found.keepRoom();
+  return found;
+}
+
+Network& Communicator::network() {
+  if (error_) throw Error(*error_);
+  return process_.network();
+}
+
+size_t Communicator::interfaceOf(int device) const {
+  if (inherited()) throw Error(Error::kUsage, "a forked process cannot use its parent's communicator");
+  const std::vector<Device>& devices = process_.devices();
+  if (device < 0 || static_cast<size_t>(device) >= devices.size()) {
+    throw Error(Error::kUsage, "there is no network device ", device, "; there are ", devices.size());
+  }
+  return devices[device].interface;
+}
+
+Communicator::Listening& Communicator::listen(int device, Handle::Encoded& handle) {
+  Listening listening{*this, interfaceOf(device)};
+  try {
+    listening.listener = network().listen(listening.interface, binding_);
+    handle = listening.listener->handle().encode();
+  } catch (...) {
+    nccl::writeBrokenHandle(handle, listening.error.emplace(currentError()));
+  }
+  const std::lock_guard lock(mutex_);
+  return listeners_.emplace_back(std::move(listening));
+}
+
+Communicator::Standing& Communicator::stand(int device, Member::Encoded& handle) {
+  const size_t interface = interfaceOf(device);
+  Standing standing{*this};
+  try {
+    Network& on = network();
+    Identity identity{Binding::Purpose::kCollNet, "", binding_.communicator, 0, 0, on.key()};
+    Seat seat(on, interface, identity, "", on.settings().algorithm);
+    seat.row.onDevice = gpu_ && !nccl::NodeEngine::isHost(binding_.communicator);
+    handle = seat.row.encode();
+    standing.candidacy.emplace(
+        Candidacy{std::move(identity), std::move(seat), workspace(interface), gpu_, binding_.communicator, device});
+  } catch (...) {
+    nccl::writeBrokenHandle(handle, standing.error.emplace(currentError()));
+  }
+  const std::lock_guard lock(mutex_);
+  return standings_.emplace_back(std::move(standing));
+}
+
+Candidacy Communicator::Standing::take() {
+  if (!candidacy) throw error.value_or(Error(Error::kUsage, "a listener serves one group, and this one has"));
+  Candidacy taken = std::move(*candidacy);
+  candidacy.reset();
+  return taken;
+}
+
+void Communicator::close(Listening& listening) {
+  if (inherited()) return;
+  const std::lock_guard lock(mutex_);
+  listeners_.remove_if([&](const Listening& each) { return &each == &listening; });
+}
+
+void Communicator::close(Standing& standing) {
+  if (inherited()) return;
+  const std::lock_guard lock(mutex_);
+  standings_.remove_if([&](const Standing& each) { return &each == &standing; });
+}
+
+std::unique_ptr<Connection> Communicator::connect(int device, const Handle::Encoded& encoded, uint8_t hiddenAtPeer) {
+  Network& network = this->network();
+  const size_t interface = interfaceOf(device);
+  nccl::refuseBrokenHandle(encoded);
+  const Handle handle = Handle::decode(encoded);
+  requireSameSchedules(process_.hiddenVariables(), hiddenAtPeer);
+  // Out of the table while it runs, so that its end, good or bad, forgets it, and so that the other handshakes go on
+  // while an inner plugin holds this one up.
+  std::unique_lock lock(mutex_);
+  auto pending = connectors_.extract(handle.listener);
+  lock.unlock();
+  Connecting state = pending ? std::move(pending.mapped()) : Connecting{network.connect(interface, handle, binding_)};
+  state.shakeHands();
+  if (state.error) throw Error(*state.error);
+  if (std::optional<Session> session = std::exchange(state.session, std::nullopt)) {
+    state.connection = std::make_unique<Connection>(
+        Connection{network.sender(interface, std::move(*session), workspace(interface)), gpu_});
+  }
+  if (state.connection && state.connection->channel->setUp()) return std::move(state.connection);
+  lock.lock();
+  if (!timer_) {
+    timer_.emplace(network.reactor(), -1,
+                   Reactor::Handlers{.onTick = [this](Milliseconds) { finishHandshakes(); },
+                                     .period = network.settings().timeout / kTicksPerTimeout});
+  }
+  connectors_.emplace(handle.listener, std::move(state));
+  return nullptr;
+}
+
+void Communicator::Connecting::shakeHands() noexcept {
+  if (!connector) return;
+  try {
+    session = connector->poll();
+  } catch (...) {
+    error = currentError();
+  }
+  if (session || error) connector.reset();
+}
+
+// A listener gives up on a handshake that stalls, and NCCL's thread can be held in a CUDA call between two of ours.
+void Communicator::finishHandshakes() {
+  // Not waited for: its holder may want the reactor's lock, which we hold.
+  const std::unique_lock lock(mutex_, std::try_to_lock);
+  if (!lock) return;
+  for (auto& [listener, state] : connectors_) state.shakeHands();
+}
+
+std::unique_ptr<Connection> Communicator::accept(Listening& listening) {
+  if (listening.error) throw Error(*listening.error);
+  Network& network = process_.network();
+  std::unique_ptr<Connection>& connection = listening.connection;
+  if (std::optional<Session> session = connection ? std::nullopt : listening.listener->poll()) {
+    connection = std::make_unique<Connection>(
+        Connection{network.receiver(listening.interface, std::move(*session), workspace(listening.interface)), gpu_});
+  }
+  return connection && connection->channel->setUp() ? std::move(connection) : nullptr;
+}
+
+}  // namespace hushring::plugin

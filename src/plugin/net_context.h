@@ -1,0 +1,89 @@
+// The connections of one NCCL communicator, while they are being made. Before ABI 11 all communicators share one.
+#pragma once
+
+#include <list>
+
+#include "nccl/buffers.h"
+#include "nccl/node_engine.h"
+#include "plugin/collnet/leader.h"
+#include "plugin/process.h"
+
+namespace hushring::plugin {
+
+// What NCCL knows as a sendComm or a recvComm. It may outlive its communicator.
+struct Connection {
+  std::unique_ptr<Channel> channel;
+  const nccl::Gpu* gpu;
+  nccl::HostLl128Buffer hostLl128{};
+};
+
+// Its end reclaims the listeners and connectors that NCCL abandons in an abort.
+class Communicator {
+ public:
+  struct Listening {
+    Communicator& owner;
+    size_t interface;
+    std::unique_ptr<Listener> listener;
+    std::optional<Error> error;              // why there is none
+    std::unique_ptr<Connection> connection;  // while it is being set up
+  };
+  // Its counterpart under CollNet.
+  struct Standing {
+    Communicator& owner;
+    std::optional<Candidacy> candidacy;
+    std::optional<Error> error;
+
+    // Throws the error, or if it has been taken.
+    Candidacy take();
+  };
+
+  // Like the process's, an error in setting up is kept for the calls below.
+  Communicator(Process& process, uint64_t id);
+
+  // Both write a handle even if this rank cannot listen, so that its peers hear of it. The error comes at the next
+  // step.
+  Listening& listen(int device, Handle::Encoded& handle);
+  Standing& stand(int device, Member::Encoded& handle);
+  void close(Listening& listening);
+  void close(Standing& standing);
+  // Both return null until the connection is up. That includes an inner plugin's connection, since NCCL's progress
+  // thread, which makes the first transfer, must not wait for CUDA.
+  // `hiddenAtPeer` is the peer's hiddenScheduleVariables().
+  std::unique_ptr<Connection> connect(int device, const Handle::Encoded& encoded, uint8_t hiddenAtPeer);
+  std::unique_ptr<Connection> accept(Listening& listening);
+
+  bool inherited() const { return mark_.inherited(); }
+  // NCCL 2.28.3 finalizes a communicator while splits that share its resources still use its context.
+  bool outlivesFinalize() const { return process_.release() == nccl::NcclRelease{2, 28, 3}; }
+
+ private:
+  struct Connecting {
+    void shakeHands() noexcept;
+
+    std::unique_ptr<Connector> connector;  // until it has given one of the next two
+    std::optional<Session> session;
+    std::optional<Error> error;
+    std::unique_ptr<Connection> connection;  // while it is being set up
+  };
+
+  void finishHandshakes();
+  Network& network();
+  // It may pin more staging, so not for NCCL's progress thread.
+  Workspace& workspace(size_t interface);
+  size_t interfaceOf(int device) const;
+
+  Process& process_;
+  const Binding binding_;
+  const ForkMark mark_;
+  const nccl::Gpu* gpu_ = nullptr;
+  std::optional<Error> error_;
+  std::optional<nccl::NodeEngine> nodeEngine_;
+
+  std::mutex mutex_;
+  std::list<Listening> listeners_;
+  std::list<Standing> standings_;
+  std::map<ListenerId, Connecting> connectors_;  // not in NCCL's handle, which came off the network
+  std::optional<Reactor::Watch> timer_;
+};
+
+}  // namespace hushring::plugin

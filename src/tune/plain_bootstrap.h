@@ -1,0 +1,41 @@
+// How the ranks of a tool find each other and compare notes: a star around rank 0. It is neither sealed nor trusted.
+#pragma once
+
+#include <type_traits>
+
+#include "net/transport/tcp/interfaces.h"
+#include "tune/plain_socket.h"
+
+namespace hushring::tuning {
+
+class Rendezvous {
+ public:
+  // For rank 0. Only ranks with the same `purpose` are let in.
+  Rendezvous(std::string_view purpose, unsigned size, ListeningSocket listening, Timeout timeout);
+  // For the others.
+  Rendezvous(std::string_view purpose, unsigned size, unsigned rank, const Address& root, Timeout timeout);
+
+  unsigned rank() const { return rank_; }
+  unsigned size() const { return size_; }
+
+  // Every rank's value, in rank order. It waits for as long as the others live.
+  template <class T>
+    requires std::is_trivially_copyable_v<T>
+  std::vector<T> allGather(const T& ours) {
+    std::vector<T> all(size_, ours);
+    share({reinterpret_cast<uint8_t*>(all.data()), size_ * sizeof(T)});
+    return all;
+  }
+  void barrier() { allGather('.'); }
+  // All ranks call it. The interface that leads to the other machines if NCCL's variables allow it, and else their
+  // choice.
+  std::vector<Interface> interfaces();
+
+ private:
+  void share(Bytes all);
+
+  unsigned rank_, size_;
+  std::vector<std::unique_ptr<Socket>> sockets_;  // at rank 0 to ranks 1 and up, and elsewhere to rank 0
+};
+
+}  // namespace hushring::tuning

@@ -1,0 +1,49 @@
+// Waiting on bare sockets. They carry only what is public: handles, timings and filler.
+#pragma once
+
+#include <chrono>
+
+#include "base/text.h"
+#include "net/transport/tcp/socket.h"
+
+namespace hushring::tuning {
+
+using Timeout = std::chrono::milliseconds;
+
+// Tries again while it is refused, since the listener may start later.
+std::unique_ptr<Socket> connectWithin(const Address& address, Timeout timeout);
+
+// A number stands for itself. A name is waited for, and means the first of its addresses to accept a connection.
+Address locate(const HostAndPort& where, Timeout timeout);
+
+// These sleep while they wait, and throw if nothing moves within the time-out. A negative one never ends.
+void writeFully(Socket& socket, ConstBytes bytes, Timeout timeout);
+void readFully(Socket& socket, Bytes bytes, Timeout timeout);
+
+// Accepts connections whose first bytes are a prefix and a number. Strangers are dropped, and hold up nobody.
+class Doorway {
+ public:
+  struct Guest {
+    std::unique_ptr<Socket> socket;
+    uint64_t number = 0;
+  };
+
+  Doorway(ListeningSocket listening, ConstBytes prefix);
+  static void knock(Socket& socket, ConstBytes prefix, uint64_t number, Timeout timeout);
+
+  // Nothing after the time-out.
+  std::optional<Guest> admit(Timeout timeout);
+
+ private:
+  struct Caller {
+    std::unique_ptr<Socket> socket;
+    std::vector<uint8_t> greeting;
+    size_t received = 0;
+  };
+
+  ListeningSocket listening_;
+  std::vector<uint8_t> prefix_;
+  std::vector<Caller> callers_;
+};
+
+}  // namespace hushring::tuning
