@@ -14,9 +14,9 @@ using Clock = std::chrono::steady_clock;
 using Json = nlohmann::ordered_json;
 
 struct Plan {
-  unsigned cells;    // that one launch works through
-  unsigned repeats;  // of each launch; the median counts
-  unsigned chunks;   // timed one by one, for each chunk size
+  unsigned stagingSlots;  // that one launch works through
+  unsigned repeats;       // of each launch; the median counts
+  unsigned chunks;        // timed one by one, for each chunk size
   std::vector<unsigned> blocks;
   std::vector<uint32_t> chunkBytes;
 };
@@ -56,14 +56,14 @@ class Saturated {
     keys_.describe(memory_);
     checkCuda(loadWorkerKernel(), "loading the worker");
     checkCuda(cudaMemset(claims_.get(), 0, sizeof(Claims)), "clearing the claims");
-    checkCuda(cudaMemset(plain_.get(), 1, plan.cells * kSegmentBytes), "filling the plaintext");
+    checkCuda(cudaMemset(plain_.get(), 1, plan.stagingSlots * kSegmentBytes), "filling the plaintext");
     for (const Cipher cipher : {Cipher::kAes128Gcm, Cipher::kAes256Gcm}) slots_[cipher] = keys_.take(keyFor(cipher));
   }
 
   Json measure(Cipher cipher, Staging staging, unsigned blocks) {
     const auto rate = [&](Job::Kind kind) {
       const uint16_t slot = slots_.at(cipher).value_or(0);
-      return plan_.cells * kSegmentBytes / 1e9 /
+      return plan_.stagingSlots * kSegmentBytes / 1e9 /
              medianSeconds(plan_.repeats, [&] { run(kind, slot, staging, blocks); });
     };
     const double seal = rate(Job::kSeal), open = rate(Job::kOpen);
@@ -79,14 +79,14 @@ class Saturated {
   static constexpr uint16_t kJobSegments = 2;
 
   void run(Job::Kind kind, uint16_t slot, Staging staging, unsigned blocks) {
-    for (size_t cell = 0; cell < plan_.cells; cell += kJobSegments) {
-      Job job{.plain = plain_.get() + cell * kSegmentBytes,
-              .message = cell,
+    for (size_t stagingSlot = 0; stagingSlot < plan_.stagingSlots; stagingSlot += kJobSegments) {
+      Job job{.plain = plain_.get() + stagingSlot * kSegmentBytes,
+              .message = stagingSlot,
               .bytes = kJobSegments * kSegmentBytes,
               .key = slot,
               .kind = kind,
               .keyIsCached = keys_.isCached(slot)};
-      std::iota(job.cells, job.cells + kJobSegments, cell);
+      std::iota(job.stagingSlots, job.stagingSlots + kJobSegments, stagingSlot);
       mailbox_.post({&job, 1});
     }
     memory_.staging = staging == kPinned ? pinned_.get() : onDevice_.get();
@@ -103,13 +103,13 @@ class Saturated {
   }
 
   const Plan& plan_;
-  Mailbox mailbox_{plan_.cells};
+  Mailbox mailbox_{plan_.stagingSlots};
   KeyTable keys_{2, mailbox_};
   std::map<Cipher, std::optional<uint16_t>> slots_;
-  std::vector<uint8_t> pageable_ = std::vector<uint8_t>(plan_.cells * kCellBytes);
+  std::vector<uint8_t> pageable_ = std::vector<uint8_t>(plan_.stagingSlots * kStagingSlotBytes);
   const PinnedMemory<uint8_t> pinned_ = allocatePinned<uint8_t>(pageable_.size());
   const DeviceMemory<uint8_t> onDevice_ = allocateOnDevice<uint8_t>(pageable_.size());
-  const DeviceMemory<uint8_t> plain_ = allocateOnDevice<uint8_t>(plan_.cells * kSegmentBytes);
+  const DeviceMemory<uint8_t> plain_ = allocateOnDevice<uint8_t>(plan_.stagingSlots * kSegmentBytes);
   const PinnedMemory<uint32_t> faults_ = allocatePinned<uint32_t>(1);
   const DeviceMemory<Claims> claims_ = allocateOnDevice<Claims>(1);
   WorkerMemory memory_{.faults = faults_.get(), .claims = claims_.get()};
@@ -137,7 +137,7 @@ Json measureChunks(DeviceEngine& engine, const Plan& plan) {
   Json rows = Json::array();
   for (const uint32_t bytes : plan.chunkBytes) {
     Chunk chunk{.plain = plain.get(), .bytes = bytes};
-    std::iota(chunk.cells.begin(), chunk.cells.end(), 0);
+    std::iota(chunk.stagingSlots.begin(), chunk.stagingSlots.end(), 0);
     const double seal = medianSeconds(plan.chunks, [&] { finish(engine, Engine::Operation::kSeal, *key, chunk); });
     const double open = medianSeconds(plan.chunks, [&] { finish(engine, Engine::Operation::kOpen, *key, chunk); });
     rows.push_back({{"bytes", bytes},
@@ -161,7 +161,7 @@ Json measure(int device, bool quick) {
                            {64, 4 << 10, 16 << 10, 32 << 10, 64 << 10, 128 << 10, 256 << 10, 512 << 10}};
   std::erase_if(plan.blocks, [&](int blocks) { return blocks > properties.multiProcessorCount; });
 
-  DeviceEngine engine(device, kMaxChunkSegments * kCellBytes);
+  DeviceEngine engine(device, kMaxChunkSegments * kStagingSlotBytes);
   engine.selfTest();
   Json report = {{"gpu", properties.name},
                  {"multiprocessors", properties.multiProcessorCount},

@@ -33,7 +33,7 @@ void finish(DeviceEngine& engine, const std::vector<std::optional<Engine::Ticket
 }
 
 void runGcm(const Options& options, const TrafficKey& traffic) {
-  DeviceEngine engine(0, (options.chunks + 1) * kMaxChunkSegments * kCellBytes, 1);
+  DeviceEngine engine(0, (options.chunks + 1) * kMaxChunkSegments * kStagingSlotBytes, 1);
   const auto plain = allocateOnDevice<uint8_t>(kChunkBytes);
   const auto key = engine.prepare(traffic);
   const auto gcm = Gcm::create(traffic.key());
@@ -43,10 +43,12 @@ void runGcm(const Options& options, const TrafficKey& traffic) {
     std::vector<std::optional<Engine::Ticket>> tickets;
     for (unsigned n = 0; n < chunks; ++n) {
       Chunk chunk{.plain = plain.get(), .bytes = bytes, .message = n, .endsMessage = true};
-      std::iota(chunk.cells.begin(), chunk.cells.end(), n * kMaxChunkSegments);
+      std::iota(chunk.stagingSlots.begin(), chunk.stagingSlots.end(), n * kMaxChunkSegments);
       for (uint32_t i = 0; i < chunk.segments(); ++i) {
-        uint8_t *cell = &engine.staging()[chunk.cells[i] * kCellBytes], *text = cell + kCellTextOffset;
-        gcm->seal(traffic.nonce(n, chunk.position(i)), {}, {text, chunk.segmentBytes(i)}, text, cell + kCellTagOffset);
+        uint8_t *stagingSlot = &engine.staging()[chunk.stagingSlots[i] * kStagingSlotBytes],
+                *text = stagingSlot + kSlotTextOffset;
+        gcm->seal(traffic.nonce(n, chunk.position(i)), {}, {text, chunk.segmentBytes(i)}, text,
+                  stagingSlot + kSlotTagOffset);
       }
       tickets.push_back(engine.start(operation, *key, chunk, options.ways));
     }
@@ -59,24 +61,24 @@ void runGcm(const Options& options, const TrafficKey& traffic) {
 // int32 unverified, which is the masks alone, or float32 as the C API sums it by default. The first of two contributors
 // has two keystreams. All that travels lies in pinned memory.
 void runHear(const Options& options, const TrafficKey& traffic) {
-  DeviceEngine engine(0, 2 * kMaxChunkSegments * kCellBytes, options.ways);
+  DeviceEngine engine(0, 2 * kMaxChunkSegments * kStagingSlotBytes, options.ways);
   const hear::Keys raw{traffic, traffic};
   const auto keys = engine.prepare(raw);
   const auto plain = allocateOnDevice<uint8_t>(kChunkBytes);
   const DataType type = options.floats ? DataType::kFloat32 : DataType::kInt32;
-  uint8_t* const lanes = engine.staging().data();
+  uint8_t* const codewords = engine.staging().data();
   hear::Pass pass{.format = hear::choose(type, ReduceOp::kSum, 2, {options.floats}).format.value_or(hear::Format{}),
                   .count = kChunkBytes / sizeOf(type),
                   .plain = plain.get(),
-                  .exponents = lanes + kChunkBytes,
-                  .lanes = lanes,
-                  .tags = lanes + kChunkBytes + kChunkBytes / 4};
+                  .exponents = codewords + kChunkBytes,
+                  .codewords = codewords,
+                  .tags = codewords + kChunkBytes + kChunkBytes / 4};
   finish(engine, {engine.start(pass.slice(0, 1), keys.get())});
 
   // What a lone contributor sends is a genuine total.
   hear::Pass alone = pass;
   alone.format.contributors = 1;
-  alone.plain = lanes;
+  alone.plain = codewords;
   const hear::HostKeys hostKeys(raw);
   if (hear::runOnHost(alone, &hostKeys) != Engine::Outcome::kDone) throw Error(Error::kInternal, "masking failed");
 

@@ -10,7 +10,7 @@ namespace hushring::perf {
 using tuning::reportFailure;
 using tuning::World;
 
-// One cell of the table.
+// One staging slot of the table.
 struct Trial {
   Values values;
   size_t count;  // of elements

@@ -43,10 +43,10 @@ constexpr const char* kNames[] = {
 };
 
 // A cache line each, since senders and receivers count from different threads.
-struct alignas(64) Cell {
+struct alignas(64) PaddedCounter {
   std::atomic<uint64_t> value;
 };
-Cell cells[std::size(kNames)];
+PaddedCounter counters[std::size(kNames)];
 
 struct Report {
   std::mutex mutex;  // over the labels
@@ -83,10 +83,10 @@ void addStats(Json& total, const Json& part) {
 }  // namespace
 
 void count(Counter counter, uint64_t amount) noexcept {
-  cells[static_cast<size_t>(counter)].value.fetch_add(amount, std::memory_order_relaxed);
+  counters[static_cast<size_t>(counter)].value.fetch_add(amount, std::memory_order_relaxed);
 }
 
-uint64_t counted(Counter counter) noexcept { return cells[static_cast<size_t>(counter)].value; }
+uint64_t counted(Counter counter) noexcept { return counters[static_cast<size_t>(counter)].value; }
 
 void setStatsLabel(std::string_view name, std::string_view value) {
   const std::lock_guard lock(report().mutex);
@@ -96,7 +96,7 @@ void setStatsLabel(std::string_view name, std::string_view value) {
 std::string statsJson() {
   const std::lock_guard lock(report().mutex);
   Json json = report().labels;
-  for (size_t i = 0; i < std::size(kNames); ++i) json[kNames[i]] = cells[i].value.load();
+  for (size_t i = 0; i < std::size(kNames); ++i) json[kNames[i]] = counters[i].value.load();
   return json.dump(2) + '\n';
 }
 

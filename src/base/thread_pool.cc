@@ -15,11 +15,11 @@ constexpr int kSpinsBetweenYields = 64;
 
 }  // namespace
 
-void Crew::SpinLock::lock() noexcept {
+void ThreadPool::SpinLock::lock() noexcept {
   for (int spins = 1; !try_lock(); ++spins) spins % kSpinsBetweenYields ? cpuRelax() : std::this_thread::yield();
 }
 
-Crew::Crew(unsigned helpers) : spinners_(static_cast<int>(helpers)) {
+ThreadPool::ThreadPool(unsigned helpers) : spinners_(static_cast<int>(helpers)) {
   sem_init(&wake_, 0, 0);
   helpers_.reserve(helpers);
   try {
@@ -30,16 +30,16 @@ Crew::Crew(unsigned helpers) : spinners_(static_cast<int>(helpers)) {
   }
 }
 
-Crew::~Crew() { stop(); }
+ThreadPool::~ThreadPool() { stop(); }
 
-void Crew::stop() noexcept {
+void ThreadPool::stop() noexcept {
   stopping_ = true;
   for (size_t i = 0; i < helpers_.size(); ++i) sem_post(&wake_);
   for (std::thread& helper : helpers_) helper.join();
   sem_destroy(&wake_);
 }
 
-void Crew::submit(Task& task, unsigned parts) noexcept {
+void ThreadPool::submit(Task& task, unsigned parts) noexcept {
   if (helpers_.empty()) {
     for (unsigned part = 0; part < parts; ++part) task.runPart(part);
     return;
@@ -63,7 +63,7 @@ void Crew::submit(Task& task, unsigned parts) noexcept {
   for (int i = 0; i < wanted; ++i) sem_post(&wake_);
 }
 
-bool Crew::runOnePart(bool asHelper) noexcept {
+bool ThreadPool::runOnePart(bool asHelper) noexcept {
   if (!first_.load(std::memory_order_relaxed)) return false;
   std::unique_lock lock(lock_, std::try_to_lock);
   Task* const task = lock ? first_.load(std::memory_order_relaxed) : nullptr;
@@ -79,7 +79,7 @@ bool Crew::runOnePart(bool asHelper) noexcept {
   return true;
 }
 
-void Crew::withdraw(Task& task) noexcept {
+void ThreadPool::withdraw(Task& task) noexcept {
   if (task.finished()) return;
   {
     const std::lock_guard lock(lock_);
@@ -93,7 +93,7 @@ void Crew::withdraw(Task& task) noexcept {
   while (!task.finished()) std::this_thread::yield();
 }
 
-void Crew::unlink(Task& task) noexcept {
+void ThreadPool::unlink(Task& task) noexcept {
   Task* before = nullptr;
   for (Task* queued = first_.load(std::memory_order_relaxed); queued != &task; queued = queued->next_) before = queued;
   if (before) {
@@ -104,7 +104,7 @@ void Crew::unlink(Task& task) noexcept {
   if (last_ == &task) last_ = before;
 }
 
-void Crew::serve() noexcept {
+void ThreadPool::serve() noexcept {
   auto lastWork = std::chrono::steady_clock::now();
   for (int spins = 1; !stopping_; ++spins) {
     if (runOnePart(true)) {

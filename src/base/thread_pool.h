@@ -18,7 +18,7 @@ class Task {
   ~Task() = default;
 
  private:
-  friend class Crew;
+  friend class ThreadPool;
   virtual void runPart(unsigned part) noexcept = 0;
 
   Task* next_ = nullptr;
@@ -26,11 +26,11 @@ class Task {
   std::atomic<unsigned> unfinished_ = 0;
 };
 
-// Helpers spin briefly for the next task and then sleep, so an idle crew costs nothing. Nothing here allocates.
-class Crew {
+// Helpers spin briefly for the next task and then sleep, so an idle thread pool costs nothing. Nothing here allocates.
+class ThreadPool {
  public:
-  explicit Crew(unsigned helpers);
-  ~Crew();
+  explicit ThreadPool(unsigned helpers);
+  ~ThreadPool();
 
   unsigned helpers() const { return helpers_.size(); }
 

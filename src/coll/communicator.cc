@@ -15,10 +15,10 @@ constexpr auto kLongestSleep = 500ms;
 
 }  // namespace
 
-Communicator::Communicator(Identity identity, Seat seat, const MemberTable& table, Workspace& workspace, GpuMemory* gpu,
-                           const Options& options)
+Communicator::Communicator(Identity identity, LocalMember local, const MemberTable& table, Workspace& workspace,
+                           GpuMemory* gpu, const Options& options)
     : polledByCaller_(options.polledByCaller),
-      group_(std::move(identity), std::move(seat), table, workspace, gpu),
+      group_(std::move(identity), std::move(local), table, workspace, gpu),
       maskedBlockBytes_(hear::blockBytesFor(layout(), std::min(options.sliceBytes, hearTerms().rekeyBytes))),
       dispatcher_(group_, options.concurrency),
       planner_(group_.layout(), group_.rank(), Profile::parse(confirm(), "rank 0's profile"), options.sliceBytes,
@@ -143,7 +143,7 @@ void Communicator::tryToAdvance() noexcept {
       takeSubmitted();
       dispatcher_.advance();
       if (!dispatcher_.idle()) {
-        group_.workspace().crew.help();
+        group_.workspace().threadPool.help();
       } else if (const std::lock_guard lock(mutex_); !submitted_.first) {
         busy_ = false;
       }

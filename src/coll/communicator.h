@@ -20,7 +20,7 @@ class Communicator {
   };
 
   // Blocks until every rank has confirmed the table. `gpu` is null without a device engine.
-  Communicator(Identity identity, Seat seat, const MemberTable& table, Workspace& workspace, GpuMemory* gpu,
+  Communicator(Identity identity, LocalMember local, const MemberTable& table, Workspace& workspace, GpuMemory* gpu,
                const Options& options);
   ~Communicator();
 

@@ -10,16 +10,16 @@ namespace hushring {
 namespace {
 
 // An exit handler that is registered after the CUDA runtime's runs before it.
-void stopAtExit(escort::Patrol& patrol) {
+void stopAtExit(escort::MonitorThreads& monitors) {
   struct Entry {
-    escort::Patrol& patrol;
+    escort::MonitorThreads& monitors;
     ForkMark mark;
   };
   on_exit(
       [](int, void* argument) {
-        if (const auto& entry = *static_cast<Entry*>(argument); !entry.mark.inherited()) entry.patrol.stop();
+        if (const auto& entry = *static_cast<Entry*>(argument); !entry.mark.inherited()) entry.monitors.stop();
       },
-      new Entry{patrol});
+      new Entry{monitors});
 }
 
 }  // namespace
@@ -28,17 +28,17 @@ void stopAtExit(escort::Patrol& patrol) {
 struct OnDemandGpu::State {
   State(int device, Network& network)
       : engine(device, network.settings().poolBytes),
-        workspace(engine.staging(), network.crew(), &engine, network.exposure(),
-                  {[this](size_t cells) { return engine.extendStaging(cells); }}) {
+        workspace(engine.staging(), network.threadPool(), &engine, network.exposure(),
+                  {[this](size_t stagingSlots) { return engine.extendStaging(stagingSlots); }}) {
     engine.selfTest();
-    stopAtExit(patrol.emplace(escort, network.settings().timeout));
+    stopAtExit(monitors.emplace(escort, network.settings().timeout));
   }
 
   DeviceEngine engine;
   Workspace workspace;
-  escort::CudaPort port{engine};
+  escort::RuntimeCalls port{engine};
   escort::Escort escort{port, {}};
-  std::optional<escort::Patrol> patrol;
+  std::optional<escort::MonitorThreads> monitors;
 };
 
 OnDemandGpu::OnDemandGpu(int device, Network& network)

@@ -11,18 +11,18 @@
 namespace hushring {
 namespace {
 
-Seat::Choice choiceOfInterface() {
-  if (!interfacesAreNamed()) return Seat::Choice::kAny;
-  return configuredInterfaces().size() > 1 ? Seat::Choice::kAmongNamed : Seat::Choice::kNone;
+LocalMember::Choice choiceOfInterface() {
+  if (!interfacesAreNamed()) return LocalMember::Choice::kAny;
+  return configuredInterfaces().size() > 1 ? LocalMember::Choice::kAmongNamed : LocalMember::Choice::kNone;
 }
 
 // PyTorch's store is at MASTER_ADDR, and the way there is the likeliest to suit the job.
-void turnTowardLauncher(Seat& seat) {
+void turnTowardLauncher(LocalMember& local) {
   const std::optional<HostAndPort> given = parseHostAndPort(settings().rendezvous);
   const std::string host = given ? given->host : std::string(environmentValue("MASTER_ADDR"));
-  if (seat.choice == Seat::Choice::kNone || host.empty()) return;
+  if (local.choice == LocalMember::Choice::kNone || host.empty()) return;
   const std::vector<Address> addresses = lookUp({host, 0}).addresses;
-  if (!addresses.empty()) seat.turnToward(*std::ranges::min_element(addresses, {}, &Address::ipv6));
+  if (!addresses.empty()) local.turnToward(*std::ranges::min_element(addresses, {}, &Address::ipv6));
 }
 
 }  // namespace
@@ -93,19 +93,20 @@ std::unique_ptr<Communicator> Runtime::join(const CommunicatorConfig& config) {
   if (config.hostId && config.hostId->empty()) throw Error(Error::kUsage, "the host id is empty");
   Identity identity = identify(config);
   OnDemandGpu* const device = config.device ? &gpu(*config.device) : nullptr;
-  Seat seat(network_, choice_ == Seat::Choice::kAny ? network_.railsFrom(network_.rails(0).primary, false) : 0,
-            identity, config.hostId.value_or(defaultHostId(settings())), settings().algorithm, choice_);
+  LocalMember local(network_,
+                    choice_ == LocalMember::Choice::kAny ? network_.railsFrom(network_.rails(0).primary, false) : 0,
+                    identity, config.hostId.value_or(defaultHostId(settings())), settings().algorithm, choice_);
 
-  MemberTable table = {seat.row.encode()};
+  MemberTable table = {local.row.encode()};
   if (identity.ranks > 1 && config.store) {
-    turnTowardLauncher(seat);
-    table = meetInStore(*config.store, identity, seat);
+    turnTowardLauncher(local);
+    table = meetInStore(*config.store, identity, local);
   } else if (identity.ranks > 1) {
     const std::optional<HostAndPort> given = config.address ? config.address : parseHostAndPort(settings().rendezvous);
-    table = meetAtAddress(given ? *given : launcherRendezvous(environmentValue), identity, seat);
+    table = meetAtAddress(given ? *given : launcherRendezvous(environmentValue), identity, local);
   }
-  Workspace& workspace = device ? device->workspace() : network_.hostWorkspace(seat.interface);
-  return std::make_unique<Communicator>(std::move(identity), std::move(seat), table, workspace, device,
+  Workspace& workspace = device ? device->workspace() : network_.hostWorkspace(local.interface);
+  return std::make_unique<Communicator>(std::move(identity), std::move(local), table, workspace, device,
                                         Communicator::Options());
 }
 

@@ -34,7 +34,7 @@ class Runtime {
 
   const ForkMark mark_;
   Network network_;
-  const Seat::Choice choice_;
+  const LocalMember::Choice choice_;
   std::mutex mutex_;
   std::optional<JobKey> defaultKey_;  // kept, since a pipe can be read only once
   std::map<std::pair<std::string, uint32_t>, uint64_t> creations_;

@@ -14,14 +14,14 @@
 
 namespace hushring {
 
-// Consecutive segments of one message, each with a cell of staging memory. All but the last are whole.
+// Consecutive segments of one message, each with a staging slot of staging memory. All but the last are whole.
 struct Chunk {
   uint8_t* plain = nullptr;  // the first segment's, at any alignment; sealing only reads it
   uint32_t bytes = 0;        // 1 to kMaxChunkSegments * kSegmentBytes
   uint64_t message = 0;
   uint32_t firstSegment = 0;
   bool endsMessage = false;
-  std::array<uint16_t, kMaxChunkSegments> cells{};  // indices into the engine's staging
+  std::array<uint16_t, kMaxChunkSegments> stagingSlots{};  // indices into the engine's staging
 
   uint32_t segments() const { return divideRoundingUp<uint32_t>(bytes, kSegmentBytes); }
   uint32_t segmentBytes(uint32_t i) const { return std::min<size_t>(kSegmentBytes, bytes - i * kSegmentBytes); }
@@ -49,10 +49,10 @@ class Engine {
   // A channel holds at most two keys of an engine at a time.
   virtual std::unique_ptr<Key> prepare(const TrafficKey& key) = 0;
 
-  // Seals plaintext into the cells, or opens them. Opening stores a segment only once its tag has been checked, writes
-  // each byte once, and writes the last 8 bytes of each 128-byte line after the others: NCCL's kernels poll there.
-  // `ways` is how many threads or blocks should share the work, from 1 to the number of segments; with 0 the host
-  // engine works on the calling thread. Returns nothing if the engine is full for now.
+  // Seals plaintext into the staging slots, or opens them. Opening stores a segment only once its tag has been checked,
+  // writes each byte once, and writes the last 8 bytes of each 128-byte line after the others: NCCL's kernels poll
+  // there. `ways` is how many threads or blocks should share the work, from 1 to the number of segments; with 0 the
+  // host engine works on the calling thread. Returns nothing if the engine is full for now.
   virtual std::optional<Ticket> start(Operation operation, const Key& key, const Chunk& chunk, unsigned ways) = 0;
 
   // Copies, combines or divides buffers that the engine can reach, and chooses how many threads or blocks share the
@@ -70,7 +70,7 @@ class Engine {
   [[nodiscard]] virtual Outcome poll(Ticket ticket) = 0;
 
   // Ends the ticket within a bounded time. True means that nothing will touch the chunk's memory any more. After
-  // false, which takes a broken device, its cells must never be used again.
+  // false, which takes a broken device, its staging slots must never be used again.
   virtual bool cancel(Ticket ticket) noexcept = 0;
 
   // The most blocks or threads that can work at once.

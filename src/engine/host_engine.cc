@@ -29,21 +29,21 @@ struct HostKey final : Engine::Key {
 [[nodiscard]] Engine::Outcome transform(Engine::Operation operation, const HostKey& key, const Chunk& chunk,
                                         Bytes staging, Exposure exposure, uint32_t first, uint32_t end) {
   const bool exposed = exposure == Exposure::kExposed;
-  alignas(64) uint8_t own[kCellBytes];  // also for opening, since staging never holds plaintext
-  uint8_t* const unverified = own + kCellTextOffset;
+  alignas(64) uint8_t own[kStagingSlotBytes];  // also for opening, since staging never holds plaintext
+  uint8_t* const unverified = own + kSlotTextOffset;
   for (uint32_t i = first; i < end; ++i) {
     const Nonce nonce = key.traffic.nonce(chunk.message, chunk.position(i));
     const size_t bytes = chunk.segmentBytes(i);
     uint8_t* const plain = chunk.plain + i * kSegmentBytes;
-    uint8_t* const cell = &staging[chunk.cells[i] * kCellBytes];
-    uint8_t* const sealed = exposed ? own : cell;
+    uint8_t* const stagingSlot = &staging[chunk.stagingSlots[i] * kStagingSlotBytes];
+    uint8_t* const sealed = exposed ? own : stagingSlot;
     if (operation == Engine::Operation::kSeal) {
-      key.gcm->seal(nonce, {}, {plain, bytes}, sealed + kCellTextOffset, sealed + kCellTagOffset);
-      if (exposed) std::memcpy(cell + kCellTagOffset, own + kCellTagOffset, kTagBytes + bytes);
+      key.gcm->seal(nonce, {}, {plain, bytes}, sealed + kSlotTextOffset, sealed + kSlotTagOffset);
+      if (exposed) std::memcpy(stagingSlot + kSlotTagOffset, own + kSlotTagOffset, kTagBytes + bytes);
       continue;
     }
-    if (exposed) std::memcpy(own + kCellTagOffset, cell + kCellTagOffset, kTagBytes + bytes);
-    if (!key.gcm->open(nonce, {}, {sealed + kCellTextOffset, bytes}, unverified, sealed + kCellTagOffset)) {
+    if (exposed) std::memcpy(own + kSlotTagOffset, stagingSlot + kSlotTagOffset, kTagBytes + bytes);
+    if (!key.gcm->open(nonce, {}, {sealed + kSlotTextOffset, bytes}, unverified, sealed + kSlotTagOffset)) {
       return Engine::Outcome::kForged;
     }
     publish(plain, {unverified, bytes});
@@ -70,12 +70,12 @@ class HostEngine::Job final : public Task {
   };
   using Work = std::variant<Arithmetic, Segments, KeyedPass>;
 
-  void submit(Crew& crew, const Work& what, unsigned parts) {
+  void submit(ThreadPool& threadPool, const Work& what, unsigned parts) {
     work = what;
     ways = parts;
     outcome = Outcome::kDone;
     broken = false;
-    crew.submit(*this, ways);
+    threadPool.submit(*this, ways);
   }
 
   Work work;
@@ -107,8 +107,8 @@ class HostEngine::Job final : public Task {
   }
 };
 
-HostEngine::HostEngine(Bytes staging, Crew& crew, Exposure exposure, GcmLibrary library)
-    : staging_(staging), exposure_(exposure), crew_(crew), library_(library), jobs_(kJobs), idle_(kJobs) {
+HostEngine::HostEngine(Bytes staging, ThreadPool& threadPool, Exposure exposure, GcmLibrary library)
+    : staging_(staging), exposure_(exposure), threadPool_(threadPool), library_(library), jobs_(kJobs), idle_(kJobs) {
   std::iota(idle_.begin(), idle_.end(), 0);
 }
 
@@ -124,7 +124,7 @@ std::optional<Engine::Ticket> HostEngine::start(Operation operation, const Key& 
   // A failed communicator may sit on its tickets until it is aborted, so nobody waits for one.
   const std::optional<Ticket> ticket = ways > 0 ? takeIdle() : std::nullopt;
   if (!ticket) return ticketFor(transform(operation, hostKey, chunk, staging_, exposure_, 0, chunk.segments()));
-  jobs_[*ticket].submit(crew_, Job::Segments{operation, &hostKey, chunk, staging_, exposure_}, ways);
+  jobs_[*ticket].submit(threadPool_, Job::Segments{operation, &hostKey, chunk, staging_, exposure_}, ways);
   return ticket;
 }
 
@@ -136,7 +136,7 @@ std::optional<Engine::Ticket> HostEngine::compute(const Arithmetic& arithmetic) 
     computeOnHost(arithmetic);
     return ticketFor(Outcome::kDone);
   }
-  jobs_[*ticket].submit(crew_, arithmetic, ways);
+  jobs_[*ticket].submit(threadPool_, arithmetic, ways);
   return ticket;
 }
 
@@ -147,10 +147,10 @@ std::unique_ptr<Engine::Key> HostEngine::prepare(const hear::Keys& keys) {
 std::optional<Engine::Ticket> HostEngine::start(const hear::Pass& pass, const Key* keys) {
   pass.check(keys != nullptr);
   const auto* hostKeys = static_cast<const hear::HostKeys*>(keys);
-  const unsigned ways = std::min<size_t>(pass.format.laneBytes(pass.count) / kMinPartBytes, width());
+  const unsigned ways = std::min<size_t>(pass.format.codewordBytes(pass.count) / kMinPartBytes, width());
   const std::optional<Ticket> ticket = ways > 1 ? takeIdle() : std::nullopt;
   if (!ticket) return ticketFor(hear::runOnHost(pass, hostKeys));
-  jobs_[*ticket].submit(crew_, Job::KeyedPass{pass, hostKeys}, ways);
+  jobs_[*ticket].submit(threadPool_, Job::KeyedPass{pass, hostKeys}, ways);
   return ticket;
 }
 
@@ -166,7 +166,7 @@ Engine::Outcome HostEngine::poll(Ticket ticket) {
 
 bool HostEngine::cancel(Ticket ticket) noexcept {
   if (ticket < kJobs) {
-    crew_.withdraw(jobs_[ticket]);
+    threadPool_.withdraw(jobs_[ticket]);
     recycle(ticket);
   }
   return true;

@@ -14,7 +14,7 @@ enum class Exposure { kExposed, kPrivate };
 
 class HostEngine final : public Engine {
  public:
-  HostEngine(Bytes staging, Crew& crew, Exposure exposure = Exposure::kExposed,
+  HostEngine(Bytes staging, ThreadPool& threadPool, Exposure exposure = Exposure::kExposed,
              GcmLibrary library = fastestGcmLibrary());
   ~HostEngine() override;
 
@@ -25,7 +25,7 @@ class HostEngine final : public Engine {
   std::optional<Ticket> start(const hear::Pass& pass, const Key* keys) override;
   Outcome poll(Ticket ticket) override;
   bool cancel(Ticket ticket) noexcept override;
-  unsigned width() const override { return crew_.helpers() + 1; }
+  unsigned width() const override { return threadPool_.helpers() + 1; }
   Exposure exposure() const { return exposure_; }
 
  private:
@@ -36,7 +36,7 @@ class HostEngine final : public Engine {
 
   Bytes staging_;
   Exposure exposure_;
-  Crew& crew_;
+  ThreadPool& threadPool_;
   GcmLibrary library_;
   std::vector<Job> jobs_;
   std::mutex mutex_;

@@ -12,7 +12,7 @@
 namespace hushring {
 namespace {
 
-constexpr size_t kMinCells = 4;
+constexpr size_t kMinStagingSlots = 4;
 constexpr size_t kSpareKeys = 16;
 constexpr uint32_t kDepartureCounters = 64 << 10;  // the first is the sweeper's
 // Jobs that may wait at once, at the least. Many times what the widest worker can run.
@@ -27,12 +27,12 @@ constexpr size_t kMaxArithmeticJobs = 64;
 // One block does this much well within kCancelLimit.
 constexpr size_t kMaxArithmeticBytes = 256 << 20;
 
-size_t cellsOf(size_t poolBytes) {
-  if (poolBytes < kMinCells * kCellBytes) {
-    throw Error(Error::kUsage, "the device engine needs a pool of at least ", kMinCells * kCellBytes, " bytes, not ",
-                poolBytes);
+size_t stagingSlotsOf(size_t poolBytes) {
+  if (poolBytes < kMinStagingSlots * kStagingSlotBytes) {
+    throw Error(Error::kUsage, "the device engine needs a pool of at least ", kMinStagingSlots * kStagingSlotBytes,
+                " bytes, not ", poolBytes);
   }
-  return std::min(poolBytes / kCellBytes, PinnedStaging::kMaxCells);
+  return std::min(poolBytes / kStagingSlotBytes, PinnedStaging::kMaxStagingSlots);
 }
 
 unsigned defaultBlocks(int device) {
@@ -47,7 +47,7 @@ Job jobFor(const Chunk& chunk, uint32_t first, uint32_t last) {
           .message = chunk.message,
           .bytes = static_cast<uint32_t>((last - 1 - first) * kSegmentBytes + chunk.segmentBytes(last - 1)),
           .position = (chunk.firstSegment + first) | (chunk.position(last - 1) & kLastSegmentBit)};
-  std::copy(chunk.cells.begin() + first, chunk.cells.begin() + last, job.cells);
+  std::copy(chunk.stagingSlots.begin() + first, chunk.stagingSlots.begin() + last, job.stagingSlots);
   return job;
 }
 
@@ -63,9 +63,9 @@ Job jobFor(const hear::Pass& part) {
   Job job{.plain = part.plain,
           .message = part.operation,
           .bytes = static_cast<uint32_t>(part.count),
-          .position = static_cast<uint32_t>(part.first / hear::kBlockLanes),
+          .position = static_cast<uint32_t>(part.first / hear::kBlockCodewords),
           .kind = kKinds[static_cast<unsigned>(part.kind)],
-          .pass = {part.lanes, part.tags, {part.exponents}, PackedFormat(part.format), part.contributor}};
+          .pass = {part.codewords, part.tags, {part.exponents}, PackedFormat(part.format), part.contributor}};
   if (part.format.scheme == hear::Scheme::kFixedPoint) job.pass.exponent = part.format.exponent;
   return job;
 }
@@ -105,9 +105,9 @@ struct DeviceEngine::State {
   State(int ordinal, size_t poolBytes, unsigned width)
       : device(ordinal),
         blocks(width ? width : defaultBlocks(device)),
-        cells(cellsOf(poolBytes)),
-        staging(device, cells),
-        faults(allocatePinned<uint32_t>(cells)),
+        stagingSlots(stagingSlotsOf(poolBytes)),
+        staging(device, stagingSlots),
+        faults(allocatePinned<uint32_t>(stagingSlots)),
         sweeping(allocatePinned<uint32_t>(1)),
         claims(allocateOnDevice<Claims>(1)),
         departures(allocateOnDevice<uint32_t>(kDepartureCounters)),
@@ -115,29 +115,29 @@ struct DeviceEngine::State {
         keys(keySlots(), mailbox),
         tenancies(keySlots()),
         mostKeys(keySlots()),
-        requests(cells),
-        freeTickets(cells) {
+        requests(stagingSlots),
+        freeTickets(stagingSlots) {
     std::iota(freeTickets.rbegin(), freeTickets.rend(), 0);
     memory = {.faults = faults.get(), .staging = staging.onDevice(), .claims = claims.get()};
     mailbox.describe(memory);
     keys.describe(memory);
   }
 
-  // Two keys for each connection, which needs four cells.
-  size_t keySlots() const { return cells / 4 * 2 + kSpareKeys; }
+  // Two keys for each connection, which needs four staging slots.
+  size_t keySlots() const { return stagingSlots / 4 * 2 + kSpareKeys; }
 
   void check(const Chunk& chunk) const {
     if (chunk.bytes == 0 || chunk.segments() > kMaxChunkSegments) {
       throw Error(Error::kInternal, "a chunk of ", chunk.bytes, " bytes is outside the engine's limits");
     }
     for (uint32_t i = 0; i < chunk.segments(); ++i) {
-      if (chunk.cells[i] >= staging.end()) {
-        throw Error(Error::kInternal, "cell ", chunk.cells[i], " is outside staging");
+      if (chunk.stagingSlots[i] >= staging.end()) {
+        throw Error(Error::kInternal, "cell ", chunk.stagingSlots[i], " is outside staging");
       }
     }
   }
 
-  // How many jobs so many bytes of arithmetic, or of lanes, become.
+  // How many jobs so many bytes of arithmetic, or of codewords, become.
   size_t jobsFor(size_t bytes) const {
     if (bytes > kMaxArithmeticBytes) {
       throw Error(Error::kUsage, "the device engine computes at most ", kMaxArithmeticBytes, " bytes at once, not ",
@@ -215,7 +215,7 @@ struct DeviceEngine::State {
 
   const int device;
   const unsigned blocks;
-  const size_t cells;
+  const size_t stagingSlots;
   PinnedStaging staging;
   const PinnedMemory<uint32_t> faults, sweeping;
   const DeviceMemory<Claims> claims;
@@ -230,7 +230,8 @@ struct DeviceEngine::State {
   KeyTable keys;
   std::vector<Tenancy> tenancies;  // for each slot
   size_t mostKeys, liveKeys = 0, slotsTaken = 0, nextToVacate = 0;
-  std::vector<Request> requests;  // as many as cells, since each has one; a ticket's holder reads its own freely
+  std::vector<Request>
+      requests;  // as many as staging slots, since each has one; a ticket's holder reads its own freely
   std::vector<uint16_t> freeTickets;
   std::condition_variable posting;
   bool woken = false;
@@ -323,7 +324,7 @@ std::optional<Engine::Ticket> DeviceEngine::start(const hear::Pass& pass, const 
   s.throwIfFailed();
   pass.check(keys != nullptr);
   static_assert(kMinArithmeticJobBytes >= hear::Pass::kGrainBytes, "no part may be empty");
-  const size_t count = s.jobsFor(pass.format.laneBytes(pass.count));
+  const size_t count = s.jobsFor(pass.format.codewordBytes(pass.count));
   std::array<Job, kMaxArithmeticJobs> jobs;
   for (size_t i = 0; i < count; ++i) jobs[i] = jobFor(pass.part(i, count));
 
@@ -389,12 +390,12 @@ int DeviceEngine::device() const { return state_->device; }
 
 Bytes DeviceEngine::staging() const { return state_->staging.first(); }
 
-Bytes DeviceEngine::extendStaging(size_t cells) {
+Bytes DeviceEngine::extendStaging(size_t stagingSlots) {
   const RelaxedCaptureGuard relaxed;
   const CudaDeviceGuard onDevice(state_->device);
-  const Bytes added = state_->staging.extend(cells);
+  const Bytes added = state_->staging.extend(stagingSlots);
   const std::lock_guard lock(state_->mutex);
-  state_->mostKeys += 2 * cells;
+  state_->mostKeys += 2 * stagingSlots;
   return added;
 }
 

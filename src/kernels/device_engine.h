@@ -28,8 +28,8 @@ struct MailboxActivity {
 // One for each GPU. Only the constructor, the destructor, extendStaging, selfTest and the three launches call CUDA.
 class DeviceEngine final : public Engine {
  public:
-  // Allocates, then loads the kernel and runs it once. Staging has poolBytes / kCellBytes cells, at most 65535 with
-  // its extensions. A worker has `blocks` blocks; 0 chooses an eighth of the multiprocessors.
+  // Allocates, then loads the kernel and runs it once. Staging has poolBytes / kStagingSlotBytes staging slots, at most
+  // 65535 with its extensions. A worker has `blocks` blocks; 0 chooses an eighth of the multiprocessors.
   DeviceEngine(int device, size_t poolBytes, unsigned blocks = 0);
   // Every key must have ended, and every worker must have been told to.
   ~DeviceEngine() override;
@@ -40,7 +40,7 @@ class DeviceEngine final : public Engine {
   // On at most 256 MiB of device memory, or of host memory that is mapped at the same address.
   std::optional<Ticket> compute(const Arithmetic& arithmetic) override;
   std::unique_ptr<Key> prepare(const hear::Keys& keys) override;
-  // On at most 256 MiB of lanes, in the same kinds of memory.
+  // On at most 256 MiB of codewords, in the same kinds of memory.
   std::optional<Ticket> start(const hear::Pass& pass, const Key* keys) override;
   [[nodiscard]] Outcome poll(Ticket ticket) override;
   bool cancel(Ticket ticket) noexcept override;
@@ -48,12 +48,12 @@ class DeviceEngine final : public Engine {
 
   int device() const;
   Bytes staging() const;
-  // Pins so many more cells, which lie beyond staging() and are numbered from its start. It also admits two keys for
-  // each, which then take turns in the GPU's slots.
-  Bytes extendStaging(size_t cells);
+  // Pins so many more staging slots, which lie beyond staging() and are numbered from its start. It also admits two
+  // keys for each, which then take turns in the GPU's slots.
+  Bytes extendStaging(size_t stagingSlots);
 
   // Throws unless the kernel agrees with the host's AES-GCM, arithmetic and masks, and refuses a forgery. It launches
-  // its own workers, allocates, and overwrites the first cells, so call it before staging is handed out.
+  // its own workers, allocates, and overwrites the first staging slots, so call it before staging is handed out.
   void selfTest();
 
   // Each launch is one CUDA call, on a stream of the engine's device, which must be current. Any number of workers

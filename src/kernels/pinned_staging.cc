@@ -18,7 +18,7 @@ NumaNode nodeOf(int device) {
 
 // Inaccessible, so that they count as no memory even where the system does not overcommit.
 Pages reserveAddresses() {
-  const size_t bytes = roundUpToPages(PinnedStaging::kMaxCells * kCellBytes);
+  const size_t bytes = roundUpToPages(PinnedStaging::kMaxStagingSlots * kStagingSlotBytes);
   void* const memory = mmap(nullptr, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (memory == MAP_FAILED) throw Error(Error::kSystem, "cannot reserve addresses for staging: ", describeErrno());
   for (const int advice : {MADV_DONTFORK, MADV_DONTDUMP, MADV_HUGEPAGE}) madvise(memory, bytes, advice);
@@ -27,20 +27,21 @@ Pages reserveAddresses() {
 
 }  // namespace
 
-PinnedStaging::PinnedStaging(int device, size_t cells)
-    : node_(nodeOf(device)), reserved_(reserveAddresses()), first_(pin(0, cells)) {}
+PinnedStaging::PinnedStaging(int device, size_t stagingSlots)
+    : node_(nodeOf(device)), reserved_(reserveAddresses()), first_(pin(0, stagingSlots)) {}
 
-Bytes PinnedStaging::extend(size_t cells) {
+Bytes PinnedStaging::extend(size_t stagingSlots) {
   const std::lock_guard lock(mutex_);
-  const size_t step = pageBytes() / std::gcd(pageBytes(), kCellBytes);
-  const size_t firstCell = divideRoundingUp(end(), step) * step;
-  if (firstCell + cells > kMaxCells) throw Error(Error::kSystem, "a GPU's staging cannot exceed 2 GiB");
-  return pin(firstCell, cells);
+  const size_t step = pageBytes() / std::gcd(pageBytes(), kStagingSlotBytes);
+  const size_t firstStagingSlot = divideRoundingUp(end(), step) * step;
+  if (firstStagingSlot + stagingSlots > kMaxStagingSlots)
+    throw Error(Error::kSystem, "a GPU's staging cannot exceed 2 GiB");
+  return pin(firstStagingSlot, stagingSlots);
 }
 
-Bytes PinnedStaging::pin(size_t firstCell, size_t cells) {
-  const size_t offset = firstCell * kCellBytes;
-  const Bytes pages = bytesOf(reserved_).subspan(offset, roundUpToPages(cells * kCellBytes));
+Bytes PinnedStaging::pin(size_t firstStagingSlot, size_t stagingSlots) {
+  const size_t offset = firstStagingSlot * kStagingSlotBytes;
+  const Bytes pages = bytesOf(reserved_).subspan(offset, roundUpToPages(stagingSlots * kStagingSlotBytes));
   const std::string what = concat("pinning ", pages.size(), " bytes");
   if (mprotect(pages.data(), pages.size(), PROT_READ | PROT_WRITE) != 0) {
     throw Error(Error::kSystem, what, ": ", describeErrno());
@@ -55,8 +56,8 @@ Bytes PinnedStaging::pin(size_t firstCell, size_t cells) {
   if (!onDevice_) onDevice_ = static_cast<uint8_t*>(address);
   if (address != onDevice_ + offset) throw Error(Error::kCuda, "the GPU does not map staging in one range");
   parts_.push_back(std::move(part));
-  end_ = firstCell + cells;
-  return pages.first(cells * kCellBytes);
+  end_ = firstStagingSlot + stagingSlots;
+  return pages.first(stagingSlots * kStagingSlotBytes);
 }
 
 }  // namespace hushring

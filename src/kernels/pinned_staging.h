@@ -1,4 +1,5 @@
-// The device engine's staging: pinned cells in one range of addresses, so that a worker finds any by its number.
+// The device engine's staging: pinned staging slots in one range of addresses, so that a worker finds any by its
+// number.
 #pragma once
 
 #include <atomic>
@@ -11,26 +12,27 @@
 
 namespace hushring {
 
-// Addresses are reserved for as many cells as a job can name, and memory is pinned in parts. Parts share no page, as a
-// NIC is given access by the page.
+// Addresses are reserved for as many staging slots as a job can name, and memory is pinned in parts. Parts share no
+// page, as a NIC is given access by the page.
 class PinnedStaging {
  public:
-  static constexpr size_t kMaxCells = 65535;
+  static constexpr size_t kMaxStagingSlots = 65535;
 
   // On the current device, which is `device`.
-  PinnedStaging(int device, size_t cells);
+  PinnedStaging(int device, size_t stagingSlots);
 
   Bytes first() const { return first_; }
-  // Where a worker finds cell 0.
+  // Where a worker finds staging slot 0.
   uint8_t* onDevice() const { return onDevice_; }
-  // No cell from this one on is pinned.
+  // No staging slot from this one on is pinned.
   size_t end() const { return end_; }
 
-  // Pins so many more cells, after a gap that makes them start on a page. With the device current; from any thread.
-  Bytes extend(size_t cells);
+  // Pins so many more staging slots, after a gap that makes them start on a page. With the device current; from any
+  // thread.
+  Bytes extend(size_t stagingSlots);
 
  private:
-  Bytes pin(size_t firstCell, size_t cells);
+  Bytes pin(size_t firstStagingSlot, size_t stagingSlots);
 
   const NumaNode node_;
   const Pages reserved_;

@@ -11,7 +11,7 @@ namespace {
 // Two whole segments, so that one job has several, and a third that ends inside a block.
 constexpr uint32_t kTestBytes = 2 * kSegmentBytes + 4321;
 constexpr size_t kSumBytes = 5000;
-constexpr size_t kMaskedElements = hear::kBlockLanes + 77;
+constexpr size_t kMaskedElements = hear::kBlockCodewords + 77;
 
 class SelfTest {
  public:
@@ -32,7 +32,7 @@ class SelfTest {
     require(work(Engine::Operation::kOpen) == Engine::Outcome::kDone && download() == plain_, "opened wrongly");
 
     upload(expected);
-    cell(2)[kCellTagOffset + kTagBytes - 1] ^= 0x80;
+    stagingSlot(2)[kSlotTagOffset + kTagBytes - 1] ^= 0x80;
     std::copy_n(plain_.begin(), 2 * kSegmentBytes, expected.begin());
     require(work(Engine::Operation::kOpen) == Engine::Outcome::kForged && download() == expected, "took a forgery");
 
@@ -78,7 +78,7 @@ class SelfTest {
             .count = kMaskedElements,
             .plain = memory,
             .exponents = memory + kSegmentBytes / 2,
-            .lanes = memory + kSegmentBytes,
+            .codewords = memory + kSegmentBytes,
             .tags = memory + 2 * kSegmentBytes};
       };
       return finish(engine_.start(passIn(buffer_.get()), key_.get())) == wanted &&
@@ -96,7 +96,9 @@ class SelfTest {
   }
 
  private:
-  uint8_t* cell(uint32_t segment) const { return &engine_.staging()[chunk_.cells[segment] * kCellBytes]; }
+  uint8_t* stagingSlot(uint32_t segment) const {
+    return &engine_.staging()[chunk_.stagingSlots[segment] * kStagingSlotBytes];
+  }
 
   void require(bool holds, const char* fault) const {
     if (holds) return;
@@ -142,7 +144,7 @@ class SelfTest {
       const ConstBytes segment = ConstBytes(plain_).subspan(i * kSegmentBytes, chunk_.segmentBytes(i));
       std::vector<uint8_t> sealed(kTagBytes + segment.size());
       gcm->seal(traffic_.nonce(chunk_.message, chunk_.position(i)), {}, segment, &sealed[kTagBytes], sealed.data());
-      if (!std::equal(sealed.begin(), sealed.end(), cell(i) + kCellTagOffset)) return false;
+      if (!std::equal(sealed.begin(), sealed.end(), stagingSlot(i) + kSlotTagOffset)) return false;
     }
     return true;
   }
@@ -159,7 +161,7 @@ class SelfTest {
                      .message = 0x0123456789abcdef,
                      .firstSegment = 0x01fffe,
                      .endsMessage = true,
-                     .cells = {2, 0, 1}};
+                     .stagingSlots = {2, 0, 1}};
 };
 
 }  // namespace

@@ -66,7 +66,7 @@ void EndEscortUse::operator()(const Gpu* gpu) const noexcept {
 
 EscortUse requireEscort(const Gpu& gpu) {
   escort::Escort& escort = static_cast<const EscortedGpu&>(gpu).escort;
-  if (escort.openLanes() == 0) {
+  if (escort.openComms() == 0) {
     throw Error(Error::kUsage,
                 "NCCL has not loaded the profiler hook that launches the device engine's worker; unset "
                 "NCCL_PROFILER_PLUGIN or set HUSHRING_ENGINE=host");

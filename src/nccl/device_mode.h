@@ -24,8 +24,8 @@ EngineDecision decideEngine(const Settings& settings, int abi,
 // Lives as long as the process.
 struct Gpu {
   Engine& engine;
-  Bytes staging;  // pinned, in cells of kCellBytes
-  std::function<Bytes(size_t cells)> extendStaging;
+  Bytes staging;  // pinned, in staging slots of kStagingSlotBytes
+  std::function<Bytes(size_t stagingSlots)> extendStaging;
 };
 
 // The calling thread's current GPU, which the first call sets up and tests. Only from net init, after a decision for

@@ -38,16 +38,16 @@ struct Station {
     engine.selfTest();
     escort::rehearse(engine, port, kRehearsalPatience);
     raiseStackLimit();
-    patrol.emplace(escort, settings.timeout);
+    monitors.emplace(escort, settings.timeout);
   }
 
   DeviceEngine engine;
-  escort::CudaPort port{engine};
+  escort::RuntimeCalls port{engine};
   PinnedMemory<EndWord> words = allocatePinned<EndWord>(kEndWords);
   escort::Escort escort{port, {words.get(), kEndWords}};
-  std::optional<escort::Patrol> patrol;
-  const EscortedGpu gpu{{engine, engine.staging(), [this](size_t cells) { return engine.extendStaging(cells); }},
-                        escort};
+  std::optional<escort::MonitorThreads> monitors;
+  const EscortedGpu gpu{
+      {engine, engine.staging(), [this](size_t stagingSlots) { return engine.extendStaging(stagingSlots); }}, escort};
   const pid_t process = getpid();
   Station* next = nullptr;
 };
@@ -62,9 +62,9 @@ Station* findStation(int device) {
 }
 
 // Registered after the CUDA runtime's own exit handler, and so run before it. A forked child has none of the threads.
-void stopPatrols() {
+void stopMonitors() {
   for (Station* station = stations; station; station = station->next) {
-    if (station->process == getpid() && station->patrol) station->patrol->stop();
+    if (station->process == getpid() && station->monitors) station->monitors->stop();
   }
 }
 
@@ -78,7 +78,7 @@ const EscortedGpu& escortGpu(int device, const Settings& settings) {
   auto* const station = new Station(device, settings);
   station->next = stations;
   stations = station;
-  std::atexit(stopPatrols);
+  std::atexit(stopMonitors);
   return station->gpu;
 }
 

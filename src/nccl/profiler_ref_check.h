@@ -11,10 +11,10 @@
 
 namespace hushring::nccl {
 
-class HookLedger {
+class ProfilerRefCheck {
  public:
-  static HookLedger& get() {
-    static HookLedger& ledger = *new HookLedger;  // NCCL's threads may outlive the static destructors
+  static ProfilerRefCheck& get() {
+    static ProfilerRefCheck& ledger = *new ProfilerRefCheck;  // NCCL's threads may outlive the static destructors
     return ledger;
   }
 

@@ -59,7 +59,7 @@ Network::Network(Settings settings, std::optional<JobKey> key, Transport transpo
     }
   }
   setStatsLabel("transport", transportName(transport_.accepted));
-  crew();
+  threadPool();
 }
 
 Rails Network::stripe(const Interface& primary, bool named) {
@@ -123,9 +123,9 @@ Network::Home& Network::home(const NumaNode& node) {
   return homes_.try_emplace(node.number, helpers_).first->second;
 }
 
-Crew& Network::crew(size_t interface) {
+ThreadPool& Network::threadPool(size_t interface) {
   const std::lock_guard lock(mutex_);
-  return home(nodeOf(interface)).crew;
+  return home(nodeOf(interface)).threadPool;
 }
 
 Workspace& Network::hostWorkspace(size_t interface) {
@@ -138,7 +138,7 @@ Workspace& Network::hostWorkspace(size_t interface) {
   const Bytes staging = bytesOf(near.staging).first(bytes);
   madvise(staging.data(), bytes, MADV_HUGEPAGE);
   node.attract(staging);
-  return near.workspace.emplace(staging, near.crew, nullptr, exposure());
+  return near.workspace.emplace(staging, near.threadPool, nullptr, exposure());
 }
 
 std::shared_ptr<Acceptor> Network::acceptor(const Address& host) {
@@ -184,7 +184,7 @@ unsigned Network::socketsFor(size_t interface) const {
   const unsigned count = rails(interface).count();
   const double toFillLink = std::ceil(link(interface).rate / count / profile_.socketRate);
   const unsigned drivable = std::clamp((helpers_ + 1) / 2 / count, 1U, kMostAutoSockets);
-  const unsigned each = transport_.fabric ? transport_.fabric->conduitsPerRail()
+  const unsigned each = transport_.fabric ? transport_.fabric->fabricSocketsPerRail()
                                           : static_cast<unsigned>(std::clamp<double>(toFillLink, 1, drivable));
   return count * std::min(each, kMaxSockets / count);
 }

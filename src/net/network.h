@@ -37,7 +37,7 @@ class Network {
   std::string describeTransport() const;
   Reactor& reactor() { return reactor_; }
   // These two are on the interface's NUMA node. The workspace is for connections without a device engine.
-  Crew& crew(size_t interface = 0);
+  ThreadPool& threadPool(size_t interface = 0);
   Workspace& hostWorkspace(size_t interface = 0);
   // Of any staging that its connections use.
   Exposure exposure() const { return transport_.fabric ? Exposure::kExposed : Exposure::kPrivate; }
@@ -59,9 +59,9 @@ class Network {
  private:
   // What is kept for each NUMA node.
   struct Home {
-    explicit Home(unsigned helpers) : crew(helpers) {}
+    explicit Home(unsigned helpers) : threadPool(helpers) {}
 
-    Crew crew;
+    ThreadPool threadPool;
     Pages staging;
     std::optional<Workspace> workspace;
   };

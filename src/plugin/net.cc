@@ -32,7 +32,7 @@ struct Registration {
   nccl::EscortUse escort;  // for device memory
 };
 
-std::atomic<Communicator*> sharedCommunicator;
+std::atomic<NetContext*> sharedContext;
 std::atomic<int> openConnections;
 
 void* handOver(std::unique_ptr<Connection> connection) {
@@ -61,9 +61,7 @@ void* post(void* connection, void* data, int64_t bytes, int tag, void* region) {
 
 }  // namespace
 
-Communicator& communicatorOf(void* context) {
-  return objectAt<Communicator>(context ? context : sharedCommunicator.load());
-}
+NetContext& contextOf(void* context) { return objectAt<NetContext>(context ? context : sharedContext.load()); }
 
 Result init(int abi, void** context, uint64_t commId, nccl::Logger logger) {
   logThrough(logger);
@@ -73,22 +71,21 @@ Result init(int abi, void** context, uint64_t commId, nccl::Logger logger) {
     Process& process = Process::start(abi);
     if (const auto& release = process.release()) logInfo("NCCL ", *release, " calls with ABI v", abi);
     if (context) {
-      *context = new Communicator(process, commId);
-      if (process.hasDeviceEngine()) nccl::HookLedger::get().netOpens(*context, commId, process.release());
+      *context = new NetContext(process, commId);
+      if (process.hasDeviceEngine()) nccl::ProfilerRefCheck::get().netOpens(*context, commId, process.release());
       return;
     }
     static std::mutex mutex;
     const std::lock_guard lock(mutex);
-    if (!sharedCommunicator || sharedCommunicator.load()->inherited())
-      sharedCommunicator = new Communicator(process, 0);
+    if (!sharedContext || sharedContext.load()->inherited()) sharedContext = new NetContext(process, 0);
   });
   return Result::kSuccess;
 }
 
 Result finalize(void* context) {
-  auto* communicator = static_cast<Communicator*>(context);
+  auto* communicator = static_cast<NetContext*>(context);
   if (communicator && !communicator->inherited()) {
-    guarded([&] { nccl::HookLedger::get().netCloses(context); });
+    guarded([&] { nccl::ProfilerRefCheck::get().netCloses(context); });
     if (!communicator->outlivesFinalize()) delete communicator;
   }
   writeStatsFile();
@@ -124,7 +121,7 @@ Result listen(void* context, int device, void* handle, void** listener) {
   *listener = nullptr;
   return guarded([&] {
     NcclHandle& published = objectAt<NcclHandle>(handle) = {.hiddenVariables = Process::get().hiddenVariables()};
-    *listener = &communicatorOf(context).listen(device, published.ours);
+    *listener = &contextOf(context).listen(device, published.ours);
   });
 }
 
@@ -132,20 +129,20 @@ Result connect(void* context, int device, void* handle, void** connection) {
   *connection = nullptr;
   return guarded([&] {
     const auto& peer = objectAt<NcclHandle>(handle);
-    *connection = handOver(communicatorOf(context).connect(device, peer.ours, peer.hiddenVariables));
+    *connection = handOver(contextOf(context).connect(device, peer.ours, peer.hiddenVariables));
   });
 }
 
 Result accept(void* listener, void** connection) {
   *connection = nullptr;
   return guarded([&] {
-    auto& listening = objectAt<Communicator::Listening>(listener);
+    auto& listening = objectAt<NetContext::Listening>(listener);
     *connection = handOver(listening.owner.accept(listening));
   });
 }
 
 Result closeListener(void* listener) {
-  auto* listening = static_cast<Communicator::Listening*>(listener);
+  auto* listening = static_cast<NetContext::Listening*>(listener);
   return guarded([&] {
     if (listening) listening->owner.close(*listening);
   });

@@ -4,7 +4,7 @@
 #include "base/nccl_abi.h"
 
 namespace hushring::plugin {
-class Communicator;
+class NetContext;
 }
 
 namespace hushring::plugin::net {
@@ -27,7 +27,7 @@ Result devices(int* count);
 Result describe(int device, DeviceFacts* facts);
 
 // Unlike the rest, this throws.
-Communicator& communicatorOf(void* context);
+NetContext& contextOf(void* context);
 
 Result listen(void* context, int device, void* handle, void** listener);
 Result connect(void* context, int device, void* handle, void** connection);

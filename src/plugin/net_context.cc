@@ -23,7 +23,7 @@ void requireSameSchedules(uint8_t hiddenHere, uint8_t hiddenAtPeer) {
 
 }  // namespace
 
-Communicator::Communicator(Process& process, uint64_t id) : process_(process), binding_{.communicator = id} {
+NetContext::NetContext(Process& process, uint64_t id) : process_(process), binding_{.communicator = id} {
   try {
     gpu_ = process.currentGpu();
   } catch (...) {
@@ -33,18 +33,18 @@ Communicator::Communicator(Process& process, uint64_t id) : process_(process), b
   if (id != 0 && process.release()) nodeEngine_.emplace(id, !gpu_);
 }
 
-Workspace& Communicator::workspace(size_t interface) {
+Workspace& NetContext::workspace(size_t interface) {
   Workspace& found = process_.workspace(gpu_, interface);
   if (gpu_) found.keepRoom();
   return found;
 }
 
-Network& Communicator::network() {
+Network& NetContext::network() {
   if (error_) throw Error(*error_);
   return process_.network();
 }
 
-size_t Communicator::interfaceOf(int device) const {
+size_t NetContext::interfaceOf(int device) const {
   if (inherited()) throw Error(Error::kUsage, "a forked process cannot use its parent's communicator");
   const std::vector<Device>& devices = process_.devices();
   if (device < 0 || static_cast<size_t>(device) >= devices.size()) {
@@ -53,7 +53,7 @@ size_t Communicator::interfaceOf(int device) const {
   return devices[device].interface;
 }
 
-Communicator::Listening& Communicator::listen(int device, Handle::Encoded& handle) {
+NetContext::Listening& NetContext::listen(int device, Handle::Encoded& handle) {
   Listening listening{*this, interfaceOf(device)};
   try {
     listening.listener = network().listen(listening.interface, binding_);
@@ -65,44 +65,44 @@ Communicator::Listening& Communicator::listen(int device, Handle::Encoded& handl
   return listeners_.emplace_back(std::move(listening));
 }
 
-Communicator::Standing& Communicator::stand(int device, Member::Encoded& handle) {
+NetContext::CollListener& NetContext::listenCollNet(int device, Member::Encoded& handle) {
   const size_t interface = interfaceOf(device);
-  Standing standing{*this};
+  CollListener collListener{*this};
   try {
     Network& on = network();
     Identity identity{Binding::Purpose::kCollNet, "", binding_.communicator, 0, 0, on.key()};
-    Seat seat(on, interface, identity, "", on.settings().algorithm);
-    seat.row.onDevice = gpu_ && !nccl::NodeEngine::isHost(binding_.communicator);
-    handle = seat.row.encode();
-    standing.candidacy.emplace(
-        Candidacy{std::move(identity), std::move(seat), workspace(interface), gpu_, binding_.communicator, device});
+    LocalMember local(on, interface, identity, "", on.settings().algorithm);
+    local.row.onDevice = gpu_ && !nccl::NodeEngine::isHost(binding_.communicator);
+    handle = local.row.encode();
+    collListener.pending.emplace(
+        PendingGroup{std::move(identity), std::move(local), workspace(interface), gpu_, binding_.communicator, device});
   } catch (...) {
-    nccl::writeBrokenHandle(handle, standing.error.emplace(currentError()));
+    nccl::writeBrokenHandle(handle, collListener.error.emplace(currentError()));
   }
   const std::lock_guard lock(mutex_);
-  return standings_.emplace_back(std::move(standing));
+  return collListeners_.emplace_back(std::move(collListener));
 }
 
-Candidacy Communicator::Standing::take() {
-  if (!candidacy) throw error.value_or(Error(Error::kUsage, "a listener serves one group, and this one has"));
-  Candidacy taken = std::move(*candidacy);
-  candidacy.reset();
+PendingGroup NetContext::CollListener::take() {
+  if (!pending) throw error.value_or(Error(Error::kUsage, "a listener serves one group, and this one has"));
+  PendingGroup taken = std::move(*pending);
+  pending.reset();
   return taken;
 }
 
-void Communicator::close(Listening& listening) {
+void NetContext::close(Listening& listening) {
   if (inherited()) return;
   const std::lock_guard lock(mutex_);
   listeners_.remove_if([&](const Listening& each) { return &each == &listening; });
 }
 
-void Communicator::close(Standing& standing) {
+void NetContext::close(CollListener& collListener) {
   if (inherited()) return;
   const std::lock_guard lock(mutex_);
-  standings_.remove_if([&](const Standing& each) { return &each == &standing; });
+  collListeners_.remove_if([&](const CollListener& each) { return &each == &collListener; });
 }
 
-std::unique_ptr<Connection> Communicator::connect(int device, const Handle::Encoded& encoded, uint8_t hiddenAtPeer) {
+std::unique_ptr<Connection> NetContext::connect(int device, const Handle::Encoded& encoded, uint8_t hiddenAtPeer) {
   Network& network = this->network();
   const size_t interface = interfaceOf(device);
   nccl::refuseBrokenHandle(encoded);
@@ -131,7 +131,7 @@ std::unique_ptr<Connection> Communicator::connect(int device, const Handle::Enco
   return nullptr;
 }
 
-void Communicator::Connecting::shakeHands() noexcept {
+void NetContext::Connecting::shakeHands() noexcept {
   if (!connector) return;
   try {
     session = connector->poll();
@@ -142,14 +142,14 @@ void Communicator::Connecting::shakeHands() noexcept {
 }
 
 // A listener gives up on a handshake that stalls, and NCCL's thread can be held in a CUDA call between two of ours.
-void Communicator::finishHandshakes() {
+void NetContext::finishHandshakes() {
   // Not waited for: its holder may want the reactor's lock, which we hold.
   const std::unique_lock lock(mutex_, std::try_to_lock);
   if (!lock) return;
   for (auto& [listener, state] : connectors_) state.shakeHands();
 }
 
-std::unique_ptr<Connection> Communicator::accept(Listening& listening) {
+std::unique_ptr<Connection> NetContext::accept(Listening& listening) {
   if (listening.error) throw Error(*listening.error);
   Network& network = process_.network();
   std::unique_ptr<Connection>& connection = listening.connection;

@@ -18,34 +18,34 @@ struct Connection {
 };
 
 // Its end reclaims the listeners and connectors that NCCL abandons in an abort.
-class Communicator {
+class NetContext {
  public:
   struct Listening {
-    Communicator& owner;
+    NetContext& owner;
     size_t interface;
     std::unique_ptr<Listener> listener;
     std::optional<Error> error;              // why there is none
     std::unique_ptr<Connection> connection;  // while it is being set up
   };
   // Its counterpart under CollNet.
-  struct Standing {
-    Communicator& owner;
-    std::optional<Candidacy> candidacy;
+  struct CollListener {
+    NetContext& owner;
+    std::optional<PendingGroup> pending;
     std::optional<Error> error;
 
     // Throws the error, or if it has been taken.
-    Candidacy take();
+    PendingGroup take();
   };
 
   // Like the process's, an error in setting up is kept for the calls below.
-  Communicator(Process& process, uint64_t id);
+  NetContext(Process& process, uint64_t id);
 
   // Both write a handle even if this rank cannot listen, so that its peers hear of it. The error comes at the next
   // step.
   Listening& listen(int device, Handle::Encoded& handle);
-  Standing& stand(int device, Member::Encoded& handle);
+  CollListener& listenCollNet(int device, Member::Encoded& handle);
   void close(Listening& listening);
-  void close(Standing& standing);
+  void close(CollListener& collListener);
   // Both return null until the connection is up. That includes an inner plugin's connection, since NCCL's progress
   // thread, which makes the first transfer, must not wait for CUDA.
   // `hiddenAtPeer` is the peer's hiddenScheduleVariables().
@@ -81,7 +81,7 @@ class Communicator {
 
   std::mutex mutex_;
   std::list<Listening> listeners_;
-  std::list<Standing> standings_;
+  std::list<CollListener> collListeners_;
   std::map<ListenerId, Connecting> connectors_;  // not in NCCL's handle, which came off the network
   std::optional<Reactor::Watch> timer_;
 };

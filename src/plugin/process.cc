@@ -86,7 +86,7 @@ void Process::setUp(int abi) {
   setStatsLabel("key_fingerprint", hex(key.fingerprint()));
   logInfo("version " HUSHRING_VERSION ", cipher ", cipherName(chosen.cipher), ", engine ", engineName, " (",
           engine.reason, "), transport ", network.describeTransport(), ", key fingerprint ", hex(key.fingerprint()),
-          ", host threads ", network_->crew().helpers() + 1, " (", gcmLibraryName(fastestGcmLibrary()), ')');
+          ", host threads ", network_->threadPool().helpers() + 1, " (", gcmLibraryName(fastestGcmLibrary()), ')');
 }
 
 Network& Process::network() {
@@ -106,7 +106,7 @@ Workspace& Process::workspace(const nccl::Gpu* gpu, size_t interface) {
   // CollNet's leaders connect on NCCL's progress thread.
   const StagingGrowth growth{.pin = gpu->extendStaging, .onlyAhead = true};
   return workspaces_
-      .try_emplace(gpu, gpu->staging, network().crew(interface), &gpu->engine, network().exposure(), growth)
+      .try_emplace(gpu, gpu->staging, network().threadPool(interface), &gpu->engine, network().exposure(), growth)
       .first->second;
 }
 

@@ -12,8 +12,8 @@
 
 namespace hushring::plugin {
 
+using escort::CommState;
 using escort::Escort;
-using escort::Lane;
 using nccl::Result;
 
 // The part of NCCL's descriptor that we read.
@@ -56,7 +56,7 @@ Result init(void** context, uint64_t commId, int* mask, const char*, int nodes, 
   *context = nullptr;
   *mask = nccl::anyGpuEscorted() ? kGroup | kProxyControl | kGroupApi | kKernelLaunch : 0;
   try {
-    nccl::HookLedger::get().hookOpens(commId);
+    nccl::ProfilerRefCheck::get().hookOpens(commId);
     if (Escort* const escort = nccl::currentEscort())
       *context = &escort->open(nodes > 1 && !nccl::NodeEngine::isHost(commId));
   } catch (const std::exception& error) {
@@ -66,14 +66,14 @@ Result init(void** context, uint64_t commId, int* mask, const char*, int nodes, 
 }
 
 Result startEvent(void* context, void** handle, const EventDescriptor* event) noexcept {
-  auto* const lane = static_cast<Lane*>(context);
+  auto* const commState = static_cast<CommState*>(context);
   *handle = reinterpret_cast<void*>(event->type);
   if (event->type == kGroupApi) {
     thisLauncher.entersApi();
-  } else if (event->type == kKernelLaunch && lane) {
-    thisLauncher.beforeLaunch(*lane, event->stream);
-  } else if (event->type == kProxyControl && lane) {
-    thisProxy.serve(lane->escort());
+  } else if (event->type == kKernelLaunch && commState) {
+    thisLauncher.beforeLaunch(*commState, event->stream);
+  } else if (event->type == kProxyControl && commState) {
+    thisProxy.serve(commState->escort());
   }
   return Result::kSuccess;
 }
@@ -92,7 +92,7 @@ Result recordEventState(void* handle, int state, void*) noexcept {
 }
 
 Result finalize(void* context) noexcept {
-  if (auto* const lane = static_cast<Lane*>(context)) lane->escort().close(*lane);
+  if (auto* const commState = static_cast<CommState*>(context)) commState->escort().close(*commState);
   return Result::kSuccess;
 }
 

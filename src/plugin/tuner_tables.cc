@@ -11,21 +11,21 @@ using nccl::Result;
 
 // Out of memory this does fail, since a rank without a tuner would not decide as the others do.
 Result init(size_t ranks, size_t nodes, void** context) {
-  *context = new (std::nothrow) Steering(ranks, nodes, nccl::hearWanted() && nccl::collNetEnabled());
+  *context = new (std::nothrow) CollNetTuner(ranks, nodes, nccl::hearWanted() && nccl::collNetEnabled());
   return *context ? Result::kSuccess : Result::kSystemError;
 }
 
 // Despite its type, `costs` is one flat array.
 Result getCollInfo(void* context, int function, size_t bytes, float** costs, int algorithms, int protocols) {
   if (context && costs && function == nccl::kAllreduce && algorithms > 0 && protocols == nccl::kProtocols) {
-    static_cast<Steering*>(context)->steer(bytes,
-                                           {reinterpret_cast<Steering::Row*>(costs), static_cast<size_t>(algorithms)});
+    static_cast<CollNetTuner*>(context)->steer(
+        bytes, {reinterpret_cast<CollNetTuner::Row*>(costs), static_cast<size_t>(algorithms)});
   }
   return Result::kSuccess;
 }
 
 Result finalize(void* context) {
-  delete static_cast<Steering*>(context);
+  delete static_cast<CollNetTuner*>(context);
   return Result::kSuccess;
 }
 

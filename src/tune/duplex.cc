@@ -29,7 +29,7 @@ void complete(Transfer transfer) {
 
 }  // namespace
 
-Duplex::Duplex(Network& network, Workspace& workspace, Rendezvous& ranks, unsigned peer) {
+Duplex::Duplex(Network& network, Workspace& workspace, PlainBootstrap& ranks, unsigned peer) {
   const std::unique_ptr<Listener> listener = network.listen(0, {});
   const Handle handle = Handle::decode(ranks.allGather(listener->handle().encode()).at(peer));
   const std::unique_ptr<Connector> connector = network.connect(0, handle, {});

@@ -9,7 +9,7 @@ namespace hushring::tuning {
 class Duplex {
  public:
   // Every rank makes one at the same time, and is its peer's peer.
-  Duplex(Network& network, Workspace& workspace, Rendezvous& ranks, unsigned peer);
+  Duplex(Network& network, Workspace& workspace, PlainBootstrap& ranks, unsigned peer);
 
   Channel& out() { return *out_; }
   Channel& in() { return *in_; }

@@ -12,7 +12,7 @@ namespace hushring::tuning {
 namespace {
 
 constexpr size_t kChunkBytes = kMaxChunkSegments * kSegmentBytes;
-constexpr size_t kStagingBytes = kMaxChunkSegments * kCellBytes;
+constexpr size_t kStagingBytes = kMaxChunkSegments * kStagingSlotBytes;
 constexpr std::array<uint64_t, 10> kFittedKib = {1, 8, 32, 64, 96, 128, 256, 288, 448, 512};
 constexpr std::array<uint64_t, 3> kHeldOutKib = {16, 192, 384};
 // Passes over all samples, so that a disturbance spoils a part of each and not the whole of one.
@@ -31,9 +31,9 @@ std::vector<SealSample> plan(std::span<const uint64_t> kibibytes, unsigned width
 
 class Timer {
  public:
-  // `crew` is the host engine's.
-  Timer(Engine& engine, Crew* crew, Cipher cipher, uint8_t* plain)
-      : engine_(engine), crew_(crew), key_(engine.prepare({.cipher = cipher})), plain_(plain) {}
+  // `thread pool` is the host engine's.
+  Timer(Engine& engine, ThreadPool* threadPool, Cipher cipher, uint8_t* plain)
+      : engine_(engine), threadPool_(threadPool), key_(engine.prepare({.cipher = cipher})), plain_(plain) {}
 
   EngineTimes run(const RecordCost& record, unsigned repeats) {
     EngineTimes times{plan(kFittedKib, engine_.width()), plan(kHeldOutKib, engine_.width())};
@@ -54,9 +54,9 @@ class Timer {
  private:
   void sealAndOpen(const SealSample& sample) {
     Chunk chunk{.plain = plain_, .bytes = static_cast<uint32_t>(sample.bytes)};
-    std::iota(chunk.cells.begin(), chunk.cells.end(), 0);
-    // As the chopper has it, a small chunk for one thread is not handed off.
-    const bool onTheSpot = crew_ && sample.ways == 1 && EngineCost::classOf(sample.bytes) == 0;
+    std::iota(chunk.stagingSlots.begin(), chunk.stagingSlots.end(), 0);
+    // As the chunk sizer has it, a small chunk for one thread is not handed off.
+    const bool onTheSpot = threadPool_ && sample.ways == 1 && EngineCost::classOf(sample.bytes) == 0;
     for (const auto operation : {Engine::Operation::kSeal, Engine::Operation::kOpen}) {
       std::optional<Engine::Ticket> ticket;
       auto outcome = Engine::Outcome::kPending;
@@ -65,7 +65,7 @@ class Timer {
         if (!ticket) ticket = engine_.start(operation, *key_, chunk, onTheSpot ? 0 : sample.ways);
         if (ticket) outcome = engine_.poll(*ticket);
         if (outcome != Engine::Outcome::kPending) return true;
-        if (crew_) crew_->help();
+        if (threadPool_) threadPool_->help();
         return waited.microseconds() > 1e3 * kPatience.count();
       });
       if (outcome != Engine::Outcome::kDone) throw Error(Error::kInternal, "the engine refused or lost its own chunk");
@@ -73,7 +73,7 @@ class Timer {
   }
 
   Engine& engine_;
-  Crew* crew_;
+  ThreadPool* threadPool_;
   std::unique_ptr<Engine::Key> key_;
   uint8_t* plain_;
 };
@@ -89,8 +89,8 @@ RecordCost RecordCost::measure(unsigned repeats) {
   fillRandom(password);
   ListeningSocket listening({.ip = {127, 0, 0, 1}}, {});
   const std::unique_ptr<Socket> out = connectWithin(listening.address(), kPatience);
-  Doorway::knock(*out, password, 0, kPatience);
-  const std::optional<Doorway::Guest> in = Doorway(std::move(listening), password).admit(kPatience);
+  PlainAcceptor::knock(*out, password, 0, kPatience);
+  const std::optional<PlainAcceptor::Guest> in = PlainAcceptor(std::move(listening), password).admit(kPatience);
   if (!in) throw Error(Error::kSystem, "loopback does not work");
   const double bothEnds = medianMicroseconds(repeats, [&] {
     writeFully(*out, record, kPatience);
@@ -99,14 +99,14 @@ RecordCost RecordCost::measure(unsigned repeats) {
   return {header, bothEnds / 2};
 }
 
-EngineTimes timeHost(Crew& crew, Cipher cipher, const RecordCost& record, unsigned repeats) {
+EngineTimes timeHost(ThreadPool& threadPool, Cipher cipher, const RecordCost& record, unsigned repeats) {
   struct alignas(4096) Memory {
     std::array<uint8_t, kChunkBytes> plain;
     std::array<uint8_t, kStagingBytes> staging;
   };
   const auto memory = std::make_unique<Memory>();
-  HostEngine engine(memory->staging, crew, Exposure::kPrivate);
-  return Timer(engine, &crew, cipher, memory->plain.data()).run(record, repeats);
+  HostEngine engine(memory->staging, threadPool, Exposure::kPrivate);
+  return Timer(engine, &threadPool, cipher, memory->plain.data()).run(record, repeats);
 }
 
 EngineTimes timeDevice(int device, Cipher cipher, const RecordCost& record, unsigned repeats) {

@@ -21,7 +21,7 @@ struct EngineTimes {
 };
 
 // Each time includes the record's cost. `repeats` is per sample.
-EngineTimes timeHost(Crew& crew, Cipher cipher, const RecordCost& record, unsigned repeats);
+EngineTimes timeHost(ThreadPool& threadPool, Cipher cipher, const RecordCost& record, unsigned repeats);
 // With a worker waiting, as under NCCL.
 EngineTimes timeDevice(int device, Cipher cipher, const RecordCost& record, unsigned repeats);
 

@@ -48,7 +48,7 @@ LinkTimer::LinkTimer(Duplex& peer, bool leads, const Address& local, const Setti
     if (invitation.address.linkLocal()) invitation.address.scope = local.scope;
     for (size_t i = 0; i < sockets_.size(); ++i) {
       sockets_[i] = connectWithin(invitation.address, timeout_);
-      Doorway::knock(*sockets_[i], invitation.password, i, timeout_);
+      PlainAcceptor::knock(*sockets_[i], invitation.password, i, timeout_);
     }
     return;
   }
@@ -56,9 +56,9 @@ LinkTimer::LinkTimer(Duplex& peer, bool leads, const Address& local, const Setti
   Invitation invitation{listening.address()};
   fillRandom(invitation.password);
   peer.exchange(invitation);
-  Doorway doorway(std::move(listening), invitation.password);
+  PlainAcceptor acceptor(std::move(listening), invitation.password);
   for (size_t i = 0; i < sockets_.size(); ++i) {
-    std::optional<Doorway::Guest> guest = doorway.admit(timeout_);
+    std::optional<PlainAcceptor::Guest> guest = acceptor.admit(timeout_);
     if (!guest || guest->number >= sockets_.size() || sockets_[guest->number]) {
       throw Error(Error::kRemote, "the peer did not connect to ", invitation.address.text());
     }

@@ -27,12 +27,12 @@ void keepAlive(const Socket& socket, Timeout timeout) {
 
 }  // namespace
 
-Rendezvous::Rendezvous(std::string_view purpose, unsigned size, ListeningSocket listening, Timeout timeout)
+PlainBootstrap::PlainBootstrap(std::string_view purpose, unsigned size, ListeningSocket listening, Timeout timeout)
     : rank_(0), size_(size), sockets_(size - 1) {
   const std::string where = listening.address().text();
-  Doorway doorway(std::move(listening), asBytes(purpose));
+  PlainAcceptor acceptor(std::move(listening), asBytes(purpose));
   for (unsigned present = 1; present < size; ++present) {
-    std::optional<Doorway::Guest> guest = doorway.admit(timeout);
+    std::optional<PlainAcceptor::Guest> guest = acceptor.admit(timeout);
     if (!guest) {
       throw Error(Error::kRemote, "only ", present, " of ", size, " ranks came to ", where, " within HUSHRING_TIMEOUT");
     }
@@ -47,18 +47,19 @@ Rendezvous::Rendezvous(std::string_view purpose, unsigned size, ListeningSocket 
   for (const auto& socket : sockets_) writeFully(*socket, asBytes(purpose), timeout);
 }
 
-Rendezvous::Rendezvous(std::string_view purpose, unsigned size, unsigned rank, const Address& root, Timeout timeout)
+PlainBootstrap::PlainBootstrap(std::string_view purpose, unsigned size, unsigned rank, const Address& root,
+                               Timeout timeout)
     : rank_(rank), size_(size) {
   Socket& socket = *sockets_.emplace_back(connectWithin(root, timeout));
   keepAlive(socket, timeout);
-  Doorway::knock(socket, asBytes(purpose), uint64_t{size} << 32 | rank, timeout);
+  PlainAcceptor::knock(socket, asBytes(purpose), uint64_t{size} << 32 | rank, timeout);
   std::vector<uint8_t> welcome(purpose.size());
   readFully(socket, welcome, 3 * timeout);  // rank 0 gives up first, and says who is missing
   if (asText(welcome) != purpose) throw Error(Error::kRemote, root.text(), " is not ", purpose);
 }
 
 // A rank on another machine than rank 0 knows its way. Those on that machine learn theirs from the first such rank.
-std::vector<Interface> Rendezvous::interfaces() {
+std::vector<Interface> PlainBootstrap::interfaces() {
   std::optional<Interface> way;
   if (rank_ > 0 && !isOwnAddress(sockets_[0]->peer())) way = interfaceToward(sockets_[0]->peer());
   for (const std::optional<Address>& other : allGather(way ? std::optional(way->address) : std::nullopt)) {
@@ -67,7 +68,7 @@ std::vector<Interface> Rendezvous::interfaces() {
   return way ? std::vector{*way} : configuredInterfaces();
 }
 
-void Rendezvous::share(Bytes all) {
+void PlainBootstrap::share(Bytes all) {
   const size_t each = all.size() / size_;
   if (rank_ > 0) {
     writeFully(*sockets_[0], all.subspan(rank_ * each, each), kForever);

@@ -8,12 +8,12 @@
 
 namespace hushring::tuning {
 
-class Rendezvous {
+class PlainBootstrap {
  public:
   // For rank 0. Only ranks with the same `purpose` are let in.
-  Rendezvous(std::string_view purpose, unsigned size, ListeningSocket listening, Timeout timeout);
+  PlainBootstrap(std::string_view purpose, unsigned size, ListeningSocket listening, Timeout timeout);
   // For the others.
-  Rendezvous(std::string_view purpose, unsigned size, unsigned rank, const Address& root, Timeout timeout);
+  PlainBootstrap(std::string_view purpose, unsigned size, unsigned rank, const Address& root, Timeout timeout);
 
   unsigned rank() const { return rank_; }
   unsigned size() const { return size_; }

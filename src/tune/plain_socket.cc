@@ -67,16 +67,16 @@ void readFully(Socket& socket, Bytes bytes, Timeout timeout) {
   moveFully(socket, bytes, POLLIN, timeout, [&](Bytes rest) { return socket.read(rest); });
 }
 
-Doorway::Doorway(ListeningSocket listening, ConstBytes prefix)
+PlainAcceptor::PlainAcceptor(ListeningSocket listening, ConstBytes prefix)
     : listening_(std::move(listening)), prefix_(prefix.begin(), prefix.end()) {}
 
-void Doorway::knock(Socket& socket, ConstBytes prefix, uint64_t number, Timeout timeout) {
+void PlainAcceptor::knock(Socket& socket, ConstBytes prefix, uint64_t number, Timeout timeout) {
   std::vector<uint8_t> greeting(prefix.size() + sizeof number);
   Writer(greeting).bytes(prefix).number(number);
   writeFully(socket, greeting, timeout);
 }
 
-std::optional<Doorway::Guest> Doorway::admit(Timeout timeout) {
+std::optional<PlainAcceptor::Guest> PlainAcceptor::admit(Timeout timeout) {
   for (AwakeTimer patience(stepLimit(timeout)); !patience.expired();) {
     std::erase_if(callers_, [](const Caller& caller) { return !caller.socket; });
     if (std::unique_ptr<Socket> socket = listening_.accept()) {

@@ -21,14 +21,14 @@ void writeFully(Socket& socket, ConstBytes bytes, Timeout timeout);
 void readFully(Socket& socket, Bytes bytes, Timeout timeout);
 
 // Accepts connections whose first bytes are a prefix and a number. Strangers are dropped, and hold up nobody.
-class Doorway {
+class PlainAcceptor {
  public:
   struct Guest {
     std::unique_ptr<Socket> socket;
     uint64_t number = 0;
   };
 
-  Doorway(ListeningSocket listening, ConstBytes prefix);
+  PlainAcceptor(ListeningSocket listening, ConstBytes prefix);
   static void knock(Socket& socket, ConstBytes prefix, uint64_t number, Timeout timeout);
 
   // Nothing after the time-out.

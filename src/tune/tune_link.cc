@@ -37,7 +37,7 @@ class Tuner {
     const JobKey key = alone ? JobKey::generate() : JobKey::fromSettings(settings_);
     const std::vector<Interface> interfaces = alone ? std::vector<Interface>() : configuredInterfaces();
     if (options_.gpu) gpuName(*options_.gpu);
-    std::optional<Rendezvous> ranks;
+    std::optional<PlainBootstrap> ranks;
     if (!alone) ranks = meetPeer(kPurpose, options_.listen, options_.connect, settings_.timeout);
 
     Network untuned(settings_, key, interfaces, cores_);
@@ -46,7 +46,7 @@ class Tuner {
       quick_ = peer.exchange(quick_) || quick_;
       // In turn, as the two may share a machine.
       for (const bool turn : {true, false}) {
-        if (turn == leads()) measureEngines(untuned.crew());
+        if (turn == leads()) measureEngines(untuned.threadPool());
         ranks->barrier();
       }
       const bool fabric = untuned.rails(0).transport.fabric != nullptr;
@@ -56,7 +56,7 @@ class Tuner {
         measureLink(peer, interfaces[0]);
       }
     } else {
-      measureEngines(untuned.crew());
+      measureEngines(untuned.threadPool());
       logInfo("no peer, so the profile leaves the link out; see --listen and --connect");
     }
 
@@ -73,7 +73,7 @@ class Tuner {
   bool leads() const { return options_.connect.empty(); }
   unsigned repeats(unsigned full) const { return quick_ ? std::max(full / 100, 1U) : full; }
 
-  void measureEngines(Crew& crew) {
+  void measureEngines(ThreadPool& threadPool) {
     logInfo("timing a record's fixed cost");
     record_ = RecordCost::measure(repeats(5000));
     std::printf("A record costs each end %.2f us for its header and %.2f us for its system call.\n", record_.header,
@@ -81,8 +81,8 @@ class Tuner {
 
     logInfo("timing the host engine");
     adopt(concat("Host engine: ", cipherName(settings_.cipher), " by ", gcmLibraryName(fastestGcmLibrary()),
-                 ", threads: ", crew.helpers() + 1),
-          timeHost(crew, settings_.cipher, record_, repeats(1000)), profile_.host);
+                 ", threads: ", threadPool.helpers() + 1),
+          timeHost(threadPool, settings_.cipher, record_, repeats(1000)), profile_.host);
 
     if (settings_.engine == EngineChoice::kHost && !options_.gpu) return;
     try {
@@ -131,14 +131,14 @@ class Tuner {
     profile_.link = link;
   }
 
-  void checkMessages(Network& network, Rendezvous& ranks) const {
+  void checkMessages(Network& network, PlainBootstrap& ranks) const {
     logInfo("timing sealed messages under the new profile");
     Duplex peer(network, network.hostWorkspace(), ranks, leads() ? 1 : 0);
     const LinkCost link = network.link(0);
-    const Chopper chopper(Chopper::Place::kHost, profile_.host, link, network.crew().helpers() + 1);
+    const ChunkSizer chunkSizer(ChunkSizer::Place::kHost, profile_.host, link, network.threadPool().helpers() + 1);
     printHeading("One message to the peer, on the host engine");
     for (const uint64_t kib : {1, 64, 512, 4096}) {
-      const Cut cut = chopper.choose(kib << 10, 1);
+      const Cut cut = chunkSizer.choose(kib << 10, 1);
       printCheck(kib << 10, std::max(cut.ways, 1U), predictMicroseconds(profile_.host, link, kib << 10, cut),
                  timeMessage(peer, leads(), kib << 10, repeats(kib < 512 ? 500 : 50)));
     }

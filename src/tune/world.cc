@@ -35,7 +35,7 @@ World joinLaunched(std::string_view purpose) {
   return {{purpose, size, ListeningSocket(door, {where.port, where.port}), settings().timeout}, where};
 }
 
-unsigned earlierRanksOnMachine(Rendezvous& ranks) {
+unsigned earlierRanksOnMachine(PlainBootstrap& ranks) {
   const std::vector<size_t> machines = ranks.allGather(std::hash<std::string>()(hostName()));
   return std::count(machines.begin(), machines.begin() + ranks.rank(), machines[ranks.rank()]);
 }
@@ -82,8 +82,8 @@ int runLocally(std::string_view purpose, LocalRanks local, const std::function<i
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     set("NCCL_HOSTID", concat("node", rank / perNode));
     try {
-      World world{rank == 0 ? Rendezvous(purpose, size, std::move(listening), timeout)
-                            : Rendezvous(purpose, size, rank, root, timeout),
+      World world{rank == 0 ? PlainBootstrap(purpose, size, std::move(listening), timeout)
+                            : PlainBootstrap(purpose, size, rank, root, timeout),
                   {root.host(), root.port}};
       return body(world);
     } catch (...) {
@@ -95,7 +95,7 @@ int runLocally(std::string_view purpose, LocalRanks local, const std::function<i
 
 }  // namespace
 
-World::World(Rendezvous met, HostAndPort where)
+World::World(PlainBootstrap met, HostAndPort where)
     : ranks(std::move(met)), address(std::move(where)), rankOnMachine(earlierRanksOnMachine(ranks)) {}
 
 int World::selectGpu() const {

@@ -9,14 +9,14 @@
 namespace hushring::tuning {
 
 struct World {
-  World(Rendezvous met, HostAndPort where);
+  World(PlainBootstrap met, HostAndPort where);
 
   unsigned rank() const { return ranks.rank(); }
   unsigned size() const { return ranks.size(); }
   // Makes this rank's GPU current, and returns it. Ranks share GPUs if there are too few.
   int selectGpu() const;
 
-  Rendezvous ranks;
+  PlainBootstrap ranks;
   const HostAndPort address;  // where they met, which is free again for a communicator
   const unsigned rankOnMachine;
 };

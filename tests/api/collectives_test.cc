@@ -75,7 +75,7 @@ TEST_P(Layouts, NoRankLeavesABarrierBeforeAllHaveEntered) {
   });
 }
 
-TEST(Collectives, AreExactWithHelperThreadsManySocketsFewCellsAndShortKeys) {
+TEST(Collectives, AreExactWithHelperThreadsManySocketsFewStagingSlotsAndShortKeys) {
   Job job("aabc");
   job.set("HUSHRING_THREADS", "3").set("HUSHRING_SOCKETS", "3").set("HUSHRING_POOL_BYTES", "4M");
   job.set("HUSHRING_REKEY_BYTES", "96K").set("HUSHRING_CIPHER", "aes256-gcm").inProcesses([](Comm& comm) {

@@ -17,11 +17,11 @@ namespace hushring::escort {
 inline cudaStream_t streamNumber(uintptr_t number) { return reinterpret_cast<cudaStream_t>(number); }
 inline uintptr_t numberOf(cudaStream_t stream) { return reinterpret_cast<uintptr_t>(stream); }
 
-class FakePort : public Port {
+class FakeCuda : public CudaCalls {
  public:
   using Calls = std::vector<std::string>;
 
-  // Streams are numbered from 1, so a first lane has 1 for workers and 2 for signals.
+  // Streams are numbered from 1, so a first CommState has 1 for workers and 2 for signals.
   cudaStream_t addStream() override {
     call("stream");
     return streamNumber(++streams);
@@ -98,37 +98,37 @@ class FakePort : public Port {
 
 // One GPU with one multi-node communicator.
 struct EscortFixture : testing::Test {
-  EscortFixture() { port.takeCalls(); }
+  EscortFixture() { cuda.takeCalls(); }
 
-  void launch(Lane& on) {
+  void launch(CommState& on) {
     thread.beforeLaunch(on, nccl);
     thread.afterLaunch();
     thread.postedProxyWork();
   }
-  void collective(Lane& on) {
+  void collective(CommState& on) {
     thread.entersApi();
     launch(on);
     thread.leavesApi();
   }
-  void capture(Lane& on) {
-    port.captures[nccl] = 1;
+  void capture(CommState& on) {
+    cuda.captures[nccl] = 1;
     collective(on);
-    port.captures.clear();
-    port.takeCalls();
+    cuda.captures.clear();
+    cuda.takeCalls();
   }
   void stayStuck(unsigned ticks = Escort::kRescueTicks) {
     for (unsigned i = 0; i < ticks; ++i) escort.inspect();
   }
   void finish() {
-    port.runHostFunctions();
-    port.letWorkersLeave();
+    cuda.runHostFunctions();
+    cuda.letWorkersLeave();
   }
 
   cudaStream_t nccl = streamNumber(99);
-  FakePort port;
+  FakeCuda cuda;
   std::array<EndWord, 16> words{};
-  Escort escort{port, words};
-  Lane& lane = escort.open(true);
+  Escort escort{cuda, words};
+  CommState& commState = escort.open(true);
   LaunchingThread thread;
 };
 

@@ -20,22 +20,22 @@ struct Sweeping : EscortFixture {
 
 TEST_F(Sweeping, LaunchesAtOnceWhenNoWorkerCanComeAndOnlyOneAtATime) {
   sweeper.look({});
-  EXPECT_THAT(port.takeCalls(), IsEmpty());
+  EXPECT_THAT(cuda.takeCalls(), IsEmpty());
   for (int i = 0; i < 3; ++i) sweeper.look({.posted = 1});
-  EXPECT_THAT(port.takeCalls(), ElementsAre("sweeper"));
+  EXPECT_THAT(cuda.takeCalls(), ElementsAre("sweeper"));
 }
 
 TEST_F(Sweeping, GivesAnEscortOneLookToTakeTheJob) {
-  collective(lane);
+  collective(commState);
   for (uint64_t job = 0; job < 5; ++job) sweeper.look({job + 1, job, job});
-  EXPECT_FALSE(port.sweeping());
+  EXPECT_FALSE(cuda.sweeping());
   sweeper.look({5, 4, 4});
-  EXPECT_TRUE(port.sweeping());
+  EXPECT_TRUE(cuda.sweeping());
 }
 
 TEST_F(Sweeping, LeavesABacklogToTheWorkerThatIsBusy) {
   for (int i = 0; i < 3; ++i) sweeper.look({9, 2, 1});
-  EXPECT_FALSE(port.sweeping());
+  EXPECT_FALSE(cuda.sweeping());
 }
 
 struct Watching : EscortFixture {
@@ -47,51 +47,51 @@ struct Watching : EscortFixture {
 };
 
 TEST_F(Watching, WaitingForAPeerIsNoStall) {
-  collective(lane);
+  collective(commState);
   escort.proxyWakes();
   tick(10 * kPatience);
-  EXPECT_THAT(port.failures, IsEmpty());
+  EXPECT_THAT(cuda.failures, IsEmpty());
   EXPECT_FALSE(watchdog.tick());
 }
 
 TEST_F(Watching, SlowProgressIsNoStall) {
   for (uint64_t job = 1; job < 10; ++job) {
-    port.mailbox = {10, job, job};
+    cuda.mailbox = {10, job, job};
     tick(kPatience - 1);
   }
-  EXPECT_THAT(port.failures, IsEmpty());
+  EXPECT_THAT(cuda.failures, IsEmpty());
 }
 
 TEST_F(Watching, ReportsAnUntakenJobOnce) {
-  port.mailbox = {.posted = 1};
+  cuda.mailbox = {.posted = 1};
   tick(3 * kPatience);
-  EXPECT_THAT(port.failures, ElementsAre(AllOf(HasSubstr("stalled for 1 s"), HasSubstr("no worker runs"),
+  EXPECT_THAT(cuda.failures, ElementsAre(AllOf(HasSubstr("stalled for 1 s"), HasSubstr("no worker runs"),
                                                HasSubstr("HUSHRING_ENGINE=host"))));
 }
 
 TEST_F(Watching, ReportsAJobThatIsNeverFinished) {
-  port.mailbox = {1, 1, 0};
+  cuda.mailbox = {1, 1, 0};
   tick(kPatience + 1);
-  EXPECT_THAT(port.failures, ElementsAre(HasSubstr("not finished")));
+  EXPECT_THAT(cuda.failures, ElementsAre(HasSubstr("not finished")));
 }
 
 TEST_F(Watching, ReportsTheGapThoughTheMailboxIsEmpty) {
   thread.entersApi();
-  thread.beforeLaunch(lane, nccl);
+  thread.beforeLaunch(commState, nccl);
   tick(Escort::kRescueTicks);
-  port.duringCall = [&] { tick(kPatience); };
+  cuda.duringCall = [&] { tick(kPatience); };
   thread.afterLaunch();
-  port.duringCall = [] {};
-  EXPECT_THAT(port.failures, ElementsAre(AllOf(HasSubstr("cudaFree"), HasSubstr("HUSHRING_ENGINE=host"))));
+  cuda.duringCall = [] {};
+  EXPECT_THAT(cuda.failures, ElementsAre(AllOf(HasSubstr("cudaFree"), HasSubstr("HUSHRING_ENGINE=host"))));
 }
 
 TEST_F(Watching, StaysAwakeWhileTheSweeperMayBeBlocked) {
-  port.sweeperAlive = true;
+  cuda.sweeperAlive = true;
   EXPECT_TRUE(watchdog.tick());
 }
 
 // A mailbox that two threads may use.
-class LivePort : public FakePort {
+class LivePort : public FakeCuda {
  public:
   MailboxActivity activity() const noexcept override { return {.posted = posted_}; }
   void waitForPost(uint64_t posted) noexcept override {
@@ -122,35 +122,35 @@ class LivePort : public FakePort {
   bool woken_ = false;
 };
 
-struct Patrolling : testing::Test {
-  LivePort port;
+struct Monitoring : testing::Test {
+  LivePort cuda;
   std::array<EndWord, 4> words{};
-  Escort escort{port, words};
+  Escort escort{cuda, words};
 };
 
-TEST_F(Patrolling, PostWakesBothThreadsAndABlockedSweeperDoesNotSilenceTheWatchdog) {
-  const std::shared_future<std::string> failure = port.failure.get_future();
-  port.duringCall = [&] { failure.wait(); };
-  const Patrol patrol(escort, 1ms);
-  port.asleep.wait(false);
-  port.post();
+TEST_F(Monitoring, PostWakesBothThreadsAndABlockedSweeperDoesNotSilenceTheWatchdog) {
+  const std::shared_future<std::string> failure = cuda.failure.get_future();
+  cuda.duringCall = [&] { failure.wait(); };
+  const MonitorThreads monitors(escort, 1ms);
+  cuda.asleep.wait(false);
+  cuda.post();
   EXPECT_THAT(failure.get(), HasSubstr("no worker runs"));
 }
 
-TEST_F(Patrolling, FailedLaunchOfASweeperFailsTheEngine) {
-  port.duringCall = [] { throw Error(Error::kCuda, "no luck"); };
-  const Patrol patrol(escort, 1h);
-  port.post();
-  EXPECT_THAT(port.failure.get_future().get(), HasSubstr("no luck"));
+TEST_F(Monitoring, FailedLaunchOfASweeperFailsTheEngine) {
+  cuda.duringCall = [] { throw Error(Error::kCuda, "no luck"); };
+  const MonitorThreads monitors(escort, 1h);
+  cuda.post();
+  EXPECT_THAT(cuda.failure.get_future().get(), HasSubstr("no luck"));
 }
 
-TEST_F(Patrolling, LaunchWakesTheRescue) {
-  const Patrol patrol(escort, 1h);
-  port.asleep.wait(false);
-  Lane& lane = escort.open(true);
-  lane.beforeLaunch(streamNumber(99));
-  while (lane.state() != Lane::State::kDismissed) std::this_thread::sleep_for(1ms);
-  EXPECT_EQ(port.workersOnDuty(), 0U);
+TEST_F(Monitoring, LaunchWakesTheRescue) {
+  const MonitorThreads monitors(escort, 1h);
+  cuda.asleep.wait(false);
+  CommState& commState = escort.open(true);
+  commState.beforeLaunch(streamNumber(99));
+  while (commState.state() != CommState::State::kDismissed) std::this_thread::sleep_for(1ms);
+  EXPECT_EQ(cuda.workersOnDuty(), 0U);
 }
 
 }  // namespace

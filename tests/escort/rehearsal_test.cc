@@ -15,48 +15,48 @@ using testing::ThrowsMessage;
 struct Rehearsal : testing::Test {
   template <class FaultyPort>
   void expectFinding(const char* finding) {
-    FaultyPort port(engine);
-    EXPECT_THAT([&] { rehearse(engine, port, 1s); }, ThrowsMessage<Error>(HasSubstr(finding)));
+    FaultyPort cuda(engine);
+    EXPECT_THAT([&] { rehearse(engine, cuda, 1s); }, ThrowsMessage<Error>(HasSubstr(finding)));
     EXPECT_EQ(cudaDeviceSynchronize(), cudaSuccess);
   }
 
-  DeviceEngine engine{0, 64 * kCellBytes};
+  DeviceEngine engine{0, 64 * kStagingSlotBytes};
 };
 
 TEST_F(Rehearsal, Passes) {
-  CudaPort port(engine);
-  rehearse(engine, port, 30s);
+  RuntimeCalls cuda(engine);
+  rehearse(engine, cuda, 30s);
   EXPECT_TRUE(engine.activity().idle());
 }
 
 // Puts the worker in front of the stand-in, in the same stream.
-struct SerialPort : CudaPort {
-  using CudaPort::CudaPort;
+struct SerialPort : RuntimeCalls {
+  using RuntimeCalls::RuntimeCalls;
   void order(cudaStream_t first, cudaStream_t, cudaEvent_t) override { nccl = first; }
-  void launchWorker(cudaStream_t, EndWord& end) override { CudaPort::launchWorker(nccl, end); }
+  void launchWorker(cudaStream_t, EndWord& end) override { RuntimeCalls::launchWorker(nccl, end); }
   void callOnHost(cudaStream_t, cudaHostFn_t, void*) override {}
   cudaStream_t nccl = nullptr;
 };
 
 TEST_F(Rehearsal, NoticesKernelsThatDoNotOverlap) { expectFinding<SerialPort>("does not start beside the worker"); }
 
-struct WorkerlessPort : CudaPort {
-  using CudaPort::CudaPort;
+struct WorkerlessPort : RuntimeCalls {
+  using RuntimeCalls::RuntimeCalls;
   void launchWorker(cudaStream_t, EndWord&) override {}
 };
 
 TEST_F(Rehearsal, NoticesAWorkerThatFindsNoRoom) { expectFinding<WorkerlessPort>("does not run beside"); }
 
-struct DeafPort : CudaPort {
-  using CudaPort::CudaPort;
+struct DeafPort : RuntimeCalls {
+  using RuntimeCalls::RuntimeCalls;
   void callOnHost(cudaStream_t, cudaHostFn_t, void*) override {}
 };
 
 TEST_F(Rehearsal, NoticesAWorkerThatStays) { expectFinding<DeafPort>("does not leave"); }
 
 // As on a driver whose host functions wait in a hardware queue, like kernels and writes.
-struct QueueHoldingPort : CudaPort {
-  using CudaPort::CudaPort;
+struct QueueHoldingPort : RuntimeCalls {
+  using RuntimeCalls::RuntimeCalls;
   void callOnHost(cudaStream_t stream, cudaHostFn_t, void* end) override {
     setInStream(stream, *static_cast<EndWord*>(end));
   }

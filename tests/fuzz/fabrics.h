@@ -1,4 +1,4 @@
-// UCX and another NCCL plugin as queues in memory, under the library's real conduits. The definitions of the two
+// UCX and another NCCL plugin as queues in memory, under the library's real fabric sockets. The definitions of the two
 // loaders here keep the linker from taking the real ones.
 #pragma once
 
@@ -12,12 +12,12 @@ namespace hushring::fuzz {
 
 inline constexpr uint32_t kUcxWindow = 8;
 
-// What is on its way to one data socket or conduit.
+// What is on its way to one data socket or fabric socket.
 struct Wire {
   struct Message {
     Buffer bytes;
     bool body = false;
-    std::optional<Buffer> header;  // for UCX, after the conduit's id, in place of the right one
+    std::optional<Buffer> header;  // for UCX, after the fabric socket's id, in place of the right one
   };
 
   std::deque<Message> messages;
@@ -28,8 +28,8 @@ struct Wire {
   uint32_t heads = 0, credit = 0, offers = 0;
 };
 
-// Of the target's thread, so the library's own threads find nothing to deliver. A conduit takes the last when it opens,
-// and UCX must be given its index as the peer's id.
+// Of the target's thread, so the library's own threads find nothing to deliver. A fabric socket takes the last when it
+// opens, and UCX must be given its index as the peer's id.
 inline thread_local std::deque<Wire> wires;
 
 class QueuePlugin final : public inner::NetPlugin {

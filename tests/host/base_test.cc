@@ -115,29 +115,29 @@ struct Tally final : Task {
   }
 };
 
-TEST(Crew, RunsEachPartOnce) {
+TEST(ThreadPool, RunsEachPartOnce) {
   for (const unsigned helpers : {0, 1, 3}) {
-    Crew crew(helpers);
+    ThreadPool threadPool(helpers);
     std::array<Tally, 4> tasks;
     for (int round = 1; round <= 200; ++round) {
-      for (Tally& task : tasks) crew.submit(task, 16);
+      for (Tally& task : tasks) threadPool.submit(task, 16);
       for (const Tally& task : tasks) {
-        while (!task.finished()) crew.help();
+        while (!task.finished()) threadPool.help();
         for (const auto& runs : task.runs) ASSERT_EQ(runs, round);
       }
     }
   }
 }
 
-TEST(Crew, DropsWithdrawnPartsAndKeepsTheRest) {
-  Crew crew(1);
+TEST(ThreadPool, DropsWithdrawnPartsAndKeepsTheRest) {
+  ThreadPool threadPool(1);
   Tally blocker, withdrawn, after;
   blocker.hold = true;
-  crew.submit(blocker, 1);
+  threadPool.submit(blocker, 1);
   while (!blocker.entered) std::this_thread::yield();
-  crew.submit(withdrawn, 4);
-  crew.withdraw(withdrawn);
-  crew.submit(after, 1);
+  threadPool.submit(withdrawn, 4);
+  threadPool.withdraw(withdrawn);
+  threadPool.submit(after, 1);
   blocker.hold = false;
   while (!after.finished()) std::this_thread::yield();
   EXPECT_TRUE(withdrawn.finished());

@@ -61,12 +61,12 @@ TEST_P(EachLibrary, MatchesNist) {
 
 // One library seals and the other opens, at seeded lengths, alignments and thread counts.
 TEST_P(EachLibrary, OpensWhatTheOtherSealsAndPublishesOnlyVerifiedSegments) {
-  Buffer staging(kMaxChunkSegments * kCellBytes);
-  Crew crew(2);
+  Buffer staging(kMaxChunkSegments * kStagingSlotBytes);
+  ThreadPool threadPool(2);
   std::mt19937_64 random(1);
   for (int round = 0; round < 120; ++round) {
-    HostEngine sealer(staging, crew, round & 2 ? Exposure::kExposed : Exposure::kPrivate, GetParam());
-    HostEngine opener(staging, crew, round & 4 ? Exposure::kExposed : Exposure::kPrivate,
+    HostEngine sealer(staging, threadPool, round & 2 ? Exposure::kExposed : Exposure::kPrivate, GetParam());
+    HostEngine opener(staging, threadPool, round & 4 ? Exposure::kExposed : Exposure::kPrivate,
                       GetParam() == GcmLibrary::kGcrypt ? fastestGcmLibrary() : GcmLibrary::kGcrypt);
     const TrafficKey key =
         KeyRatchet(arrayOf<Secret>(randomBytes(32, round)), "test", round % 2 ? Cipher::kAes128Gcm : Cipher::kAes256Gcm)
@@ -75,14 +75,14 @@ TEST_P(EachLibrary, OpensWhatTheOtherSealsAndPublishesOnlyVerifiedSegments) {
                 .message = random(),
                 .firstSegment = static_cast<uint32_t>(random() % 1000),
                 .endsMessage = true};
-    std::iota(chunk.cells.begin(), chunk.cells.end(), 0);
-    std::shuffle(chunk.cells.begin(), chunk.cells.end(), random);
+    std::iota(chunk.stagingSlots.begin(), chunk.stagingSlots.end(), 0);
+    std::shuffle(chunk.stagingSlots.begin(), chunk.stagingSlots.end(), random);
     const auto run = [&](HostEngine& engine, Engine::Operation operation, uint8_t* plain) {
       chunk.plain = plain;
       const auto prepared = engine.prepare(key);
       const auto ticket = engine.start(operation, *prepared, chunk, random() % (chunk.segments() + 1)).value_or(-1);
       Engine::Outcome outcome{};
-      while ((outcome = engine.poll(ticket)) == Engine::Outcome::kPending) crew.help();
+      while ((outcome = engine.poll(ticket)) == Engine::Outcome::kPending) threadPool.help();
       return outcome;
     };
 
@@ -94,7 +94,8 @@ TEST_P(EachLibrary, OpensWhatTheOtherSealsAndPublishesOnlyVerifiedSegments) {
     ASSERT_TRUE(target == expected) << round;
 
     const uint32_t victim = random() % chunk.segments(), bytes = chunk.segmentBytes(victim);
-    staging[chunk.cells[victim] * kCellBytes + kCellTagOffset + random() % (kTagBytes + bytes)] ^= 1 << random() % 8;
+    staging[chunk.stagingSlots[victim] * kStagingSlotBytes + kSlotTagOffset + random() % (kTagBytes + bytes)] ^=
+        1 << random() % 8;
     target.assign(target.size(), 0);
     ASSERT_EQ(run(opener, Engine::Operation::kOpen, &target[to]), Engine::Outcome::kForged);
     ASSERT_TRUE(std::memcmp(&target[to + victim * kSegmentBytes], Buffer(bytes).data(), bytes) == 0) << round;
@@ -110,9 +111,9 @@ TEST_P(EachLibrary, AWriteToStagingDuringTheWorkNeverPassesForAuthentic) {
   const itimerval often{{0, 97}, {0, 97}}, never{};
   ASSERT_EQ(setitimer(ITIMER_REAL, &often, nullptr), 0);
 
-  Buffer staging(kCellBytes), source = randomBytes(kSegmentBytes, 1), opened(kSegmentBytes);
-  Crew crew(0);
-  HostEngine engine(staging, crew, Exposure::kExposed, GetParam());
+  Buffer staging(kStagingSlotBytes), source = randomBytes(kSegmentBytes, 1), opened(kSegmentBytes);
+  ThreadPool threadPool(0);
+  HostEngine engine(staging, threadPool, Exposure::kExposed, GetParam());
   const auto key = engine.prepare(TrafficKey{});
   const auto run = [&](Engine::Operation operation, Buffer& plain, uint8_t* victim) {
     target = victim;
@@ -122,7 +123,7 @@ TEST_P(EachLibrary, AWriteToStagingDuringTheWorkNeverPassesForAuthentic) {
   };
   int refused = 0, wrong = 0;
   for (size_t round = 0; round < 1'000'000 && refused < 100; ++round) {
-    uint8_t* const victim = &staging[kCellTextOffset + round * 1021 % kSegmentBytes];
+    uint8_t* const victim = &staging[kSlotTextOffset + round * 1021 % kSegmentBytes];
     run(Engine::Operation::kSeal, source, round % 2 ? victim : nullptr);
     const bool authentic = run(Engine::Operation::kOpen, opened, round % 2 ? nullptr : victim);
     refused += !authentic;

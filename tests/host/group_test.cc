@@ -10,7 +10,7 @@ TEST(Group, PassesOnAReportFromAConnectionThatItHasNotYetUsed) {
   const JobKey key = JobKey::generate();
   Network network = loopbackNetwork({.poolBytes = 8 << 20}, key);
   const auto identity = [&](uint32_t rank) { return Identity{.rank = rank, .ranks = 2, .key = key}; };
-  Seat seats[] = {{network, 0, identity(0), "a", {}}, {network, 0, identity(1), "b", {}}};
+  LocalMember seats[] = {{network, 0, identity(0), "a", {}}, {network, 0, identity(1), "b", {}}};
   const MemberTable table = {seats[0].row.encode(), seats[1].row.encode()};
   Group parent(identity(0), std::move(seats[0]), table, network.hostWorkspace(), nullptr);
   Group child(identity(1), std::move(seats[1]), table, network.hostWorkspace(), nullptr);

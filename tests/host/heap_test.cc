@@ -13,9 +13,9 @@ class OneRank : public ::testing::Test {
   const Identity identity{.rank = 0, .ranks = 1, .key = JobKey::generate()};
   Network network = loopbackNetwork({.poolBytes = 8 << 20}, identity.key);
   Communicator communicator = [&] {
-    Seat seat(network, 0, identity, "a", {});
-    const MemberTable table = {seat.row.encode()};
-    return Communicator(identity, std::move(seat), table, network.hostWorkspace(), nullptr, {.polledByCaller = true});
+    LocalMember local(network, 0, identity, "a", {});
+    const MemberTable table = {local.row.encode()};
+    return Communicator(identity, std::move(local), table, network.hostWorkspace(), nullptr, {.polledByCaller = true});
   }();
 };
 

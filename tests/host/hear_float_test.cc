@@ -147,7 +147,7 @@ TEST_P(HearFloats, ByDefaultNoSumIsWorseThanTheSealedBound) {
 }
 
 // The sum lies just above a tie, by less than the next wider float can tell.
-TEST_P(HearFloats, AWideLaneIsNotRoundedTwice) {
+TEST_P(HearFloats, AWideCodewordIsNotRoundedTwice) {
   if (type_ == kFloat64)
     return checkSum(formatOf(type_, kSum, 3),
                     {floatsOf(type_, {1}), floatsOf(type_, {0x1p-53}), floatsOf(type_, {0x1p-59})});
@@ -305,8 +305,8 @@ TEST_P(HearFloats, HfpsReducerCommutesOnAnyBits) {
     for (const ReduceOp op : {kSum, kProd}) {
       const Buffer a = randomBytes(64000, 1), b = randomBytes(64000, 2);
       Buffer ab = a, ba = b;
-      combineInto(ab, b, hfp(op, 2, gamma).lanes());
-      combineInto(ba, a, hfp(op, 2, gamma).lanes());
+      combineInto(ab, b, hfp(op, 2, gamma).codewords());
+      combineInto(ba, a, hfp(op, 2, gamma).codewords());
       EXPECT_TRUE(ab == ba) << nameOf(op) << ", gamma " << gamma;
     }
   }

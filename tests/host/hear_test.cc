@@ -57,7 +57,7 @@ Buffer keystreamOf(const TrafficKey& key, uint64_t operation, uint16_t stream, u
   return blocks;
 }
 
-TEST(HearChoice, TakesTheNarrowestLaneThatHoldsTheSum) {
+TEST(HearChoice, TakesTheNarrowestCodewordThatHoldsTheSum) {
   const auto bytes = [](DataType type, unsigned contributors, const hear::Options& options = {}) {
     return unsigned{formatOf(type, kSum, contributors, options).elementBytes};
   };
@@ -94,23 +94,23 @@ TEST_F(Hear, TheWorkedExampleModulo16) {
   const auto modulo16 = [](Buffer b) { return Buffer{uint8_t(b[0] % 16), uint8_t(b[1] % 16)}; };
   const MaskedAllreduce allreduce{formatOf(kUint8, kSum, 2, kUnverified), keys_};
   const std::vector<Masked> sent = allreduce.mask({{1, 5}, {3, 8}});
-  EXPECT_EQ(modulo16(sent[0].lanes), (Buffer{2, 15}));
-  EXPECT_EQ(modulo16(sent[1].lanes), (Buffer{4, 15}));
-  EXPECT_EQ(modulo16(allreduce.combine(sent).lanes), (Buffer{6, 14}));
+  EXPECT_EQ(modulo16(sent[0].codewords), (Buffer{2, 15}));
+  EXPECT_EQ(modulo16(sent[1].codewords), (Buffer{4, 15}));
+  EXPECT_EQ(modulo16(allreduce.combine(sent).codewords), (Buffer{6, 14}));
   EXPECT_EQ(allreduce.unmask(allreduce.combine(sent)), (Buffer{4, 13}));
 }
 
 TEST_F(Hear, TheWorkedExampleOfHfpSumV1) {
   const auto ciphertext = [](double significand, uint32_t exponent) {  // 10 bits of exponent and 21 of fraction
-    Buffer lane(4);
-    setElement(lane, kUint32, 0, exponent << 21 | static_cast<uint32_t>((significand - 1) * 0x1p21));
-    return lane;
+    Buffer codeword(4);
+    setElement(codeword, kUint32, 0, exponent << 21 | static_cast<uint32_t>((significand - 1) * 0x1p21));
+    return codeword;
   };
   keys_.masks = std::make_unique<ChosenNoise>(std::vector<Buffer>{ciphertext(1.5, 13)});
   const MaskedAllreduce allreduce{formatOf(kFloat32, kSum, 2, {false, Floats::kHfp}), keys_};
   const Masked total =
       allreduce.combine(allreduce.mask({floatsOf(kFloat32, {1.75 * 0x1p7}), floatsOf(kFloat32, {1.25 * 0x1p9})}));
-  EXPECT_EQ(total.lanes, ciphertext(1.265625, 23));
+  EXPECT_EQ(total.codewords, ciphertext(1.265625, 23));
   EXPECT_EQ(allreduce.unmask(total), floatsOf(kFloat32, {1.6875 * 0x1p9}));
 }
 
@@ -133,7 +133,8 @@ TEST_F(Hear, MasksAreOpenSslsKeystream) {
         }
         Masked sent(allreduce.format, kCount);
         allreduce.run(PassKind::kMask, rank, plain, sent);
-        EXPECT_TRUE(sent.lanes == wanted) << gcmLibraryName(library) << ", " << cipherName(cipher) << ", rank " << rank;
+        EXPECT_TRUE(sent.codewords == wanted)
+            << gcmLibraryName(library) << ", " << cipherName(cipher) << ", rank " << rank;
       }
     }
   }
@@ -172,7 +173,7 @@ TEST_F(Hear, IntegerResultsAreThePlainOnes) {
                                      {kXor, false},
                                      {kXor, true},
                                      {kProd, false}}) {
-      // 31 and 256 are the most that the narrower lanes of bytes hold.
+      // 31 and 256 are the most that the narrower codewords of bytes hold.
       for (const unsigned ranks : {1, 2, 3, 4, 5, 6, 7, 8, 9, 31, 32, 256, 257}) {
         const Format format = formatOf(type, op, ranks, {verify});
         std::vector<Buffer> inputs = inputsFor(format, special.size() + random_() % (ranks < 10 ? 2500 : 9));
@@ -203,10 +204,11 @@ TEST_F(Hear, EqualInputsGiveUnrelatedCiphertexts) {
                                              {format, firstEpoch},
                                              {format, secondEpoch}}) {
       for (const Masked& sent : allreduce.mask({3, Buffer(kCount * sizeOf(format.type))})) {
-        for (size_t i = 0; i < sent.lanes.size() / 8; ++i, ++words) seen.insert(elementOf(sent.lanes, kUint64, i));
+        for (size_t i = 0; i < sent.codewords.size() / 8; ++i, ++words)
+          seen.insert(elementOf(sent.codewords, kUint64, i));
         std::array<double, 256> counts{};
-        for (const uint8_t byte : sent.lanes) ++counts[byte];
-        const double mean = sent.lanes.size() / 256.0;
+        for (const uint8_t byte : sent.codewords) ++counts[byte];
+        const double mean = sent.codewords.size() / 256.0;
         double chiSquared = 0;
         for (const double count : counts) chiSquared += (count - mean) * (count - mean) / mean;
         EXPECT_NEAR(chiSquared, 255, 115) << describe(format);  // five standard deviations
@@ -221,7 +223,7 @@ TEST_F(Hear, AProductHidesTrailingZeros) {
   for (const Masked& sent : allreduce.mask({2, Buffer(4 * 4096)})) {
     for (unsigned bit = 1; bit < 64; ++bit) {
       unsigned ones = 0;
-      for (size_t i = 0; i < 4096; ++i) ones += elementOf(sent.lanes, kUint64, i) >> bit & 1;
+      for (size_t i = 0; i < 4096; ++i) ones += elementOf(sent.codewords, kUint64, i) >> bit & 1;
       EXPECT_NEAR(ones, 2048, 160) << "bit " << bit;
     }
   }
@@ -240,49 +242,50 @@ TEST_F(Hear, TenThousandForgeriesAreCaughtBeforeTheirBlockIsStored) {
     const std::vector<Masked> sent = allreduce.mask(inputs);
     const Masked honest = allreduce.combine(sent), replayed = earlier.combine(earlier.mask(inputs));
     const Buffer truth = allreduce.unmask(honest);
-    const DataType laneType = format.lanes().type;
-    const size_t lanes = honest.lanes.size() / sizeOf(laneType);
-    const uint64_t top = uint64_t{1} << (8 * sizeOf(laneType) - 1);
+    const DataType codewordType = format.codewords().type;
+    const size_t codewords = honest.codewords.size() / sizeOf(codewordType);
+    const uint64_t top = uint64_t{1} << (8 * sizeOf(codewordType) - 1);
     for (; attempts < 10000 * (f + 1) / formats.size(); ++attempts) {
       Masked lie = honest;
-      const size_t at = random_() % lanes, other = (at + 1 + random_() % 99) % lanes;
+      const size_t at = random_() % codewords, other = (at + 1 + random_() % 99) % codewords;
       const uint64_t constant = 1 + random_() % (2 * top - 1);
-      const auto lane = [&](size_t i) { return elementOf(honest.lanes, laneType, i); };
-      const auto set = [&](size_t i, uint64_t bits) { setElement(lie.lanes, laneType, i, bits); };
+      const auto codeword = [&](size_t i) { return elementOf(honest.codewords, codewordType, i); };
+      const auto set = [&](size_t i, uint64_t bits) { setElement(lie.codewords, codewordType, i, bits); };
       switch (attempts % 10) {
         case 0:
-          set(at, lane(at) ^ top);
+          set(at, codeword(at) ^ top);
           break;
         case 1:
-          set(at, lane(at) ^ top), set(other, lane(other) ^ top);
+          set(at, codeword(at) ^ top), set(other, codeword(other) ^ top);
           break;
         case 2:
-          set(at, lane(at) ^ top >> random_() % (8 * sizeOf(laneType)));
+          set(at, codeword(at) ^ top >> random_() % (8 * sizeOf(codewordType)));
           break;
         case 3:
-          set(at, lane(at) + constant);
+          set(at, codeword(at) + constant);
           break;
         case 4:
-          set(at, lane(at) + constant), set(other, lane(other) - constant);
+          set(at, codeword(at) + constant), set(other, codeword(other) - constant);
           break;
         case 5:
-          for (size_t i = 0; i < lanes; ++i) set(i, lane(i) + (attempts % 20 < 10 ? constant : top));
+          for (size_t i = 0; i < codewords; ++i) set(i, codeword(i) + (attempts % 20 < 10 ? constant : top));
           break;
         case 6:
-          std::rotate(lie.lanes.begin(), lie.lanes.begin() + (1 + at % 99) * sizeOf(laneType), lie.lanes.end());
+          std::rotate(lie.codewords.begin(), lie.codewords.begin() + (1 + at % 99) * sizeOf(codewordType),
+                      lie.codewords.end());
           break;
         case 7:
-          combineInto(lie.lanes, sent[at % sent.size()].lanes, format.lanes());
+          combineInto(lie.codewords, sent[at % sent.size()].codewords, format.codewords());
           break;  // doubled
         case 8:
-          lie.lanes = allreduce.combine({sent[at % 2], sent[2]}).lanes;
+          lie.codewords = allreduce.combine({sent[at % 2], sent[2]}).codewords;
           break;  // the others dropped
         default:
-          lie.lanes = replayed.lanes;
+          lie.codewords = replayed.codewords;
       }
       Buffer result(truth.size(), kUntouched);
       caught += allreduce.run(PassKind::kUnmask, 0, result, lie) == Outcome::kForged;
-      const size_t block = format.elementBytes == 16 ? 512 : 1024;  // elements of two lanes each, or of one
+      const size_t block = format.elementBytes == 16 ? 512 : 1024;  // elements of two codewords each, or of one
       for (size_t begin = 0; begin < kCount; begin += block) {
         const size_t offset = begin * sizeOf(format.type),
                      bytes = std::min(block, kCount - begin) * sizeOf(format.type);
@@ -305,7 +308,7 @@ TEST_F(Hear, EveryVectorUnitGivesTheSameBits) {
       const Outcome outcome = allreduce.run(PassKind::kMask, 1, plain, sent);
       MaskedAllreduce trusting = allreduce;
       trusting.format.verified = false;
-      return std::tuple(outcome, sent.exponents, sent.lanes, sent.tags, trusting.unmask(sent));
+      return std::tuple(outcome, sent.exponents, sent.codewords, sent.tags, trusting.unmask(sent));
     };
     for (const VectorUnit unit : {VectorUnit::kAvx2, VectorUnit::kAvx512}) {
       if (unit > widestVectorUnit()) break;
@@ -316,8 +319,8 @@ TEST_F(Hear, EveryVectorUnitGivesTheSameBits) {
 
 TEST_F(Hear, TheHostEngineSharesAPassAmongThreadsAndWorksInPlace) {
   constexpr size_t kCount = 150001;
-  Crew crew(2);
-  HostEngine engine({}, crew);
+  ThreadPool threadPool(2);
+  HostEngine engine({}, threadPool);
   const auto keys = engine.prepare(hearKeys(1));
   const Format format = formatOf(kFloat32, kSum, 1);
   const MaskedAllreduce allreduce{format, keys_, 7, 1024};
@@ -331,15 +334,15 @@ TEST_F(Hear, TheHostEngineSharesAPassAmongThreadsAndWorksInPlace) {
                                              keys.get())
                                       .value_or(~0ULL);
     Outcome outcome;
-    while ((outcome = engine.poll(ticket)) == Outcome::kPending) crew.help();
+    while ((outcome = engine.poll(ticket)) == Outcome::kPending) threadPool.help();
     return outcome;
   };
   ASSERT_EQ(run(PassKind::kFindExponents), Outcome::kDone);
   ASSERT_EQ(run(PassKind::kMask), Outcome::kDone);
-  EXPECT_TRUE(made.exponents == wanted.exponents && data == wanted.lanes && made.tags == wanted.tags);
+  EXPECT_TRUE(made.exponents == wanted.exponents && data == wanted.codewords && made.tags == wanted.tags);
   ASSERT_EQ(run(PassKind::kUnmask), Outcome::kDone);
   EXPECT_TRUE(data == allreduce.unmask(wanted));
-  data = wanted.lanes;
+  data = wanted.codewords;
   data.back() ^= 1;
   EXPECT_EQ(run(PassKind::kUnmask), Outcome::kForged);
 }

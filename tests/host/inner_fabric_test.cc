@@ -11,7 +11,7 @@
 namespace hushring::testing {
 namespace {
 
-class InnerConduits : public ::testing::Test {
+class InnerFabricSockets : public ::testing::Test {
  protected:
   template <class Attempt>
   static bool eventually(Attempt attempt) {
@@ -23,28 +23,28 @@ class InnerConduits : public ::testing::Test {
 
   void SetUp() override {
     sender->meet(receiver->address());
-    for (Conduit* each : {sender.get(), receiver.get()}) each->admit(bytesOf(pool));
+    for (FabricSocket* each : {sender.get(), receiver.get()}) each->admit(bytesOf(pool));
     ASSERT_TRUE(eventually([&] {
       const bool connected = sender->setUp();
       return receiver->setUp() && connected;
     }));
-    ASSERT_TRUE(eventually([&] { return receiver->start(Conduit::kBody, bytesOf(pool).first(100)); }));
+    ASSERT_TRUE(eventually([&] { return receiver->start(FabricSocket::kBody, bytesOf(pool).first(100)); }));
   }
 
   const Pages pool = mapPages(200, "a test");
   const std::unique_ptr<Fabric> fabric = inner::openFabric(STRICT_PLUGIN).fabric;
-  const std::unique_ptr<Conduit> sender = fabric->open(0, true), receiver = fabric->open(0, false);
+  const std::unique_ptr<FabricSocket> sender = fabric->open(0, true), receiver = fabric->open(0, false);
 };
 
-TEST_F(InnerConduits, AreNeverQuietAfterABodyWasAbandoned) {
+TEST_F(InnerFabricSockets, AreNeverQuietAfterABodyWasAbandoned) {
   EXPECT_FALSE(receiver->stop());
   EXPECT_FALSE(receiver->stop());
 }
 
-TEST_F(InnerConduits, AreQuietOnceTheBodyHasCome) {
-  ASSERT_TRUE(eventually([&] { return sender->start(Conduit::kBody, bytesOf(pool).subspan(100, 100)); }));
-  ASSERT_TRUE(eventually([&] { return sender->finish(Conduit::kBody).has_value(); }));
-  ASSERT_TRUE(eventually([&] { return receiver->finish(Conduit::kBody).has_value(); }));
+TEST_F(InnerFabricSockets, AreQuietOnceTheBodyHasCome) {
+  ASSERT_TRUE(eventually([&] { return sender->start(FabricSocket::kBody, bytesOf(pool).subspan(100, 100)); }));
+  ASSERT_TRUE(eventually([&] { return sender->finish(FabricSocket::kBody).has_value(); }));
+  ASSERT_TRUE(eventually([&] { return receiver->finish(FabricSocket::kBody).has_value(); }));
   EXPECT_TRUE(receiver->stop());
   EXPECT_TRUE(sender->stop());
 }

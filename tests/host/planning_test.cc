@@ -1,4 +1,4 @@
-// What is decided before a byte moves: interfaces, cells, epochs and cuts.
+// What is decided before a byte moves: interfaces, staging slots, epochs and cuts.
 #include <deque>
 
 #include "host/helpers.h"
@@ -46,11 +46,11 @@ TEST(Interfaces, FollowNcclsRules) {
   EXPECT_THAT(errorOf([] { chosen("=eth"); }), AllOf(HasSubstr("NCCL_SOCKET_IFNAME=\"=eth\""), HasSubstr("eth10")));
 }
 
-TEST(StagingPool, StarvesNobodyAndLendsNoCellTwice) {
-  std::vector<uint8_t> memory(400 * kCellBytes);
+TEST(StagingPool, StarvesNobodyAndLendsNoStagingSlotTwice) {
+  std::vector<uint8_t> memory(400 * kStagingSlotBytes);
   StagingPool pool(memory);
   std::deque<StagingPool::Account> accounts;
-  std::vector<std::deque<std::vector<StagingPool::Cell>>> held(100);
+  std::vector<std::deque<std::vector<StagingPool::StagingSlot>>> held(100);
   for (size_t i = 0; i < held.size(); ++i) accounts.emplace_back(pool);
   EXPECT_THAT(errorOf([&] { accounts.emplace_back(pool); }), HasSubstr("limit of 100 connections"));
 
@@ -59,20 +59,21 @@ TEST(StagingPool, StarvesNobodyAndLendsNoCellTwice) {
   for (int step = 0; step < 20'000; ++step) {
     const size_t who = random() % held.size();
     if (random() % 3 == 0 && !held[who].empty()) {
-      for (const auto cell : held[who].front()) taken[cell] = false;
+      for (const auto stagingSlot : held[who].front()) taken[stagingSlot] = false;
       accounts[who].give(held[who].front());
       held[who].pop_front();
       continue;
     }
-    std::vector<StagingPool::Cell> cells(1 + random() % kMaxChunkSegments);
-    cells.resize(accounts[who].take(cells, 1));
-    ASSERT_TRUE(!cells.empty() || !held[who].empty());
-    for (const auto cell : cells) {
-      ASSERT_FALSE(taken.at(cell));
-      ASSERT_LT(static_cast<size_t>(cell - cells[0]), cells.size()) << "the cells are not adjacent";
-      taken[cell] = true;
+    std::vector<StagingPool::StagingSlot> stagingSlots(1 + random() % kMaxChunkSegments);
+    stagingSlots.resize(accounts[who].take(stagingSlots, 1));
+    ASSERT_TRUE(!stagingSlots.empty() || !held[who].empty());
+    for (const auto stagingSlot : stagingSlots) {
+      ASSERT_FALSE(taken.at(stagingSlot));
+      ASSERT_LT(static_cast<size_t>(stagingSlot - stagingSlots[0]), stagingSlots.size())
+          << "the cells are not adjacent";
+      taken[stagingSlot] = true;
     }
-    if (!cells.empty()) held[who].push_back(cells);
+    if (!stagingSlots.empty()) held[who].push_back(stagingSlots);
   }
 }
 
@@ -97,19 +98,19 @@ TEST(PayloadKeys, KeepAnOldKeyOnlyWhileItIsInUse) {
 
 constexpr EngineCost kEngine{{{{2, 10, 5}, {2, 10, 5}, {2, 10, 5}}}};
 
-TEST(Chopper, PredictsByTheFormula) {
+TEST(ChunkSizer, PredictsByTheFormula) {
   // Four chunks of 131,072 bytes: sealing takes 2 + 8.738 us on two threads, and sending 26.214 or 2.621 us.
   EXPECT_NEAR(predictMicroseconds(kEngine, {7, 5}, 512 << 10, {4, 2}), 2 * 10.738 + 3 * 26.214 + 7 + 26.214, 0.01);
   EXPECT_NEAR(predictMicroseconds(kEngine, {7, 50}, 512 << 10, {4, 2}), 2 * 10.738 + 3 * 10.738 + 7 + 2.621, 0.01);
 }
 
-TEST(Chopper, ChoosesNearTheModelsBestWithinItsThreads) {
+TEST(ChunkSizer, ChoosesNearTheModelsBestWithinItsThreads) {
   for (const double rate : {0.1, 1.25, 12.5, 50.0}) {
     for (const unsigned width : {1, 2, 8}) {
       const LinkCost link{10, rate};
-      const Chopper chopper(Chopper::Place::kDevice, kEngine, link, width);
+      const ChunkSizer chunkSizer(ChunkSizer::Place::kDevice, kEngine, link, width);
       for (uint64_t bytes = 32 << 10; bytes <= 64 << 20; bytes *= 2) {
-        const Cut cut = chopper.choose(bytes, 1);
+        const Cut cut = chunkSizer.choose(bytes, 1);
         ASSERT_TRUE(cut.ways >= 1 && cut.ways <= std::min(width, cut.segments));
         for (unsigned segments = 1; segments <= std::min<uint64_t>(16, bytes >> 15); segments *= 2) {
           ASSERT_LE(predictMicroseconds(kEngine, link, bytes, cut),
@@ -120,13 +121,13 @@ TEST(Chopper, ChoosesNearTheModelsBestWithinItsThreads) {
   }
 }
 
-TEST(Chopper, SealsSmallMessagesInlineAndStopsSplittingUnderLoad) {
-  const Chopper chopper(Chopper::Place::kHost, kEngine, {10, 50}, 8);
-  EXPECT_EQ(chopper.choose(0, 1).ways, 0U);
-  EXPECT_EQ(chopper.choose(64 << 10, 8).ways, 0U);
-  EXPECT_GT(chopper.choose(4 << 20, 1).ways, 1U);
-  EXPECT_EQ(chopper.choose(4 << 20, 8), (Cut{kMaxChunkSegments, 1}));
-  EXPECT_EQ(Chopper(Chopper::Place::kHost, kEngine, {10, 50}, 1).choose(4 << 20, 1).ways, 0U);
+TEST(ChunkSizer, SealsSmallMessagesInlineAndStopsSplittingUnderLoad) {
+  const ChunkSizer chunkSizer(ChunkSizer::Place::kHost, kEngine, {10, 50}, 8);
+  EXPECT_EQ(chunkSizer.choose(0, 1).ways, 0U);
+  EXPECT_EQ(chunkSizer.choose(64 << 10, 8).ways, 0U);
+  EXPECT_GT(chunkSizer.choose(4 << 20, 1).ways, 1U);
+  EXPECT_EQ(chunkSizer.choose(4 << 20, 8), (Cut{kMaxChunkSegments, 1}));
+  EXPECT_EQ(ChunkSizer(ChunkSizer::Place::kHost, kEngine, {10, 50}, 1).choose(4 << 20, 1).ways, 0U);
 }
 
 TEST(Profile, SurvivesARoundTripAndKeepsDefaults) {

@@ -21,9 +21,9 @@ struct Air {
   std::set<std::pair<size_t, size_t>> nicPairs;
 };
 
-class FakeConduit final : public Conduit {
+class FakeSocket final : public FabricSocket {
  public:
-  FakeConduit(Air& air, uint8_t nic, bool sending) : air_(air), nic_(nic), sending_(sending) {
+  FakeSocket(Air& air, uint8_t nic, bool sending) : air_(air), nic_(nic), sending_(sending) {
     const std::lock_guard lock(air.mutex);
     queue_ = air.queues.size();
     air.queues.emplace_back();
@@ -74,8 +74,8 @@ class FakeConduit final : public Conduit {
 
 struct FakeFabric final : Fabric {
   explicit FakeFabric(Air& between) : air(between) {}
-  std::unique_ptr<Conduit> open(size_t nic, bool sending) override {
-    return std::make_unique<FakeConduit>(air, nic, sending);
+  std::unique_ptr<FabricSocket> open(size_t nic, bool sending) override {
+    return std::make_unique<FakeSocket>(air, nic, sending);
   }
   Air& air;
 };
@@ -115,8 +115,8 @@ TEST(Staging, IsPrivateOnlyWithoutAFabric) {
   EXPECT_EQ(exposureOver(nics(1)), Exposure::kPrivate);
   EXPECT_EQ(exposureOver(nics(1, &air)), Exposure::kExposed);
   EXPECT_EQ(exposureOver(nics(1, &air, kUcxOrTcp)), Exposure::kExposed);
-  Crew crew(0);
-  EXPECT_EQ(HostEngine({}, crew).exposure(), Exposure::kExposed);
+  ThreadPool threadPool(0);
+  EXPECT_EQ(HostEngine({}, threadPool).exposure(), Exposure::kExposed);
 }
 
 TEST(Rails, OfTcpAreThoseThatBothEndsHave) {
@@ -176,7 +176,7 @@ TEST(Fabric, AnyChangeToAMessageFailsTheReceive) {
     changes.emplace_back(part, [](Buffer& message) { message.back() ^= 0x80; });
     for (const size_t at : {0, 1, 2, 3, 4}) changes.emplace_back(part, [=](Buffer& message) { message.at(at) ^= 1; });
   }
-  for (const size_t at : {kGap - 1, kGap, kCellBytes - 1}) {
+  for (const size_t at : {kGap - 1, kGap, kStagingSlotBytes - 1}) {
     changes.emplace_back(1, [=](Buffer& message) { message.at(at) ^= 1; });
   }
   for (const auto& [part, change] : changes) {
@@ -220,7 +220,7 @@ TEST(Numa, ANicsThreadsAndStagingStayOnItsNode) {
   };
   for (const size_t nic : {0, 1}) {
     Probe probe;
-    network.hostWorkspace(nic).crew.submit(probe, 1);
+    network.hostWorkspace(nic).threadPool.submit(probe, 1);
     waitUntil([&] { return probe.finished(); });
     EXPECT_EQ(CPU_COUNT(&probe.cores), nic ? 1 : CPU_COUNT(&all));
     EXPECT_TRUE(CPU_ISSET(core, &probe.cores));

@@ -240,9 +240,9 @@ INSTANTIATE_TEST_SUITE_P(Types, Averages,
                                            DataType::kBfloat16),
                          [](const auto& test) { return nameOf(test.param); });
 
-TEST(HostCompute, ResizesHalvesOverTheCrew) {
-  Crew crew(2);
-  HostEngine engine({}, crew);
+TEST(HostCompute, ResizesHalvesOverTheThreadPool) {
+  ThreadPool threadPool(2);
+  HostEngine engine({}, threadPool);
   std::vector<uint16_t> halves(300'001), back(halves.size());
   std::vector<float> singles(halves.size());
   for (size_t i = 0; i < halves.size(); ++i) halves[i] = i % 0x7c00;
@@ -251,7 +251,7 @@ TEST(HostCompute, ResizesHalvesOverTheCrew) {
                        1,       static_cast<uint8_t*>(to), static_cast<const uint8_t*>(from),
                        nullptr, 4 * halves.size()};
     const Engine::Ticket ticket = engine.compute(a).value_or(0);
-    while (engine.poll(ticket) == Engine::Outcome::kPending) crew.help();
+    while (engine.poll(ticket) == Engine::Outcome::kPending) threadPool.help();
   };
   run(Kind::kWiden, singles.data(), halves.data());
   run(Kind::kAverage, back.data(), singles.data());
@@ -259,17 +259,17 @@ TEST(HostCompute, ResizesHalvesOverTheCrew) {
   EXPECT_TRUE(back == halves);
 }
 
-TEST(HostCompute, SplitsLargeWorkOverTheCrew) {
+TEST(HostCompute, SplitsLargeWorkOverTheThreadPool) {
   const Buffer left = randomBytes((1 << 20) + 24, 5), right = randomBytes(left.size(), 6);
   for (const unsigned helpers : {0, 2}) {
-    Crew crew(helpers);
-    HostEngine engine({}, crew);
+    ThreadPool threadPool(helpers);
+    HostEngine engine({}, threadPool);
     for (const Kind kind : {Kind::kCopy, Kind::kCombine, Kind::kDivide}) {
       const Arithmetic a{kind, DataType::kFloat64, ReduceOp::kSum, 3};
       Buffer actual(left.size());
       const Engine::Ticket ticket = engine.compute(bound(a, actual, left, right)).value_or(0);
       Engine::Outcome outcome;
-      while ((outcome = engine.poll(ticket)) == Engine::Outcome::kPending) crew.help();
+      while ((outcome = engine.poll(ticket)) == Engine::Outcome::kPending) threadPool.help();
       EXPECT_EQ(outcome, Engine::Outcome::kDone);
       EXPECT_TRUE(actual == (kind == Kind::kCopy ? left : computed(a, left, right, VectorUnit::kBaseline)));
     }
@@ -277,8 +277,8 @@ TEST(HostCompute, SplitsLargeWorkOverTheCrew) {
 }
 
 TEST(HostCompute, WorksOnWhenEveryTicketIsHeld) {
-  Crew crew(1);
-  HostEngine engine({}, crew);
+  ThreadPool threadPool(1);
+  HostEngine engine({}, threadPool);
   Buffer idle(256 << 10), from(256 << 10, 7), to(256 << 10);
   std::vector<Engine::Ticket> held;
   while (held.size() < 8 * kMaxThreads) {
@@ -293,8 +293,8 @@ TEST(HostCompute, WorksOnWhenEveryTicketIsHeld) {
 }
 
 TEST(HostCompute, RefusesWhatIsNotDefined) {
-  Crew crew(0);
-  HostEngine engine({}, crew);
+  ThreadPool threadPool(0);
+  HostEngine engine({}, threadPool);
   alignas(8) uint8_t data[16] = {};
   const auto refusal = [&](const Arithmetic& a) { return errorOf([&] { engine.compute(a); }); };
   EXPECT_THAT(refusal({Kind::kDivide, DataType::kInt32, {}, 0, data, data, nullptr, 8}), HasSubstr("divide by 0"));

@@ -85,7 +85,7 @@ TEST_F(DeviceArithmetic, LargeWorkIsSharedByAllGroups) {
 
 TEST_F(DeviceArithmetic, ALiveWorkerSeesWhatTheHostAndEarlierJobsWrote) {
   constexpr size_t kBytes = 20000;
-  uint8_t *const pinned = rig_.cell(0), *const total = to_.write(Buffer(kBytes));
+  uint8_t *const pinned = rig_.stagingSlot(0), *const total = to_.write(Buffer(kBytes));
   Buffer wanted(kBytes);
   const LiveWorker worker(rig_.engine, rig_.end[0]);
   const auto run = [&](const Arithmetic& a) {

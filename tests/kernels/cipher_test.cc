@@ -41,13 +41,13 @@ class Ciphers : public ::testing::TestWithParam<Cipher> {
     return rig_.engine.prepare(key);
   }
 
-  // In scattered cells, and anywhere in any message.
+  // In scattered staging slots, and anywhere in any message.
   Chunk randomChunk(size_t bytes) {
-    std::array<uint16_t, 32> cells;
-    std::iota(cells.begin(), cells.end(), 0);
-    std::shuffle(cells.begin(), cells.end(), random_);
+    std::array<uint16_t, 32> stagingSlots;
+    std::iota(stagingSlots.begin(), stagingSlots.end(), 0);
+    std::shuffle(stagingSlots.begin(), stagingSlots.end(), random_);
     Chunk chunk = chunkOf(nullptr, bytes, 0, random_());
-    std::copy_n(cells.begin(), kMaxChunkSegments, chunk.cells.begin());
+    std::copy_n(stagingSlots.begin(), kMaxChunkSegments, chunk.stagingSlots.begin());
     chunk.firstSegment = random_() % (kLastSegmentBit - kMaxChunkSegments);
     chunk.endsMessage = random_() % 2;
     return chunk;
@@ -59,10 +59,10 @@ class Ciphers : public ::testing::TestWithParam<Cipher> {
     const Buffer plain = randomBytes(random_, bytes);
     Chunk chunk = randomChunk(bytes);
     chunk.plain = plaintext_.write(plain, offset);
-    blankCells(rig_, chunk);
+    blankStagingSlots(rig_, chunk);
     ASSERT_EQ(rig_.run(Operation::kSeal, *key_, chunk, ways), Outcome::kDone);
     EXPECT_TRUE(same(plaintext_.read(), plain));
-    const Buffer sealed = readCells(rig_, chunk);
+    const Buffer sealed = readStagingSlots(rig_, chunk);
     for (const GcmLibrary library : std::set{fastestGcmLibrary(), GcmLibrary::kGcrypt}) {
       ASSERT_TRUE(same(sealed, sealOnHost(traffic_, chunk, plain, library))) << gcmLibraryName(library);
     }
@@ -70,7 +70,7 @@ class Ciphers : public ::testing::TestWithParam<Cipher> {
     chunk.plain = plaintext_.blank(bytes, offset);
     ASSERT_EQ(rig_.run(Operation::kOpen, *key_, chunk, ways), Outcome::kDone);
     EXPECT_TRUE(same(plaintext_.read(), plain));
-    EXPECT_TRUE(same(readCells(rig_, chunk), sealed));
+    EXPECT_TRUE(same(readStagingSlots(rig_, chunk), sealed));
   }
 
   std::mt19937_64 random_{static_cast<uint64_t>(GetParam())};
@@ -89,7 +89,7 @@ TEST_P(Ciphers, SealsNistVectors) {
   for (const TestVector& v : cases) {
     const Buffer plain = v.bytes("PT"), tag = v.bytes("Tag");  // a short tag is the start of the whole one
     ASSERT_EQ(rig_.run(Operation::kSeal, *prepare(v), chunkOf(plaintext_.write(plain), plain.size())), Outcome::kDone);
-    const uint8_t *text = rig_.cell(0) + kCellTextOffset, *ourTag = rig_.cell(0) + kCellTagOffset;
+    const uint8_t *text = rig_.stagingSlot(0) + kSlotTextOffset, *ourTag = rig_.stagingSlot(0) + kSlotTagOffset;
     ASSERT_TRUE(same({text, text + plain.size()}, v.bytes("CT"))) << "key " << v.at("Key");
     ASSERT_TRUE(same({ourTag, ourTag + tag.size()}, tag)) << "key " << v.at("Key");
   }
@@ -101,8 +101,8 @@ TEST_P(Ciphers, OpensOrRefusesNistVectors) {
   ASSERT_EQ(cases.size(), 60);
   for (const TestVector& v : cases) {
     const Buffer text = v.bytes("CT");
-    std::ranges::copy(text, rig_.cell(0) + kCellTextOffset);
-    std::ranges::copy(v.bytes("Tag"), rig_.cell(0) + kCellTagOffset);
+    std::ranges::copy(text, rig_.stagingSlot(0) + kSlotTextOffset);
+    std::ranges::copy(v.bytes("Tag"), rig_.stagingSlot(0) + kSlotTagOffset);
     const bool forged = v.contains("FAIL");
     ASSERT_EQ(rig_.run(Operation::kOpen, *prepare(v), chunkOf(plaintext_.blank(text.size()), text.size())),
               forged ? Outcome::kForged : Outcome::kDone)
@@ -139,11 +139,11 @@ TEST_P(Ciphers, AFlippedBitLeavesItsSegmentUntouched) {
   for (int i = 0; i < 12; ++i) {
     Chunk chunk = randomChunk(plain.size());
     const uint32_t segment = i % 3, bytes = chunk.segmentBytes(segment);
-    const size_t places[] = {kCellTagOffset + random_() % kTagBytes, kCellTextOffset,
-                             kCellTextOffset + random_() % bytes, kCellTextOffset + bytes - 1};
+    const size_t places[] = {kSlotTagOffset + random_() % kTagBytes, kSlotTextOffset,
+                             kSlotTextOffset + random_() % bytes, kSlotTextOffset + bytes - 1};
     SCOPED_TRACE(concat("segment ", segment, ", byte ", places[i / 3]));
-    writeCells(rig_, chunk, sealOnHost(traffic_, chunk, plain));
-    rig_.cell(chunk.cells[segment])[places[i / 3]] ^= 1 << random_() % 8;
+    writeStagingSlots(rig_, chunk, sealOnHost(traffic_, chunk, plain));
+    rig_.stagingSlot(chunk.stagingSlots[segment])[places[i / 3]] ^= 1 << random_() % 8;
     chunk.plain = plaintext_.blank(plain.size(), i % 2);
     EXPECT_EQ(rig_.run(Operation::kOpen, *key_, chunk), Outcome::kForged);
     Buffer expected = plain;
@@ -156,12 +156,12 @@ TEST_P(Ciphers, RefusesEveryOtherTagAndNonceAndLength) {
   const Buffer plain = randomBytes(random_, 50);
   Chunk chunk = randomChunk(plain.size());
   chunk.plain = plaintext_.blank(plain.size());
-  writeCells(rig_, chunk, sealOnHost(traffic_, chunk, plain));
-  uint8_t* cell = rig_.cell(chunk.cells[0]);
+  writeStagingSlots(rig_, chunk, sealOnHost(traffic_, chunk, plain));
+  uint8_t* stagingSlot = rig_.stagingSlot(chunk.stagingSlots[0]);
   for (size_t bit = 0; bit < 8 * kTagBytes; ++bit) {
-    cell[kCellTagOffset + bit / 8] ^= 1 << bit % 8;
+    stagingSlot[kSlotTagOffset + bit / 8] ^= 1 << bit % 8;
     EXPECT_EQ(rig_.run(Operation::kOpen, *key_, chunk), Outcome::kForged) << "tag bit " << bit;
-    cell[kCellTagOffset + bit / 8] ^= 1 << bit % 8;
+    stagingSlot[kSlotTagOffset + bit / 8] ^= 1 << bit % 8;
   }
 
   std::array<Chunk, 6> others;
@@ -172,7 +172,7 @@ TEST_P(Ciphers, RefusesEveryOtherTagAndNonceAndLength) {
   others[3].endsMessage ^= true;
   others[4].bytes -= 1;
   others[5].bytes += 1;
-  cell[kCellTextOffset + plain.size()] = 0;  // the same as padding, so that only the length tells them apart
+  stagingSlot[kSlotTextOffset + plain.size()] = 0;  // the same as padding, so that only the length tells them apart
   for (const Chunk& other : others) EXPECT_EQ(rig_.run(Operation::kOpen, *key_, other), Outcome::kForged);
   EXPECT_TRUE(same(plaintext_.read(), Buffer(plain.size(), kGuard)));
   EXPECT_EQ(rig_.run(Operation::kOpen, *key_, chunk), Outcome::kDone);

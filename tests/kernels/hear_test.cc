@@ -10,7 +10,7 @@ using hear::Format;
 
 // The four buffers of a pass.
 using Buffers = std::array<Buffer, 4>;
-enum { kPlain, kExponents, kLanes, kTags };
+enum { kPlain, kExponents, kCodewords, kTags };
 
 class DeviceHear : public ::testing::Test {
  protected:
@@ -32,7 +32,7 @@ class DeviceHear : public ::testing::Test {
   // Runs a pass on both sides, from the same buffers, and leaves the host's results in them.
   Outcome compare(hear::Pass pass, PassKind kind, Buffers& buffers, bool skewed = false) {
     const size_t sizes[] = {sizeOf(pass.format.type), pass.format.codeBytes(), pass.format.elementBytes, 16};
-    uint8_t** const pointers[] = {&pass.plain, &pass.exponents, &pass.lanes, &pass.tags};
+    uint8_t** const pointers[] = {&pass.plain, &pass.exponents, &pass.codewords, &pass.tags};
     pass.kind = kind;
     for (size_t i = 0; i < 4; ++i) *pointers[i] = memory_[i].write(buffers[i], skewed ? random_() % 16 * sizes[i] : 0);
     const Outcome outcome = finish(pass);
@@ -46,7 +46,7 @@ class DeviceHear : public ::testing::Test {
 
   static Buffers buffersFor(const Format& format, const Buffer& plain) {
     const size_t count = plain.size() / sizeOf(format.type);
-    return {plain, Buffer(format.exponentBytes(count), kGuard), Buffer(format.laneBytes(count), kGuard),
+    return {plain, Buffer(format.exponentBytes(count), kGuard), Buffer(format.codewordBytes(count), kGuard),
             Buffer(format.tagBytes(count), kGuard)};
   }
 
@@ -60,16 +60,16 @@ class DeviceHear : public ::testing::Test {
     if (format.scheme == hear::Scheme::kFloatSum) compare(pass, PassKind::kFindExponents, buffers, skewed);
     compare(pass, PassKind::kMask, buffers, skewed);
 
-    // The masks telescope, so the first stream's keystream alone turns any lanes and their tags into a total.
+    // The masks telescope, so the first stream's keystream alone turns any codewords and their tags into a total.
     Masked total(format, pass.count);
     total.exponents = buffers[kExponents];
-    total.lanes = buffers[kLanes];
+    total.codewords = buffers[kCodewords];
     if (format.verified) {
       MaskedAllreduce alone{format, *hostKeys_, pass.operation, pass.first};
       alone.format.contributors = 1;
       alone.run(PassKind::kMask, 0, plain, total);
     }
-    return {Buffer(plain.size(), kGuard), total.exponents, total.lanes, total.tags};
+    return {Buffer(plain.size(), kGuard), total.exponents, total.codewords, total.tags};
   }
 
   Rig rig_{32, 1};
@@ -120,9 +120,9 @@ TEST_F(DeviceHear, TagsCoverEveryBlockAndAForgedOneStoresNothing) {
                                  {kFloat64, ReduceOp::kSum}}) {
     hear::Pass pass{.format = formatOf(type, op, 3), .first = 1024};
     const Buffers total = compareMasking(pass, tameInput(type, 70001 / pass.format.elementBytes, random_));
-    for (const size_t byte : {random_() % total[kLanes].size() | 7, total[kLanes].size() - 1}) {
+    for (const size_t byte : {random_() % total[kCodewords].size() | 7, total[kCodewords].size() - 1}) {
       Buffers lie = total;
-      lie[kLanes].at(byte) ^= 0x80;
+      lie[kCodewords].at(byte) ^= 0x80;
       EXPECT_EQ(compare(pass, PassKind::kUnmask, lie), Outcome::kForged);
       EXPECT_EQ(elementOf(lie[kPlain], type, byte / pass.format.elementBytes), elementOf(total[kPlain], type, 0));
     }
@@ -154,16 +154,16 @@ TEST_F(DeviceHear, RefusesValuesOutOfRange) {
 
 TEST_F(DeviceHear, WorksInPlaceInPinnedMemoryAfterAnEmptyPass) {
   hear::Pass pass{.format = formatOf(kInt32, ReduceOp::kXor, 1),
-                  .plain = rig_.cell(0),
-                  .lanes = rig_.cell(0),
-                  .tags = rig_.cell(2)};
+                  .plain = rig_.stagingSlot(0),
+                  .codewords = rig_.stagingSlot(0),
+                  .tags = rig_.stagingSlot(2)};
   ASSERT_EQ(finish(pass), Outcome::kDone);  // which must not count as having cached the keys
   pass.count = 10001;
   const Buffer plain = randomBytes(random_, 4 * pass.count);
   std::ranges::copy(plain, pass.plain);
   ASSERT_EQ(finish(pass), Outcome::kDone);
   const Masked wanted = MaskedAllreduce{pass.format, *hostKeys_, 0}.mask({plain})[0];
-  EXPECT_TRUE(same({pass.lanes, pass.lanes + plain.size()}, wanted.lanes));
+  EXPECT_TRUE(same({pass.codewords, pass.codewords + plain.size()}, wanted.codewords));
   pass.kind = PassKind::kUnmask;
   ASSERT_EQ(finish(pass), Outcome::kDone);
   EXPECT_TRUE(same({pass.plain, pass.plain + plain.size()}, plain));

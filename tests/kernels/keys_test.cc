@@ -7,7 +7,7 @@
 namespace hushring::testing {
 namespace {
 
-constexpr size_t kSlotsOfEightCells = 20;
+constexpr size_t kSlotsOfEightStagingSlots = 20;
 
 // The parts under the engine, so that a test can look into both copies of a key.
 class KeySlots : public ::testing::Test {
@@ -24,10 +24,11 @@ class KeySlots : public ::testing::Test {
     checkCuda(cudaDeviceSynchronize(), "running the worker");
   }
   Buffer seal(uint16_t slot, bool cached) {
-    const Job job{.plain = &staging_[kCellBytes], .bytes = 64, .key = slot, .kind = Job::kSeal, .keyIsCached = cached};
+    const Job job{
+        .plain = &staging_[kStagingSlotBytes], .bytes = 64, .key = slot, .kind = Job::kSeal, .keyIsCached = cached};
     mailbox_.post({&job, 1});
     drain();
-    return {&staging_[kCellTagOffset], &staging_[kCellTextOffset + job.bytes]};
+    return {&staging_[kSlotTagOffset], &staging_[kSlotTextOffset + job.bytes]};
   }
   Buffer onHost(uint16_t slot) const {
     const auto* bytes = reinterpret_cast<const uint8_t*>(&memory_.keyMaterial[slot]);
@@ -43,7 +44,7 @@ class KeySlots : public ::testing::Test {
   const TrafficKey key_ = randomKey(random_, Cipher::kAes256Gcm);
   Mailbox mailbox_{16};
   KeyTable keys_{2, mailbox_};
-  const PinnedMemory<uint8_t> staging_ = allocatePinned<uint8_t>(2 * kCellBytes);
+  const PinnedMemory<uint8_t> staging_ = allocatePinned<uint8_t>(2 * kStagingSlotBytes);
   const DeviceMemory<Claims> claims_ = allocateOnDevice<Claims>(1);
   WorkerMemory memory_{.staging = staging_.get(), .claims = claims_.get()};
 };
@@ -99,7 +100,7 @@ TEST_F(KeySlots, AKeyThatAStuckJobMayReadStays) {
 
 TEST(Keys, OneTooManyIsRefused) {
   Rig rig(8);
-  std::vector<std::unique_ptr<Engine::Key>> keys(kSlotsOfEightCells);
+  std::vector<std::unique_ptr<Engine::Key>> keys(kSlotsOfEightStagingSlots);
   for (auto& key : keys) key = rig.engine.prepare(TrafficKey{});
   EXPECT_EQ(errorOf([&] { rig.engine.prepare(TrafficKey{}); }),
             "GPU 0 has room for 20 keys; raise HUSHRING_POOL_BYTES");
@@ -116,12 +117,12 @@ TEST(Keys, ASlotIsReusedOnlyAfterItsWipeAndForgetsItsOldKey) {
   const Chunk chunk = chunkOf(plaintext.write(plain), plain.size());
   for (const Cipher cipher : {Cipher::kAes256Gcm, Cipher::kAes128Gcm, Cipher::kAes256Gcm}) {
     std::vector<std::unique_ptr<Engine::Key>> keys;
-    for (size_t i = 0; i < kSlotsOfEightCells; ++i) {
+    for (size_t i = 0; i < kSlotsOfEightStagingSlots; ++i) {
       const TrafficKey key = randomKey(random, cipher);
       keys.push_back(rig.engine.prepare(key));
-      blankCells(rig, chunk);
+      blankStagingSlots(rig, chunk);
       ASSERT_EQ(rig.run(Operation::kSeal, *keys.back(), chunk), Outcome::kDone);
-      ASSERT_TRUE(same(readCells(rig, chunk), sealOnHost(key, chunk, plain)));
+      ASSERT_TRUE(same(readStagingSlots(rig, chunk), sealOnHost(key, chunk, plain)));
     }
     keys.clear();
     EXPECT_FALSE(rig.engine.start(Operation::kSeal, *rig.engine.prepare(TrafficKey{}), chunk, 1));

@@ -16,14 +16,16 @@ using namespace std::chrono_literals;
 // Plaintext is pinned here, since copies would wait for a live worker.
 class Jobs : public ::testing::Test {
  protected:
-  static constexpr size_t kCells = 32, kSmall = 40;
+  static constexpr size_t kStagingSlots = 32, kSmall = 40;
 
   Jobs() { std::ranges::copy(plain_, pinned_.get()); }
 
-  Chunk small(uint16_t cell, uint64_t message = 0) const { return chunkOf(pinned_.get(), kSmall, cell, message); }
-  Chunk large(uint16_t cell = 0) const { return chunkOf(pinned_.get(), plain_.size(), cell); }
+  Chunk small(uint16_t stagingSlot, uint64_t message = 0) const {
+    return chunkOf(pinned_.get(), kSmall, stagingSlot, message);
+  }
+  Chunk large(uint16_t stagingSlot = 0) const { return chunkOf(pinned_.get(), plain_.size(), stagingSlot); }
   Engine::Ticket seal(const Chunk& chunk, unsigned ways = 1) {
-    blankCells(rig_, chunk);
+    blankStagingSlots(rig_, chunk);
     const auto ticket = engine_.start(Operation::kSeal, *key_, chunk, ways);
     if (!ticket) throw std::runtime_error("the engine is full");
     return *ticket;
@@ -33,13 +35,15 @@ class Jobs : public ::testing::Test {
     eventually([&] { return (outcome = engine_.poll(ticket)) != Outcome::kPending; });
     return outcome;
   }
-  auto isSealed(const Chunk& chunk) const { return same(readCells(rig_, chunk), sealOnHost(traffic_, chunk, plain_)); }
+  auto isSealed(const Chunk& chunk) const {
+    return same(readStagingSlots(rig_, chunk), sealOnHost(traffic_, chunk, plain_));
+  }
   auto isBlank(const Chunk& chunk) const {
-    return same(readCells(rig_, chunk), Buffer(chunk.segments() * kCellBytes, kGuard));
+    return same(readStagingSlots(rig_, chunk), Buffer(chunk.segments() * kStagingSlotBytes, kGuard));
   }
 
   std::mt19937_64 random_{3};
-  Rig rig_{kCells};
+  Rig rig_{kStagingSlots};
   DeviceEngine& engine_ = rig_.engine;
   const Buffer plain_ = randomBytes(random_, 8 * kSegmentBytes);
   const PinnedMemory<uint8_t> pinned_ = allocatePinned<uint8_t>(plain_.size());
@@ -53,7 +57,7 @@ using Races = Jobs;
 
 TEST(Construction, SizesThePoolAndTheGrid) {
   const DeviceEngine engine(0, 1 << 20);
-  EXPECT_EQ(engine.staging().size(), 31 * kCellBytes);
+  EXPECT_EQ(engine.staging().size(), 31 * kStagingSlotBytes);
   int multiprocessors = 0;
   checkCuda(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, 0), "counting SMs");
   EXPECT_EQ(engine.width(), std::clamp(multiprocessors / 8, 1, 20));
@@ -68,7 +72,7 @@ TEST_F(Jobs, BadChunksAreRefused) {
   };
   EXPECT_EQ(error(chunkOf(pinned_.get(), 0)), "a chunk of 0 bytes is outside the engine's limits");
   EXPECT_EQ(error(chunkOf(pinned_.get(), 524289)), "a chunk of 524289 bytes is outside the engine's limits");
-  EXPECT_EQ(error(large(kCells - 7)), "cell 32 is outside staging");
+  EXPECT_EQ(error(large(kStagingSlots - 7)), "cell 32 is outside staging");
   EXPECT_EQ(engine_.activity().posted, 0);
 }
 
@@ -85,9 +89,10 @@ TEST_F(Jobs, WaitForAWorkerAndShowInTheActivity) {
   EXPECT_TRUE(isSealed(large()));
 }
 
-TEST_F(Jobs, TheEngineIsFullWhenEveryCellHasATicket) {
-  std::vector<Engine::Ticket> tickets(kCells);
-  for (size_t cell = 0; cell < kCells; ++cell) tickets[cell] = seal(small(cell));
+TEST_F(Jobs, TheEngineIsFullWhenEveryStagingSlotHasATicket) {
+  std::vector<Engine::Ticket> tickets(kStagingSlots);
+  for (size_t stagingSlot = 0; stagingSlot < kStagingSlots; ++stagingSlot)
+    tickets[stagingSlot] = seal(small(stagingSlot));
   EXPECT_FALSE(engine_.start(Operation::kSeal, *key_, small(0), 1));
   rig_.drain();
   for (const auto ticket : tickets) EXPECT_EQ(engine_.poll(ticket), Outcome::kDone);
@@ -96,7 +101,7 @@ TEST_F(Jobs, TheEngineIsFullWhenEveryCellHasATicket) {
 
 TEST_F(Jobs, AFullRingIsNotOverrunAndStillTakesAWipe) {
   const auto first = seal(small(8));
-  blankCells(rig_, large());
+  blankStagingSlots(rig_, large());
   size_t cancelled = 0;
   for (; const auto ticket = engine_.start(Operation::kSeal, *key_, large(), 4); ++cancelled) {
     ASSERT_TRUE(engine_.cancel(*ticket));
@@ -120,8 +125,8 @@ TEST_F(Jobs, OldTicketsKeepTheirOutcomesWhileTheRingWraps) {
   const auto forged = engine_.start(Operation::kOpen, *key_, small(2), 1);
   while (engine_.activity().posted < 1100) {  // the ring has 512 entries
     std::vector<std::pair<Engine::Ticket, Chunk>> batch;
-    for (uint16_t cell = 3; cell < kCells; ++cell) {
-      const Chunk chunk = small(cell, random_());
+    for (uint16_t stagingSlot = 3; stagingSlot < kStagingSlots; ++stagingSlot) {
+      const Chunk chunk = small(stagingSlot, random_());
       batch.emplace_back(seal(chunk), chunk);
     }
     // Whichever job now has the entry of `late` must not be cancelled with it.
@@ -266,7 +271,7 @@ TEST_F(Races, NothingIsWrittenAfterACancelReturns) {
       EXPECT_TRUE(eventually([&] { return engine_.activity().claimed > first; }));
     }
     EXPECT_TRUE(engine_.cancel(ticket));
-    blankCells(rig_, large());
+    blankStagingSlots(rig_, large());
     EXPECT_TRUE(eventually([&] { return engine_.activity().idle(); }));
     EXPECT_TRUE(isBlank(large()));
   }
@@ -289,9 +294,9 @@ TEST_F(Races, ManyThreadsShareSeveralWorkers) {
         return ticket ? await(*ticket) : Outcome::kPending;
       };
       std::ranges::copy(plain, buffer);
-      blankCells(rig_, chunk);
+      blankStagingSlots(rig_, chunk);
       ASSERT_EQ(run(Operation::kSeal), Outcome::kDone);
-      ASSERT_TRUE(same(readCells(rig_, chunk), sealOnHost(traffic, chunk, plain)));
+      ASSERT_TRUE(same(readStagingSlots(rig_, chunk), sealOnHost(traffic, chunk, plain)));
       std::fill_n(buffer, plain.size(), kGuard);
       ASSERT_EQ(run(Operation::kOpen), Outcome::kDone);
       ASSERT_TRUE(same({buffer, buffer + plain.size()}, plain));

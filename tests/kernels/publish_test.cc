@@ -27,10 +27,10 @@ TEST(Publishing, AFlagAppearsOnlyWithItsWholeLineVerified) {
     EXPECT_TRUE(eventually([&] { return std::atomic_ref(watching[0]) == 1; }));
 
     // Were a forgery stored even for a moment, the watcher would keep it.
-    writeCells(rig, chunk, sealOnHost(traffic, chunk, randomBytes(random, plain.size())));
-    rig.cell(0)[kCellTagOffset] ^= 1;
+    writeStagingSlots(rig, chunk, sealOnHost(traffic, chunk, randomBytes(random, plain.size())));
+    rig.stagingSlot(0)[kSlotTagOffset] ^= 1;
     EXPECT_EQ(rig.run(Operation::kOpen, *key, chunk), Outcome::kForged);
-    writeCells(rig, chunk, sealOnHost(traffic, chunk, plain));
+    writeStagingSlots(rig, chunk, sealOnHost(traffic, chunk, plain));
     EXPECT_EQ(rig.run(Operation::kOpen, *key, chunk), Outcome::kDone);
 
     checkCuda(cudaStreamSynchronize(beside.get()), "waiting for the watcher");

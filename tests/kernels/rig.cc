@@ -83,35 +83,36 @@ Buffer Plaintext::read() const {
 
 Buffer sealOnHost(const TrafficKey& key, const Chunk& chunk, const Buffer& plain, GcmLibrary library) {
   const auto gcm = Gcm::create(key.key(), library);
-  Buffer cells(chunk.segments() * kCellBytes, kGuard);
+  Buffer stagingSlots(chunk.segments() * kStagingSlotBytes, kGuard);
   for (uint32_t i = 0; i < chunk.segments(); ++i) {
     gcm->seal(key.nonce(chunk.message, chunk.position(i)), {}, {&plain[i * kSegmentBytes], chunk.segmentBytes(i)},
-              &cells[i * kCellBytes + kCellTextOffset], &cells[i * kCellBytes + kCellTagOffset]);
+              &stagingSlots[i * kStagingSlotBytes + kSlotTextOffset],
+              &stagingSlots[i * kStagingSlotBytes + kSlotTagOffset]);
   }
-  return cells;
+  return stagingSlots;
 }
 
-Buffer readCells(const Rig& rig, const Chunk& chunk) {
-  Buffer cells(chunk.segments() * kCellBytes);
+Buffer readStagingSlots(const Rig& rig, const Chunk& chunk) {
+  Buffer stagingSlots(chunk.segments() * kStagingSlotBytes);
   for (uint32_t i = 0; i < chunk.segments(); ++i) {
-    std::copy_n(rig.cell(chunk.cells[i]), kCellBytes, &cells[i * kCellBytes]);
+    std::copy_n(rig.stagingSlot(chunk.stagingSlots[i]), kStagingSlotBytes, &stagingSlots[i * kStagingSlotBytes]);
   }
-  return cells;
+  return stagingSlots;
 }
 
-void writeCells(const Rig& rig, const Chunk& chunk, const Buffer& cells) {
+void writeStagingSlots(const Rig& rig, const Chunk& chunk, const Buffer& stagingSlots) {
   for (uint32_t i = 0; i < chunk.segments(); ++i) {
-    std::copy_n(&cells[i * kCellBytes], kCellBytes, rig.cell(chunk.cells[i]));
+    std::copy_n(&stagingSlots[i * kStagingSlotBytes], kStagingSlotBytes, rig.stagingSlot(chunk.stagingSlots[i]));
   }
 }
 
-void blankCells(const Rig& rig, const Chunk& chunk) {
-  writeCells(rig, chunk, Buffer(chunk.segments() * kCellBytes, kGuard));
+void blankStagingSlots(const Rig& rig, const Chunk& chunk) {
+  writeStagingSlots(rig, chunk, Buffer(chunk.segments() * kStagingSlotBytes, kGuard));
 }
 
-Chunk chunkOf(uint8_t* plain, size_t bytes, uint16_t firstCell, uint64_t message) {
+Chunk chunkOf(uint8_t* plain, size_t bytes, uint16_t firstStagingSlot, uint64_t message) {
   Chunk chunk{.plain = plain, .bytes = static_cast<uint32_t>(bytes), .message = message};
-  std::iota(chunk.cells.begin(), chunk.cells.end(), firstCell);
+  std::iota(chunk.stagingSlots.begin(), chunk.stagingSlots.end(), firstStagingSlot);
   return chunk;
 }
 

@@ -26,9 +26,9 @@ bool eventually(const std::function<bool()>& holds);
 std::string errorOf(const std::function<void()>& body);
 
 struct Rig {
-  explicit Rig(size_t cells = 32, unsigned blocks = 2) : engine(0, cells * kCellBytes, blocks) {}
+  explicit Rig(size_t stagingSlots = 32, unsigned blocks = 2) : engine(0, stagingSlots * kStagingSlotBytes, blocks) {}
 
-  uint8_t* cell(size_t index) const { return &engine.staging()[index * kCellBytes]; }
+  uint8_t* stagingSlot(size_t index) const { return &engine.staging()[index * kStagingSlotBytes]; }
   void synchronize() const { checkCuda(cudaStreamSynchronize(stream.get()), "waiting for the worker"); }
   // Runs every job that has been posted.
   void drain();
@@ -69,15 +69,15 @@ class Plaintext {
   size_t offset_ = 0, count_ = 0;
 };
 
-// A chunk's cells, one after the other, as the host seals them. The bytes around tag and text are guards.
+// A chunk's staging slots, one after the other, as the host seals them. The bytes around tag and text are guards.
 Buffer sealOnHost(const TrafficKey& key, const Chunk& chunk, const Buffer& plain,
                   GcmLibrary library = fastestGcmLibrary());
-Buffer readCells(const Rig& rig, const Chunk& chunk);
-void writeCells(const Rig& rig, const Chunk& chunk, const Buffer& cells);
-void blankCells(const Rig& rig, const Chunk& chunk);
+Buffer readStagingSlots(const Rig& rig, const Chunk& chunk);
+void writeStagingSlots(const Rig& rig, const Chunk& chunk, const Buffer& stagingSlots);
+void blankStagingSlots(const Rig& rig, const Chunk& chunk);
 
-// In consecutive cells.
-Chunk chunkOf(uint8_t* plain, size_t bytes, uint16_t firstCell = 0, uint64_t message = 0);
+// In consecutive staging slots.
+Chunk chunkOf(uint8_t* plain, size_t bytes, uint16_t firstStagingSlot = 0, uint64_t message = 0);
 
 // Names the first difference instead of printing both buffers.
 ::testing::AssertionResult same(const Buffer& actual, const Buffer& expected);

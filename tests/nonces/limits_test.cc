@@ -139,11 +139,11 @@ TEST_F(Connection, CarriesTheEndOfTheLongestMessageAndRefusesALongerOne) {
 
 // They only tell loss from idleness, and a wrap looks like progress.
 TEST_F(Connection, CarriesOnWhenItsTotalsOfBytesAndRecordsWrap) {
-  link.sender->lanes_[0].bytesMoved_ = link.receiver->lanes_[0].bytesMoved_ = UINT64_MAX - 150'000;
+  link.sender->dataLinks_[0].bytesMoved_ = link.receiver->dataLinks_[0].bytesMoved_ = UINT64_MAX - 150'000;
   link.receiver->records_ = UINT64_MAX - 1;
   carries(4, 100'000);
-  EXPECT_LT(link.receiver->lanes_[0].bytesMoved(), 400'000U);
-  EXPECT_EQ(link.sender->lanes_[0].bytesMoved(), link.receiver->lanes_[0].bytesMoved());
+  EXPECT_LT(link.receiver->dataLinks_[0].bytesMoved(), 400'000U);
+  EXPECT_EQ(link.sender->dataLinks_[0].bytesMoved(), link.receiver->dataLinks_[0].bytesMoved());
 }
 
 TEST_F(Connection, OutlivesTheLastNumberForASocket) {
@@ -162,7 +162,7 @@ TEST(Ucx, HeadsAndCreditsWrapHarmlessly) {
     const auto link =
         Link::connected({.sending = {.transport = TransportChoice::kUcx, .poolBytes = 8 << 20, .sockets = 1}});
     const auto stateOf = [](Channel& end) -> ucx::State& {
-      return *dynamic_cast<ucx::UcxConduit&>(*dynamic_cast<MessageStream&>(*end.streams_[0]).conduit_).state_;
+      return *dynamic_cast<ucx::UcxSocket&>(*dynamic_cast<MessageStream&>(*end.streams_[0]).fabricSocket_).state_;
     };
     ucx::State &sending = stateOf(*link->sender), &receiving = stateOf(*link->receiver);
     sending.heads = sending.credited = receiving.heads = receiving.credited = -left;
@@ -184,7 +184,7 @@ class Ranks {
   explicit Ranks(std::vector<std::string> aggregators = {})
       : network_(loopbackNetwork({.poolBytes = 8 << 20, .hear = true, .aggregators = std::move(aggregators)}, key_)) {
     const auto identity = [&](uint32_t rank) { return Identity{.rank = rank, .ranks = 2, .key = key_}; };
-    Seat seats[] = {{network_, 0, identity(0), "a", {}}, {network_, 0, identity(1), "b", {}}};
+    LocalMember seats[] = {{network_, 0, identity(0), "a", {}}, {network_, 0, identity(1), "b", {}}};
     const MemberTable table = {seats[0].row.encode(), seats[1].row.encode()};
     const auto join = [&](uint32_t rank) {
       ranks_[rank] = std::make_unique<Communicator>(identity(rank), std::move(seats[rank]), table,
@@ -277,7 +277,7 @@ TEST(Masks, ChangeKeysBeforeAnEpochsLastByteIsPassed) {
   EXPECT_EQ(rekeys(), 2U);
 }
 
-// With the widest lanes, the last block's index is still clear of the counter's field for the stream.
+// With the widest codewords, the last block's index is still clear of the counter's field for the stream.
 TEST(Masks, ReachTheLastElementAndNoFurther) {
   struct Spy final : Ctr {
     void generate(const CounterBlock& first, Bytes keystream) const override {
@@ -288,14 +288,14 @@ TEST(Masks, ReachTheLastElementAndNoFurther) {
   };
   hear::HostKeys keys(hear::Keys{});
   const Spy& spy = static_cast<Spy&>(*(keys.masks = std::make_unique<Spy>()));
-  Buffer plain(8 * hear::kBlockLanes), lanes(2 * plain.size()), tags(2 * hear::kBlockTagBytes);
+  Buffer plain(8 * hear::kBlockCodewords), codewords(2 * plain.size()), tags(2 * hear::kBlockTagBytes);
   hear::Pass pass{.format = hear::choose(DataType::kUint64, ReduceOp::kSum, 4096, {}).format.value_or(hear::Format()),
                   .contributor = 4095,
                   .operation = kSerialLimit - 1,
-                  .first = (uint64_t{1} << 42) - hear::kBlockLanes,
-                  .count = hear::kBlockLanes,
+                  .first = (uint64_t{1} << 42) - hear::kBlockCodewords,
+                  .count = hear::kBlockCodewords,
                   .plain = plain.data(),
-                  .lanes = lanes.data(),
+                  .codewords = codewords.data(),
                   .tags = tags.data()};
   pass.check();
   EXPECT_EQ(hear::runOnHost(pass, &keys), Engine::Outcome::kDone);
@@ -377,11 +377,11 @@ class Gpu : public ::testing::Test {
     Buffer opened(chunk.bytes);
     EXPECT_TRUE(Gcm::create(traffic.key())
                     ->open(traffic.nonce(message, segment | kLastSegmentBit), {},
-                           engine.staging().subspan(kCellTextOffset, chunk.bytes), opened.data(),
-                           &engine.staging()[kCellTagOffset]));
+                           engine.staging().subspan(kSlotTextOffset, chunk.bytes), opened.data(),
+                           &engine.staging()[kSlotTagOffset]));
   }
 
-  DeviceEngine engine{0, 4 * kCellBytes, 1};
+  DeviceEngine engine{0, 4 * kStagingSlotBytes, 1};
   KeyRatchet ratchet{Secret(), "test", Cipher::kAes128Gcm};
   const PinnedMemory<EndWord> end = allocatePinned<EndWord>(1);
   const PinnedMemory<uint8_t> plain = allocatePinned<uint8_t>(100);

@@ -100,7 +100,7 @@ void recordMasks(const Job& job, const std::string& key) {
   const uint64_t first = chained ? job.pass.contributor : 0, width = format.elementBytes();
   for (uint64_t stream = first; stream <= first + chained && stream < format.contributors(); ++stream) {
     const uint64_t counter[] = {htobe64(job.message),
-                                htobe64(stream << 48 | job.position * width * hushring::hear::kBlockLanes / 16)};
+                                htobe64(stream << 48 | job.position * width * hushring::hear::kBlockCodewords / 16)};
     record("device_keystream", key, hex(counter, sizeof counter), "x", job.bytes * width);
   }
 }

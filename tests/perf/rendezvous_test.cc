@@ -18,10 +18,10 @@ class Meeting : public testing::Test {
  protected:
   std::unique_ptr<Socket> knock(std::string_view purpose, uint64_t size, uint64_t rank) {
     std::unique_ptr<Socket> socket = connectWithin(root_, kLong);
-    Doorway::knock(*socket, asBytes(purpose), size << 32 | rank, kLong);
+    PlainAcceptor::knock(*socket, asBytes(purpose), size << 32 | rank, kLong);
     return socket;
   }
-  Rendezvous host(unsigned size, Timeout timeout) { return {"test", size, std::move(listening_), timeout}; }
+  PlainBootstrap host(unsigned size, Timeout timeout) { return {"test", size, std::move(listening_), timeout}; }
 
   ListeningSocket listening_{{.ip = {127, 0, 0, 1}}, {}};
   const Address root_ = listening_.address();
@@ -31,7 +31,7 @@ TEST_F(Meeting, GathersInRankOrderDespiteStrangers) {
   const auto foreign = knock("else", 3, 1), stalled = connectWithin(root_, kLong);
   writeFully(*stalled, asBytes("te"), kLong);
   knock("", 0, 0);
-  const auto join = [&](unsigned rank) { return Rendezvous("test", 3, rank, root_, kLong).allGather(10 * rank); };
+  const auto join = [&](unsigned rank) { return PlainBootstrap("test", 3, rank, root_, kLong).allGather(10 * rank); };
   auto second = std::async(std::launch::async, join, 2), first = std::async(std::launch::async, join, 1);
   EXPECT_THAT(host(3, kLong).allGather(7U), ElementsAre(7, 10, 20));
   EXPECT_THAT(first.get(), ElementsAre(7, 10, 20));
@@ -49,7 +49,7 @@ TEST_F(Meeting, RefusesARankThatComesTwice) {
 
 TEST_F(Meeting, NoticesARankThatLeaves) {
   auto guest = knock("test", 2, 1);
-  Rendezvous ranks = host(2, kLong);
+  PlainBootstrap ranks = host(2, kLong);
   guest.reset();
   EXPECT_THAT([&] { ranks.barrier(); }, ThrowsMessage<Error>(HasSubstr("lost the peer")));
 }

@@ -117,9 +117,9 @@ static int test(Request* request, int* done, int* bytes) {
   for (int i = 0; i < group->members; ++i) *done &= group->boards[i]->posted > request->number;
   if (!*done) return kSuccess;
   for (size_t offset = 0; offset < request->bytes; offset += request->width) {
-    uint64_t sum = 0, lane = 0;
-    for (int i = 0; i < group->members; ++i, sum += lane) {
-      memcpy(&lane, (uint8_t*)group->boards[i]->slots[request->number % kSlots] + offset, request->width);
+    uint64_t sum = 0, codeword = 0;
+    for (int i = 0; i < group->members; ++i, sum += codeword) {
+      memcpy(&codeword, (uint8_t*)group->boards[i]->slots[request->number % kSlots] + offset, request->width);
     }
     memcpy(request->output + offset, &sum, request->width);
   }

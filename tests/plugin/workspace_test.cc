@@ -16,36 +16,36 @@ namespace {
 // One each way for each peer, and a thousand for rings and trees.
 constexpr size_t kConnectionsOfARank = 2 * 4095 + 1000;
 
-// What a channel has of its workspace. It sits on all the cells that it can get, as if its peer were late.
+// What a channel has of its workspace. It sits on all the staging slots that it can get, as if its peer were late.
 struct Stuck {
   explicit Stuck(Workspace& first) : Stuck(first.vacancy()) {}
   explicit Stuck(const Workspace::Vacancy& vacancy) : workspace(*vacancy), account(workspace.pool) {
-    count = account.take(cells, 1);
+    count = account.take(stagingSlots, 1);
   }
-  ~Stuck() { account.give(std::span(cells).first(count)); }
+  ~Stuck() { account.give(std::span(stagingSlots).first(count)); }
 
   Workspace& workspace;
   StagingPool::Account account;
-  std::array<StagingPool::Cell, kMaxChunkSegments> cells{};
+  std::array<StagingPool::StagingSlot, kMaxChunkSegments> stagingSlots{};
   size_t count = 0;
 };
 
-void expectCellsOfTheirOwn(const std::deque<Stuck>& connections, std::set<const uint8_t*>& taken) {
+void expectStagingSlotsOfTheirOwn(const std::deque<Stuck>& connections, std::set<const uint8_t*>& taken) {
   for (const Stuck& each : connections) {
     ASSERT_GT(each.count, 0);
     const Bytes pool = each.workspace.pool.memory();
-    for (const StagingPool::Cell cell : std::span(each.cells).first(each.count)) {
-      const uint8_t* const address = each.workspace.pool.address(cell);
-      ASSERT_TRUE(address >= pool.data() && address + kCellBytes <= pool.data() + pool.size());
+    for (const StagingPool::StagingSlot stagingSlot : std::span(each.stagingSlots).first(each.count)) {
+      const uint8_t* const address = each.workspace.pool.address(stagingSlot);
+      ASSERT_TRUE(address >= pool.data() && address + kStagingSlotBytes <= pool.data() + pool.size());
       ASSERT_TRUE(taken.insert(address).second);
     }
   }
 }
 
 TEST(Growth, TheHostAdmitsEightRanksOf4096ThatConnectAtOnce) {
-  Crew crew(0);
+  ThreadPool threadPool(0);
   const Pages staging = mapPages(Settings().poolBytes, "staging");
-  Workspace workspace(bytesOf(staging), crew);
+  Workspace workspace(bytesOf(staging), threadPool);
   std::set<const uint8_t*> taken;
   std::array<std::deque<Stuck>, 8> ranks;
   {
@@ -56,7 +56,7 @@ TEST(Growth, TheHostAdmitsEightRanksOf4096ThatConnectAtOnce) {
       });
     }
   }
-  for (const std::deque<Stuck>& rank : ranks) expectCellsOfTheirOwn(rank, taken);
+  for (const std::deque<Stuck>& rank : ranks) expectStagingSlotsOfTheirOwn(rank, taken);
 
   for (std::deque<Stuck>& rank : ranks) rank.clear();
   EXPECT_EQ(&Stuck(workspace).workspace, &workspace) << "the first pool is used again";
@@ -64,13 +64,13 @@ TEST(Growth, TheHostAdmitsEightRanksOf4096ThatConnectAtOnce) {
 
 class GrowthOnAGpu : public testing::Test {
  protected:
-  Crew crew_{0};
+  ThreadPool threadPool_{0};
   DeviceEngine engine_{0, Settings().poolBytes};
   size_t pinned_ = 0;
-  Workspace workspace_{engine_.staging(), crew_, &engine_, Exposure::kPrivate,
-                       StagingGrowth{[this](size_t cells) {
-                                       pinned_ += cells * kCellBytes;
-                                       return engine_.extendStaging(cells);
+  Workspace workspace_{engine_.staging(), threadPool_, &engine_, Exposure::kPrivate,
+                       StagingGrowth{[this](size_t stagingSlots) {
+                                       pinned_ += stagingSlots * kStagingSlotBytes;
+                                       return engine_.extendStaging(stagingSlots);
                                      },
                                      true}};
   std::deque<Stuck> connections_;
@@ -88,22 +88,22 @@ TEST_F(GrowthOnAGpu, AdmitsARankOf4096AndPinsOnlyWhenItMust) {
   }
   EXPECT_LT(pinned_, 400 << 20);
   std::set<const uint8_t*> taken;
-  expectCellsOfTheirOwn(connections_, taken);
+  expectStagingSlotsOfTheirOwn(connections_, taken);
 
-  // The worker and the host engine find the newest cell where its pool says.
+  // The worker and the host engine find the newest staging slot where its pool says.
   const Stuck& last = connections_.back();
   const PinnedMemory<uint8_t> plain = allocatePinned<uint8_t>(200);
   std::fill_n(plain.get(), 100, 7);
   const auto ticket =
-      engine_.start(Engine::Operation::kSeal, *keys.back(), {plain.get(), 100, 0, 0, true, last.cells}, 1);
+      engine_.start(Engine::Operation::kSeal, *keys.back(), {plain.get(), 100, 0, 0, true, last.stagingSlots}, 1);
   const CudaStream stream = makeUrgentStream();
   engine_.launchSweeper(stream.get());
   checkCuda(cudaStreamSynchronize(stream.get()), "running the worker");
   ASSERT_EQ(engine_.poll(ticket.value()), Engine::Outcome::kDone);
-  const uint8_t* const text = last.workspace.pool.address(last.cells[0]) + kCellTextOffset;
+  const uint8_t* const text = last.workspace.pool.address(last.stagingSlots[0]) + kSlotTextOffset;
   EXPECT_LT(std::count(text, text + 100, 0), 10);
   HostEngine& host = last.workspace.host;
-  const Chunk opened{plain.get() + 100, 100, 0, 0, true, last.cells};
+  const Chunk opened{plain.get() + 100, 100, 0, 0, true, last.stagingSlots};
   ASSERT_EQ(host.poll(host.start(Engine::Operation::kOpen, *host.prepare(TrafficKey{}), opened, 0).value()),
             Engine::Outcome::kDone);
   EXPECT_EQ(std::count(plain.get(), plain.get() + 200, 7), 200);

@@ -20,7 +20,7 @@ inline hear::Format formatOf(DataType type, ReduceOp op, unsigned contributors, 
   return *choice.format;
 }
 
-// Every format that three contributors can get, and the wider lanes that three hundred need.
+// Every format that three contributors can get, and the wider codewords that three hundred need.
 inline std::vector<hear::Format> everyFormat() {
   std::vector<hear::Format> all;
   for (const unsigned contributors : {3, 300}) {
@@ -93,9 +93,9 @@ inline void combineInto(Buffer& total, const Buffer& other, hear::Combination ho
 // What one contributor sends, or the total of all.
 struct Masked {
   Masked(const hear::Format& format, size_t count)
-      : exponents(format.exponentBytes(count)), lanes(format.laneBytes(count)), tags(format.tagBytes(count)) {}
+      : exponents(format.exponentBytes(count)), codewords(format.codewordBytes(count)), tags(format.tagBytes(count)) {}
 
-  Buffer exponents, lanes, tags;
+  Buffer exponents, codewords, tags;
 };
 
 // One operation, on the host.
@@ -109,7 +109,7 @@ struct MaskedAllreduce {
                           plain.size() / sizeOf(format.type),
                           const_cast<uint8_t*>(plain.data()),
                           masked.exponents.data(),
-                          masked.lanes.data(),
+                          masked.codewords.data(),
                           masked.tags.data()};
     pass.check();
     return hear::runOnHost(pass, &keys, unit);
@@ -132,14 +132,14 @@ struct MaskedAllreduce {
   Masked combine(const std::vector<Masked>& all) const {
     Masked total = all[0];
     for (size_t i = 1; i < all.size(); ++i) {
-      combineInto(total.lanes, all[i].lanes, format.lanes());
+      combineInto(total.codewords, all[i].codewords, format.codewords());
       combineInto(total.tags, all[i].tags, format.tags());
     }
     return total;
   }
 
   Buffer unmask(Masked total) const {
-    Buffer result(total.lanes.size() / format.elementBytes * sizeOf(format.type));
+    Buffer result(total.codewords.size() / format.elementBytes * sizeOf(format.type));
     if (run(PassKind::kUnmask, 0, result, total) != Engine::Outcome::kDone) throw std::runtime_error("forged");
     return result;
   }

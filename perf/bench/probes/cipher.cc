@@ -21,7 +21,7 @@ constexpr size_t kBatch = 64;  // messages between two readings of the clock
 
 struct alignas(4096) Buffers {
   std::array<uint8_t, kMostBytes> plain, opened;
-  std::array<uint8_t, kMaxChunkSegments * kCellBytes> sealed;
+  std::array<uint8_t, kMaxChunkSegments * kStagingSlotBytes> sealed;
 };
 
 // Each seals the same plaintext again and again under a key of zeros, so that open() always finds a valid message.
@@ -34,9 +34,9 @@ class Sealer {
 
 class Framed final : public Sealer {
  public:
-  Framed(Buffers& buffers, size_t bytes) : buffers_(buffers), engine_(buffers.sealed, crew_, Exposure::kPrivate) {
+  Framed(Buffers& buffers, size_t bytes) : buffers_(buffers), engine_(buffers.sealed, threadPool_, Exposure::kPrivate) {
     chunk_ = {.bytes = static_cast<uint32_t>(bytes), .endsMessage = true};
-    std::iota(chunk_.cells.begin(), chunk_.cells.end(), 0);
+    std::iota(chunk_.stagingSlots.begin(), chunk_.stagingSlots.end(), 0);
   }
 
   void seal(size_t i) override {
@@ -57,7 +57,7 @@ class Framed final : public Sealer {
   }
 
   Buffers& buffers_;
-  Crew crew_{0};
+  ThreadPool threadPool_{0};
   HostEngine engine_;
   std::unique_ptr<Engine::Key> key_ = engine_.prepare(TrafficKey{});
   HeaderStream sent_{keys(), kMaxRekeyBytes}, received_{keys(), kMaxRekeyBytes};

@@ -118,8 +118,8 @@ class Arena {
 
   size_t bytes_;
   std::vector<Page> memory_;
-  Crew crew_{0};
-  HostEngine engine_{{}, crew_};
+  ThreadPool threadPool_{0};
+  HostEngine engine_{{}, threadPool_};
   std::unique_ptr<Engine::Key> keys_ = engine_.prepare(hear::KeySequence({}, Cipher::kAes128Gcm).next());
 };
 

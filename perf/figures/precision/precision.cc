@@ -49,7 +49,7 @@ class Experiment {
     if (!choice.format) throw Error(Error::kInternal, choice.refusal);
     const hear::Format& format = *choice.format;
     Buffer exponents(format.exponentBytes(kCount)), ownExponents = exponents;
-    Buffer total(format.laneBytes(kCount)), lanes = total, result = inputs_[0];
+    Buffer total(format.codewordBytes(kCount)), lanes = total, result = inputs_[0];
     const auto run = [&](Kind kind, uint16_t rank, Buffer& plain, Buffer& codes, Buffer& masked) {
       const hear::Pass pass{kind, format, rank, 0, 0, kCount, plain.data(), codes.data(), masked.data()};
       if (hear::runOnHost(pass, &keys_) != Engine::Outcome::kDone)

@@ -21,10 +21,10 @@ Pair::Pair(const Options& options, World& world, size_t bufferBytes)
       gpu_(options.onDevice ? std::make_unique<Gpu>(world.selectGpu()) : nullptr),
       sent_(bufferBytes, options.onDevice),
       received_(bufferBytes, options.onDevice),
-      patrol_(gpu_ ? std::make_unique<escort::Patrol>(gpu_->escort, settings().timeout) : nullptr),
+      monitors_(gpu_ ? std::make_unique<escort::MonitorThreads>(gpu_->escort, settings().timeout) : nullptr),
       network_(settings(), JobKey::fromSettings(settings()), world.ranks.interfaces(),
                CoreLimits::ofThisProcess().usable()),
-      gpuWorkspace_(gpu_ ? std::make_unique<Workspace>(gpu_->engine.staging(), network_.crew(), &gpu_->engine,
+      gpuWorkspace_(gpu_ ? std::make_unique<Workspace>(gpu_->engine.staging(), network_.threadPool(), &gpu_->engine,
                                                        network_.exposure())
                          : nullptr),
       duplex_(network_, gpu_ ? *gpuWorkspace_ : network_.hostWorkspace(), world.ranks, peer_) {

@@ -25,7 +25,7 @@ class Pair : public Benchmark {
     explicit Gpu(int device) : engine(device, settings().poolBytes) { engine.selfTest(); }
 
     DeviceEngine engine;
-    escort::CudaPort port{engine};
+    escort::RuntimeCalls port{engine};
     escort::Escort escort{port, {}};
   };
 
@@ -34,7 +34,7 @@ class Pair : public Benchmark {
   const Region region_;
   const std::unique_ptr<Gpu> gpu_;
   Buffer sent_, received_;
-  const std::unique_ptr<escort::Patrol> patrol_;
+  const std::unique_ptr<escort::MonitorThreads> monitors_;
   Network network_;
   const std::unique_ptr<Workspace> gpuWorkspace_;
   tuning::Duplex duplex_;

@@ -9,7 +9,7 @@
 namespace hushring::cli {
 
 // What one check leaves for the later ones. A member is empty if its check failed.
-struct Patient {
+struct NodeFacts {
   std::optional<Settings> settings;
   std::optional<JobKey> key, admissionKey;
   std::optional<nccl::NcclRelease> nccl;
@@ -17,16 +17,16 @@ struct Patient {
 };
 
 // nccl.cc. After checkBypasses this process has the variables that the plugin would see under `hushring run`.
-void checkNccl(Report& report, Patient& patient, const std::string& library);
+void checkNccl(Report& report, NodeFacts& node, const std::string& library);
 void checkPlugin(Report& report);
 void checkBypasses(Report& report);
 void checkEngine(Report& report, const Settings& settings, const std::optional<nccl::NcclRelease>& nccl);
 void checkKernels(Report& report);
 
 // network.cc
-void checkNetwork(Report& report, Patient& patient, const Settings& settings);
+void checkNetwork(Report& report, NodeFacts& node, const Settings& settings);
 void checkUcx(Report& report, const Settings& settings);
-void checkReducers(Report& report, const Patient& patient, const Settings& settings);
-void checkPeer(Report& report, const Patient& patient, const DoctorOptions& options);
+void checkReducers(Report& report, const NodeFacts& node, const Settings& settings);
+void checkPeer(Report& report, const NodeFacts& node, const DoctorOptions& options);
 
 }  // namespace hushring::cli

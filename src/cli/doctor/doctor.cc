@@ -10,41 +10,41 @@ namespace {
 
 Report examine(const DoctorOptions& options) {
   Report report;
-  Patient patient;
+  NodeFacts node;
   report.examine("settings", "correct or unset the variable; docs/settings.md lists them", [&] {
     checkNamedFiles();
-    patient.settings = settings();
+    node.settings = settings();
     report.add(Health::kOk, concat("Hushring " HUSHRING_VERSION ", cipher ", cipherName(settings().cipher)));
   });
   // A check with other settings than the job's would mislead.
   const auto withSettings = [&](const char* check, const char* fix, const std::function<void()>& body) {
-    if (patient.settings) report.examine(check, fix, body);
+    if (node.settings) report.examine(check, fix, body);
   };
 
   withSettings("key", "set HUSHRING_KEY_FILE to the same file from `hushring keygen` on every node, with mode 0600",
                [&] {
-                 const JobKey& key = patient.key.emplace(JobKey::fromSettings(settings()));
+                 const JobKey& key = node.key.emplace(JobKey::fromSettings(settings()));
                  report.add(Health::kOk, concat("fingerprint ", hex(key.fingerprint()), ", from ",
                                                 settings().keyInEnvironment ? "HUSHRING_KEY" : settings().keyFile));
-                 patient.admissionKey = aggregator::admissionKey(settings().aggregatorKeyFile);
+                 node.admissionKey = aggregator::admissionKey(settings().aggregatorKeyFile);
                });
   report.examine("nccl", "give --nccl the libnccl.so.2 that the job loads",
-                 [&] { checkNccl(report, patient, options.nccl); });
+                 [&] { checkNccl(report, node, options.nccl); });
   withSettings("plugin", "install Hushring whole, and keep any other plugin as docs/networks.md says",
                [&] { checkPlugin(report); });
   report.examine("bypasses", "unset NCCL_PROTO, or take LL128 out of it", [&] { checkBypasses(report); });
   withSettings("network", "see NCCL_SOCKET_IFNAME, HUSHRING_TRANSPORT and HUSHRING_PORTS in docs/settings.md",
-               [&] { checkNetwork(report, patient, settings()); });
+               [&] { checkNetwork(report, node, settings()); });
   withSettings("ucx", "see docs/networks.md", [&] { checkUcx(report, settings()); });
   withSettings("engine", "remove the cause, or set HUSHRING_ENGINE=auto",
-               [&] { checkEngine(report, settings(), patient.nccl); });
+               [&] { checkEngine(report, settings(), node.nccl); });
   withSettings("kernels", "set HUSHRING_ENGINE=host", [&] { checkKernels(report); });
-  withSettings("hear", "see the reducers in docs/hear.md", [&] { checkReducers(report, patient, settings()); });
+  withSettings("hear", "see the reducers in docs/hear.md", [&] { checkReducers(report, node, settings()); });
   if (!options.listen.empty() || !options.connect.empty()) {
     report.examine("peer",
                    "run one doctor with --listen and one with --connect; check NCCL_SOCKET_IFNAME, and that both "
                    "firewalls pass that port and HUSHRING_PORTS",
-                   [&] { checkPeer(report, patient, options); });
+                   [&] { checkPeer(report, node, options); });
   }
   return report;
 }

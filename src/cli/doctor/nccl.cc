@@ -51,7 +51,7 @@ int countGpus() {
 
 }  // namespace
 
-void checkNccl(Report& report, Patient& patient, const std::string& library) {
+void checkNccl(Report& report, NodeFacts& node, const std::string& library) {
   std::string file = library.empty() ? ncclOfPython() : library;
   // The loader would search for a bare name.
   if (std::error_code ignored; std::filesystem::exists(file, ignored)) file = std::filesystem::absolute(file);
@@ -68,8 +68,7 @@ void checkNccl(Report& report, Patient& patient, const std::string& library) {
     throw Error(Error::kUsage, file, " is not NCCL");
   }
   const int major = code < 10000 ? 1000 : 10000;  // the code grew a digit with 2.9
-  const nccl::NcclRelease release =
-      patient.nccl.emplace(nccl::NcclRelease{code / major, code % major / 100, code % 100});
+  const nccl::NcclRelease release = node.nccl.emplace(nccl::NcclRelease{code / major, code % major / 100, code % 100});
   const std::string what = concat("NCCL ", release, " in ", found.dli_fname);
   const std::string fix = concat("use NCCL 2.", kOldestMinor, " to 2.", nccl::kNewestTestedMinor,
                                  ", or give --nccl the library that the job loads");

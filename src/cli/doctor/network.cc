@@ -27,11 +27,11 @@ struct Term {
 };
 constexpr size_t kTerms = 10;
 
-std::array<Term, kTerms> termsOf(const Patient& patient) {
-  const Settings chosen = patient.settings.value_or(Settings());
-  const auto setting = [&](const auto& value) { return patient.settings ? concat(value) : ""; };
+std::array<Term, kTerms> termsOf(const NodeFacts& node) {
+  const Settings chosen = node.settings.value_or(Settings());
+  const auto setting = [&](const auto& value) { return node.settings ? concat(value) : ""; };
   const Health underCollNet = chosen.hear || nccl::collNetEnabled() ? Health::kFailure : Health::kWarning;
-  return {{{"the key's fingerprint", patient.key ? hex(patient.key->fingerprint()) : ""},
+  return {{{"the key's fingerprint", node.key ? hex(node.key->fingerprint()) : ""},
            {"HUSHRING_CIPHER", setting(cipherName(chosen.cipher))},
            {"HUSHRING_ALLREDUCE", setting(chosen.hear ? "hear" : "gcm")},
            {"HUSHRING_VERIFY", chosen.hear ? setting(chosen.verify ? "on" : "off") : ""},
@@ -39,7 +39,7 @@ std::array<Term, kTerms> termsOf(const Patient& patient) {
            {"the number of aggregators", chosen.hear ? setting(chosen.aggregators.size()) : ""},
            {"HUSHRING_ALGO", setting(nameOf(chosen.algorithm)), underCollNet},
            {"HUSHRING_COLLNET_LEADERS", setting(chosen.leaders ? concat(chosen.leaders) : "auto"), underCollNet},
-           {"NCCL's release", patient.nccl ? concat(*patient.nccl) : "", Health::kWarning},
+           {"NCCL's release", node.nccl ? concat(*node.nccl) : "", Health::kWarning},
            {"Hushring's version", HUSHRING_VERSION, Health::kWarning}}};
 }
 
@@ -52,8 +52,8 @@ struct Introduction {
 };
 
 // Whether a sealed connection is worth trying.
-bool compareWithPeer(Report& report, const Patient& patient, tuning::Rendezvous& ranks) {
-  const std::array<Term, kTerms> terms = termsOf(patient);
+bool compareWithPeer(Report& report, const NodeFacts& node, tuning::PlainBootstrap& ranks) {
+  const std::array<Term, kTerms> terms = termsOf(node);
   Introduction ours{.healthy = report.healthy()};
   for (size_t i = 0; i < kTerms; ++i) terms[i].value.copy(ours.terms[i].data(), ours.terms[i].size());
   const Introduction theirs = ranks.allGather(ours)[1 - ranks.rank()];
@@ -90,9 +90,9 @@ void greetAggregator(const std::string& server, const JobKey& key, std::chrono::
 
 }  // namespace
 
-void checkNetwork(Report& report, Patient& patient, const Settings& settings) {
+void checkNetwork(Report& report, NodeFacts& node, const Settings& settings) {
   Transport transport = Transport::choose(settings, configuredInterfaces(), Transport::Machine::fromEnvironment());
-  auto network = std::make_unique<Network>(settings, patient.key.value_or(JobKey::generate()), std::move(transport),
+  auto network = std::make_unique<Network>(settings, node.key.value_or(JobKey::generate()), std::move(transport),
                                            CoreLimits::ofThisProcess().usable());
   report.add(Health::kOk, "transport " + network->describeTransport());
   for (const Interface& nic : network->interfaces()) {
@@ -110,7 +110,7 @@ void checkNetwork(Report& report, Patient& patient, const Settings& settings) {
     report.add(Health::kNote, concat("NCCL spreads a job over these ", nics, " NICs, so other nodes must reach each"),
                "try them from a second node, with --listen and --connect");
   }
-  patient.network = std::move(network);
+  node.network = std::move(network);
 }
 
 void checkUcx(Report& report, const Settings& settings) {
@@ -138,21 +138,21 @@ void checkUcx(Report& report, const Settings& settings) {
   }
 }
 
-void checkReducers(Report& report, const Patient& patient, const Settings& settings) {
+void checkReducers(Report& report, const NodeFacts& node, const Settings& settings) {
   if (!settings.hear) return;
   if (!settings.verify) {
     report.add(Health::kWarning, "the network can change an allreduce's result unnoticed", "unset HUSHRING_VERIFY");
   }
   if (!settings.innerCollNet.empty()) return report.add(Health::kOk, settings.innerCollNet + " reduces");
   if (settings.aggregators.empty()) return report.add(Health::kOk, "the ranks reduce the masked data");
-  if (!patient.key || !patient.admissionKey) return;
-  if (patient.admissionKey->fingerprint() == patient.key->fingerprint()) {
+  if (!node.key || !node.admissionKey) return;
+  if (node.admissionKey->fingerprint() == node.key->fingerprint()) {
     return report.add(Health::kFailure, "HUSHRING_AGGREGATOR_KEY_FILE holds the job's key",
                       "make the aggregator a key of its own");
   }
   for (const std::string& server : settings.aggregators) {
     try {
-      greetAggregator(server, *patient.admissionKey, std::min(settings.timeout, kAggregatorPatience));
+      greetAggregator(server, *node.admissionKey, std::min(settings.timeout, kAggregatorPatience));
       report.add(Health::kOk, concat("the aggregator at ", server, " accepts the handshake"));
     } catch (const Error& error) {
       report.add(Health::kFailure, concat("the aggregator at ", server, ": ", error.what()),
@@ -161,17 +161,17 @@ void checkReducers(Report& report, const Patient& patient, const Settings& setti
   }
 }
 
-void checkPeer(Report& report, const Patient& patient, const DoctorOptions& options) {
-  tuning::Rendezvous ranks =
-      tuning::meetPeer(kPurpose, options.listen, options.connect, patient.settings.value_or(Settings()).timeout);
-  if (!compareWithPeer(report, patient, ranks) || !tryEveryNic(report, *patient.network, &ranks)) return;
+void checkPeer(Report& report, const NodeFacts& node, const DoctorOptions& options) {
+  tuning::PlainBootstrap ranks =
+      tuning::meetPeer(kPurpose, options.listen, options.connect, node.settings.value_or(Settings()).timeout);
+  if (!compareWithPeer(report, node, ranks) || !tryEveryNic(report, *node.network, &ranks)) return;
   const bool leads = ranks.rank() == 0;
-  tuning::Duplex peer(*patient.network, patient.network->hostWorkspace(), ranks, leads ? 1 : 0);
+  tuning::Duplex peer(*node.network, node.network->hostWorkspace(), ranks, leads ? 1 : 0);
   const double latency = tuning::timeMessage(peer, leads, 8, 20);
   const double rate = 8e-3 * kLongMessage / tuning::timeMessage(peer, leads, kLongMessage, 3);
   ranks.barrier();
   report.add(Health::kOk, concat("has the same key; sealed messages pass both ways on every NIC, and on ",
-                                 patient.network->interfaces()[0].name, " in about ", std::fixed, std::setprecision(0),
+                                 node.network->interfaces()[0].name, " in about ", std::fixed, std::setprecision(0),
                                  latency, " us and at ", std::setprecision(2), rate, " Gbit/s"));
 }
 

@@ -92,7 +92,7 @@ std::string describe(const Nics::Nic& nic) {
 
 }  // namespace
 
-bool tryEveryNic(Report& report, Network& network, tuning::Rendezvous* ranks) {
+bool tryEveryNic(Report& report, Network& network, tuning::PlainBootstrap* ranks) {
   const auto exchange = [&](const auto& ours) { return ranks ? ranks->allGather(ours)[1 - ranks->rank()] : ours; };
   const auto requireFewNics = [](size_t count) {
     if (count > kMaxNics) throw Error(Error::kUsage, "the doctor tries at most ", kMaxNics, " NICs, not ", count);

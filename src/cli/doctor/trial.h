@@ -9,6 +9,6 @@ namespace hushring::cli {
 
 // The peer connects to each NIC of this node, and this node to each of the peer's. Both report each one that fails.
 // Without `ranks`, the node is its own peer. Returns whether all passed.
-bool tryEveryNic(Report& report, Network& network, tuning::Rendezvous* ranks);
+bool tryEveryNic(Report& report, Network& network, tuning::PlainBootstrap* ranks);
 
 }  // namespace hushring::cli

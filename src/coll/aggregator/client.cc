@@ -185,7 +185,8 @@ class Client final : public Reducer {
     uint8_t* body() { return messages[done].data + offset; }
     Header frame() {
       const Message& message = messages[done];
-      return frameOfLanes(message.type, message.op, message.tag, std::min<size_t>(message.bytes - offset, kFrameBytes));
+      return frameOfCodewords(message.type, message.op, message.tag,
+                              std::min<size_t>(message.bytes - offset, kFrameBytes));
     }
     void endFrame() {
       offset += frame().bytes;

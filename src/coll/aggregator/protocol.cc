@@ -47,7 +47,7 @@ Application Application::decode(const Encoded& bytes) {
   return application;
 }
 
-Header frameOfLanes(DataType type, ReduceOp op, uint32_t tag, size_t bytes) {
+Header frameOfCodewords(DataType type, ReduceOp op, uint32_t tag, size_t bytes) {
   const auto combination = static_cast<uint16_t>(static_cast<unsigned>(type) << 8 | static_cast<unsigned>(op));
   return {.kind = RecordKind::kMasked, .segments = combination, .tag = tag, .bytes = bytes};
 }

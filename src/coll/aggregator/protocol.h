@@ -31,8 +31,8 @@ struct Application {
   static Application decode(const Encoded& bytes);
 };
 
-Header frameOfLanes(DataType type, ReduceOp op, uint32_t tag, size_t bytes);
-// How to combine a frame's lanes, without buffers. Throws unless it is a frame of lanes that makes sense.
+Header frameOfCodewords(DataType type, ReduceOp op, uint32_t tag, size_t bytes);
+// How to combine a frame's codewords, without buffers. Throws unless it is a frame of codewords that makes sense.
 Arithmetic combinationOf(const Header& frame);
 
 // Frames both ways on one socket: a sealed header, then `bytes` as they are. No call blocks.

@@ -101,12 +101,12 @@ bool Team::combine(size_t index) {
   if (isFloat(combination.type) && index != (opens ? 0 : total.contributions)) return false;
 
   if (opens) {
-    std::swap(total.lanes, member.inbox);
-    total.header = frameOfLanes(combination.type, combination.op, header.tag, header.bytes);
+    std::swap(total.codewords, member.inbox);
+    total.header = frameOfCodewords(combination.type, combination.op, header.tag, header.bytes);
     total.contributions = 0;
     takeSerial(opened_, "frames");
   } else {
-    combination.left = combination.to = total.lanes->data();
+    combination.left = combination.to = total.codewords->data();
     combination.right = member.inbox->data();
     computeOnHost(combination);
   }
@@ -123,7 +123,7 @@ bool Team::answer(Member& member, Clock::time_point now) {
     const bool waits = member.held || member.answered < member.combined;
     if (member.answering) {
       const Total& total = totals_[member.answered % kWindow];
-      socket.send(total.header, total.lanes->data());
+      socket.send(total.header, total.codewords->data());
     } else if (waits && now - member.lastSent >= keepAlivePeriod_) {
       socket.send({.kind = RecordKind::kKeepAlive});
     } else {

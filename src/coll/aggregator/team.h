@@ -44,7 +44,7 @@ class Team {
     Clock::time_point lastSent;
   };
   struct Total {
-    std::unique_ptr<Frame> lanes = std::make_unique<Frame>();
+    std::unique_ptr<Frame> codewords = std::make_unique<Frame>();
     Header header;
     size_t contributions = 0;
   };

@@ -16,35 +16,35 @@ bool onOneLinkOnly(const Address& address) {
 
 }  // namespace
 
-void siteGuest(Seat& seat, const Address& root) {
-  if (seat.choice == Seat::Choice::kNone) return;
+void siteGuest(LocalMember& local, const Address& root) {
+  if (local.choice == LocalMember::Choice::kNone) return;
   const bool own = isOwnAddress(root);
   // A tunnel or a load balancer makes rank 0 look local from anywhere, and then the default route is the best guess.
   for (const Address& anywhere : kDocumentationAddresses) {
-    if (own) seat.turnToward(anywhere);
+    if (own) local.turnToward(anywhere);
   }
-  seat.turnToward(root);
-  seat.row.provisional = own && seat.choice == Seat::Choice::kAny;
+  local.turnToward(root);
+  local.row.provisional = own && local.choice == LocalMember::Choice::kAny;
 }
 
-void siteRankZero(Seat& seat, MemberTable& table) {
-  seat.row.provisional = false;
-  bool turned = seat.choice == Seat::Choice::kNone;
+void siteRankZero(LocalMember& local, MemberTable& table) {
+  local.row.provisional = false;
+  bool turned = local.choice == LocalMember::Choice::kNone;
   for (Member::Encoded& row : std::span(table).subspan(1)) {
     Member member = Member::decode(row);
     if ((turned && !member.provisional) || isOwnAddress(member.address)) continue;
     // Through a tunnel, a rank on another machine finds rank 0 on loopback too. It keeps its address.
     if (std::exchange(member.provisional, false)) row = member.encode();
-    if (!std::exchange(turned, true)) turnTowardMember(seat, member);
+    if (!std::exchange(turned, true)) turnTowardMember(local, member);
   }
 }
 
 // A row does not say which link a link-local address is on.
-void turnTowardMember(Seat& seat, const Member& member) {
+void turnTowardMember(LocalMember& local, const Member& member) {
   const std::vector<Address> places = onEachLink(member.address);
-  seat.turnToward(places.size() == 1
-                      ? places[0]
-                      : findListener(places, listenerId(member.listeners, {}), seat.network.settings().timeout));
+  local.turnToward(places.size() == 1
+                       ? places[0]
+                       : findListener(places, listenerId(member.listeners, {}), local.network.settings().timeout));
 }
 
 void settleRows(MemberTable& table, const Member& zero) {
@@ -57,16 +57,16 @@ void settleRows(MemberTable& table, const Member& zero) {
   }
 }
 
-void adoptSettledRow(Seat& seat, const Member::Encoded& settled) {
-  if (!std::exchange(seat.row.provisional, false)) return;
+void adoptSettledRow(LocalMember& local, const Member::Encoded& settled) {
+  if (!std::exchange(local.row.provisional, false)) return;
   const Address address = Member::decode(settled).address;
   for (const Interface& each : systemInterfaces()) {
-    if (each.address.sameHost(address)) return seat.moveTo(each);
+    if (each.address.sameHost(address)) return local.moveTo(each);
   }
 }
 
-std::vector<Address> offeredAddresses(const Seat& seat) {
-  const Address own = seat.row.address;
+std::vector<Address> offeredAddresses(const LocalMember& local) {
+  const Address own = local.row.address;
   std::vector<Interface> all = systemInterfaces();
   std::ranges::stable_sort(all, {}, [&](const Interface& each) {
     return std::tuple(each.address.loopback(), onOneLinkOnly(each.address), !each.address.sameHost(own),

@@ -8,17 +8,17 @@
 namespace hushring {
 
 // For a rank that has reached rank 0 at `root`. If that is this machine, its row becomes provisional.
-void siteGuest(Seat& seat, const Address& root);
+void siteGuest(LocalMember& local, const Address& root);
 // For rank 0, once it has every row.
-void siteRankZero(Seat& seat, MemberTable& table);
-void turnTowardMember(Seat& seat, const Member& member);
+void siteRankZero(LocalMember& local, MemberTable& table);
+void turnTowardMember(LocalMember& local, const Member& member);
 
 // Puts rank 0's final row in the table, and gives its address to the provisional rows.
 void settleRows(MemberTable& table, const Member& zero);
-// Moves a provisional seat to the address that the table has for it, if that is one of this machine's.
-void adoptSettledRow(Seat& seat, const Member::Encoded& settled);
+// Moves a provisional local member to the address that the table has for it, if that is one of this machine's.
+void adoptSettledRow(LocalMember& local, const Member::Encoded& settled);
 
-// All at which a seat that may take any interface listens, the likeliest first.
-std::vector<Address> offeredAddresses(const Seat& seat);
+// All at which a local member that may take any interface listens, the likeliest first.
+std::vector<Address> offeredAddresses(const LocalMember& local);
 
 }  // namespace hushring

@@ -36,7 +36,8 @@ Address findRankZero(const Places& places, const ListenerId& listener, Milliseco
 
 class Meeting {
  public:
-  Meeting(const Identity& identity, Seat& seat) : identity_(identity), seat_(seat), settings_(seat.network.settings()) {
+  Meeting(const Identity& identity, LocalMember& local)
+      : identity_(identity), local_(local), settings_(local.network.settings()) {
     settings_.cipher = Cipher::kAes256Gcm;  // so that ranks whose ciphers differ can all be told
     std::array<uint8_t, sizeof identity.creation> creation;
     Writer(creation).number(identity.creation);
@@ -44,13 +45,13 @@ class Meeting {
   }
 
   MemberTable host(const HostAndPort& where) {
-    ListenerFamily listeners(wiring_.endpoint, seat_.network.acceptor(meetingAddress(where, seat_.row.address)),
+    ListenerFamily listeners(wiring_.endpoint, local_.network.acceptor(meetingAddress(where, local_.row.address)),
                              hostsListeners_, [this](Route route) { return bindingFrom(route, route.peer > 0); });
     std::list<SealedPipe> guests;
     try {
       MemberTable table = collect(listeners, guests);
-      siteRankZero(seat_, table);
-      settleRows(table, seat_.row);
+      siteRankZero(local_, table);
+      settleRows(table, local_.row);
       distribute(table);
       return table;
     } catch (const Error& error) {
@@ -62,10 +63,10 @@ class Meeting {
 
   MemberTable visit(const HostAndPort& where) {
     const Address root = findHost(where);
-    siteGuest(seat_, root);
-    Member::Encoded row = seat_.row.encode();  // these two outlive the pipes that point to them
+    siteGuest(local_, root);
+    Member::Encoded row = local_.row.encode();  // these two outlive the pipes that point to them
     MemberTable table(kMaxRanksByAddress);
-    ListenerFamily listeners(wiring_.endpoint, seat_.acceptor, seat_.row.listeners,
+    ListenerFamily listeners(wiring_.endpoint, local_.acceptor, local_.row.listeners,
                              [this](Route route) { return bindingFrom(route, route.peer == 0); });
     const std::unique_ptr<SealedPipe> out = dial(0, root, hostsListeners_, Connector::Listening::kLate);
     Backoff backoff;
@@ -74,7 +75,7 @@ class Meeting {
     } catch (const Error& error) {
       if (error.kind() != Error::kAuthentication) throw;
       throw Error(Error::kAuthentication, "the keys differ: rank 0 refused this rank's ",
-                  identity_.parties.empty() ? "job key, whose fingerprint is " + hex(seat_.row.key)
+                  identity_.parties.empty() ? "job key, whose fingerprint is " + hex(local_.row.key)
                                             : std::string("party key, or is not the party that its public key names"));
     }
 
@@ -88,8 +89,8 @@ class Meeting {
       if (const std::optional<uint64_t> bytes = in.poll()) {
         if (*bytes % sizeof(Member::Encoded)) throw Error(Error::kRemote, "rank 0's member table ends within a row");
         table.resize(*bytes / sizeof(Member::Encoded));
-        if (!table.empty()) requireAgreement(Member::decode(table[0]), 0, seat_.row, identity_.rank);
-        if (identity_.rank < table.size()) adoptSettledRow(seat_, table[identity_.rank]);
+        if (!table.empty()) requireAgreement(Member::decode(table[0]), 0, local_.row, identity_.rank);
+        if (identity_.rank < table.size()) adoptSettledRow(local_, table[identity_.rank]);
         return table;
       }
       Control& control = *out->control();
@@ -117,7 +118,7 @@ class Meeting {
   Address findHost(const HostAndPort& where) const {
     // A rank that has an interface to choose needs a route, which there is once rank 0 has answered.
     const std::optional<Address> literal = literalAddress(where);
-    if (literal && seat_.choice == Seat::Choice::kNone) return *literal;
+    if (literal && local_.choice == LocalMember::Choice::kNone) return *literal;
     return findRankZero(where, listenerId(hostsListeners_, {identity_.rank, kLane}), settings_.timeout);
   }
 
@@ -135,7 +136,7 @@ class Meeting {
 
   MemberTable collect(ListenerFamily& listeners, std::list<SealedPipe>& guests) {
     MemberTable& table = rows_;
-    table.assign(identity_.ranks, seat_.row.encode());
+    table.assign(identity_.ranks, local_.row.encode());
     struct Awaited {
       uint32_t rank;
       SealedPipe& pipe;
@@ -147,7 +148,7 @@ class Meeting {
           {rank, guests.emplace_back(wiring_, rank, SealedPipe::Cargo::kOwn, listeners.listener({rank, kLane}))});
     }
     const auto onItsWay = [&](const Awaited& guest) {
-      const auto lock = seat_.network.reactor().lock();
+      const auto lock = local_.network.reactor().lock();
       return !listeners.listener({guest.rank, kLane}).idle();
     };
     AwakeTimer toBegin(stepLimit(settings_.timeout)), toArrive(kStepsToArrive * stepLimit(settings_.timeout));
@@ -165,7 +166,7 @@ class Meeting {
     if (awaited.empty()) return table;
     // A difference in the number of ranks would explain the absence.
     for (uint32_t rank = 1; rank < identity_.ranks; ++rank)
-      requireAgreement(seat_.row, 0, Member::decode(table[rank]), rank);
+      requireAgreement(local_.row, 0, Member::decode(table[rank]), rank);
     std::vector<uint32_t> absent;
     const bool allBegan = std::ranges::all_of(awaited, onItsWay);
     for (const Awaited& guest : awaited) {
@@ -210,12 +211,12 @@ class Meeting {
   }
 
   const Identity& identity_;
-  Seat& seat_;
+  LocalMember& local_;
   Settings settings_;
-  const Wiring wiring_{{settings_, identity_.key, seat_.network.reactor(), true},
-                       seat_.network,
-                       seat_.interface,
-                       seat_.network.hostWorkspace(seat_.interface)};
+  const Wiring wiring_{{settings_, identity_.key, local_.network.reactor(), true},
+                       local_.network,
+                       local_.interface,
+                       local_.network.hostWorkspace(local_.interface)};
   ListenerPrefix hostsListeners_{};
   MemberTable rows_;  // receives point into it, so it outlives them
 };
@@ -223,18 +224,19 @@ class Meeting {
 // Every value has the size of a row.
 class StoreMeeting {
  public:
-  StoreMeeting(Store& store, const Identity& identity, Seat& seat) : store_(store), identity_(identity), seat_(seat) {}
+  StoreMeeting(Store& store, const Identity& identity, LocalMember& local)
+      : store_(store), identity_(identity), local_(local) {}
 
   MemberTable meet() {
-    if (identity_.rank > 0 && seat_.choice != Seat::Choice::kNone) findWayToRankZero();
-    if (identity_.rank == 0 && seat_.choice == Seat::Choice::kAny) publishAddresses();
-    store_.set(keyOf(identity_.rank), seat_.row.encode());
+    if (identity_.rank > 0 && local_.choice != LocalMember::Choice::kNone) findWayToRankZero();
+    if (identity_.rank == 0 && local_.choice == LocalMember::Choice::kAny) publishAddresses();
+    store_.set(keyOf(identity_.rank), local_.row.encode());
     MemberTable table(identity_.ranks);
     for (uint32_t rank = 0; rank < identity_.ranks; ++rank) {
       table[rank] = get(keyOf(rank), rank);
       requireAgreement(Member::decode(table[0]), 0, Member::decode(table[rank]), rank);
     }
-    requireAgreement(Member::decode(table[0]), 0, seat_.row, identity_.rank);
+    requireAgreement(Member::decode(table[0]), 0, local_.row, identity_.rank);
     if (Member::decode(table[0]).provisional) settle(table);
     return table;
   }
@@ -257,7 +259,7 @@ class StoreMeeting {
 
   // A store does not say where rank 0 is, so that rank lists its addresses and the others try them.
   void publishAddresses() {
-    const std::vector<Address> addresses = offeredAddresses(seat_);
+    const std::vector<Address> addresses = offeredAddresses(local_);
     for (size_t page = 0, next = 0; page < kPages; ++page) {
       Member::Encoded value{};
       for (Writer writer(value); next < std::min(addresses.size(), (page + 1) * kAddressesOnPage); ++next) {
@@ -265,12 +267,12 @@ class StoreMeeting {
       }
       store_.set(keyOf("addresses", page), value);
     }
-    seat_.row.provisional = true;
+    local_.row.provisional = true;
   }
 
   void findWayToRankZero() {
     const Member zero = Member::decode(get(keyOf(0), 0));
-    if (!zero.provisional) return turnTowardMember(seat_, zero);
+    if (!zero.provisional) return turnTowardMember(local_, zero);
     std::vector<Address> addresses;
     for (size_t page = 0; page < kPages; ++page) {
       const Member::Encoded value = get(keyOf("addresses", page), 0);
@@ -278,24 +280,24 @@ class StoreMeeting {
         addresses.push_back(decodeRoute(ConstBytes(value).subspan(i * kTcpRouteBytes, kTcpRouteBytes)));
       }
     }
-    siteGuest(seat_, findRankZero(addresses, listenerId(zero.listeners, {}), timeout_));
+    siteGuest(local_, findRankZero(addresses, listenerId(zero.listeners, {}), timeout_));
     patience_.restart();
   }
 
   void settle(MemberTable& table) {
     if (identity_.rank == 0) {
-      siteRankZero(seat_, table);
-      store_.set(keyOf("settled"), seat_.row.encode());
+      siteRankZero(local_, table);
+      store_.set(keyOf("settled"), local_.row.encode());
     }
     patience_.restart();
-    settleRows(table, identity_.rank == 0 ? seat_.row : Member::decode(get(keyOf("settled"), 0)));
-    adoptSettledRow(seat_, table[identity_.rank]);
+    settleRows(table, identity_.rank == 0 ? local_.row : Member::decode(get(keyOf("settled"), 0)));
+    adoptSettledRow(local_, table[identity_.rank]);
   }
 
   Store& store_;
   const Identity& identity_;
-  Seat& seat_;
-  const Milliseconds timeout_ = seat_.network.settings().timeout;
+  LocalMember& local_;
+  const Milliseconds timeout_ = local_.network.settings().timeout;
   AwakeTimer patience_{outageLimit(timeout_)};  // the store's own connections back off after an outage
 };
 
@@ -320,17 +322,17 @@ Address meetingAddress(const HostAndPort& where, const Address& own) {
   return own.loopback() && namesLoopback(where) ? resolve(where) : everyAddress().withPort(where.port);
 }
 
-MemberTable meetAtAddress(const HostAndPort& address, const Identity& identity, Seat& seat) {
+MemberTable meetAtAddress(const HostAndPort& address, const Identity& identity, LocalMember& local) {
   if (identity.ranks > kMaxRanksByAddress) {
     throw Error(Error::kUsage, "a rendezvous by address takes at most ", kMaxRanksByAddress, " ranks; use a store for ",
                 identity.ranks);
   }
-  Meeting meeting(identity, seat);
+  Meeting meeting(identity, local);
   return identity.rank == 0 ? meeting.host(address) : meeting.visit(address);
 }
 
-MemberTable meetInStore(Store& store, const Identity& identity, Seat& seat) {
-  return StoreMeeting(store, identity, seat).meet();
+MemberTable meetInStore(Store& store, const Identity& identity, LocalMember& local) {
+  return StoreMeeting(store, identity, local).meet();
 }
 
 }  // namespace hushring

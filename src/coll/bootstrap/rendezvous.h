@@ -18,8 +18,8 @@ Address listeningAddress(const HostAndPort& where);
 Address meetingAddress(const HostAndPort& where, const Address& own);
 
 // Rank 0 listens there, collects the rows over sealed connections and sends everyone the table. Both ways of meeting
-// move a seat that has a choice to the interface that leads to the other nodes.
-MemberTable meetAtAddress(const HostAndPort& address, const Identity& identity, Seat& seat);
+// move a local member that has a choice to the interface that leads to the other nodes.
+MemberTable meetAtAddress(const HostAndPort& address, const Identity& identity, LocalMember& local);
 
 // A caller's key-value store, which every rank can reach.
 class Store {
@@ -32,6 +32,6 @@ class Store {
   ~Store() = default;
 };
 
-MemberTable meetInStore(Store& store, const Identity& identity, Seat& seat);
+MemberTable meetInStore(Store& store, const Identity& identity, LocalMember& local);
 
 }  // namespace hushring

@@ -51,21 +51,21 @@ std::string withFinder(std::string cause, uint32_t rank) {
 
 }  // namespace
 
-Group::Group(Identity identity, Seat seat, const MemberTable& table, Workspace& workspace, GpuMemory* gpu)
+Group::Group(Identity identity, LocalMember local, const MemberTable& table, Workspace& workspace, GpuMemory* gpu)
     : identity_(std::move(identity)),
-      seat_(std::move(seat)),
-      members_(decodeTable(table, identity_, seat_.row)),
+      local_(std::move(local)),
+      members_(decodeTable(table, identity_, local_.row)),
       tableHash_(sha256({{table[0].data(), table.size() * sizeof(Member::Encoded)}})),
       layout_(layoutOf(members_, !identity_.parties.empty())),
-      wiring_{{network().settings(), identity_.key, network().reactor(), true, &network().rails(seat_.interface),
+      wiring_{{network().settings(), identity_.key, network().reactor(), true, &network().rails(local_.interface),
                identity_.purpose == Binding::Purpose::kCollNet, this},
               network(),
-              seat_.interface,
+              local_.interface,
               workspace},
       gpu_(gpu) {
   // Now, since a neighbour is free to leave once the table is confirmed.
   const std::vector<uint32_t>& neighbours = layout_.members(layout_.nodeOf(rank()));
-  seat_.segment.resize(neighbours.size() * kTreeLane * SharedPipe::kRingBytes);
+  local_.segment.resize(neighbours.size() * kTreeLane * SharedPipe::kRingBytes);
   for (const uint32_t peer : neighbours) {
     try {
       if (peer != rank() && sharesMemory(peer)) openSegment(segments_, peer, members_[peer]);
@@ -74,8 +74,8 @@ Group::Group(Identity identity, Seat seat, const MemberTable& table, Workspace& 
       if (error.kind() != Error::kRemote) throw;
     }
   }
-  listeners_.emplace(wiring_.endpoint, seat_.acceptor, seat_.row.listeners, [this](Route route) {
-    const bool exists = route.peer < ranks() && route.peer != rank() && route.lane <= kTetherLane;
+  listeners_.emplace(wiring_.endpoint, local_.acceptor, local_.row.listeners, [this](Route route) {
+    const bool exists = route.peer < ranks() && route.peer != rank() && route.lane <= kMonitorLane;
     return exists ? std::optional(binding(route.peer, rank(), route.lane)) : std::nullopt;
   });
 }
@@ -88,14 +88,14 @@ Binding Group::binding(uint32_t from, uint32_t to, uint16_t lane) const {
 
 // Containers on one host may be unable to, and then use sealed connections.
 bool Group::sharesMemory(uint32_t peer) const {
-  return layout_.nodeOf(peer) == layout_.nodeOf(rank()) && members_[peer].segment.domain == seat_.row.segment.domain;
+  return layout_.nodeOf(peer) == layout_.nodeOf(rank()) && members_[peer].segment.domain == local_.row.segment.domain;
 }
 
 std::unique_ptr<Pipe> Group::sharedPipe(bool sending, Route route) {
   const std::vector<uint32_t>& neighbours = layout_.members(layout_.nodeOf(rank()));
   const size_t sender = std::ranges::lower_bound(neighbours, sending ? rank() : route.peer) - neighbours.begin();
   const SharedSegment& segment =
-      sending && route.peer != rank() ? openSegment(segments_, route.peer, members_[route.peer]) : seat_.segment;
+      sending && route.peer != rank() ? openSegment(segments_, route.peer, members_[route.peer]) : local_.segment;
   return std::make_unique<SharedPipe>(
       sending, route.peer,
       segment.map((sender * kTreeLane + route.lane) * SharedPipe::kRingBytes, SharedPipe::kRingBytes), workspace(),
@@ -135,7 +135,7 @@ void Group::attach(uint32_t index, uint16_t lane, const std::shared_ptr<Reducer>
 }
 
 void Group::checkPeers(bool allNeeded) {
-  for (auto& [peer, tether] : tethers_) checkTether(peer, tether);
+  for (auto& [peer, peerMonitor] : peerMonitors_) checkPeerMonitor(peer, peerMonitor);
   for (const Pipes* pipes : {&outgoing_, &incoming_}) {
     for (const auto& [route, pipe] : *pipes) {
       Control* const control = pipe->control();
@@ -148,9 +148,9 @@ void Group::checkPeers(bool allNeeded) {
     }
   }
   // A peer that could not be reached while nothing waited for it may be back when something does.
-  std::erase_if(tethers_, [](const auto& entry) {
-    const Tether& tether = entry.second;
-    return tether.gone && !tether.wanted && !tether.pipe->control();
+  std::erase_if(peerMonitors_, [](const auto& entry) {
+    const PeerMonitor& peerMonitor = entry.second;
+    return peerMonitor.gone && !peerMonitor.wanted && !peerMonitor.pipe->control();
   });
   // Not at once, so that a rank that ends abruptly after its last call does not spoil that call for the others.
   if (death_ && death_->second.expired()) {
@@ -159,11 +159,11 @@ void Group::checkPeers(bool allNeeded) {
 }
 
 void Group::awaitBlindly(uint32_t peer, Pipe& pipe) {
-  Tether& tether = tethers_[peer];
-  tether.wanted = true;
-  if (!tether.pipe) tether.pipe = dial({peer, kTetherLane});
-  if (Control* const control = tether.pipe->control()) control->await();
-  if (tether.gone && tether.gone->expired() && !pipe.arriving()) {
+  PeerMonitor& peerMonitor = peerMonitors_[peer];
+  peerMonitor.wanted = true;
+  if (!peerMonitor.pipe) peerMonitor.pipe = dial({peer, kMonitorLane});
+  if (Control* const control = peerMonitor.pipe->control()) control->await();
+  if (peerMonitor.gone && peerMonitor.gone->expired() && !pipe.arriving()) {
     throw Error(Error::kRemote, "rank ", peer,
                 " has left, is frozen or cannot be reached, and a transfer waits for it");
   }
@@ -181,20 +181,20 @@ void Group::inspect(uint32_t peer, Control* control) {
   }
 }
 
-void Group::checkTether(uint32_t peer, Tether& tether) {
-  tether.wanted = false;
-  if (tether.gone || !tether.pipe) return;
+void Group::checkPeerMonitor(uint32_t peer, PeerMonitor& peerMonitor) {
+  peerMonitor.wanted = false;
+  if (peerMonitor.gone || !peerMonitor.pipe) return;
   try {
-    if (!tether.pipe->connect()) return;
+    if (!peerMonitor.pipe->connect()) return;
   } catch (const Error& error) {
     if (error.kind() != Error::kRemote) throw;
-    tether.gone = beginGrace();
+    peerMonitor.gone = beginGrace();
     return;
   }
   // A peer that closes in the middle of this handshake would look as if it had died, so only its going counts.
-  Control* const control = tether.pipe->control();
+  Control* const control = peerMonitor.pipe->control();
   if (control->peerLeft()) {
-    tether.gone = beginGrace();
+    peerMonitor.gone = beginGrace();
   } else {
     inspect(peer, control);
   }
@@ -205,8 +205,8 @@ Error Group::fail(const Error& error) {
   for (const Pipes* each : {&outgoing_, &incoming_}) {
     for (const auto& [route, pipe] : *each) pipes.emplace_back(route.peer, pipe.get());
   }
-  for (const auto& [peer, tether] : tethers_) {
-    if (tether.pipe) pipes.emplace_back(peer, tether.pipe.get());
+  for (const auto& [peer, peerMonitor] : peerMonitors_) {
+    if (peerMonitor.pipe) pipes.emplace_back(peer, peerMonitor.pipe.get());
   }
   // Another rank's report is passed on, so that every rank names the same cause.
   const auto findReport = [&]() -> std::optional<std::pair<uint32_t, std::string>> {
@@ -225,7 +225,7 @@ Error Group::fail(const Error& error) {
 }
 
 void Group::close() {
-  tethers_.clear();
+  peerMonitors_.clear();
   outgoing_.clear();
   incoming_.clear();
   listeners_.reset();

@@ -15,7 +15,7 @@ inline constexpr uint16_t kFirstCollectiveLane = kUserLanes, kCollectiveLanes = 
 // Each collective lane has a second one, on which HEAR's exponents and tags travel beside its masked lanes.
 inline constexpr uint16_t kFirstSideLane = kFirstCollectiveLane + kCollectiveLanes;
 // These two are always sealed connections, even within a node.
-inline constexpr uint16_t kTreeLane = kFirstSideLane + kCollectiveLanes, kTetherLane = kTreeLane + 1;
+inline constexpr uint16_t kTreeLane = kFirstSideLane + kCollectiveLanes, kMonitorLane = kTreeLane + 1;
 
 // For one thread at a time. No call blocks.
 class Group {
@@ -23,16 +23,16 @@ class Group {
   using Clock = std::chrono::steady_clock;
 
   // Throws if the rows disagree. No lane but the tree's may be used until every rank has confirmed the table.
-  Group(Identity identity, Seat seat, const MemberTable& table, Workspace& workspace, GpuMemory* gpu);
+  Group(Identity identity, LocalMember local, const MemberTable& table, Workspace& workspace, GpuMemory* gpu);
 
   uint32_t rank() const { return identity_.rank; }
   uint32_t ranks() const { return identity_.ranks; }
   const Layout& layout() const { return layout_; }
-  Algorithm algorithm() const { return seat_.row.algorithm; }
-  const HearTerms& hearTerms() const { return seat_.row.hear; }
+  Algorithm algorithm() const { return local_.row.algorithm; }
+  const HearTerms& hearTerms() const { return local_.row.hear; }
   const JobKey& key() const { return identity_.key; }
-  Network& network() const { return seat_.network; }
-  size_t interface() const { return seat_.interface; }
+  Network& network() const { return local_.network; }
+  size_t interface() const { return local_.interface; }
   Workspace& workspace() const { return wiring_.workspace; }
   GpuMemory* gpu() const { return gpu_; }
   bool underNccl() const { return wiring_.endpoint.underNccl; }
@@ -58,7 +58,7 @@ class Group {
   using Pipes = std::map<Route, std::unique_ptr<Pipe>>;
 
   // A connection that carries nothing, to a peer whose going would otherwise not be noticed.
-  struct Tether {
+  struct PeerMonitor {
     std::unique_ptr<SealedPipe> pipe;
     std::optional<AwakeTimer> gone;  // runs out with the grace
     bool wanted = false;             // at this check
@@ -69,12 +69,12 @@ class Group {
   std::unique_ptr<Pipe> sharedPipe(bool sending, Route route);
   std::unique_ptr<SealedPipe> dial(Route route);
   void inspect(uint32_t peer, Control* control);
-  void checkTether(uint32_t peer, Tether& tether);
+  void checkPeerMonitor(uint32_t peer, PeerMonitor& peerMonitor);
   void awaitBlindly(uint32_t peer, Pipe& pipe);
   AwakeTimer beginGrace() const { return AwakeTimer(graceFor(network().settings().timeout)); }
 
   const Identity identity_;
-  Seat seat_;
+  LocalMember local_;
   const std::vector<Member> members_;
   const Digest tableHash_;
   const Layout layout_;
@@ -83,7 +83,7 @@ class Group {
   std::map<uint32_t, SharedSegment> segments_;  // of the other ranks on this node
   std::optional<ListenerFamily> listeners_;
   Pipes outgoing_, incoming_;
-  std::map<uint32_t, Tether> tethers_;
+  std::map<uint32_t, PeerMonitor> peerMonitors_;
   std::optional<std::pair<uint32_t, AwakeTimer>> death_;  // the first that was seen, and its grace
   std::atomic<bool> failing_ = false;
 };

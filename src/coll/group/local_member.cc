@@ -33,8 +33,8 @@ Binding Identity::binding(Binding::Purpose use, const Digest& table, uint32_t fr
   return bound;
 }
 
-Seat::Seat(Network& on, size_t index, const Identity& identity, std::string_view hostId, Algorithm algorithm,
-           Choice allowed)
+LocalMember::LocalMember(Network& on, size_t index, const Identity& identity, std::string_view hostId,
+                         Algorithm algorithm, Choice allowed)
     : network(on),
       choice(allowed),
       interface(index),
@@ -50,23 +50,23 @@ Seat::Seat(Network& on, size_t index, const Identity& identity, std::string_view
   openPort();
 }
 
-Seat::~Seat() {
+LocalMember::~LocalMember() {
   const auto lock = network.reactor().lock();
   if (acceptor) acceptor->withdraw(row.listeners);
   acceptor.reset();
 }
 
-void Seat::turnToward(const Address& peer) {
+void LocalMember::turnToward(const Address& peer) {
   if (choice == Choice::kNone || peer.loopback()) return;
   if (const std::optional<Interface> way = interfaceToward(peer)) moveTo(*way);
 }
 
-void Seat::moveTo(const Interface& primary) {
+void LocalMember::moveTo(const Interface& primary) {
   interface = network.railsFrom(primary, choice != Choice::kAny);
   openPort();
 }
 
-void Seat::openPort() {
+void LocalMember::openPort() {
   const Rails& rails = network.rails(interface);
   const auto lock = network.reactor().lock();
   const std::shared_ptr<Acceptor> former = std::exchange(acceptor, rails.acceptor(rails.primary.address));

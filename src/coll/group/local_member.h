@@ -24,16 +24,16 @@ struct Identity {
 };
 
 // An open port and a shared segment, and the row that tells others of them.
-class Seat {
+class LocalMember {
  public:
   // Which interfaces the rank may move to, until its row is in a table.
   enum class Choice { kNone, kAmongNamed, kAny };
 
   // An empty `hostId` makes the rank a node of its own. Under CollNet the identity's rank and size come later.
-  Seat(Network& network, size_t interface, const Identity& identity, std::string_view hostId, Algorithm algorithm,
-       Choice choice = Choice::kNone);
-  Seat(Seat&&) = default;
-  ~Seat();
+  LocalMember(Network& network, size_t interface, const Identity& identity, std::string_view hostId,
+              Algorithm algorithm, Choice choice = Choice::kNone);
+  LocalMember(LocalMember&&) = default;
+  ~LocalMember();
 
   // Moves to the interface that leads there, if it may. Loopback says nothing of how other nodes reach this one.
   void turnToward(const Address& peer);

@@ -13,7 +13,7 @@ struct Message {
   uint64_t bytes = 0;  // a receive's capacity
   bool onDevice = false;
   uint32_t tag = 0;  // a message with another tag than its receive's blocks the pipe for good
-  // Set for HEAR's lanes, which are not sealed: where they lie, and how a reducer combines them.
+  // Set for HEAR's codewords, which are not sealed: where they lie, and how a reducer combines them.
   const MaskedMemory* masked = nullptr;
   DataType type{};
   ReduceOp op{};

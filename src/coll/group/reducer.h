@@ -1,4 +1,4 @@
-// Something outside a group that combines masked lanes with no key: an aggregator, or another vendor's CollNet.
+// Something outside a group that combines masked codewords with no key: an aggregator, or another vendor's CollNet.
 #pragma once
 
 #include "coll/group/pipe.h"

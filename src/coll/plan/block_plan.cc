@@ -25,8 +25,8 @@ Method byReducers(uint32_t reducers, const Layout& layout) {
 BlockPlan::BlockPlan(const Format& format, uint64_t elements, const Method& method, uint32_t reducers,
                      const Layout& layout, uint32_t rank)
     : count(elements),
-      lanes(partFor(format.lanes(), format.laneBytes(count), reducers ? byReducers(reducers, layout) : method, layout,
-                    rank)) {
+      codewords(partFor(format.codewords(), format.codewordBytes(count),
+                        reducers ? byReducers(reducers, layout) : method, layout, rank)) {
   if (const uint64_t bytes = format.exponentBytes(count)) {
     exponents = partFor(format.exponents(), bytes, method, layout, rank);
   }

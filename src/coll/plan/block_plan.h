@@ -12,19 +12,19 @@ struct BlockPlan {
     Plan plan;
   };
 
-  // `method` is the ranks' best for the lanes. The exponents and the tags follow it, so they add a fixed share of
-  // bytes, and they stay among the ranks even where `reducers` combine the lanes.
+  // `method` is the ranks' best for the codewords. The exponents and the tags follow it, so they add a fixed share of
+  // bytes, and they stay among the ranks even where `reducers` combine the codewords.
   BlockPlan(const Format& format, uint64_t elements, const Method& method, uint32_t reducers, const Layout& layout,
             uint32_t rank);
 
   uint64_t count;
-  Part lanes;
+  Part codewords;
   std::optional<Part> exponents, tags;
 };
 
 Call allreduceOf(Combination combination, uint64_t bytes);
 
-// The size of a whole block's lanes: a power of two, of at most `limit` bytes.
+// The size of a whole block's codewords: a power of two, of at most `limit` bytes.
 uint64_t blockBytesFor(const Layout& layout, uint64_t limit);
 
 // Decides how an allreduce travels. Where the options allow no scheme it is sealed, never masked more weakly.

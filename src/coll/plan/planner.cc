@@ -87,9 +87,9 @@ void Planner::planMasked(Program& program, const hear::Format& format) const {
   program.slices = (count - 1) / whole;
   program.sliceBytes = whole * sizeOf(format.type);
   const auto plan = [&](uint64_t elements) {
-    Call lanes = hear::allreduceOf(format.lanes(), format.laneBytes(elements));
-    lanes.algorithm = program.call.algorithm;
-    program.blocks.emplace_back(format, elements, methodFor(lanes), program.call.masking.reducers, layout_, rank_);
+    Call codewords = hear::allreduceOf(format.codewords(), format.codewordBytes(elements));
+    codewords.algorithm = program.call.algorithm;
+    program.blocks.emplace_back(format, elements, methodFor(codewords), program.call.masking.reducers, layout_, rank_);
   };
   if (program.slices > 0) plan(whole);
   plan(count - program.slices * whole);

@@ -29,7 +29,7 @@ void Dispatcher::startMasking(uint64_t blockBytes) {
 
 void Dispatcher::attach(const std::function<std::shared_ptr<Reducer>(Bytes pool)>& open) {
   for (unsigned i = 0; i < runners_.size(); ++i) {
-    group_.attach(0, kFirstCollectiveLane + i, open(runners_[i].masker->lanePool()));
+    group_.attach(0, kFirstCollectiveLane + i, open(runners_[i].masker->codewordPool()));
   }
 }
 

@@ -38,20 +38,21 @@ Masker::Masker(Group& group, unsigned index, const Secret& groupKey, uint64_t bl
       sealed_(group, kFirstSideLane + index),
       root_(keyOfMasker(groupKey, index)),
       keys_(root_, group.network().settings().cipher) {
-  // At most, a lane of two bytes has an exponent of one, and lanes of one byte have tags.
-  const uint64_t exponentBytes = blockBytes / 2, sideBytes = exponentBytes + blockBytes / kBlockLanes * kBlockTagBytes;
-  lanePool_ = allocatePool(group, kSlots * blockBytes);
+  // At most, a codeword of two bytes has an exponent of one, and codewords of one byte have tags.
+  const uint64_t exponentBytes = blockBytes / 2,
+                 sideBytes = exponentBytes + blockBytes / kBlockCodewords * kBlockTagBytes;
+  codewordPool_ = allocatePool(group, kSlots * blockBytes);
   sidePool_ = allocatePool(group, kSlots * sideBytes);
   masked_.reserve(2 * blockBytes, false);
   sealed_.reserve(2 * sideBytes, false);
   for (unsigned i = 0; i < kSlots; ++i) {
     uint8_t* const side = sidePool_.get() + i * sideBytes;
-    slots_[i] = {lanePool_.get() + i * blockBytes, side, side + exponentBytes};
+    slots_[i] = {codewordPool_.get() + i * blockBytes, side, side + exponentBytes};
   }
 }
 
 bool Masker::holds(ConstBytes bytes) const {
-  return bytes.empty() || within(bytes, lanePool()) || within(bytes, masked_.hostScratch());
+  return bytes.empty() || within(bytes, codewordPool()) || within(bytes, masked_.hostScratch());
 }
 
 void Masker::begin(const Program& program, const CallBuffers& buffers, uint32_t tag) {
@@ -62,7 +63,7 @@ void Masker::begin(const Program& program, const CallBuffers& buffers, uint32_t 
   // A reducer sees the tag, which hashes the caller's exponent, and could try all exponents.
   tag_ = format_.scheme == Scheme::kFixedPoint ? conceal(tag, root_) : tag;
   blocks_ = program.slices + 1;
-  admitted_ = masking_.done = unmasking_.done = lanes_.done = 0;
+  admitted_ = masking_.done = unmasking_.done = codewords_.done = 0;
   // A stage that the format does without is done from the start.
   finding_.done = exponents_.done = planOf(0).exponents ? 0 : blocks_;
   tags_.done = planOf(0).tags ? 0 : blocks_;
@@ -73,16 +74,16 @@ bool Masker::advance() {
   run(finding_, admitted_);
   runSideLane();
   run(masking_, std::min(exponents_.done, admitted_));
-  run(lanes_, masking_.done, masked_, planOf(lanes_.done).lanes, slotOf(lanes_.done).lanes);
+  run(codewords_, masking_.done, masked_, planOf(codewords_.done).codewords, slotOf(codewords_.done).codewords);
   runSideLane();
-  run(unmasking_, std::min(lanes_.done, tags_.done));
+  run(unmasking_, std::min(codewords_.done, tags_.done));
   return unmasking_.done == blocks_;
 }
 
 // Every rank admits the same blocks in the same order, so all give them the same keys and numbers without a word.
 void Masker::admitBlocks() {
   for (; admitted_ < std::min(blocks_, unmasking_.done + kSlots); ++admitted_) {
-    const uint64_t bytes = format_.laneBytes(planOf(admitted_).count);
+    const uint64_t bytes = format_.codewordBytes(planOf(admitted_).count);
     if (!epoch_ || epoch_->bytes + bytes > group_.hearTerms().rekeyBytes) {
       if (epoch_) count(Counter::kRekeys);
       epoch_ = std::make_shared<Epoch>(Epoch{keys_.next()});
@@ -137,7 +138,7 @@ std::optional<Engine::Ticket> Masker::start(Pass::Kind kind, uint64_t block) {
                          .count = plan.count,
                          .plain = plain + block * program_->sliceBytes,
                          .exponents = plan.exponents ? slot.exponents : nullptr,
-                         .lanes = slot.lanes,
+                         .codewords = slot.codewords,
                          .tags = plan.tags ? slot.tags : nullptr},
                         key.get());
 }

@@ -15,8 +15,8 @@ class Masker final : private MaskedMemory {
   Masker(Group& group, unsigned index, const Secret& groupKey, uint64_t blockBytes);
   ~Masker() { halt(); }
 
-  // Where a rank that is alone on its node sends lanes from, and receives them.
-  Bytes lanePool() const { return {lanePool_.get(), kSlots * blockBytes_}; }
+  // Where a rank that is alone on its node sends codewords from, and receives them.
+  Bytes codewordPool() const { return {codewordPool_.get(), kSlots * blockBytes_}; }
 
   // As Executor's. The program must be masked.
   void begin(const Program& program, const CallBuffers& buffers, uint32_t tag);
@@ -33,7 +33,7 @@ class Masker final : private MaskedMemory {
   };
   // What a block has while it is in the pipeline.
   struct Slot {
-    uint8_t *lanes = nullptr, *exponents = nullptr, *tags = nullptr;
+    uint8_t *codewords = nullptr, *exponents = nullptr, *tags = nullptr;
     std::shared_ptr<Epoch> epoch;
     uint64_t operation = 0;
   };
@@ -66,7 +66,7 @@ class Masker final : private MaskedMemory {
 
   Group& group_;
   const uint64_t blockBytes_;
-  std::shared_ptr<uint8_t> lanePool_, sidePool_;  // apart, since only the first may travel unsealed
+  std::shared_ptr<uint8_t> codewordPool_, sidePool_;  // apart, since only the first may travel unsealed
   std::array<Slot, kSlots> slots_;
   Executor masked_, sealed_;
 
@@ -81,7 +81,7 @@ class Masker final : private MaskedMemory {
   uint32_t tag_ = 0;
   uint64_t blocks_ = 0, admitted_ = 0;
   PassStage finding_{Pass::Kind::kFindExponents}, masking_{Pass::Kind::kMask}, unmasking_{Pass::Kind::kUnmask};
-  ReduceStage exponents_, lanes_, tags_;
+  ReduceStage exponents_, codewords_, tags_;
 };
 
 }  // namespace hushring::hear

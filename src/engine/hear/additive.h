@@ -1,4 +1,4 @@
-// The schemes whose masks are added or XORed, element by element: how a value becomes a lane and a total becomes a
+// The schemes whose masks are added or XORed, element by element: how a value becomes a codeword and a total becomes a
 // value. Like elementwise.h it is for the host's loops and the kernel's alike, and does not branch on data.
 #pragma once
 
@@ -38,7 +38,7 @@ struct ExponentCodes : Shape<Float> {
   // Eight exponent bits would fill a byte, so their three lowest values share a code.
   static constexpr int kMerged = Shape<Float>::kBias == 127 ? 2 : 0;
   static constexpr int kBase = kMerged + 1 - Shape<Float>::kBias;
-  // A lane has no sign for zero. So among own codes the lowest is for -0 alone, and wins only if every value is -0.
+  // A codeword has no sign for zero. So among own codes the lowest is for -0 alone, and wins only if every value is -0.
   static constexpr Code kMinusZeroCode = 0;
 
   HUSHRING_ELEMENTWISE static Code own(Bits x) {
@@ -65,28 +65,28 @@ struct MergeExponents {
   }
 };
 
-// A codec turns a Plain into a Lane and back. Codecs of floats take the exponent E, with |x| < 2^E.
+// A codec turns a Plain into a Codeword and back. Codecs of floats take the exponent E, with |x| < 2^E.
 
 template <class Narrow, class Wide>
 struct Widened {
   using Plain = Narrow;
-  using Lane = Wide;
+  using Codeword = Wide;
   static constexpr bool kScales = false;
 
-  HUSHRING_ELEMENTWISE Lane encode(Plain x, int) const { return static_cast<std::make_signed_t<Plain>>(x); }
-  HUSHRING_ELEMENTWISE Plain decode(Lane total, int) const { return total; }
+  HUSHRING_ELEMENTWISE Codeword encode(Plain x, int) const { return static_cast<std::make_signed_t<Plain>>(x); }
+  HUSHRING_ELEMENTWISE Plain decode(Codeword total, int) const { return total; }
 };
 
-// Two 64-bit lanes: the low half, and the high half with its sign.
+// Two 64-bit codewords: the low half, and the high half with its sign.
 struct Halved {
   using Plain = uint64_t;
-  using Lane = Uint128;
+  using Codeword = Uint128;
   static constexpr bool kScales = false;
 
-  HUSHRING_ELEMENTWISE Lane encode(Plain x, int) const {
-    return Lane{static_cast<uint64_t>(static_cast<int64_t>(x) >> 32)} << 64 | static_cast<uint32_t>(x);
+  HUSHRING_ELEMENTWISE Codeword encode(Plain x, int) const {
+    return Codeword{static_cast<uint64_t>(static_cast<int64_t>(x) >> 32)} << 64 | static_cast<uint32_t>(x);
   }
-  HUSHRING_ELEMENTWISE Plain decode(Lane total, int) const {
+  HUSHRING_ELEMENTWISE Plain decode(Codeword total, int) const {
     return static_cast<uint64_t>(total) + (static_cast<uint64_t>(total >> 64) << 32);
   }
 };
@@ -95,24 +95,24 @@ template <class Float, class Word>
 class FixedPoint {
  public:
   using Plain = typename Float::Bits;
-  using Lane = Word;
+  using Codeword = Word;
   using Codes = ExponentCodes<Float>;
   static constexpr bool kScales = true;
 
   HUSHRING_ELEMENTWISE explicit FixedPoint(const Format& format)
-      : fraction_(8 * sizeof(Lane) - 1 - headroom(format.contributors)),
+      : fraction_(8 * sizeof(Codeword) - 1 - headroom(format.contributors)),
         largest_(below(twoTo<Real>(fraction_))),
         divisor_(format.contributors),
         ownExponents_(format.ownExponents),
         roundsToOdd_(format.ownExponents && format.contributors == 2) {}
 
   // The clamp keeps the total from wrapping whatever x is, NaN included.
-  HUSHRING_ELEMENTWISE Lane encode(Plain x, int exponent) const {
+  HUSHRING_ELEMENTWISE Codeword encode(Plain x, int exponent) const {
     Real scaled = timesTwoTo<Real>(Float::widen(x), shiftFor(exponent));
     scaled = scaled < largest_ ? scaled : largest_;
     scaled = scaled > -largest_ ? scaled : -largest_;
     const Real whole = std::rint(scaled);
-    const auto nearest = static_cast<std::conditional_t<sizeof(Lane) == 8, int64_t, int32_t>>(whole);
+    const auto nearest = static_cast<std::conditional_t<sizeof(Codeword) == 8, int64_t, int32_t>>(whole);
     return (nearest - (whole > scaled ? roundsToOdd_ : 0)) | (whole != scaled ? roundsToOdd_ : 0);
   }
 
@@ -121,21 +121,21 @@ class FixedPoint {
              twoTo<Real>(exponent + shiftFor(exponent)));
   }
 
-  HUSHRING_ELEMENTWISE Plain decode(Lane total, int exponent) const {
-    if constexpr (sizeof(Lane) == sizeof(Plain)) {  // either the conversion or the narrowing is exact
-      const Real value = static_cast<std::make_signed_t<Lane>>(total);
+  HUSHRING_ELEMENTWISE Plain decode(Codeword total, int exponent) const {
+    if constexpr (sizeof(Codeword) == sizeof(Plain)) {  // either the conversion or the narrowing is exact
+      const Real value = static_cast<std::make_signed_t<Codeword>>(total);
       return unlessSpecial(Float::narrow(timesTwoTo<Real>(value, -shiftFor(exponent))), exponent);
     } else {
       return unlessSpecial(roundOnce(timesTwoTo<double>(toDouble(total), -shiftFor(exponent))), exponent);
     }
   }
 
-  HUSHRING_ELEMENTWISE Plain decodeAverage(Lane total, int exponent) const {
+  HUSHRING_ELEMENTWISE Plain decodeAverage(Codeword total, int exponent) const {
     return unlessSpecial(roundOnce(timesTwoTo<double>(toDouble(total) / divisor_, -shiftFor(exponent))), exponent);
   }
 
  private:
-  using Real = std::conditional_t<sizeof(Lane) == 8, double, float>;
+  using Real = std::conditional_t<sizeof(Codeword) == 8, double, float>;
 
   HUSHRING_ELEMENTWISE Plain unlessSpecial(Plain finite, int exponent) const {
     using Code = typename Codes::Code;
@@ -157,7 +157,7 @@ class FixedPoint {
 #endif
   }
 
-  // A lane's unit is never finer than the least subnormal, so a subnormal total is exact.
+  // A codeword's unit is never finer than the least subnormal, so a subnormal total is exact.
   HUSHRING_ELEMENTWISE int shiftFor(int exponent) const {
     const int shift = fraction_ - (exponent < Codes::kBias + 1 ? exponent : Codes::kBias + 1);
     return shift < Codes::kFinestShift ? shift : Codes::kFinestShift;
@@ -192,11 +192,11 @@ class FixedPoint {
     constexpr uint64_t kLow = (uint64_t{1} << kDropped) - 1;
     return (bits | ((bits & kLow) + kLow)) & ~kLow;
   }
-  HUSHRING_ELEMENTWISE static double toDouble(Lane total) {
-    if constexpr (sizeof(Lane) == 8 && sizeof(Plain) < 8) {
-      total = total + (Lane{1} << 53) < Lane{1} << 54 ? total : roundToOdd<11>(total);
+  HUSHRING_ELEMENTWISE static double toDouble(Codeword total) {
+    if constexpr (sizeof(Codeword) == 8 && sizeof(Plain) < 8) {
+      total = total + (Codeword{1} << 53) < Codeword{1} << 54 ? total : roundToOdd<11>(total);
     }
-    return static_cast<std::make_signed_t<Lane>>(total);
+    return static_cast<std::make_signed_t<Codeword>>(total);
   }
   HUSHRING_ELEMENTWISE static Plain roundOnce(double x) {
     if constexpr (sizeof(Plain) == 2) x = bitCast<double>(roundToOdd<53 - 13>(bitCast<uint64_t>(x)));
@@ -207,8 +207,8 @@ class FixedPoint {
   Real largest_;
   double divisor_;
   int ownExponents_;
-  // Of two values the larger fills its lane exactly. Rounding the other to odd makes the result the one that adding the
-  // floats gives, where rounding it to nearest would round twice.
+  // Of two values the larger fills its codeword exactly. Rounding the other to odd makes the result the one that adding
+  // the floats gives, where rounding it to nearest would round twice.
   int roundsToOdd_;
 };
 
@@ -230,7 +230,7 @@ HUSHRING_ELEMENTWISE void visitFloat(DataType type, Body body) {
   body(elementwise::Float64{});
 }
 
-// Calls `body` with the codec of an additive format whose lanes are not simply its elements.
+// Calls `body` with the codec of an additive format whose codewords are not simply its elements.
 template <class Body>
 HUSHRING_ELEMENTWISE void visitCodec(const Format& format, Body body) {
   if (format.scheme == Scheme::kIntegerSum) {

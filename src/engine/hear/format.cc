@@ -34,7 +34,7 @@ Choice chooseForIntegers(Format format, ReduceOp op, const Options& options) {
     if (options.verify) return refuse("a product cannot be verified");
     if (options.plainAdder) return refuse(kNeedsMoreThanAnAdder);
     format.scheme = Scheme::kIntegerProduct;
-    // Half a lane must hold the count of all factors' trailing zeros.
+    // Half a codeword must hold the count of all factors' trailing zeros.
     format.elementBytes *= bytes && 8 * format.contributors > 255 ? 4 : 2;
     return {format};
   }
@@ -84,7 +84,7 @@ const char* nameOf(Scheme scheme) {
 
 Combination Format::exponents() const { return {unsignedOf(codeBytes()), ReduceOp::kMergeExponents}; }
 
-Combination Format::lanes() const {
+Combination Format::codewords() const {
   if (scheme == Scheme::kIntegerXor) return {unsignedOf(elementBytes), ReduceOp::kXor};
   if (scheme == Scheme::kIntegerProduct) return {unsignedOf(elementBytes), ReduceOp::kSplitProduct};
   if (isAdditive(*this)) return {unsignedOf(std::min<unsigned>(elementBytes, 8)), ReduceOp::kSum};

@@ -9,8 +9,8 @@ namespace hushring::hear {
 
 inline constexpr unsigned kMaxContributors = 4096;
 inline constexpr unsigned kMaxGamma = 2;
-// So many lanes have one tag. A vector may be cut at any multiple of so many elements.
-inline constexpr unsigned kBlockLanes = 1024;
+// So many codewords have one tag. A vector may be cut at any multiple of so many elements.
+inline constexpr unsigned kBlockCodewords = 1024;
 inline constexpr unsigned kBlockTagBytes = 16;
 // So many elements have one exponent, unless each has its own.
 inline constexpr unsigned kExponentGroup = 32;
@@ -41,7 +41,7 @@ struct Options {
   Floats floats = Floats::kOwnExponents;
   int exponent = 0;
   unsigned gamma = 0;  // HFP's
-  // For a reducer that only adds 32- and 64-bit integers. Format::lanes() is then a sum of uint32 or uint64.
+  // For a reducer that only adds 32- and 64-bit integers. Format::codewords() is then a sum of uint32 or uint64.
   bool plainAdder = false;
 };
 
@@ -53,32 +53,33 @@ struct Combination {
 };
 
 // Three vectors travel, each combined over all contributors. The exponents go first, since masking needs the result.
-// Only the lanes are masked: the exponents and the tags must travel under AES-GCM.
+// Only the codewords are masked: the exponents and the tags must travel under AES-GCM.
 struct Format {
   Scheme scheme;
   DataType type;         // the caller's
-  uint8_t elementBytes;  // what an element takes in lanes: 1 to 16
+  uint8_t elementBytes;  // what an element takes in codewords: 1 to 16
   uint8_t gamma;
   bool verified, averages, ownExponents;
   int16_t exponent;  // kFixedPoint's
   uint16_t contributors;
 
   Combination exponents() const;
-  Combination lanes() const;
+  Combination codewords() const;
   Combination tags() const;
 
   // The bytes that `count` elements have in each, and so the offset of element `count` if that is a multiple of
-  // kBlockLanes. 0 for a vector that this format does without.
+  // kBlockCodewords. 0 for a vector that this format does without.
   constexpr uint64_t exponentBytes(uint64_t count) const {
     if (scheme != Scheme::kFloatSum) return 0;
     return (ownExponents ? count : (count + kExponentGroup - 1) / kExponentGroup) * codeBytes();
   }
-  constexpr uint64_t laneBytes(uint64_t count) const { return count * elementBytes; }
+  constexpr uint64_t codewordBytes(uint64_t count) const { return count * elementBytes; }
   constexpr uint64_t tagBytes(uint64_t count) const {
-    return verified ? (count * (elementBytes == 16 ? 2 : 1) + kBlockLanes - 1) / kBlockLanes * kBlockTagBytes : 0;
+    return verified ? (count * (elementBytes == 16 ? 2 : 1) + kBlockCodewords - 1) / kBlockCodewords * kBlockTagBytes
+                    : 0;
   }
   constexpr unsigned codeBytes() const { return type == DataType::kFloat64 ? 2 : 1; }
-  // Whether a lane is anything but the element itself.
+  // Whether a codeword is anything but the element itself.
   constexpr bool converts() const { return elementBytes != sizeOf(type) || isFloat(type); }
 
   bool operator==(const Format&) const = default;

@@ -5,11 +5,11 @@
 
 namespace hushring::hear {
 
-inline constexpr unsigned kHashKeyBytes = 8 * kBlockLanes;
+inline constexpr unsigned kHashKeyBytes = 8 * kBlockCodewords;
 
 enum class Hash : uint8_t {
-  kNarrow,     // lanes of 16 or 32 bits: two sums modulo 2^64, each with a signed half of the key
-  kWide,       // lanes of 64 bits: one sum modulo 2^128, with the signed key
+  kNarrow,     // codewords of 16 or 32 bits: two sums modulo 2^64, each with a signed half of the key
+  kWide,       // codewords of 64 bits: one sum modulo 2^128, with the signed key
   kCarryless,  // XOR: the same on each 64 bits of the block, without carries
 };
 
@@ -19,8 +19,8 @@ HUSHRING_ELEMENTWISE Hash hashOf(const Format& format) {
                                               : Hash::kWide;
 }
 
-HUSHRING_ELEMENTWISE uint64_t narrowTerm(int32_t key, int32_t lane) { return int64_t{key} * lane; }
+HUSHRING_ELEMENTWISE uint64_t narrowTerm(int32_t key, int32_t codeword) { return int64_t{key} * codeword; }
 
-HUSHRING_ELEMENTWISE Uint128 wideTerm(int64_t key, int64_t lane) { return static_cast<__int128>(key) * lane; }
+HUSHRING_ELEMENTWISE Uint128 wideTerm(int64_t key, int64_t codeword) { return static_cast<__int128>(key) * codeword; }
 
 }  // namespace hushring::hear

@@ -92,7 +92,7 @@ struct Ieee {
 };
 
 // The ciphertexts: from the top, a sign, an exponent in two's complement that wraps, and a fraction. Higher bits of a
-// lane are written as zeros and ignored, so any keystream reads as noise, and zeros read as 1.
+// codeword are written as zeros and ignored, so any keystream reads as noise, and zeros read as 1.
 class Ring {
  public:
   HUSHRING_ELEMENTWISE Ring(Ieee plain, bool adds, int gamma)
@@ -100,10 +100,10 @@ class Ring {
         fractionBits_(plain.fractionBits - (adds ? 2 : 0) + gamma),
         cancelledBinades_(plain.fractionBits + 2) {}
 
-  HUSHRING_ELEMENTWISE Number read(Uint128 lane) const {
-    const auto high = static_cast<uint32_t>(lane >> fractionBits_);
+  HUSHRING_ELEMENTWISE Number read(Uint128 codeword) const {
+    const auto high = static_cast<uint32_t>(codeword >> fractionBits_);
     return {(high >> exponentBits_ & 1) != 0, wrapped(high),
-            kOne | static_cast<uint64_t>(lane) << (63 - fractionBits_)};
+            kOne | static_cast<uint64_t>(codeword) << (63 - fractionBits_)};
   }
 
   HUSHRING_ELEMENTWISE Uint128 write(Number x) const {
@@ -172,7 +172,7 @@ HUSHRING_ELEMENTWISE double logarithm(Number x) {
   return std::fma(binades, kLn2, std::fma(ratio, logarithmSeries<1>(ratio * ratio), binades * kLn2Rest));
 }
 
-// `own`, `next` and `pad` are lanes of keystream. One of zeros changes nothing.
+// `own`, `next` and `pad` are codewords of keystream. One of zeros changes nothing.
 class Masker {
  public:
   HUSHRING_ELEMENTWISE explicit Masker(const Format& format)

@@ -14,8 +14,8 @@ namespace {
 
 using Outcome = Engine::Outcome;
 
-// Keystream is made a tile at a time: so many bytes, or one block of lanes if that is more.
-constexpr size_t kTileBytes = 4 << 10, kMaxBlockBytes = 8 * kBlockLanes;
+// Keystream is made a tile at a time: so many bytes, or one block of codewords if that is more.
+constexpr size_t kTileBytes = 4 << 10, kMaxBlockBytes = 8 * kBlockCodewords;
 static_assert(kTileBytes <= kMaxBlockBytes && kMaxBlockBytes <= Ctr::kMaxBytes);
 
 // Buffers arrive as bytes, and are worked on as whatever their elements are.
@@ -84,11 +84,11 @@ class Tiles {
         keys_(keys),
         unit_(unit),
         converts_(format_.converts()),
-        blockElements_(format_.elementBytes == 16 ? kBlockLanes / 2 : kBlockLanes),
+        blockElements_(format_.elementBytes == 16 ? kBlockCodewords / 2 : kBlockCodewords),
         tileElements_(std::max(kTileBytes / format_.elementBytes, blockElements_)) {}
 
   ~Tiles() {
-    const size_t used = format_.laneBytes(std::min(pass_.count, tileElements_));
+    const size_t used = format_.codewordBytes(std::min(pass_.count, tileElements_));
     wipe(own_, used);
     wipe(next_, used);
   }
@@ -97,7 +97,7 @@ class Tiles {
     const bool masks = pass_.kind == Pass::Kind::kMask, chained = masks && format_.scheme != Scheme::kHfpSumV1;
     const unsigned stream = chained ? pass_.contributor : 0;
     const bool hasNext = chained && stream + 1 < format_.contributors;
-    if (masks && !hasNext) std::memset(next_, 0, format_.laneBytes(std::min(pass_.count, tileElements_)));
+    if (masks && !hasNext) std::memset(next_, 0, format_.codewordBytes(std::min(pass_.count, tileElements_)));
     for (size_t done = 0; done < pass_.count;) {
       // Tiles are aligned in the whole vector, so the counter's low word never carries within one.
       const Pass tile =
@@ -107,7 +107,7 @@ class Tiles {
       if (hasNext) generate(tile, stream + 1, next_);
       for (size_t at = 0; at < tile.count; at += blockElements_) {
         const Pass block = tile.slice(at, std::min(tile.count - at, blockElements_));
-        const size_t offset = format_.laneBytes(at);
+        const size_t offset = format_.codewordBytes(at);
         masks ? mask(block, own_ + offset, next_ + offset) : unmask(block, own_ + offset);
       }
       done += tile.count;
@@ -122,10 +122,10 @@ class Tiles {
   }
 
   void generate(const Pass& tile, uint16_t stream, uint8_t* pads) const {
-    const uint64_t index = format_.laneBytes(tile.first) / sizeof(CounterBlock);
+    const uint64_t index = format_.codewordBytes(tile.first) / sizeof(CounterBlock);
     CounterBlock counter;
     Writer(counter).number(tile.operation).number(uint64_t{stream} << 48 | index);
-    keys_.masks->generate(counter, {pads, format_.laneBytes(tile.count)});
+    keys_.masks->generate(counter, {pads, format_.codewordBytes(tile.count)});
   }
 
   void mask(const Pass& block, const uint8_t* own, const uint8_t* next) {
@@ -135,9 +135,9 @@ class Tiles {
     if (converts_) {
       encode(block);
     } else if (format_.verified) {
-      std::memcpy(lanes_, block.plain, format_.laneBytes(block.count));
+      std::memcpy(codewords_, block.plain, format_.codewordBytes(block.count));
     }
-    applyMasks<true>(block.lanes, converts_ || format_.verified ? lanes_ : block.plain, own, next, block.count);
+    applyMasks<true>(block.codewords, converts_ || format_.verified ? codewords_ : block.plain, own, next, block.count);
     if (format_.verified) Items<Uint128>(block.tags)[0] = tagOf(block.count);
   }
 
@@ -147,14 +147,14 @@ class Tiles {
     } else if (format_.scheme == Scheme::kIntegerProduct) {
       unmaskProduct(block, pad);
     } else if (!converts_ && !format_.verified) {
-      applyMasks<false>(block.plain, block.lanes, pad, pad, block.count);
+      applyMasks<false>(block.plain, block.codewords, pad, pad, block.count);
     } else {
-      applyMasks<false>(lanes_, block.lanes, pad, pad, block.count);
+      applyMasks<false>(codewords_, block.codewords, pad, pad, block.count);
       if (format_.verified && (Items<Uint128>(block.tags)[0] ^ tagOf(block.count)) != 0) {
         outcome_ = Outcome::kForged;
         return;
       }
-      converts_ ? decode(block) : void(std::memcpy(block.plain, lanes_, format_.laneBytes(block.count)));
+      converts_ ? decode(block) : void(std::memcpy(block.plain, codewords_, format_.codewordBytes(block.count)));
     }
     if (dividesAfterwards(format_)) {
       computeOnHost({Arithmetic::Kind::kDivide, format_.type, ReduceOp::kAvg, format_.contributors, block.plain,
@@ -165,7 +165,7 @@ class Tiles {
 
   template <bool kMasks>
   void applyMasks(uint8_t* to, const uint8_t* from, const uint8_t* own, const uint8_t* next, size_t elements) const {
-    const size_t bytes = format_.laneBytes(elements);
+    const size_t bytes = format_.codewordBytes(elements);
     const auto loop = [=]<class Word>(Word, auto combine) {
       const Items<Word> results = to, values = from, owns = own, nexts = next;
 #pragma omp simd
@@ -200,7 +200,7 @@ class Tiles {
     onVectorUnit(unit_, [&] {
       visitCodec(format_, [&]<class Codec>(const Codec codec) INLINED {
         const Items<typename Codec::Plain> plain = block.plain;
-        const Items<typename Codec::Lane> lanes = lanes_;
+        const Items<typename Codec::Codeword> codewords = codewords_;
         const size_t count = block.count;
         const int* const exponents = exponents_;
         if constexpr (Codec::kScales) {
@@ -208,7 +208,7 @@ class Tiles {
           if (format_.scheme == Scheme::kFixedPoint && anyExceeds(codec, plain, count)) outcome_ = Outcome::kRefused;
         }
 #pragma omp simd
-        for (size_t i = 0; i < count; ++i) lanes[i] = codec.encode(plain[i], Codec::kScales ? exponents[i] : 0);
+        for (size_t i = 0; i < count; ++i) codewords[i] = codec.encode(plain[i], Codec::kScales ? exponents[i] : 0);
       });
     });
   }
@@ -225,56 +225,57 @@ class Tiles {
     onVectorUnit(unit_, [&] {
       visitCodec(format_, [&]<class Codec>(const Codec codec) INLINED {
         const Items<typename Codec::Plain> plain = block.plain;
-        const Items<typename Codec::Lane> lanes = lanes_;
+        const Items<typename Codec::Codeword> codewords = codewords_;
         const size_t count = block.count;
         const int* const exponents = exponents_;
         if constexpr (Codec::kScales) {
           spreadExponents<typename Codec::Codes>(block);
           if (format_.averages) {
 #pragma omp simd
-            for (size_t i = 0; i < count; ++i) plain[i] = codec.decodeAverage(lanes[i], exponents[i]);
+            for (size_t i = 0; i < count; ++i) plain[i] = codec.decodeAverage(codewords[i], exponents[i]);
             return;
           }
         }
 #pragma omp simd
-        for (size_t i = 0; i < count; ++i) plain[i] = codec.decode(lanes[i], Codec::kScales ? exponents[i] : 0);
+        for (size_t i = 0; i < count; ++i) plain[i] = codec.decode(codewords[i], Codec::kScales ? exponents[i] : 0);
       });
     });
   }
 
   // Of the block at hand.
   Uint128 tagOf(size_t elements) {
-    const size_t bytes = format_.laneBytes(elements);
+    const size_t bytes = format_.codewordBytes(elements);
     if (hashOf(format_) == Hash::kCarryless) return carrylessTag(bytes);
     if (hashOf(format_) == Hash::kWide) {
       Uint128 sum = 0;
-      for (size_t j = 0; j < bytes / 8; ++j) sum += wideTerm(keys_.hash.whole[j], Items<int64_t>(lanes_)[j]);
+      for (size_t j = 0; j < bytes / 8; ++j) sum += wideTerm(keys_.hash.whole[j], Items<int64_t>(codewords_)[j]);
       return sum;
     }
     Uint128 tag = 0;
-    const auto loop = [&](auto lanes) {
+    const auto loop = [&](auto codewords) {
       uint64_t low = 0, high = 0;
       for (size_t j = 0; j < elements; ++j) {
-        low += narrowTerm(keys_.hash.low[j], lanes[j]);
-        high += narrowTerm(keys_.hash.high[j], lanes[j]);
+        low += narrowTerm(keys_.hash.low[j], codewords[j]);
+        high += narrowTerm(keys_.hash.high[j], codewords[j]);
       }
       tag = Uint128{high} << 64 | low;
     };
-    onVectorUnit(unit_,
-                 [&] { format_.elementBytes == 2 ? loop(Items<int16_t>(lanes_)) : loop(Items<int32_t>(lanes_)); });
+    onVectorUnit(unit_, [&] {
+      format_.elementBytes == 2 ? loop(Items<int16_t>(codewords_)) : loop(Items<int32_t>(codewords_));
+    });
     return tag;
   }
 
   Uint128 carrylessTag(size_t bytes) {
     const size_t count = divideRoundingUp<size_t>(bytes, 8);
-    std::fill(lanes_ + bytes, lanes_ + 8 * count, 0);
+    std::fill(codewords_ + bytes, codewords_ + 8 * count, 0);
 #ifdef __x86_64__
     if (unit_ != VectorUnit::kBaseline && __builtin_cpu_supports("pclmul")) {
-      return hashByInstruction(keys_.hash.whole, lanes_, count);
+      return hashByInstruction(keys_.hash.whole, codewords_, count);
     }
 #endif
     Uint128 tag = 0;
-    for (size_t j = 0; j < count; ++j) tag ^= carrylessTerm(keys_.hash.whole[j], Items<uint64_t>(lanes_)[j]);
+    for (size_t j = 0; j < count; ++j) tag ^= carrylessTerm(keys_.hash.whole[j], Items<uint64_t>(codewords_)[j]);
     return tag;
   }
 
@@ -282,10 +283,10 @@ class Tiles {
     onVectorUnit(unit_, [&] {
       visitIntegerProduct(format_, [&]<class Product>(Product product) INLINED {
         const Items<typename Product::Plain> plain = block.plain;
-        const Items<typename Product::Lane> lanes = block.lanes, owns = own, nexts = next;
+        const Items<typename Product::Codeword> codewords = block.codewords, owns = own, nexts = next;
         const size_t count = block.count;
 #pragma omp simd
-        for (size_t i = 0; i < count; ++i) lanes[i] = product.mask(plain[i], owns[i], nexts[i]);
+        for (size_t i = 0; i < count; ++i) codewords[i] = product.mask(plain[i], owns[i], nexts[i]);
       });
     });
   }
@@ -294,10 +295,10 @@ class Tiles {
     onVectorUnit(unit_, [&] {
       visitIntegerProduct(format_, [&]<class Product>(Product product) INLINED {
         const Items<typename Product::Plain> plain = block.plain;
-        const Items<typename Product::Lane> lanes = block.lanes, pads = pad;
+        const Items<typename Product::Codeword> codewords = block.codewords, pads = pad;
         const size_t count = block.count;
 #pragma omp simd
-        for (size_t i = 0; i < count; ++i) plain[i] = product.unmask(lanes[i], pads[i]);
+        for (size_t i = 0; i < count; ++i) plain[i] = product.unmask(codewords[i], pads[i]);
       });
     });
   }
@@ -308,7 +309,7 @@ class Tiles {
     for (size_t i = 0; i < block.count; ++i) {
       const uint64_t x = loadItem(block.plain, i, sizeOf(format_.type));
       if (masker.refuses(x)) outcome_ = Outcome::kRefused;
-      storeItem(block.lanes, i, size, masker.mask(x, loadItem(own, i, size), loadItem(next, i, size)));
+      storeItem(block.codewords, i, size, masker.mask(x, loadItem(own, i, size), loadItem(next, i, size)));
     }
   }
 
@@ -317,7 +318,7 @@ class Tiles {
     const unsigned size = format_.elementBytes;
     for (size_t i = 0; i < block.count; ++i) {
       storeItem(block.plain, i, sizeOf(format_.type),
-                masker.unmask(loadItem(block.lanes, i, size), loadItem(pad, i, size)));
+                masker.unmask(loadItem(block.codewords, i, size), loadItem(pad, i, size)));
     }
   }
 
@@ -329,15 +330,15 @@ class Tiles {
   const size_t blockElements_, tileElements_;
   Outcome outcome_ = Outcome::kDone;
   alignas(64) uint8_t own_[kMaxBlockBytes], next_[kMaxBlockBytes];
-  alignas(64) uint8_t lanes_[kMaxBlockBytes];  // of one block, unmasked
-  alignas(64) int exponents_[kBlockLanes];
+  alignas(64) uint8_t codewords_[kMaxBlockBytes];  // of one block, unmasked
+  alignas(64) int exponents_[kBlockCodewords];
 };
 
 }  // namespace
 
 HostKeys::HostKeys(const Keys& keys, GcmLibrary library) : masks(Ctr::create(keys.mask.key(), library)) {
   Ctr::create(keys.hash.key(), library)->generate({}, {reinterpret_cast<uint8_t*>(hash.whole), kHashKeyBytes});
-  for (size_t j = 0; j < kBlockLanes; ++j) {
+  for (size_t j = 0; j < kBlockCodewords; ++j) {
     hash.low[j] = static_cast<int32_t>(hash.whole[j]);
     hash.high[j] = static_cast<int32_t>(hash.whole[j] >> 32);
   }

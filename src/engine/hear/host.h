@@ -14,8 +14,8 @@ struct HostKeys final : Engine::Key {
 
   std::unique_ptr<Ctr> masks;
   struct alignas(64) {
-    uint64_t whole[kBlockLanes];
-    int32_t low[kBlockLanes], high[kBlockLanes];  // the same, in halves
+    uint64_t whole[kBlockCodewords];
+    int32_t low[kBlockCodewords], high[kBlockCodewords];  // the same, in halves
   } hash;
 };
 

@@ -21,7 +21,7 @@ void Pass::check(bool hasKeys) const {
   if (format.contributors == 0 || (kind == Kind::kMask && contributor >= format.contributors)) {
     throw Error(Error::kInternal, "there is no contributor ", contributor, " among ", format.contributors);
   }
-  if (first % kBlockLanes != 0 || first >= kMaxElements || count > kMaxElements - first) {
+  if (first % kBlockCodewords != 0 || first >= kMaxElements || count > kMaxElements - first) {
     throw Error(Error::kInternal, "HEAR cannot work on ", count, " elements from element ", first);
   }
   if (kind == Kind::kFindExponents && format.scheme != Scheme::kFloatSum) {
@@ -31,7 +31,7 @@ void Pass::check(bool hasKeys) const {
   require(plain, sizeOf(format.type), "elements");
   if (format.scheme == Scheme::kFloatSum) require(exponents, format.codeBytes(), "exponents");
   if (kind == Kind::kFindExponents) return;
-  require(lanes, format.elementBytes, "lanes");
+  require(codewords, format.elementBytes, "lanes");
   if (format.verified) require(tags, kBlockTagBytes, "tags");
 }
 
@@ -42,7 +42,7 @@ Pass Pass::slice(size_t offset, size_t elements) const {
   piece.count = elements;
   piece.plain = advanced(plain, offset * sizeOf(format.type));
   piece.exponents = advanced(exponents, format.exponentBytes(offset));
-  piece.lanes = advanced(lanes, format.laneBytes(offset));
+  piece.codewords = advanced(codewords, format.codewordBytes(offset));
   piece.tags = advanced(tags, format.tagBytes(offset));
   return piece;
 }

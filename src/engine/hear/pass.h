@@ -7,34 +7,36 @@ namespace hushring::hear {
 
 // A pass over elements [first, first + count) of one operation's vector. The pointers are to that slice's own part of
 // each buffer, aligned to its element (tags to 16 bytes), and null where the kind or the format has no use for one.
-// `lanes` may equal `plain` if both have the same size. Nothing else overlaps, and nothing beyond the slice is touched.
+// `codewords` may equal `plain` if both have the same size. Nothing else overlaps, and nothing beyond the slice is
+// touched.
 struct Pass {
   enum class Kind : uint8_t {
     // plain -> exponents. Only for Scheme::kFloatSum, and needs no key.
     kFindExponents,
-    // plain, combined exponents -> lanes, tags. Ends as kRefused if a value is beyond kFixedPoint's exponent or HFP's
-    // range; the lanes are then masked as ever, but their total means nothing.
+    // plain, combined exponents -> codewords, tags. Ends as kRefused if a value is beyond kFixedPoint's exponent or
+    // HFP's
+    // range; the codewords are then masked as ever, but their total means nothing.
     kMask,
     // combined lanes, exponents and tags -> plain. Reads each lane once, and stores a block's elements only after its
     // tag has matched. Ends as kForged if one does not, and the keys must then never be used again.
     kUnmask,
   };
 
-  // So many bytes of lanes are the least that is worth a part of its own.
-  static constexpr size_t kGrainBytes = 16 * kBlockLanes;
+  // So many bytes of codewords are the least that is worth a part of its own.
+  static constexpr size_t kGrainBytes = 16 * kBlockCodewords;
 
   Kind kind = Kind::kMask;
   Format format{};
   uint16_t contributor = 0;  // kMask's: from 0 to format.contributors - 1
   // A key must never mask the same operation, contributor and element twice.
   uint64_t operation = 0;
-  uint64_t first = 0;  // a multiple of kBlockLanes, below 2^42
+  uint64_t first = 0;  // a multiple of kBlockCodewords, below 2^42
   size_t count = 0;
-  uint8_t *plain = nullptr, *exponents = nullptr, *lanes = nullptr, *tags = nullptr;
+  uint8_t *plain = nullptr, *exponents = nullptr, *codewords = nullptr, *tags = nullptr;
 
   // Throws unless the rules above are kept, apart from those on overlap and reuse.
   void check(bool hasKeys = true) const;
-  // Elements [offset, offset + elements) of this pass. `offset` is where a block of lanes starts.
+  // Elements [offset, offset + elements) of this pass. `offset` is where a block of codewords starts.
   Pass slice(size_t offset, size_t elements) const;
   // One of `parts` nearly equal slices, which may run at the same time.
   Pass part(unsigned index, unsigned parts) const;

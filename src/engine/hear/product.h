@@ -1,5 +1,5 @@
 // The masked product of integers, element by element. An odd mask would leave a value's trailing zeros showing, so the
-// low half of a lane multiplies the odd parts and the high half adds the counts of zeros, each under its own mask.
+// low half of a codeword multiplies the odd parts and the high half adds the counts of zeros, each under its own mask.
 #pragma once
 
 #include "engine/hear/additive.h"
@@ -14,26 +14,26 @@ struct SplitProduct {
 
   HUSHRING_ELEMENTWISE Bits operator()(Bits a, Bits b) const { return join(low(a) * low(b), high(a) + high(b)); }
 
-  HUSHRING_ELEMENTWISE static Wide low(Bits lane) { return static_cast<Half>(lane); }
-  HUSHRING_ELEMENTWISE static Wide high(Bits lane) { return lane >> 8 * sizeof(Half); }
+  HUSHRING_ELEMENTWISE static Wide low(Bits codeword) { return static_cast<Half>(codeword); }
+  HUSHRING_ELEMENTWISE static Wide high(Bits codeword) { return codeword >> 8 * sizeof(Half); }
   HUSHRING_ELEMENTWISE static Bits join(Half odd, Half zeros) { return Bits{zeros} << 8 * sizeof(Half) | odd; }
 };
 
-// `own`, `next` and `pad` are lanes of keystream. One of zeros changes nothing.
+// `own`, `next` and `pad` are codewords of keystream. One of zeros changes nothing.
 template <class Narrow, class Word, class Half>
 class IntegerProduct {
  public:
   using Plain = Narrow;
-  using Lane = Word;
+  using Codeword = Word;
 
-  HUSHRING_ELEMENTWISE Lane mask(Plain x, Lane own, Lane next) const {
+  HUSHRING_ELEMENTWISE Codeword mask(Plain x, Codeword own, Codeword next) const {
     Wide odd = x, zeros = x == 0;
     stripZeros<kBits / 2>(odd, zeros);
     return Split::join((odd | 1) * (Split::low(own) | 1) * inverse(Split::low(next) | 1),
                        zeros + Split::high(own) - Split::high(next));
   }
 
-  HUSHRING_ELEMENTWISE Plain unmask(Lane total, Lane pad) const {
+  HUSHRING_ELEMENTWISE Plain unmask(Codeword total, Codeword pad) const {
     const Wide zeros = static_cast<Half>(Split::high(total) - Split::high(pad));
     const Wide shifted = Split::low(total) * inverse(Split::low(pad) | 1) << zeros % kBits;
     return zeros < kBits ? shifted : 0;

@@ -51,12 +51,14 @@ class GroupGcm {
     const unsigned rest = job.bytes - segment * unsigned{kSegmentBytes}, bytes = min(rest, unsigned{kSegmentBytes});
     // Worked out at each use, which spares four registers.
     const auto plain = [&] { return job.plain + segment * unsigned{kSegmentBytes}; };
-    const auto cell = [&](size_t offset) { return memory.staging + job.cells[segment] * kCellBytes + offset; };
+    const auto stagingSlot = [&](size_t offset) {
+      return memory.staging + job.stagingSlots[segment] * kStagingSlotBytes + offset;
+    };
 
-    Share text(seals ? plain() : cell(kCellTextOffset), bytes);
+    ThreadTile text(seals ? plain() : stagingSlot(kSlotTextOffset), bytes);
     // The last thread's counters end in the byte 1, as the tag's does.
     const bool ownsTag = Group::thread() == kGroupThreads - 1;
-    uint4 tag = ownsTag && !seals ? loadRelaxed(vectors(cell(kCellTagOffset))) : uint4{};
+    uint4 tag = ownsTag && !seals ? loadRelaxed(vectors(stagingSlot(kSlotTagOffset))) : uint4{};
 
     const uint32_t position = (job.position & (rest == bytes ? ~0U : ~kLastSegmentBit)) + segment;
     const unsigned counter = Group::thread() + 2;
@@ -75,13 +77,13 @@ class GroupGcm {
 
     if (seals) {
       text.add(pads);
-      text.storeAndPad(cell(kCellTextOffset));
+      text.storeAndPad(stagingSlot(kSlotTextOffset));
     }
     const Element sum = hashRows(text);
     if (!seals) text.add(pads);  // still in registers, and now the pads' are free
     tag = Group::xorAll(tag ^ toBlock(finishHash(sum, bytes, memory.keys[job.key])), sums_[segment % 2]);
     if (seals) {
-      if (ownsTag) storeRelaxed(vectors(cell(kCellTagOffset)), tag);
+      if (ownsTag) storeRelaxed(vectors(stagingSlot(kSlotTagOffset)), tag);
     } else if ((tag.x | tag.y | tag.z | tag.w) == 0) {
       text.publish(plain());
     } else if (ownsTag) {
@@ -90,7 +92,7 @@ class GroupGcm {
   }
 
   // Horner's rule in H^256 over this thread's blocks.
-  __device__ Element hashRows(const Share& text) const {
+  __device__ Element hashRows(const ThreadTile& text) const {
     Element sum = text.has(0) ? fromBlock(text[0]) : Element{};
 #pragma unroll
     for (unsigned row = 1; row < kRows; ++row) {

@@ -15,9 +15,9 @@ inline constexpr uint32_t kSawTheEnd = 1 << 16;
 
 // Reads of one line of host memory are served one at a time, a PCIe round trip each, and the jobs' own traffic queues
 // behind them. So one group polls the host at a time, and the others watch device memory.
-class Claimant {
+class JobFetcher {
  public:
-  __device__ Claimant(const WorkerMemory& memory, const WorkerExit& exit) : memory_(memory), exit_(exit) {}
+  __device__ JobFetcher(const WorkerMemory& memory, const WorkerExit& exit) : memory_(memory), exit_(exit) {}
 
   // For one thread of the block. False if the block should leave at once, to make room. The first always stays, since
   // other workers may leave sooner. Later ones yield earlier, so a crowded worker gets about half of what is left.

@@ -11,10 +11,10 @@ inline constexpr unsigned kRows = kSegmentBytes / kRowBytes;
 
 // Thread t has the 16-byte blocks t, t + 256 and so on, one from each row, so a warp's accesses are whole lines. Whole
 // blocks at aligned addresses move in one instruction. All others go through a loop, which keeps the rare path small.
-class Share {
+class ThreadTile {
  public:
   // Reads each byte once. Past the segment's end the blocks hold zeros.
-  __device__ Share(const uint8_t* segment, unsigned bytes)
+  __device__ ThreadTile(const uint8_t* segment, unsigned bytes)
       : remaining_(static_cast<int>(bytes - Group::thread() * kAesBytes)) {
     const uint8_t* from = segment + Group::thread() * kAesBytes;
     const int quick = quickBytes(from);

@@ -31,8 +31,8 @@ static_assert(sizeof(SharedMemory) <= 99 << 10, "the most that a block may have 
 __global__ void __launch_bounds__(kBlockThreads, 1)
     worker(const __grid_constant__ WorkerMemory memory, const __grid_constant__ WorkerExit exit) {
   extern __shared__ SharedMemory shared[];
-  const Claimant claimant(memory, exit);
-  if (threadIdx.x == 0) shared->stays = claimant.findSeat();
+  const JobFetcher fetcher(memory, exit);
+  if (threadIdx.x == 0) shared->stays = fetcher.findSeat();
   const Aes aes = Aes::setUp<kBlockThreads>(shared->aes);  // synchronises the block
   // The shuffle tells the compiler that a warp agrees on it, so what follows from it can stay in uniform registers.
   const unsigned group = __shfl_sync(~0U, Group::index(), 0);
@@ -41,10 +41,10 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
   uint64_t& number = shared->numbers[group];
 
   for (;;) {
-    if (Group::leads()) number = shared->stays ? claimant.take() : kNoJob;
+    if (Group::leads()) number = shared->stays ? fetcher.take() : kNoJob;
     Group::sync();
     if (number == kNoJob) break;
-    claimant.fetch(number, job);
+    fetcher.fetch(number, job);
     Group::sync();
     if (job.cancelled) {
       // only reported as finished
@@ -63,9 +63,9 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
     } else {
       gcm.wipe();
     }
-    if (Group::leads()) claimant.finish(number);
+    if (Group::leads()) fetcher.finish(number);
   }
-  if (Group::leads()) claimant.leave(shared->stays);
+  if (Group::leads()) fetcher.leave(shared->stays);
 }
 
 }  // namespace device

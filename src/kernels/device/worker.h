@@ -26,9 +26,9 @@ struct Operands {
 };
 
 // Of a HEAR job. Its `message` is the operation, its `bytes` the count of elements, and its `position` the first
-// element's number over hear::kBlockLanes.
+// element's number over hear::kBlockCodewords.
 struct PassOperands {
-  uint8_t *lanes, *tags;
+  uint8_t *codewords, *tags;
   union {
     uint8_t* exponents;
     int64_t exponent;  // the caller's
@@ -55,7 +55,7 @@ struct alignas(64) Job {
   bool keyIsCached;
   uint16_t cancelled;  // the one field that changes after posting
   union {
-    uint16_t cells[kMaxChunkSegments];
+    uint16_t stagingSlots[kMaxChunkSegments];
     Operands operands;
     PassOperands pass;
   };

@@ -7,9 +7,9 @@
 
 namespace hushring::escort {
 
-class Port {
+class CudaCalls {
  public:
-  virtual ~Port() = default;
+  virtual ~CudaCalls() = default;
 
   // These call CUDA, so they may block or throw. Streams and events live as long as the port.
 

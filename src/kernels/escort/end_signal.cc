@@ -2,22 +2,22 @@
 
 namespace hushring::escort {
 
-void Leash::release() noexcept {
+void EndSignal::release() noexcept {
   if (released_.exchange(true)) return;
   std::atomic_ref(word_->ended).store(1, std::memory_order_release);
   --pool_->holding_;
 }
 
-void Leash::giveBackUnused() noexcept {
+void EndSignal::giveBackUnused() noexcept {
   --pool_->holding_;
   giveBack();
 }
 
-bool Leash::available() const noexcept {
+bool EndSignal::available() const noexcept {
   return holders_ == 0 && std::atomic_ref(word_->ended).load(std::memory_order_acquire) == 0;
 }
 
-Leashes::Leashes(std::span<EndWord> words) : leashes_(words.size()) {
+EndSignals::EndSignals(std::span<EndWord> words) : leashes_(words.size()) {
   for (size_t i = 0; i < words.size(); ++i) {
     leashes_[i].pool_ = this;
     leashes_[i].word_ = &words[i];
@@ -25,15 +25,15 @@ Leashes::Leashes(std::span<EndWord> words) : leashes_(words.size()) {
 }
 
 // Workers leave roughly in order, so the next in the ring is nearly always free.
-Leash& Leashes::take() {
+EndSignal& EndSignals::take() {
   for (size_t tried = 0; tried < leashes_.size(); ++tried) {
-    Leash& leash = leashes_[next_];
+    EndSignal& endSignal = leashes_[next_];
     next_ = (next_ + 1) % leashes_.size();
-    if (!leash.available()) continue;
-    leash.holders_ = 1;
-    leash.released_ = false;
+    if (!endSignal.available()) continue;
+    endSignal.holders_ = 1;
+    endSignal.released_ = false;
     ++holding_;
-    return leash;
+    return endSignal;
   }
   throw Error(Error::kSystem, "more than ", leashes_.size(), " NCCL launches are unfinished on one GPU");
 }

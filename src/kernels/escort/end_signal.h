@@ -1,4 +1,4 @@
-// A leash keeps one worker on the GPU: it is an end word, and what the host knows of it.
+// A end signal keeps one worker on the GPU: it is an end word, and what the host knows of it.
 #pragma once
 
 #include <atomic>
@@ -9,9 +9,9 @@
 
 namespace hushring::escort {
 
-class Leashes;
+class EndSignals;
 
-class Leash {
+class EndSignal {
  public:
   EndWord& word() const { return *word_; }
 
@@ -19,35 +19,35 @@ class Leash {
   void release() noexcept;
   // Adds a holder.
   void share() noexcept { ++holders_; }
-  // A holder's last use. The leash is handed out again once it has no holder and its worker has gone.
+  // A holder's last use. The end signal is handed out again once it has no holder and its worker has gone.
   void giveBack() noexcept { --holders_; }
-  // For a leash whose worker was never launched.
+  // For a end signal whose worker was never launched.
   void giveBackUnused() noexcept;
 
  private:
-  friend class Leashes;
+  friend class EndSignals;
   bool available() const noexcept;
 
-  Leashes* pool_ = nullptr;
+  EndSignals* pool_ = nullptr;
   EndWord* word_ = nullptr;
   std::atomic<uint8_t> holders_ = 0;
   std::atomic<bool> released_ = false;
 };
 
-class Leashes {
+class EndSignals {
  public:
   // The words are pinned and zero.
-  explicit Leashes(std::span<EndWord> words);
+  explicit EndSignals(std::span<EndWord> words);
 
-  // Throws if every leash is in use. For one thread at a time.
-  Leash& take();
+  // Throws if every end signal is in use. For one thread at a time.
+  EndSignal& take();
   // How many have been taken and not released.
   size_t holding() const noexcept { return holding_; }
 
  private:
-  friend class Leash;
+  friend class EndSignal;
 
-  std::vector<Leash> leashes_;
+  std::vector<EndSignal> leashes_;
   size_t next_ = 0;
   std::atomic<size_t> holding_ = 0;
 };

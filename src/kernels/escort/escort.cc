@@ -9,28 +9,28 @@
 namespace hushring::escort {
 
 template <class Step>
-void Lane::attempt(Step step) noexcept {
+void CommState::attempt(Step step) noexcept {
   try {
     step();
   } catch (...) {
     escort_.fail(currentError());
     const std::lock_guard lock(escort_.mutex_);
-    if (Leash* const leash = std::exchange(leash_, nullptr)) {
-      leash->release();
-      leash->giveBack();
+    if (EndSignal* const endSignal = std::exchange(endSignal_, nullptr)) {
+      endSignal->release();
+      endSignal->giveBack();
     }
     state_ = State::kIdle;
   }
 }
 
 // Tells the rescue that the launching thread is alive.
-Lane::State Lane::heartbeat() {
+CommState::State CommState::heartbeat() {
   const std::lock_guard lock(escort_.mutex_);
   stuckTicks_ = 0;
   return state_;
 }
 
-void Lane::beforeLaunch(cudaStream_t stream) noexcept {
+void CommState::beforeLaunch(cudaStream_t stream) noexcept {
   attempt([&] {
     const State state = heartbeat();
     // A second worker would wait for the first, and hold up its hardware queue meanwhile.
@@ -39,13 +39,13 @@ void Lane::beforeLaunch(cudaStream_t stream) noexcept {
     if (state == State::kIdle && escort_.users_ == 0) return;
     if (!event_) return;  // open() has failed the engine
     ncclStream_ = stream;
-    if (const std::optional<uint64_t> capture = escort_.port_.captureOf(stream)) return forkInGraph(*capture);
+    if (const std::optional<uint64_t> capture = escort_.cuda_.captureOf(stream)) return forkInGraph(*capture);
     fork();
     launchWorker();
   });
 }
 
-void Lane::afterLaunch() noexcept {
+void CommState::afterLaunch() noexcept {
   attempt([&] {
     const State state = heartbeat();
     if (state == State::kCapturing) return joinInGraph();
@@ -56,103 +56,104 @@ void Lane::afterLaunch() noexcept {
 }
 
 // A host function, because a write by the stream would hold up its hardware queue until NCCL's kernel ends.
-void Lane::signalEnd() noexcept {
+void CommState::signalEnd() noexcept {
   attempt([&] {
     const State state = heartbeat();
     if (state == State::kIdle) return;
     // The proxies may have slept only because this thread had yet to post their work.
     if (state == State::kDismissed) launchWorker();
-    escort_.port_.order(ncclStream_, signalStream_, event_);
-    const cudaHostFn_t signal = [](void* leash) {
-      static_cast<Leash*>(leash)->release();
-      static_cast<Leash*>(leash)->giveBack();
+    escort_.cuda_.order(ncclStream_, signalStream_, event_);
+    const cudaHostFn_t signal = [](void* endSignal) {
+      static_cast<EndSignal*>(endSignal)->release();
+      static_cast<EndSignal*>(endSignal)->giveBack();
     };
-    leash_->share();  // the signal may run before this call returns, and the rescue must reach the leash until then
-    escort_.port_.callOnHost(signalStream_, signal, leash_);
+    endSignal_
+        ->share();  // the signal may run before this call returns, and the rescue must reach the end signal until then
+    escort_.cuda_.callOnHost(signalStream_, signal, endSignal_);
     const std::lock_guard lock(escort_.mutex_);
-    std::exchange(leash_, nullptr)->giveBack();
+    std::exchange(endSignal_, nullptr)->giveBack();
     state_ = State::kIdle;
   });
 }
 
 // The worker gets the dependencies of NCCL's kernel and is submitted first, so no shared hardware queue can put it
 // behind work that waits for that kernel.
-void Lane::fork() {
-  Port& port = escort_.port_;
-  port.order(ncclStream_, workerStream_, event_);
+void CommState::fork() {
+  CudaCalls& cuda = escort_.cuda_;
+  cuda.order(ncclStream_, workerStream_, event_);
   if (!escort_.everCaptured_) return;
   // Behind a graph, NCCL posts its proxies' work only when the stream gets here. Until then their sleep means nothing.
-  port.order(ncclStream_, signalStream_, event_);
+  cuda.order(ncclStream_, signalStream_, event_);
   ++unstarted_;
-  port.callOnHost(signalStream_, [](void* lane) { --static_cast<Lane*>(lane)->unstarted_; }, this);
+  cuda.callOnHost(signalStream_, [](void* commState) { --static_cast<CommState*>(commState)->unstarted_; }, this);
 }
 
-void Lane::launchWorker() {
+void CommState::launchWorker() {
   std::unique_lock lock(escort_.mutex_);
-  Leash& leash = escort_.leashes_.take();
+  EndSignal& endSignal = escort_.leashes_.take();
   lock.unlock();
   try {
-    escort_.port_.launchWorker(workerStream_, leash.word());
+    escort_.cuda_.launchWorker(workerStream_, endSignal.word());
   } catch (...) {
-    leash.giveBackUnused();
+    endSignal.giveBackUnused();
     throw;
   }
   count(Counter::kEscortLaunches);
   lock.lock();
-  if (Leash* const dismissed = std::exchange(leash_, &leash)) dismissed->giveBack();
+  if (EndSignal* const dismissed = std::exchange(endSignal_, &endSignal)) dismissed->giveBack();
   state_ = State::kGuarding;
   stuckTicks_ = 0;
   lock.unlock();
   escort_.listener_();
 }
 
-void Lane::forkInGraph(uint64_t capture) {
-  Port& port = escort_.port_;
+void CommState::forkInGraph(uint64_t capture) {
+  CudaCalls& cuda = escort_.cuda_;
   escort_.everCaptured_ = true;
-  if (!graphLeash_) {
+  if (!graphEndSignal_) {
     const std::lock_guard lock(escort_.mutex_);
-    graphLeash_ = &escort_.leashes_.take();
+    graphEndSignal_ = &escort_.leashes_.take();
   }
   // A stream stays in a capture until that ends, and cannot be in two.
   const auto usable = std::ranges::find_if(
-      branches_, [&](cudaStream_t branch) { return port.captureOf(branch).value_or(capture) == capture; });
-  branch_ = usable != branches_.end() ? *usable : branches_.emplace_back(port.addStream());
-  port.order(ncclStream_, branch_, event_);
-  port.launchWorker(branch_, graphLeash_->word());
+      branches_, [&](cudaStream_t branch) { return cuda.captureOf(branch).value_or(capture) == capture; });
+  branch_ = usable != branches_.end() ? *usable : branches_.emplace_back(cuda.addStream());
+  cuda.order(ncclStream_, branch_, event_);
+  cuda.launchWorker(branch_, graphEndSignal_->word());
   count(Counter::kEscortLaunches);
   state_ = State::kCapturing;
 }
 
 // Nothing runs during a capture, so no call can strand a kernel.
-void Lane::joinInGraph() {
-  escort_.port_.setInStream(ncclStream_, graphLeash_->word());
-  escort_.port_.order(branch_, ncclStream_, event_);
+void CommState::joinInGraph() {
+  escort_.cuda_.setInStream(ncclStream_, graphEndSignal_->word());
+  escort_.cuda_.order(branch_, ncclStream_, event_);
   state_ = State::kIdle;
 }
 
-Lane& Escort::open(bool multiNode) {
+CommState& Escort::open(bool multiNode) {
   std::unique_lock lock(mutex_);
-  const auto closed = std::ranges::find(lanes_, false, &Lane::open_);
-  Lane& lane = closed != lanes_.end() ? *closed : lanes_.emplace_back(*this);
-  lane.open_ = true;
-  lane.multiNode_ = multiNode;
-  ++openLanes_;
+  const auto closed = std::ranges::find(commStates_, false, &CommState::open_);
+  CommState& commState = closed != commStates_.end() ? *closed : commStates_.emplace_back(*this);
+  commState.open_ = true;
+  commState.multiNode_ = multiNode;
+  ++openComms_;
   users_ += multiNode;
   lock.unlock();
-  lane.attempt([&] {
-    if (lane.event_) return;
-    lane.workerStream_ = port_.addStream();
-    lane.signalStream_ = port_.addStream();
-    lane.event_ = port_.addEvent();
+  commState.attempt([&] {
+    if (commState.event_) return;
+    commState.workerStream_ = cuda_.addStream();
+    commState.signalStream_ = cuda_.addStream();
+    commState.event_ = cuda_.addEvent();
   });
-  return lane;
+  return commState;
 }
 
-void Escort::close(Lane& lane) noexcept {
+void Escort::close(CommState& commState) noexcept {
   const std::lock_guard lock(mutex_);
-  lane.open_ = false;
-  --openLanes_;
-  users_ -= lane.multiNode_;
+  commState.open_ = false;
+  --openComms_;
+  users_ -= commState.multiNode_;
 }
 
 // Another thread's cudaFree can hold the driver's lock and wait for a worker whose end signal the launching thread can
@@ -160,15 +161,15 @@ void Escort::close(Lane& lane) noexcept {
 Escort::Inspection Escort::inspect() noexcept {
   Inspection found;
   const std::lock_guard lock(mutex_);
-  for (Lane& lane : lanes_) {
-    const Lane::State state = lane.state_;
-    found.busy |= state != Lane::State::kIdle;
-    if (state == Lane::State::kExposed) found.exposedTicks = std::max(found.exposedTicks, ++lane.stuckTicks_);
-    if (state != Lane::State::kGuarding) continue;
-    lane.stuckTicks_ = awakeProxies_ > 0 || lane.unstarted_ > 0 ? 0 : lane.stuckTicks_ + 1;
-    if (lane.stuckTicks_ < kRescueTicks) continue;
-    lane.leash_->release();
-    lane.state_ = Lane::State::kDismissed;
+  for (CommState& commState : commStates_) {
+    const CommState::State state = commState.state_;
+    found.busy |= state != CommState::State::kIdle;
+    if (state == CommState::State::kExposed) found.exposedTicks = std::max(found.exposedTicks, ++commState.stuckTicks_);
+    if (state != CommState::State::kGuarding) continue;
+    commState.stuckTicks_ = awakeProxies_ > 0 || commState.unstarted_ > 0 ? 0 : commState.stuckTicks_ + 1;
+    if (commState.stuckTicks_ < kRescueTicks) continue;
+    commState.endSignal_->release();
+    commState.state_ = CommState::State::kDismissed;
     count(Counter::kRescues);
   }
   return found;
@@ -180,9 +181,9 @@ void Escort::fail(const Error& cause) noexcept {
     const Error error(cause.kind(), "the device engine has failed: ", cause.what(),
                       ". HUSHRING_ENGINE=host avoids this");
     logFatal(error.what());
-    port_.fail(error);
+    cuda_.fail(error);
   } catch (...) {
-    port_.fail(cause);
+    cuda_.fail(cause);
   }
 }
 

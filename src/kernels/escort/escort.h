@@ -21,7 +21,7 @@ class Escort;
 //                           kDismissed --afterLaunch--> kExposed --that launch returns--> kGuarding
 //
 //   kIdle --beforeLaunch, in a capture--> kCapturing --afterLaunch--> kIdle
-class Lane {
+class CommState {
  public:
   enum class State {
     kIdle,       // every worker's end signal is enqueued
@@ -31,12 +31,12 @@ class Lane {
     kCapturing,  // a worker is in the graph, on a branch that has yet to join
   };
 
-  explicit Lane(Escort& escort) : escort_(escort) {}
+  explicit CommState(Escort& escort) : escort_(escort) {}
 
   Escort& escort() const { return escort_; }
   State state() const { return state_; }
 
-  // None of these throws: a failure fails the engine, and leaves the lane idle and no worker waiting.
+  // None of these throws: a failure fails the engine, and leaves the CommState idle and no worker waiting.
 
   // Later kernels share the first one's worker, until signalEnd.
   void beforeLaunch(cudaStream_t stream) noexcept;
@@ -66,7 +66,7 @@ class Lane {
 
   // The rescue reads and writes these too, so they change under the escort's mutex.
   std::atomic<State> state_ = State::kIdle;
-  Leash* leash_ = nullptr;
+  EndSignal* endSignal_ = nullptr;
   unsigned stuckTicks_ = 0;
 
   // Workers that wait for work in front of NCCL's kernel, where that is tracked.
@@ -74,9 +74,9 @@ class Lane {
 
   std::vector<cudaStream_t> branches_;  // one for each capture that has been open at the same time
   cudaStream_t branch_ = nullptr;
-  Leash* graphLeash_ = nullptr;  // NCCL runs a communicator's graphs one at a time, so they share it
+  EndSignal* graphEndSignal_ = nullptr;  // NCCL runs a communicator's graphs one at a time, so they share it
 
-  Lane* nextOwed_ = nullptr;  // in its launching thread's list
+  CommState* nextOwed_ = nullptr;  // in its launching thread's list
 };
 
 // One for each GPU. It has no thread of its own: see Sweeper and Watchdog.
@@ -85,14 +85,14 @@ class Escort {
   // How long a launching thread must be stuck, with NCCL's proxies asleep, before its worker is dismissed.
   static constexpr unsigned kRescueTicks = 10;
 
-  Escort(Port& port, std::span<EndWord> words) : port_(port), leashes_(words) {}
+  Escort(CudaCalls& cuda, std::span<EndWord> words) : cuda_(cuda), leashes_(words) {}
 
-  Port& port() const { return port_; }
+  CudaCalls& cuda() const { return cuda_; }
 
-  // A closed lane is kept for the next communicator and never freed, as NCCL's proxies may name it for longer.
-  Lane& open(bool multiNode);
-  void close(Lane& lane) noexcept;
-  unsigned openLanes() const noexcept { return openLanes_; }
+  // A closed CommState is kept for the next communicator and never freed, as NCCL's proxies may name it for longer.
+  CommState& open(bool multiNode);
+  void close(CommState& commState) noexcept;
+  unsigned openComms() const noexcept { return openComms_; }
 
   // While NCCL may hand the engine work, every kernel is escorted. It can within one node too, where two GPUs' NICs are
   // faster than the way between them.
@@ -107,7 +107,7 @@ class Escort {
   bool everCaptured() const noexcept { return everCaptured_; }
 
   struct Inspection {
-    bool busy = false;          // a lane is not idle
+    bool busy = false;          // a CommState is not idle
     unsigned exposedTicks = 0;  // the longest that one has been in kExposed
   };
   // One tick of the rescue. No CUDA call.
@@ -120,16 +120,16 @@ class Escort {
   bool failed() const noexcept { return failed_; }
 
  private:
-  friend class Lane;
+  friend class CommState;
 
-  Port& port_;
+  CudaCalls& cuda_;
   std::function<void()> listener_ = [] {};
-  std::atomic<unsigned> openLanes_ = 0, users_ = 0, awakeProxies_ = 0;  // multi-node lanes are users too
+  std::atomic<unsigned> openComms_ = 0, users_ = 0, awakeProxies_ = 0;  // multi-node CommStates are users too
   std::atomic<bool> everCaptured_ = false, failed_ = false;
 
   std::mutex mutex_;  // never held across a CUDA call
-  Leashes leashes_;
-  std::deque<Lane> lanes_;
+  EndSignals leashes_;
+  std::deque<CommState> commStates_;
 };
 
 }  // namespace hushring::escort

@@ -4,21 +4,21 @@
 
 namespace hushring::escort {
 
-void LaunchingThread::beforeLaunch(Lane& lane, cudaStream_t stream) noexcept {
-  launching_ = &lane;
-  lane.beforeLaunch(stream);
+void LaunchingThread::beforeLaunch(CommState& commState, cudaStream_t stream) noexcept {
+  launching_ = &commState;
+  commState.beforeLaunch(stream);
 }
 
 void LaunchingThread::afterLaunch() noexcept {
-  Lane* const lane = std::exchange(launching_, nullptr);
-  if (!lane) return;
-  lane->afterLaunch();
-  if (lane->state() == Lane::State::kIdle) return;
+  CommState* const commState = std::exchange(launching_, nullptr);
+  if (!commState) return;
+  commState->afterLaunch();
+  if (commState->state() == CommState::State::kIdle) return;
   // A non-blocking communicator's thread reports no API call, and behind a graph no posting either.
-  if (!inApi_ && lane->escort().everCaptured()) return lane->signalEnd();
-  Lane** link = &owed_;
-  while (*link && *link != lane) link = &(*link)->nextOwed_;
-  *link = lane;
+  if (!inApi_ && commState->escort().everCaptured()) return commState->signalEnd();
+  CommState** link = &owed_;
+  while (*link && *link != commState) link = &(*link)->nextOwed_;
+  *link = commState;
 }
 
 void LaunchingThread::postedProxyWork() noexcept {
@@ -31,9 +31,9 @@ void LaunchingThread::leavesApi() noexcept {
 }
 
 void LaunchingThread::signalEnds() noexcept {
-  while (Lane* const lane = owed_) {
-    owed_ = std::exchange(lane->nextOwed_, nullptr);
-    lane->signalEnd();
+  while (CommState* const commState = owed_) {
+    owed_ = std::exchange(commState->nextOwed_, nullptr);
+    commState->signalEnd();
   }
 }
 

@@ -16,7 +16,7 @@ class LaunchingThread {
   ~LaunchingThread() { signalEnds(); }
 
   void entersApi() noexcept { inApi_ = true; }
-  void beforeLaunch(Lane& lane, cudaStream_t stream) noexcept;
+  void beforeLaunch(CommState& commState, cudaStream_t stream) noexcept;
   void afterLaunch() noexcept;
   // Also reported from inside CUDA host functions, whose thread owes no signal and so calls nothing.
   void postedProxyWork() noexcept;
@@ -26,8 +26,8 @@ class LaunchingThread {
   void signalEnds() noexcept;
 
   bool inApi_ = false;
-  Lane* launching_ = nullptr;
-  Lane* owed_ = nullptr;  // the lanes, of any GPU, that await their signal
+  CommState* launching_ = nullptr;
+  CommState* owed_ = nullptr;  // the CommStates, of any GPU, that await their signal
 };
 
 }  // namespace hushring::escort

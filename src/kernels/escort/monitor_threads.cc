@@ -19,7 +19,7 @@ constexpr auto kWaitAtStop = 1s;
 
 }  // namespace
 
-Patrol::Patrol(Escort& escort, std::chrono::milliseconds timeout) : escort_(escort) {
+MonitorThreads::MonitorThreads(Escort& escort, std::chrono::milliseconds timeout) : escort_(escort) {
   escort.onActivity([this] { alertWatchdog(); });
   watchdog_ = startThread("hushring watch", [this, timeout] { watch(timeout); });
   try {
@@ -32,39 +32,39 @@ Patrol::Patrol(Escort& escort, std::chrono::milliseconds timeout) : escort_(esco
   }
 }
 
-Patrol::~Patrol() {
+MonitorThreads::~MonitorThreads() {
   stop();
   sweeper_.join();
   watchdog_.join();
   escort_.onActivity([] {});
 }
 
-void Patrol::stop() noexcept {
+void MonitorThreads::stop() noexcept {
   std::unique_lock lock(mutex_);
   stopping_ = true;
   changed_.notify_all();
-  escort_.port().wake();
+  escort_.cuda().wake();
   changed_.wait_for(lock, kWaitAtStop, [&] { return sweeperEnded_; });
 }
 
-void Patrol::alertWatchdog() noexcept {
+void MonitorThreads::alertWatchdog() noexcept {
   if (alerted_.exchange(true)) return;
   const std::lock_guard lock(mutex_);
   changed_.notify_all();
 }
 
-void Patrol::sweep() {
+void MonitorThreads::sweep() {
   prctl(PR_SET_TIMERSLACK, kTimerSlack.count());
-  Port& port = escort_.port();
+  CudaCalls& cuda = escort_.cuda();
   Sweeper sweeper(escort_);
   try {
     uint64_t posted = 0;
     for (unsigned idleLooks = 0; !stopping_ && !escort_.failed();) {
-      const MailboxActivity mailbox = port.activity();
+      const MailboxActivity mailbox = cuda.activity();
       idleLooks = mailbox.idle() && mailbox.posted == posted ? idleLooks + 1 : 0;
       posted = mailbox.posted;
       if (idleLooks >= kIdleLooksBeforeSleep) {
-        port.waitForPost(posted);
+        cuda.waitForPost(posted);
         continue;
       }
       if (!mailbox.idle()) alertWatchdog();
@@ -79,7 +79,7 @@ void Patrol::sweep() {
   changed_.notify_all();
 }
 
-void Patrol::watch(std::chrono::milliseconds timeout) {
+void MonitorThreads::watch(std::chrono::milliseconds timeout) {
   Watchdog watchdog(escort_, timeout);
   while (!stopping_) {
     const bool alerted = alerted_.exchange(false);

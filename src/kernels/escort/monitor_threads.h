@@ -10,10 +10,10 @@
 namespace hushring::escort {
 
 // Both poll while there is work, which spares NCCL's threads the cost of waking them, and sleep soon after it ends.
-class Patrol {
+class MonitorThreads {
  public:
-  Patrol(Escort& escort, std::chrono::milliseconds timeout);
-  ~Patrol();
+  MonitorThreads(Escort& escort, std::chrono::milliseconds timeout);
+  ~MonitorThreads();
 
   // Ends both threads, so that none calls a CUDA runtime that is unloading. It waits only briefly for a blocked launch.
   void stop() noexcept;

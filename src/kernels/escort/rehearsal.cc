@@ -33,8 +33,8 @@ unsigned attribute(cudaDeviceAttr which, int device) {
 
 class Rehearsal {
  public:
-  Rehearsal(DeviceEngine& engine, Port& port, std::chrono::milliseconds patience)
-      : engine_(engine), port_(port), patience_(patience) {
+  Rehearsal(DeviceEngine& engine, CudaCalls& cuda, std::chrono::milliseconds patience)
+      : engine_(engine), cuda_(cuda), patience_(patience) {
     for (CudaStream& stream : bystanderStreams_) stream = makeOrdinaryStream();
   }
   Rehearsal(const Rehearsal&) = delete;
@@ -92,11 +92,11 @@ class Rehearsal {
     // The worker does not time out, so this must be known before it is launched.
     if (isSet(stage_.gate.timedOut)) refuse("a launch waits for its kernel, as under a debugger or a profiler");
 
-    port_.order(ncclStream_.get(), workerStream_.get(), event_.get());
-    port_.launchWorker(workerStream_.get(), stage_.end);
+    cuda_.order(ncclStream_.get(), workerStream_.get(), event_.get());
+    cuda_.launchWorker(workerStream_.get(), stage_.end);
     launchStandIn(ncclStream_.get(), stage_.standIn, filling, 2 * patience_);
-    port_.order(ncclStream_.get(), signalStream_.get(), event_.get());
-    port_.callOnHost(signalStream_.get(), [](void* end) { set(static_cast<EndWord*>(end)->ended); }, &stage_.end);
+    cuda_.order(ncclStream_.get(), signalStream_.get(), event_.get());
+    cuda_.callOnHost(signalStream_.get(), [](void* end) { set(static_cast<EndWord*>(end)->ended); }, &stage_.end);
     set(stage_.gate.released);
   }
 
@@ -121,7 +121,7 @@ class Rehearsal {
   }
 
   DeviceEngine& engine_;
-  Port& port_;
+  CudaCalls& cuda_;
   const std::chrono::milliseconds patience_;
   const PinnedMemory<Stage> memory_ = allocatePinned<Stage>(1);
   Stage& stage_ = memory_[0];
@@ -135,8 +135,8 @@ class Rehearsal {
 
 }  // namespace
 
-void rehearse(DeviceEngine& engine, Port& port, std::chrono::milliseconds patience) {
-  Rehearsal(engine, port, patience).run();
+void rehearse(DeviceEngine& engine, CudaCalls& cuda, std::chrono::milliseconds patience) {
+  Rehearsal(engine, cuda, patience).run();
 }
 
 }  // namespace hushring::escort

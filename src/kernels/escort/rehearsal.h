@@ -13,7 +13,7 @@ namespace hushring::escort {
 //  - the pending end signal, a host function, holds up no other stream's hardware queue, and
 //  - the worker leaves when the stand-in has ended.
 // No step waits longer than `patience`, and no kernel outlives the call. The engine's device must be current, its first
-// cell unused, and no sweeper running.
-void rehearse(DeviceEngine& engine, Port& port, std::chrono::milliseconds patience);
+// staging slot unused, and no sweeper running.
+void rehearse(DeviceEngine& engine, CudaCalls& cuda, std::chrono::milliseconds patience);
 
 }  // namespace hushring::escort

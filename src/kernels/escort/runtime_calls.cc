@@ -18,24 +18,24 @@ PFN_cuStreamWriteValue32_v11070 findWriteValue() {
 
 }  // namespace
 
-CudaPort::CudaPort(DeviceEngine& engine)
+RuntimeCalls::RuntimeCalls(DeviceEngine& engine)
     : engine_(engine), device_(engine.device()), writeValue_(findWriteValue()), sweeperStream_(makeUrgentStream()) {}
 
-cudaStream_t CudaPort::addStream() {
+cudaStream_t RuntimeCalls::addStream() {
   const CudaDeviceGuard selected(device_);
   CudaStream stream = makeUrgentStream();
   const std::lock_guard lock(mutex_);
   return streams_.emplace_back(std::move(stream)).get();
 }
 
-cudaEvent_t CudaPort::addEvent() {
+cudaEvent_t RuntimeCalls::addEvent() {
   const CudaDeviceGuard selected(device_);
   CudaEvent event = makeEvent();
   const std::lock_guard lock(mutex_);
   return events_.emplace_back(std::move(event)).get();
 }
 
-std::optional<uint64_t> CudaPort::captureOf(cudaStream_t stream) {
+std::optional<uint64_t> RuntimeCalls::captureOf(cudaStream_t stream) {
   const CudaDeviceGuard selected(device_);
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
   unsigned long long id = 0;
@@ -44,30 +44,30 @@ std::optional<uint64_t> CudaPort::captureOf(cudaStream_t stream) {
   return id;
 }
 
-void CudaPort::order(cudaStream_t first, cudaStream_t waiter, cudaEvent_t scratch) {
+void RuntimeCalls::order(cudaStream_t first, cudaStream_t waiter, cudaEvent_t scratch) {
   const CudaDeviceGuard selected(device_);
   checkCuda(cudaEventRecord(scratch, first), "cudaEventRecord");
   checkCuda(cudaStreamWaitEvent(waiter, scratch), "cudaStreamWaitEvent");
 }
 
-void CudaPort::launchWorker(cudaStream_t stream, EndWord& end) {
+void RuntimeCalls::launchWorker(cudaStream_t stream, EndWord& end) {
   const CudaDeviceGuard selected(device_);
   engine_.launchRearmingWorker(stream, end);
 }
 
-void CudaPort::callOnHost(cudaStream_t stream, cudaHostFn_t function, void* argument) {
+void RuntimeCalls::callOnHost(cudaStream_t stream, cudaHostFn_t function, void* argument) {
   const CudaDeviceGuard selected(device_);
   checkCuda(cudaLaunchHostFunc(stream, function, argument), "cudaLaunchHostFunc");
 }
 
-void CudaPort::setInStream(cudaStream_t stream, EndWord& end) {
+void RuntimeCalls::setInStream(cudaStream_t stream, EndWord& end) {
   const CudaDeviceGuard selected(device_);
   const CUresult status = writeValue_(stream, reinterpret_cast<CUdeviceptr>(&end.ended), 1, 0);
   if (status != CUDA_SUCCESS)
     throw Error(Error::kCuda, "cuStreamWriteValue32: driver error ", static_cast<int>(status));
 }
 
-bool CudaPort::launchSweeper() {
+bool RuntimeCalls::launchSweeper() {
   // No guard: going back to the thread's default device would create a context there.
   checkCuda(cudaSetDevice(device_), "cudaSetDevice");
   return engine_.launchSweeper(sweeperStream_.get());

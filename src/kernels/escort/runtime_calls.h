@@ -10,10 +10,10 @@
 
 namespace hushring::escort {
 
-class CudaPort : public Port {
+class RuntimeCalls : public CudaCalls {
  public:
   // The engine's device must be current here. Later calls select it themselves.
-  explicit CudaPort(DeviceEngine& engine);
+  explicit RuntimeCalls(DeviceEngine& engine);
 
   cudaStream_t addStream() override;
   cudaEvent_t addEvent() override;

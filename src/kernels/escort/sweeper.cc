@@ -9,7 +9,7 @@ void Sweeper::look(const MailboxActivity& mailbox) {
   if (!mailbox.waiting() || mailbox.finished < mailbox.claimed) return;
   const bool overdue = untaken_ == mailbox.claimed || !escort_.workerExpected();
   untaken_ = mailbox.claimed;
-  if (overdue && !escort_.port().sweeping() && escort_.port().launchSweeper()) count(Counter::kSweeperLaunches);
+  if (overdue && !escort_.cuda().sweeping() && escort_.cuda().launchSweeper()) count(Counter::kSweeperLaunches);
 }
 
 }  // namespace hushring::escort

@@ -11,22 +11,22 @@ Watchdog::Watchdog(Escort& escort, std::chrono::milliseconds timeout)
     : escort_(escort), timeout_(timeout), patience_(std::max<uint64_t>(timeout / kTick, 2 * Escort::kRescueTicks)) {}
 
 bool Watchdog::tick() noexcept {
-  const Escort::Inspection lanes = escort_.inspect();
-  if (escort_.failed()) return lanes.busy;
+  const Escort::Inspection commStates = escort_.inspect();
+  if (escort_.failed()) return commStates.busy;
 
-  const MailboxActivity mailbox = escort_.port().activity();
+  const MailboxActivity mailbox = escort_.cuda().activity();
   const uint64_t progress = mailbox.claimed + mailbox.finished;
   stalledTicks_ = mailbox.idle() || progress != progress_ ? 0 : stalledTicks_ + 1;
   progress_ = progress;
 
-  if (lanes.exposedTicks >= patience_) {
+  if (commStates.exposedTicks >= patience_) {
     report("another thread's CUDA call, such as cudaFree, waits for NCCL's kernel and keeps its worker from launching");
   } else if (stalledTicks_ >= patience_) {
     report(mailbox.claimed == mailbox.finished ? "jobs wait, and no worker runs on the GPU to take them"
                                                : "a worker has taken a job and not finished it");
   }
   // While its launch is blocked, the sweeper's thread could not tell us of a new job.
-  return lanes.busy || !mailbox.idle() || escort_.port().sweeping();
+  return commStates.busy || !mailbox.idle() || escort_.cuda().sweeping();
 }
 
 void Watchdog::report(const char* what) noexcept {

@@ -32,9 +32,10 @@ Channel::Channel(Engine::Operation operation, Session& session, Workspace& works
       workspace_(workspace),
       keys_(session.payloadKeys),
       operation_(operation),
-      hostChopper_(Chopper::Place::kHost, profile.host, link, workspace.host.width()),
-      deviceChopper_(Chopper::Place::kDevice, profile.device, link, workspace.device ? workspace.device->width() : 1),
-      cells_(openAccount(workspace.pool, *control_)) {
+      hostChunkSizer_(ChunkSizer::Place::kHost, profile.host, link, workspace.host.width()),
+      deviceChunkSizer_(ChunkSizer::Place::kDevice, profile.device, link,
+                        workspace.device ? workspace.device->width() : 1),
+      stagingSlots_(openAccount(workspace.pool, *control_)) {
   for (const DataSocket& socket : session.sockets) streams_.push_back(socket.stream.get());
 }
 
@@ -124,8 +125,8 @@ void Channel::progress() {
       moving = advance();
       threadProgress += moving;
     }
-    // The caller would only spin, so it takes a share of what waits for the crew.
-    if (!moving && !pieces_.empty()) workspace_.crew.help();
+    // The caller would only spin, so it takes a share of what waits for the thread pool.
+    if (!moving && !pieces_.empty()) workspace_.threadPool.help();
   } catch (...) {
     const HaltOnExit halting{*this};
     throw control_->fail(currentError());
@@ -135,7 +136,7 @@ void Channel::progress() {
 Cut Channel::chooseCut() {
   const Request& request = requests_[cut_];
   if (request.region->masked) return {kMaxChunkSegments, 0};
-  return (request.region->onDevice ? deviceChopper_ : hostChopper_).choose(request.bytes, requests_.size());
+  return (request.region->onDevice ? deviceChunkSizer_ : hostChunkSizer_).choose(request.bytes, requests_.size());
 }
 
 Channel::Piece* Channel::cutPiece(unsigned segments, unsigned ways) {
@@ -145,8 +146,8 @@ Channel::Piece* Channel::cutPiece(unsigned segments, unsigned ways) {
   Piece& piece = pieces_[pieces_.size()];
   Chunk& chunk = piece.chunk;
   if (segments > 0 && !request.region->masked) {
-    // Rather wait for our own pieces' cells than go on in crumbs.
-    segments = cells_.take(std::span(chunk.cells).first(segments), pieces_.empty() ? 1 : segments);
+    // Rather wait for our own pieces' staging slots than go on in crumbs.
+    segments = stagingSlots_.take(std::span(chunk.stagingSlots).first(segments), pieces_.empty() ? 1 : segments);
     if (segments == 0) return nullptr;
   }
   pieces_.push();
@@ -171,7 +172,7 @@ Channel::Piece* Channel::cutPiece(unsigned segments, unsigned ways) {
 
 bool Channel::runEngine(Piece& piece) {
   const bool sealing = operation_ == Engine::Operation::kSeal;
-  if (!piece.cells().empty()) {
+  if (!piece.stagingSlots().empty()) {
     Engine& engine = engineOf(piece);
     if (piece.stage == Piece::Stage::kForEngine) {
       auto& key = piece.region.onDevice ? piece.epoch->onDevice : piece.epoch->onHost;
@@ -205,7 +206,7 @@ bool Channel::retire() {
   const size_t before = pieces_.size();
   for (; !pieces_.empty() && pieces_[0].stage == Piece::Stage::kDone; pieces_.pop()) {
     const Chunk& chunk = pieces_[0].chunk;
-    cells_.give(pieces_[0].cells());
+    stagingSlots_.give(pieces_[0].stagingSlots());
     if (!chunk.endsMessage) continue;
     requests_[0].state = Request::kDone;
     requests_.pop();
@@ -217,13 +218,14 @@ bool Channel::retire() {
 
 void Channel::halt() noexcept {
   halted_ = true;
-  const bool lanesQuiet = stopLanes();
+  const bool dataLinksQuiet = stopDataLinks();
   for (; !pieces_.empty(); pieces_.pop()) {
     Piece& piece = pieces_[0];
     piece.trace.end();
-    const bool quiet = piece.stage == Piece::Stage::kInEngine ? engineOf(piece).cancel(piece.ticket)
-                                                              : piece.stage != Piece::Stage::kInSocket || lanesQuiet;
-    if (quiet) cells_.give(piece.cells());
+    const bool quiet = piece.stage == Piece::Stage::kInEngine
+                           ? engineOf(piece).cancel(piece.ticket)
+                           : piece.stage != Piece::Stage::kInSocket || dataLinksQuiet;
+    if (quiet) stagingSlots_.give(piece.stagingSlots());
     if (piece.epoch) keys_.release(*std::exchange(piece.epoch, nullptr));
   }
 }

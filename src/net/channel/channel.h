@@ -82,13 +82,13 @@ class Channel {
     Header header;
     Region region;
     unsigned ways = 0;
-    size_t lane = 0;
+    size_t dataLink = 0;
     PayloadKeys::Epoch* epoch = nullptr;
     Engine::Ticket ticket = 0;
     TraceRange trace;
 
-    std::span<const StagingPool::Cell> cells() const {
-      return std::span(chunk.cells).first(region.masked ? 0 : chunk.segments());
+    std::span<const StagingPool::StagingSlot> stagingSlots() const {
+      return std::span(chunk.stagingSlots).first(region.masked ? 0 : chunk.segments());
     }
   };
 
@@ -113,7 +113,7 @@ class Channel {
     halt();
   }
 
-  // For a call on a lane: turns a broken socket into the best account of why.
+  // For a call on a data link: turns a broken socket into the best account of why.
   template <class Call>
   auto onSocket(Call call) {
     try {
@@ -134,8 +134,8 @@ class Channel {
 
   // One pass over the pipeline. Returns whether another might get further.
   virtual bool advance() = 0;
-  // After false, the cells of the pieces that are in a socket may still be written to.
-  virtual bool stopLanes() noexcept = 0;
+  // After false, the staging slots of the pieces that are in a socket may still be written to.
+  virtual bool stopDataLinks() noexcept = 0;
 
   void progress();
   // Stops all work and gives back what it held.
@@ -146,11 +146,11 @@ class Channel {
 
   const Engine::Operation operation_;
   const ForkMark mark_;
-  const Chopper hostChopper_, deviceChopper_;
-  std::vector<Stream*> streams_;  // the lanes own them
+  const ChunkSizer hostChunkSizer_, deviceChunkSizer_;
+  std::vector<Stream*> streams_;  // the data links own them
   bool halted_ = false, standsBy_ = false;
   std::mutex mutex_;
-  StagingPool::Account cells_;
+  StagingPool::Account stagingSlots_;
   Ring<Request, kMaxRequests> requests_;  // those that are not yet done
   size_t cut_ = 0;                        // how many of them are wholly cut
   uint64_t message_ = 0, offset_ = 0;     // where the next piece begins

@@ -42,12 +42,12 @@ double predictMicroseconds(const EngineCost& engine, const LinkCost& link, uint6
   return 2 * seal + (chunks - 1) * std::max(seal, transmit) + link.latency + transmit;
 }
 
-Chopper::Chopper(Place place, const EngineCost& engine, const LinkCost& link, unsigned width)
+ChunkSizer::ChunkSizer(Place place, const EngineCost& engine, const LinkCost& link, unsigned width)
     : place_(place), width_(width) {
   for (size_t i = 0; i < bySize_.size(); ++i) bySize_[i] = bestCut(engine, link, uint64_t{1} << i, width);
 }
 
-Cut Chopper::choose(uint64_t messageBytes, unsigned queued) const {
+Cut ChunkSizer::choose(uint64_t messageBytes, unsigned queued) const {
   const uint64_t segments = std::max<uint64_t>(divideRoundingUp<uint64_t>(messageBytes, kSegmentBytes), 1);
   Cut cut = bySize_[std::min<size_t>(std::bit_width(segments - 1), bySize_.size() - 1)];
   if (queued >= kManyQueued) cut = {kMaxChunkSegments, std::max(width_ / queued, 1U)};

@@ -17,12 +17,12 @@ struct Cut {
 double predictMicroseconds(const EngineCost& engine, const LinkCost& link, uint64_t messageBytes, Cut cut);
 
 // Solves the model once for each power of two, so that choosing costs a look-up.
-class Chopper {
+class ChunkSizer {
  public:
   enum class Place { kHost, kDevice };
 
   // `width` is the most threads or blocks that can work at once.
-  Chopper(Place place, const EngineCost& engine, const LinkCost& link, unsigned width);
+  ChunkSizer(Place place, const EngineCost& engine, const LinkCost& link, unsigned width);
 
   // `queued` counts the connection's unfinished messages, this one included.
   Cut choose(uint64_t messageBytes, unsigned queued) const;

@@ -10,12 +10,12 @@ constexpr size_t kHandOffBytes = 96 << 10;
 
 }  // namespace
 
-bool Lane::pump() {
+bool DataLink::pump() {
   if (!finished()) return false;
   if (error_) std::rethrow_exception(error_);
-  if (missing_ >= kHandOffBytes && crew_.helpers() > 0 && socket_.stream->copies()) {
+  if (missing_ >= kHandOffBytes && threadPool_.helpers() > 0 && socket_.stream->copies()) {
     settledBytes_ = bytesMoved_;
-    if (!blocked_ || ready()) crew_.submit(*this, 1);  // a peer that is late must not keep a helper spinning
+    if (!blocked_ || ready()) threadPool_.submit(*this, 1);  // a peer that is late must not keep a helper spinning
     return false;
   }
   if (missing_ > 0) step();
@@ -23,7 +23,7 @@ bool Lane::pump() {
   return missing_ == 0;
 }
 
-void Lane::runPart(unsigned) noexcept {
+void DataLink::runPart(unsigned) noexcept {
   try {
     while (missing_ > 0 && step()) continue;
     blocked_ = missing_ > 0;
@@ -32,21 +32,21 @@ void Lane::runPart(unsigned) noexcept {
   }
 }
 
-void Lane::clear() { first_ = count_ = missing_ = 0; }
+void DataLink::clear() { first_ = count_ = missing_ = 0; }
 
-void Lane::add(uint8_t* bytes, size_t count) {
+void DataLink::add(uint8_t* bytes, size_t count) {
   parts_[count_++] = {bytes, count};
   missing_ += count;
 }
 
-void Lane::add(RecordKind kind, const Chunk& chunk, const StagingPool& pool) {
+void DataLink::add(RecordKind kind, const Chunk& chunk, const StagingPool& pool) {
   if (kind == RecordKind::kMasked && chunk.bytes > 0) return add(chunk.plain, chunk.bytes);
   for (uint32_t i = 0; i < chunk.segments(); ++i) {
-    add(pool.address(chunk.cells[i]) + kCellTagOffset, kTagBytes + chunk.segmentBytes(i));
+    add(pool.address(chunk.stagingSlots[i]) + kSlotTagOffset, kTagBytes + chunk.segmentBytes(i));
   }
 }
 
-void Lane::skip(size_t bytes) {
+void DataLink::skip(size_t bytes) {
   missing_ -= bytes;
   while (bytes > 0) {
     iovec& part = parts_[first_];
@@ -57,12 +57,12 @@ void Lane::skip(size_t bytes) {
   }
 }
 
-void SendLane::begin(const Header& header, const Chunk& chunk, const StagingPool& pool) {
+void SendLink::begin(const Header& header, const Chunk& chunk, const StagingPool& pool) {
   clear();
   // The header fits in front of the first tag, so a small record is one piece of memory.
-  static_assert(kHeaderBytes <= kCellTagOffset);
+  static_assert(kHeaderBytes <= kSlotTagOffset);
   const bool staged = chunk.bytes > 0 && header.kind != RecordKind::kMasked;
-  uint8_t* const place = staged ? pool.address(chunk.cells[0]) + kCellTagOffset - kHeaderBytes : header_.data();
+  uint8_t* const place = staged ? pool.address(chunk.stagingSlots[0]) + kSlotTagOffset - kHeaderBytes : header_.data();
   std::array<uint8_t, kHeaderBytes> sealed;
   socket_.headers.seal(header, sealed);
   std::ranges::copy(sealed, place);
@@ -72,7 +72,7 @@ void SendLane::begin(const Header& header, const Chunk& chunk, const StagingPool
   missing_ += kHeaderBytes;
 }
 
-bool SendLane::step() {
+bool SendLink::step() {
   const size_t written = socket_.stream->write(remaining());
   if (written == 0) return false;
   skip(written);
@@ -81,7 +81,7 @@ bool SendLane::step() {
   return true;
 }
 
-bool ReceiveLane::awaitHeader() {
+bool ReceiveLink::awaitHeader() {
   if (const size_t held = bytesAhead(); held < kHeaderBytes) {
     if (aheadBegin_ > 0) std::memmove(ahead_.data(), ahead_.data() + aheadBegin_, held);
     aheadBegin_ = 0;
@@ -92,14 +92,14 @@ bool ReceiveLane::awaitHeader() {
   return bytesAhead() >= kHeaderBytes;
 }
 
-Header ReceiveLane::takeHeader() {
+Header ReceiveLink::takeHeader() {
   const Bytes header = Bytes(ahead_).subspan(aheadBegin_, kHeaderBytes);
   aheadBegin_ += kHeaderBytes;
   settledBytes_ = bytesMoved_ += kHeaderBytes;
   return socket_.headers.open(header);
 }
 
-void ReceiveLane::begin(RecordKind kind, const Chunk& chunk, const StagingPool& pool) {
+void ReceiveLink::begin(RecordKind kind, const Chunk& chunk, const StagingPool& pool) {
   clear();
   add(kind, chunk, pool);
   while (missing_ > 0 && aheadBegin_ < aheadEnd_) {
@@ -112,7 +112,7 @@ void ReceiveLane::begin(RecordKind kind, const Chunk& chunk, const StagingPool& 
   if (aheadBegin_ == aheadEnd_) aheadBegin_ = aheadEnd_ = 0;
 }
 
-bool ReceiveLane::step() {
+bool ReceiveLink::step() {
   parts_[count_] = {ahead_.data() + aheadEnd_, ahead_.size() - aheadEnd_};
   const size_t read = socket_.stream->read(std::span(parts_).subspan(first_, count_ + 1 - first_));
   if (read == 0) return false;

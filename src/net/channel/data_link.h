@@ -10,18 +10,18 @@
 
 namespace hushring {
 
-// Its owner begins a transfer and then calls pump() until that reports the end. Large transfers run on the crew, so
-// that the copies into and out of the kernel do not all fall to one thread.
-class Lane : private Task {
+// Its owner begins a transfer and then calls pump() until that reports the end. Large transfers run on the thread pool,
+// so that the copies into and out of the kernel do not all fall to one thread.
+class DataLink : private Task {
  public:
-  Lane(const Lane&) = delete;
-  Lane& operator=(const Lane&) = delete;
+  DataLink(const DataLink&) = delete;
+  DataLink& operator=(const DataLink&) = delete;
 
   // Whether the transfer is complete. Throws if the socket has broken.
   [[nodiscard]] bool pump();
-  // Returns once no helper works on this lane.
-  void stop() noexcept { crew_.withdraw(*this); }
-  // Stops for good. After false the cells of its transfer may still be written to.
+  // Returns once no helper works on this data link.
+  void stop() noexcept { threadPool_.withdraw(*this); }
+  // Stops for good. After false the staging slots of its transfer may still be written to.
   bool abandon() noexcept {
     stop();
     return socket_.stream->abandon();
@@ -35,8 +35,8 @@ class Lane : private Task {
   uint64_t bytesMoved() const { return settledBytes_; }
 
  protected:
-  Lane(DataSocket socket, Crew& crew) : socket_(std::move(socket)), crew_(crew) {}
-  ~Lane() = default;
+  DataLink(DataSocket socket, ThreadPool& threadPool) : socket_(std::move(socket)), threadPool_(threadPool) {}
+  ~DataLink() = default;
 
   void clear();
   void add(uint8_t* bytes, size_t count);
@@ -58,14 +58,14 @@ class Lane : private Task {
   virtual bool ready() = 0;
   void runPart(unsigned) noexcept override;
 
-  Crew& crew_;
+  ThreadPool& threadPool_;
   bool blocked_ = false;
   std::exception_ptr error_;
 };
 
-class SendLane final : public Lane {
+class SendLink final : public DataLink {
  public:
-  SendLane(DataSocket socket, Crew& crew) : Lane(std::move(socket), crew) {}
+  SendLink(DataSocket socket, ThreadPool& threadPool) : DataLink(std::move(socket), threadPool) {}
 
   // Seals the header, which fixes the record's place in this socket's order.
   void begin(const Header& header, const Chunk& chunk, const StagingPool& pool);
@@ -77,9 +77,9 @@ class SendLane final : public Lane {
   std::array<uint8_t, kHeaderBytes> header_{};
 };
 
-class ReceiveLane final : public Lane {
+class ReceiveLink final : public DataLink {
  public:
-  ReceiveLane(DataSocket socket, Crew& crew) : Lane(std::move(socket), crew) {}
+  ReceiveLink(DataSocket socket, ThreadPool& threadPool) : DataLink(std::move(socket), threadPool) {}
 
   // Only between transfers. Returns whether a whole header has arrived.
   [[nodiscard]] bool awaitHeader();

@@ -6,12 +6,12 @@ namespace hushring {
 
 Receiver::Receiver(Session session, Workspace& workspace, const Profile& profile, const LinkCost& link)
     : Channel(Engine::Operation::kOpen, session, workspace, profile, link) {
-  for (DataSocket& socket : session.sockets) lanes_.emplace_back(std::move(socket), workspace.crew);
+  for (DataSocket& socket : session.sockets) dataLinks_.emplace_back(std::move(socket), workspace.threadPool);
 }
 
-bool Receiver::stopLanes() noexcept {
+bool Receiver::stopDataLinks() noexcept {
   bool quiet = true;
-  for (ReceiveLane& lane : lanes_) quiet &= lane.abandon();
+  for (ReceiveLink& dataLink : dataLinks_) quiet &= dataLink.abandon();
   return quiet;
 }
 
@@ -34,9 +34,9 @@ bool Receiver::advance() {
   for (size_t i = 0; i < pieces_.size(); ++i) {
     Piece& piece = pieces_[i];
     if (piece.stage == kInSocket) {
-      if (!read(i, [&] { return lanes_[piece.lane].pump(); })) continue;
+      if (!read(i, [&] { return dataLinks_[piece.dataLink].pump(); })) continue;
       piece.stage = kForEngine;
-      busyLanes_ &= ~(1U << piece.lane);
+      busyDataLinks_ &= ~(1U << piece.dataLink);
       moved = true;
     }
     if (piece.stage != kDone) moved |= runEngine(piece);
@@ -47,11 +47,11 @@ bool Receiver::advance() {
 
 bool Receiver::cutNext() {
   Request* request = current();
-  if (!request || blocked_ || busyLanes_ >> lane_ & 1) return false;
-  ReceiveLane& lane = lanes_[lane_];
+  if (!request || blocked_ || busyDataLinks_ >> dataLink_ & 1) return false;
+  ReceiveLink& dataLink = dataLinks_[dataLink_];
   if (!record_) {
-    if (!read(pieces_.size(), [&] { return lane.awaitHeader(); })) return false;
-    const Header header = lane.takeHeader();
+    if (!read(pieces_.size(), [&] { return dataLink.awaitHeader(); })) return false;
+    const Header header = dataLink.takeHeader();
     blocked_ = blockOnWrongTag_ && header.tag != request->tag;
     if (blocked_) return false;
     accept(record_.emplace(header), *request);
@@ -63,19 +63,19 @@ bool Receiver::cutNext() {
     throw Error(Error::kRemote, "the peer used a payload key for too long");
   }
 
-  // A record may be taken in several pieces, when cells are short.
+  // A record may be taken in several pieces, when staging slots are short.
   const Cut cut = chooseCut();
   Piece* piece = cutPiece(record.segments, cut.ways);
   if (!piece) return false;
   piece->trace.start("receive");
   piece->stage = Piece::Stage::kInSocket;
-  piece->lane = lane_;
-  busyLanes_ |= 1U << lane_;
-  lane.begin(request->region->recordKind(), piece->chunk, workspace_.pool);
+  piece->dataLink = dataLink_;
+  busyDataLinks_ |= 1U << dataLink_;
+  dataLink.begin(request->region->recordKind(), piece->chunk, workspace_.pool);
   record.segments -= piece->chunk.segments();
   if (record.segments == 0) {
     record_.reset();
-    lane_ = (lane_ + 1) % lanes_.size();
+    dataLink_ = (dataLink_ + 1) % dataLinks_.size();
   }
   return true;
 }
@@ -117,8 +117,8 @@ void Receiver::noteProgress(uint64_t received) {
 // verified headers, so that a trickle cannot hold a receive for ever.
 void Receiver::watchForLoss() {
   // Only bytes that are due count, or junk on one socket could make up for what is withheld on another.
-  uint64_t received = busyLanes_ == 0 ? lanes_[lane_].bytesAhead() : 0;
-  for (const ReceiveLane& lane : lanes_) received += lane.bytesMoved();
+  uint64_t received = busyDataLinks_ == 0 ? dataLinks_[dataLink_].bytesAhead() : 0;
+  for (const ReceiveLink& dataLink : dataLinks_) received += dataLink.bytesMoved();
   const uint64_t progress = records_ + received / kSegmentBytes;
   const bool owed = starved_ && (control_->peerBytesSent() > received || control_->peerLeft());
   const bool progressed = std::exchange(lastProgress_, progress) != progress;

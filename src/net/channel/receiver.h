@@ -19,7 +19,7 @@ class Receiver final : public Channel {
 
  private:
   bool advance() override;
-  bool stopLanes() noexcept override;
+  bool stopDataLinks() noexcept override;
   template <class Attempt>
   bool read(size_t piecesBefore, Attempt attempt);
   bool cutNext();
@@ -27,10 +27,10 @@ class Receiver final : public Channel {
   void watchForLoss();
   void noteProgress(uint64_t received);
 
-  std::deque<ReceiveLane> lanes_;
-  size_t lane_ = 0;               // where the current record is, or the next
+  std::deque<ReceiveLink> dataLinks_;
+  size_t dataLink_ = 0;           // where the current record is, or the next
   std::optional<Header> record_;  // with what is left of it
-  unsigned busyLanes_ = 0;        // a bit for each
+  unsigned busyDataLinks_ = 0;    // a bit for each
   bool starved_ = false;          // this pass wanted bytes that have not come
 
   bool blockOnWrongTag_ = false, blocked_ = false;

@@ -4,12 +4,12 @@ namespace hushring {
 
 Sender::Sender(Session session, Workspace& workspace, const Profile& profile, const LinkCost& link)
     : Channel(Engine::Operation::kSeal, session, workspace, profile, link), rekeyBytes_(session.rekeyBytes) {
-  for (DataSocket& socket : session.sockets) lanes_.emplace_back(std::move(socket), workspace.crew);
+  for (DataSocket& socket : session.sockets) dataLinks_.emplace_back(std::move(socket), workspace.threadPool);
 }
 
-bool Sender::stopLanes() noexcept {
+bool Sender::stopDataLinks() noexcept {
   bool quiet = true;
-  for (SendLane& lane : lanes_) quiet &= lane.abandon();
+  for (SendLink& dataLink : dataLinks_) quiet &= dataLink.abandon();
   return quiet;
 }
 
@@ -22,17 +22,17 @@ bool Sender::advance() {
   }
 
   using enum Piece::Stage;
-  unsigned busyLanes = 0;  // a bit for each
-  bool inOrder = true;     // every earlier record has begun
+  unsigned busyDataLinks = 0;  // a bit for each
+  bool inOrder = true;         // every earlier record has begun
   for (size_t i = 0; i < pieces_.size(); ++i) {
     Piece& piece = pieces_[i];
     if (piece.stage == kForEngine || piece.stage == kInEngine) moved |= runEngine(piece);
-    if (piece.stage == kForSocket && inOrder && !(busyLanes >> piece.lane & 1)) {
+    if (piece.stage == kForSocket && inOrder && !(busyDataLinks >> piece.dataLink & 1)) {
       piece.trace.start("send");
-      lanes_[piece.lane].begin(piece.header, piece.chunk, workspace_.pool);
+      dataLinks_[piece.dataLink].begin(piece.header, piece.chunk, workspace_.pool);
       piece.stage = kInSocket;
     }
-    if (piece.stage == kInSocket && !write(piece)) busyLanes |= 1U << piece.lane;
+    if (piece.stage == kInSocket && !write(piece)) busyDataLinks |= 1U << piece.dataLink;
     inOrder &= piece.stage == kInSocket || piece.stage == kDone;
   }
   return retire() || moved;
@@ -42,7 +42,8 @@ bool Sender::cutNext() {
   const Request* request = current();
   if (!request) return false;
   const Cut cut = chooseCut();
-  if (cut.ways == 0 && pieces_.size() > lanes_.size()) return false;  // sealing further ahead would only cool the cache
+  if (cut.ways == 0 && pieces_.size() > dataLinks_.size())
+    return false;  // sealing further ahead would only cool the cache
 
   const uint64_t segments = std::min(
       {divideRoundingUp<uint64_t>(bytesLeft(), kSegmentBytes), uint64_t{cut.segments}, rekeyBytes_ / kSegmentBytes});
@@ -54,20 +55,20 @@ bool Sender::cutNext() {
   if (!piece) return false;
   piece->header = {piece->region.recordKind(), std::exchange(announceKey_, false),
                    static_cast<uint16_t>(piece->chunk.segments()), request->tag, request->bytes};
-  piece->lane = std::exchange(nextLane_, (nextLane_ + 1) % lanes_.size());
+  piece->dataLink = std::exchange(nextDataLink_, (nextDataLink_ + 1) % dataLinks_.size());
   return true;
 }
 
 bool Sender::write(Piece& piece) {
-  SendLane& lane = lanes_[piece.lane];
+  SendLink& dataLink = dataLinks_[piece.dataLink];
   // A receiver may leave as soon as it has everything, so its leaving matters only with bytes still unwritten.
-  if (control_->peerLeft() && !lane.handedOver()) {
-    lane.stop();
-    if (!lane.idle()) throw control_->explain({Error::kRemote, "the peer has left"});
+  if (control_->peerLeft() && !dataLink.handedOver()) {
+    dataLink.stop();
+    if (!dataLink.idle()) throw control_->explain({Error::kRemote, "the peer has left"});
   }
-  const bool written = onSocket([&] { return lane.pump(); });
+  const bool written = onSocket([&] { return dataLink.pump(); });
   uint64_t total = 0;
-  for (const SendLane& each : lanes_) total += each.bytesMoved();
+  for (const SendLink& each : dataLinks_) total += each.bytesMoved();
   control_->setBytesSent(total);
   if (written) {
     piece.trace.end();

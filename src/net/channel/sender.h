@@ -17,12 +17,12 @@ class Sender final : public Channel {
 
  private:
   bool advance() override;
-  bool stopLanes() noexcept override;
+  bool stopDataLinks() noexcept override;
   bool cutNext();
   bool write(Piece& piece);
 
-  std::deque<SendLane> lanes_;
-  size_t nextLane_ = 0;
+  std::deque<SendLink> dataLinks_;
+  size_t nextDataLink_ = 0;
   uint64_t rekeyBytes_;
   bool announceKey_ = false;
 };

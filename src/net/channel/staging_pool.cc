@@ -14,18 +14,19 @@ namespace {
 constexpr size_t kLoanDivisor = 8;
 constexpr size_t kWordBits = 64;
 
-size_t cellsIn(Bytes memory) { return std::min<size_t>(memory.size() / kCellBytes, UINT16_MAX); }
+size_t stagingSlotsIn(Bytes memory) { return std::min<size_t>(memory.size() / kStagingSlotBytes, UINT16_MAX); }
 
 }  // namespace
 
-StagingPool::StagingPool(Bytes memory) : StagingPool(memory, 0, cellsIn(memory) / 4) {}
+StagingPool::StagingPool(Bytes memory) : StagingPool(memory, 0, stagingSlotsIn(memory) / 4) {}
 
 // The loans come first, and then the homes.
-StagingPool::StagingPool(Bytes memory, Cell first, size_t homes)
-    : memory_(memory), first_(first), homeCount_(homes), freeLoans_(cellsIn(memory) - homeCount_) {
-  for (size_t cell = cellsIn(memory); cell-- > freeLoans_;) homes_.push_back(first_ + cell);
+StagingPool::StagingPool(Bytes memory, StagingSlot first, size_t homes)
+    : memory_(memory), first_(first), homeCount_(homes), freeLoans_(stagingSlotsIn(memory) - homeCount_) {
+  for (size_t stagingSlot = stagingSlotsIn(memory); stagingSlot-- > freeLoans_;) homes_.push_back(first_ + stagingSlot);
   loans_.resize(divideRoundingUp(freeLoans_, kWordBits));
-  for (size_t cell = 0; cell < freeLoans_; ++cell) loans_[cell / kWordBits] |= uint64_t{1} << cell % kWordBits;
+  for (size_t stagingSlot = 0; stagingSlot < freeLoans_; ++stagingSlot)
+    loans_[stagingSlot / kWordBits] |= uint64_t{1} << stagingSlot % kWordBits;
 }
 
 size_t StagingPool::freeHomes() {
@@ -33,7 +34,7 @@ size_t StagingPool::freeHomes() {
   return homes_.size();
 }
 
-std::optional<StagingPool::Cell> StagingPool::lend(size_t count) {
+std::optional<StagingPool::StagingSlot> StagingPool::lend(size_t count) {
   for (size_t word = 0; word < loans_.size(); ++word) {
     uint64_t starts = loans_[word];
     for (size_t length = 1; length < count && starts; ++length) starts &= starts >> 1;
@@ -61,39 +62,39 @@ StagingPool::Account::~Account() {
   if (homeFree_) pool_.homes_.push_back(home_);
 }
 
-size_t StagingPool::Account::take(std::span<Cell> cells, size_t least) {
+size_t StagingPool::Account::take(std::span<StagingSlot> stagingSlots, size_t least) {
   const size_t own = homeFree_ ? 1 : 0;
-  if (cells.size() > own) {
+  if (stagingSlots.size() > own) {
     const std::lock_guard lock(pool_.mutex_);
     const size_t limit = pool_.freeLoans_ / kLoanDivisor;
-    for (size_t loan = std::min(cells.size(), limit - std::min(limit, borrowed_)); loan > own && loan >= least;
+    for (size_t loan = std::min(stagingSlots.size(), limit - std::min(limit, borrowed_)); loan > own && loan >= least;
          loan /= 2) {
-      const std::optional<Cell> first = pool_.lend(loan);
+      const std::optional<StagingSlot> first = pool_.lend(loan);
       if (!first) continue;
-      std::iota(cells.begin(), cells.begin() + loan, *first);
+      std::iota(stagingSlots.begin(), stagingSlots.begin() + loan, *first);
       borrowed_ += loan;
       return loan;
     }
   }
   if (!homeFree_ || least > 1) return 0;
   homeFree_ = false;
-  cells[0] = home_;
+  stagingSlots[0] = home_;
   return 1;
 }
 
-void StagingPool::Account::give(std::span<const Cell> cells) noexcept {
-  if (cells.empty()) return;
-  if (cells[0] == home_) {
+void StagingPool::Account::give(std::span<const StagingSlot> stagingSlots) noexcept {
+  if (stagingSlots.empty()) return;
+  if (stagingSlots[0] == home_) {
     homeFree_ = true;
     return;
   }
   const std::lock_guard lock(pool_.mutex_);
-  for (const Cell cell : cells) {
-    const size_t loan = cell - pool_.first_;
+  for (const StagingSlot stagingSlot : stagingSlots) {
+    const size_t loan = stagingSlot - pool_.first_;
     pool_.loans_[loan / kWordBits] |= uint64_t{1} << loan % kWordBits;
   }
-  pool_.freeLoans_ += cells.size();
-  borrowed_ -= cells.size();
+  pool_.freeLoans_ += stagingSlots.size();
+  borrowed_ -= stagingSlots.size();
 }
 
 }  // namespace hushring

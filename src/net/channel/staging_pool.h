@@ -1,4 +1,4 @@
-// Staging memory, in cells of one sealed segment, shared between connections.
+// Staging memory, in staging slots of one sealed segment, shared between connections.
 #pragma once
 
 #include <mutex>
@@ -10,11 +10,11 @@
 
 namespace hushring {
 
-// A connection may sit on cells for minutes while its peer is late. So some of the cells are homes, one for each
-// connection, with which it can always move on; the rest are lent, and less readily the fewer are left.
+// A connection may sit on staging slots for minutes while its peer is late. So some of the staging slots are homes, one
+// for each connection, with which it can always move on; the rest are lent, and less readily the fewer are left.
 class StagingPool {
  public:
-  using Cell = uint16_t;
+  using StagingSlot = uint16_t;
 
   // One connection's use of the pool.
   class Account {
@@ -25,39 +25,39 @@ class StagingPool {
     Account& operator=(const Account&) = delete;
     ~Account();
 
-    // Fills a prefix of `cells` and returns its length: as many as can be had, or none if that is under `least`.
-    // They are adjacent, so that a fabric can move them as one message.
-    size_t take(std::span<Cell> cells, size_t least);
+    // Fills a prefix of `staging slots` and returns its length: as many as can be had, or none if that is under
+    // `least`. They are adjacent, so that a fabric can move them as one message.
+    size_t take(std::span<StagingSlot> stagingSlots, size_t least);
     // Cells that are not given back stay out of use for good.
-    void give(std::span<const Cell> cells) noexcept;
+    void give(std::span<const StagingSlot> stagingSlots) noexcept;
 
    private:
     StagingPool& pool_;
-    Cell home_ = 0;
+    StagingSlot home_ = 0;
     bool homeFree_ = true;
     size_t borrowed_ = 0;
   };
 
-  // A quarter of the cells are homes.
+  // A quarter of the staging slots are homes.
   explicit StagingPool(Bytes memory);
-  // For a part of an engine's staging, which begins at its cell `first`.
-  StagingPool(Bytes memory, Cell first, size_t homes);
+  // For a part of an engine's staging, which begins at its staging slot `first`.
+  StagingPool(Bytes memory, StagingSlot first, size_t homes);
 
-  uint8_t* address(Cell cell) const { return &memory_[(cell - first_) * kCellBytes]; }
+  uint8_t* address(StagingSlot stagingSlot) const { return &memory_[(stagingSlot - first_) * kStagingSlotBytes]; }
   Bytes memory() const { return memory_; }
   size_t homes() const { return homeCount_; }
   size_t freeHomes();
 
  private:
-  // The lowest run of free loans, so that the same few cells stay in the cache.
-  std::optional<Cell> lend(size_t count);
+  // The lowest run of free loans, so that the same few staging slots stay in the cache.
+  std::optional<StagingSlot> lend(size_t count);
 
   Bytes memory_;
-  Cell first_;
+  StagingSlot first_;
   size_t homeCount_;
   std::mutex mutex_;
-  std::vector<Cell> homes_;
-  std::vector<uint64_t> loans_;  // a bit for each cell, set while it is free
+  std::vector<StagingSlot> homes_;
+  std::vector<uint64_t> loans_;  // a bit for each staging slot, set while it is free
   size_t freeLoans_ = 0;
 };
 

@@ -8,22 +8,24 @@
 namespace hushring {
 namespace {
 
-// 64 MiB. Connections come in thousands only for an all-to-all, where few are busy at once, so most cells are homes.
-constexpr size_t kExtensionCells = 2048, kExtensionHomes = kExtensionCells / 4 * 3;
+// 64 MiB. Connections come in thousands only for an all-to-all, where few are busy at once, so most staging slots are
+// homes.
+constexpr size_t kExtensionStagingSlots = 2048, kExtensionHomes = kExtensionStagingSlots / 4 * 3;
 
 }  // namespace
 
-Workspace::Workspace(Bytes staging, Crew& helpers, Engine* deviceEngine, Exposure exposure, StagingGrowth growth)
-    : crew(helpers),
+Workspace::Workspace(Bytes staging, ThreadPool& helpers, Engine* deviceEngine, Exposure exposure, StagingGrowth growth)
+    : threadPool(helpers),
       pool(staging),
       host(staging, helpers, exposure),
       device(deviceEngine),
       growth_(std::move(growth)) {}
 
-Workspace::Workspace(const Workspace& first, Bytes staging, size_t cells, Pages pages)
-    : crew(first.crew),
-      pool(staging.last(cells * kCellBytes), staging.size() / kCellBytes - cells, kExtensionHomes),
-      host(staging, crew, first.host.exposure()),
+Workspace::Workspace(const Workspace& first, Bytes staging, size_t stagingSlots, Pages pages)
+    : threadPool(first.threadPool),
+      pool(staging.last(stagingSlots * kStagingSlotBytes), staging.size() / kStagingSlotBytes - stagingSlots,
+           kExtensionHomes),
+      host(staging, threadPool, first.host.exposure()),
       device(first.device),
       pages_(std::move(pages)) {}
 
@@ -73,13 +75,13 @@ std::unique_ptr<Workspace> Workspace::makeExtension() {
   Pages pages;
   Bytes staging;
   if (device) {
-    const Bytes added = growth_.pin(kExtensionCells);
+    const Bytes added = growth_.pin(kExtensionStagingSlots);
     staging = {pool.memory().data(), added.data() + added.size()};
   } else {
-    pages = mapPages(kExtensionCells * kCellBytes, "staging");
-    staging = bytesOf(pages).first(kExtensionCells * kCellBytes);
+    pages = mapPages(kExtensionStagingSlots * kStagingSlotBytes, "staging");
+    staging = bytesOf(pages).first(kExtensionStagingSlots * kStagingSlotBytes);
   }
-  return std::unique_ptr<Workspace>(new Workspace(*this, staging, kExtensionCells, std::move(pages)));
+  return std::unique_ptr<Workspace>(new Workspace(*this, staging, kExtensionStagingSlots, std::move(pages)));
 }
 
 }  // namespace hushring

@@ -12,8 +12,8 @@ namespace hushring {
 
 // How a workspace with a device engine gets more staging.
 struct StagingGrowth {
-  // Pins so many more cells of the engine's staging, which takes CUDA calls.
-  std::function<Bytes(size_t cells)> pin;
+  // Pins so many more staging slots of the engine's staging, which takes CUDA calls.
+  std::function<Bytes(size_t stagingSlots)> pin;
   // If so, only keepRoom pins, because connections may be made on a thread that must not call CUDA.
   bool onlyAhead = false;
 };
@@ -29,7 +29,7 @@ class Workspace {
   using Vacancy = std::unique_ptr<Workspace, EndVacancy>;
 
   // With a device engine, `staging` is its pinned memory. Host buffers are still sealed on the host.
-  Workspace(Bytes staging, Crew& helpers, Engine* deviceEngine = nullptr, Exposure exposure = Exposure::kExposed,
+  Workspace(Bytes staging, ThreadPool& helpers, Engine* deviceEngine = nullptr, Exposure exposure = Exposure::kExposed,
             StagingGrowth growth = {});
 
   // In this workspace or the first extension that has room. If it cannot grow, the connection meets the pool's limit.
@@ -37,14 +37,15 @@ class Workspace {
   // Grows, if need be, so that a quarter as many connections as the first pool holds can be added without growing.
   void keepRoom();
 
-  Crew& crew;
+  ThreadPool& threadPool;
   StagingPool pool;
   HostEngine host;
   Engine* const device;
 
  private:
-  // The engines number their cells from the start of `staging`, and the pool has the last `cells` of it.
-  Workspace(const Workspace& first, Bytes staging, size_t cells, Pages pages);
+  // The engines number their staging slots from the start of `staging`, and the pool has the last `staging slots` of
+  // it.
+  Workspace(const Workspace& first, Bytes staging, size_t stagingSlots, Pages pages);
 
   size_t room();
   bool growTo(size_t homes);

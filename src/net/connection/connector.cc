@@ -124,7 +124,7 @@ std::optional<Session> Connector::advance() {
   bool joined = deliver(*control_);
   for (Opening& join : joins_) joined &= deliver(join);
   if (!joined) return std::nullopt;
-  if (keys.overFabric()) return keys.establish(std::move(control_->socket), std::move(conduits_));
+  if (keys.overFabric()) return keys.establish(std::move(control_->socket), std::move(fabricSockets_));
   for (auto data = data_.begin(); Opening& join : joins_) (data++)->stream = std::move(join.socket);
   return keys.establish(std::move(control_->socket), std::move(data_));
 }
@@ -280,13 +280,13 @@ bool Connector::readRoutes(const SessionKeys& keys) {
   return routeBytes_ == routes_.size();
 }
 
-void Connector::openConduits(const SessionKeys& keys, const Routes& routes) {
+void Connector::openFabricSockets(const SessionKeys& keys, const Routes& routes) {
   Routes ours;
   try {
     for (unsigned i = 0; i < sockets_; ++i) {
-      Conduit& conduit = *conduits_.emplace_back(endpoint_.rails->open(i % keys.rails(), true));
-      conduit.meet(routes[i]);
-      ours.push_back(conduit.address());
+      FabricSocket& fabricSocket = *fabricSockets_.emplace_back(endpoint_.rails->open(i % keys.rails(), true));
+      fabricSocket.meet(routes[i]);
+      ours.push_back(fabricSocket.address());
     }
   } catch (const Error& error) {
     control_->socket->write(ConstBytes(keys.sealRefusal(error)));
@@ -302,7 +302,7 @@ void Connector::beginJoining(const SessionKeys& keys) {
   superseded_.reset();
   obstacle_ = "no answer";
   const Routes routes = keys.openRoutes(routes_);
-  if (keys.overFabric()) return openConduits(keys, routes);
+  if (keys.overFabric()) return openFabricSockets(keys, routes);
   if (routes.empty()) return beginJoins(keys, std::vector(sockets_, handle_.address));
   std::vector<Address> offered;
   for (const auto& route : routes) offered.push_back(decodeRoute(route));

@@ -43,7 +43,7 @@ class Connector {
   bool readRoutes(const SessionKeys& keys);
   void beginJoining(const SessionKeys& keys);
   void beginJoins(const SessionKeys& keys, const std::vector<Address>& addresses);
-  void openConduits(const SessionKeys& keys, const Routes& routes);
+  void openFabricSockets(const SessionKeys& keys, const Routes& routes);
   void runOutOfPatience();
   bool ownerIsThere();
   Bytes prepare(Opening& opening, uint8_t socket, size_t bodyBytes) const;
@@ -81,7 +81,7 @@ class Connector {
   std::optional<RailSurvey> survey_;
   std::list<Opening> joins_;
   std::vector<DataSocket> data_;
-  std::vector<std::unique_ptr<Conduit>> conduits_;
+  std::vector<std::unique_ptr<FabricSocket>> fabricSockets_;
 };
 
 }  // namespace hushring

@@ -50,13 +50,13 @@ Listener::~Listener() {
 void Listener::openAhead(unsigned sockets) {
   for (unsigned i = 0; i < sockets; ++i) {
     const unsigned rail = i % endpoint_.rails->count();
-    std::unique_ptr<Conduit> conduit = endpoint_.rails->open(rail, false);
+    std::unique_ptr<FabricSocket> fabricSocket = endpoint_.rails->open(rail, false);
     const auto lock = endpoint_.reactor.lock();
-    opened_.emplace(rail, std::move(conduit));
+    opened_.emplace(rail, std::move(fabricSocket));
   }
 }
 
-std::unique_ptr<Conduit> Listener::takeConduit(unsigned rail) {
+std::unique_ptr<FabricSocket> Listener::takeFabricSocket(unsigned rail) {
   auto opened = opened_.extract(rail);
   return opened ? std::move(opened.mapped()) : endpoint_.rails->open(rail, false);
 }
@@ -145,7 +145,7 @@ Routes Listener::prepareRoutes(Candidate& candidate) {
   for (unsigned i = 0; i < candidate.data.size(); ++i) {
     const unsigned rail = i % candidate.keys.rails();
     if (candidate.keys.overFabric()) {
-      routes.push_back(candidate.conduits.emplace_back(takeConduit(rail))->address());
+      routes.push_back(candidate.fabricSockets.emplace_back(takeFabricSocket(rail))->address());
       continue;
     }
     const Address& host = rails.nic(rail).address;
@@ -169,8 +169,8 @@ void Listener::readRoutes(Candidates::iterator candidate) {
   candidate->watch.reset();
   try {
     const Routes routes = candidate->keys.openRoutes(candidate->routes);
-    for (size_t i = 0; i < routes.size(); ++i) candidate->conduits[i]->meet(routes[i]);
-    session_ = candidate->keys.establish(std::move(candidate->control), std::move(candidate->conduits));
+    for (size_t i = 0; i < routes.size(); ++i) candidate->fabricSockets[i]->meet(routes[i]);
+    session_ = candidate->keys.establish(std::move(candidate->control), std::move(candidate->fabricSockets));
     conclude();
   } catch (...) {
     const Error error = currentError();

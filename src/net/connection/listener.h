@@ -19,8 +19,8 @@ class Listener final : private Acceptor::Client {
 
   const Handle& handle() const { return handle_; }
 
-  // Opens the conduits for this many data sockets on the calling thread, and so spares the reactor, which has no CUDA
-  // context. Before the handle goes out.
+  // Opens the fabric sockets for this many data sockets on the calling thread, and so spares the reactor, which has no
+  // CUDA context. Before the handle goes out.
   void openAhead(unsigned sockets);
 
   // A peer that has not been heard from may just be late, so that is never an error. One that has tried and failed
@@ -53,7 +53,7 @@ class Listener final : private Acceptor::Client {
     bool warned = false;
     TraceRange trace{"handshake"};
 
-    std::vector<std::unique_ptr<Conduit>> conduits;
+    std::vector<std::unique_ptr<FabricSocket>> fabricSockets;
     std::vector<uint8_t> routes;
     size_t routeBytes = 0;
     std::optional<Reactor::Watch> watch;
@@ -79,7 +79,7 @@ class Listener final : private Acceptor::Client {
 
   bool outlived(Candidate& candidate, Milliseconds elapsed);
   void makeRoom();
-  std::unique_ptr<Conduit> takeConduit(unsigned rail);
+  std::unique_ptr<FabricSocket> takeFabricSocket(unsigned rail);
   Routes prepareRoutes(Candidate& candidate);
   void readRoutes(Candidates::iterator candidate);
 
@@ -96,7 +96,7 @@ class Listener final : private Acceptor::Client {
 
   // Under the reactor's lock.
   std::list<Rail> rails_;
-  std::multimap<unsigned, std::unique_ptr<Conduit>> opened_;  // by rail
+  std::multimap<unsigned, std::unique_ptr<FabricSocket>> opened_;  // by rail
   Candidates candidates_;
   std::optional<Error> suspicion_, failure_;
   std::optional<Session> session_;

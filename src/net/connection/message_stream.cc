@@ -9,16 +9,16 @@ using namespace std::chrono_literals;
 
 // A head begins with the number of the stream's bytes in its body.
 constexpr size_t kPrefixBytes = sizeof(uint32_t);
-constexpr size_t kSealedBytes = kTagBytes + kSegmentBytes, kGapBytes = kCellBytes - kSealedBytes;
+constexpr size_t kSealedBytes = kTagBytes + kSegmentBytes, kGapBytes = kStagingSlotBytes - kSealedBytes;
 
 // Where a body holds the stream's byte of this number.
 constexpr size_t placeOf(size_t byte) { return byte + byte / kSealedBytes * kGapBytes; }
 constexpr size_t bodySize(size_t streamBytes) { return placeOf(streamBytes - 1) + 1; }
-static_assert(bodySize(kMaxChunkSegments * kSealedBytes) == Conduit::kMaxBodyBytes);
+static_assert(bodySize(kMaxChunkSegments * kSealedBytes) == FabricSocket::kMaxBodyBytes);
 
 template <class Visit>
 void eachGap(Bytes body, Visit visit) {
-  for (size_t at = kSealedBytes; at < body.size(); at += kCellBytes) visit(body.subspan(at, kGapBytes));
+  for (size_t at = kSealedBytes; at < body.size(); at += kStagingSlotBytes) visit(body.subspan(at, kGapBytes));
 }
 
 // Walks through a list of parts.
@@ -59,18 +59,20 @@ Error malformed() { return {Error::kAuthentication, "a message failed authentica
 
 }  // namespace
 
-MessageStream::MessageStream(std::unique_ptr<Conduit> conduit, const Control& control)
-    : conduit_(std::move(conduit)), control_(control), headBuffer_(conduit_->allocate(Conduit::kMaxHeadBytes)) {}
+MessageStream::MessageStream(std::unique_ptr<FabricSocket> fabricSocket, const Control& control)
+    : fabricSocket_(std::move(fabricSocket)),
+      control_(control),
+      headBuffer_(fabricSocket_->allocate(FabricSocket::kMaxHeadBytes)) {}
 
 void MessageStream::attach(Bytes staging) {
-  conduit_->admit(staging);
+  fabricSocket_->admit(staging);
   staging_ = staging;
 }
 
 bool MessageStream::setUp() {
-  if (!conduit_->needsSetUp()) return true;
+  if (!fabricSocket_->needsSetUp()) return true;
   spare();
-  if (!conduit_->setUp()) {
+  if (!fabricSocket_->setUp()) {
     wait();
     return false;
   }
@@ -78,27 +80,27 @@ bool MessageStream::setUp() {
   return true;
 }
 
-bool MessageStream::start(Conduit::Part part, Bytes buffer) {
-  if (stages_[part] == Stage::kWanted && conduit_->start(part, buffer)) stages_[part] = Stage::kStarted;
+bool MessageStream::start(FabricSocket::Part part, Bytes buffer) {
+  if (stages_[part] == Stage::kWanted && fabricSocket_->start(part, buffer)) stages_[part] = Stage::kStarted;
   return stages_[part] != Stage::kWanted;
 }
 
-// Empty unless the parts, after `skip` bytes, are adjacent cells that hold the whole body.
+// Empty unless the parts, after `skip` bytes, are adjacent staging slots that hold the whole body.
 Bytes MessageStream::bodyInStaging(std::span<const iovec> parts, size_t skip) const {
   PartCursor cursor(parts);
   if (cursor.take(skip).size() != skip) return {};
   uint8_t* const first = PartCursor(cursor).take(1).data();
   if (!first) return {};
   const Bytes body(first, bodySize(bodyBytes_));
-  if (!liesIn(body, staging_) || (first - staging_.data()) % kCellBytes != kCellTagOffset) return {};
+  if (!liesIn(body, staging_) || (first - staging_.data()) % kStagingSlotBytes != kSlotTagOffset) return {};
   bool inPlace = true;
   const auto compare = [&](Bytes piece, const uint8_t* place) { inPlace &= piece.data() == place; };
   return cursor.pair(body, 0, bodyBytes_, compare) == bodyBytes_ && inPlace ? body : Bytes();
 }
 
-// For masked records, and for a receiver that is short of cells.
+// For masked records, and for a receiver that is short of staging slots.
 Bytes MessageStream::spare() {
-  if (spare_.empty()) spare_ = conduit_->allocate(Conduit::kMaxBodyBytes);
+  if (spare_.empty()) spare_ = fabricSocket_->allocate(FabricSocket::kMaxBodyBytes);
   return spare_;
 }
 
@@ -117,7 +119,7 @@ size_t MessageStream::wait() {
 void MessageStream::compose(std::span<const iovec> parts) {
   size_t total = 0;
   for (const iovec& part : parts) total += part.iov_len;
-  const size_t inHead = total <= Conduit::kMaxHeadBytes - kPrefixBytes ? total : kHeaderBytes;
+  const size_t inHead = total <= FabricSocket::kMaxHeadBytes - kPrefixBytes ? total : kHeaderBytes;
   bodyBytes_ = total - inHead;
   if (bodyBytes_ > kMaxChunkSegments * kSealedBytes) throw Error(Error::kInternal, "a record is too long");
 
@@ -136,10 +138,10 @@ void MessageStream::compose(std::span<const iovec> parts) {
 
 size_t MessageStream::write(std::span<const iovec> parts) {
   if (held_ == 0) compose(parts);
-  if (!start(Conduit::kHead, head_)) return wait();
-  start(Conduit::kBody, body_);
-  for (const Conduit::Part part : {Conduit::kHead, Conduit::kBody}) {
-    if (stages_[part] == Stage::kStarted && conduit_->finish(part)) stages_[part] = Stage::kIdle;
+  if (!start(FabricSocket::kHead, head_)) return wait();
+  start(FabricSocket::kBody, body_);
+  for (const FabricSocket::Part part : {FabricSocket::kHead, FabricSocket::kBody}) {
+    if (stages_[part] == Stage::kStarted && fabricSocket_->finish(part)) stages_[part] = Stage::kIdle;
     if (stages_[part] != Stage::kIdle) return wait();
   }
   waitedAlone_ = {};
@@ -163,7 +165,7 @@ size_t MessageStream::readSome(std::span<const iovec> parts) {
   if (!head_.empty()) {
     moved = PartCursor(parts).pair(head_, 0, head_.size(), scatter);
     head_ = head_.subspan(moved);
-    if (head_.empty() && bodyBytes_ == 0 && conduit_->receivesAhead()) askForNextHead();
+    if (head_.empty() && bodyBytes_ == 0 && fabricSocket_->receivesAhead()) askForNextHead();
   } else if (takeBody(parts)) {
     const size_t before = bodyRead_;
     const bool spared = body_.data() == spare_.data();
@@ -177,12 +179,12 @@ size_t MessageStream::readSome(std::span<const iovec> parts) {
 }
 
 bool MessageStream::takeHead() {
-  if (stages_[Conduit::kHead] != Stage::kStarted) askForNextHead();
+  if (stages_[FabricSocket::kHead] != Stage::kStarted) askForNextHead();
   if (laterError_) throw Error(*laterError_);
-  if (stages_[Conduit::kHead] != Stage::kStarted) return false;
-  const std::optional<size_t> size = conduit_->finish(Conduit::kHead);
+  if (stages_[FabricSocket::kHead] != Stage::kStarted) return false;
+  const std::optional<size_t> size = fabricSocket_->finish(FabricSocket::kHead);
   if (!size) return false;
-  stages_[Conduit::kHead] = Stage::kIdle;
+  stages_[FabricSocket::kHead] = Stage::kIdle;
   if (*size < kPrefixBytes + kHeaderBytes || *size > headBuffer_.size()) throw malformed();
   const size_t announced = Reader(headBuffer_).number<uint32_t>();
   head_ = headBuffer_.subspan(kPrefixBytes, *size - kPrefixBytes);
@@ -196,16 +198,16 @@ bool MessageStream::takeHead() {
 }
 
 bool MessageStream::takeBody(std::span<const iovec> parts) {
-  Stage& stage = stages_[Conduit::kBody];
+  Stage& stage = stages_[FabricSocket::kBody];
   if (body_.empty()) {
     body_ = bodyInStaging(parts, 0);
     if (body_.empty()) body_ = bodyInSpare();
     stage = Stage::kWanted;
   }
   if (stage == Stage::kIdle) return true;
-  if (!start(Conduit::kBody, body_)) return false;
-  if (conduit_->receivesAhead()) askForNextHead();
-  const std::optional<size_t> size = conduit_->finish(Conduit::kBody);
+  if (!start(FabricSocket::kBody, body_)) return false;
+  if (fabricSocket_->receivesAhead()) askForNextHead();
+  const std::optional<size_t> size = fabricSocket_->finish(FabricSocket::kBody);
   if (!size) return false;
   stage = Stage::kIdle;
   bool intact = *size == body_.size();
@@ -218,8 +220,8 @@ bool MessageStream::takeBody(std::span<const iovec> parts) {
 void MessageStream::askForNextHead() noexcept {
   if (laterError_) return;
   try {
-    if (stages_[Conduit::kHead] == Stage::kIdle) stages_[Conduit::kHead] = Stage::kWanted;
-    start(Conduit::kHead, headBuffer_);
+    if (stages_[FabricSocket::kHead] == Stage::kIdle) stages_[FabricSocket::kHead] = Stage::kWanted;
+    start(FabricSocket::kHead, headBuffer_);
   } catch (...) {
     laterError_ = currentError();
   }

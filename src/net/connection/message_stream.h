@@ -1,5 +1,6 @@
-// Records over a conduit. A short record is one head. A longer one has its header in a head, and its segments in a body
-// that is laid out as in staging, so that it goes from the sender's cells to the receiver's with no copy.
+// Records over a fabric socket. A short record is one head. A longer one has its header in a head, and its segments in
+// a body that is laid out as in staging, so that it goes from the sender's staging slots to the receiver's with no
+// copy.
 #pragma once
 
 #include "net/connection/control.h"
@@ -11,8 +12,9 @@ namespace hushring {
 // Each write must offer one whole record.
 class MessageStream final : public Stream {
  public:
-  // A conduit has no end of stream, so `control` says when the peer has gone. It must outlast every read and write.
-  MessageStream(std::unique_ptr<Conduit> conduit, const Control& control);
+  // A fabric socket has no end of stream, so `control` says when the peer has gone. It must outlast every read and
+  // write.
+  MessageStream(std::unique_ptr<FabricSocket> fabricSocket, const Control& control);
 
   size_t write(std::span<const iovec> parts) override;
   size_t read(std::span<const iovec> parts) override;
@@ -23,7 +25,7 @@ class MessageStream final : public Stream {
   void attach(Bytes staging) override;
   bool setUp() override;
   size_t held() const override { return held_; }
-  bool abandon() noexcept override { return conduit_->stop(); }
+  bool abandon() noexcept override { return fabricSocket_->stop(); }
 
  private:
   enum class Stage { kIdle, kWanted, kStarted };
@@ -34,13 +36,13 @@ class MessageStream final : public Stream {
   bool takeBody(std::span<const iovec> parts);
   void askForNextHead() noexcept;
   // Returns whether the part has been started, now or before.
-  bool start(Conduit::Part part, Bytes buffer);
+  bool start(FabricSocket::Part part, Bytes buffer);
   Bytes bodyInStaging(std::span<const iovec> parts, size_t skip) const;
   Bytes spare();
   Bytes bodyInSpare();
   size_t wait();
 
-  const std::unique_ptr<Conduit> conduit_;
+  const std::unique_ptr<FabricSocket> fabricSocket_;
   const Control& control_;
   const Bytes headBuffer_;
   Bytes staging_, spare_;

@@ -22,7 +22,7 @@ struct Rails {
 
   unsigned count() const { return nics.size(); }
   const Interface& nic(unsigned rail) const { return nics.at(rail); }
-  std::unique_ptr<Conduit> open(unsigned rail, bool sending) const {
+  std::unique_ptr<FabricSocket> open(unsigned rail, bool sending) const {
     return transport.fabric->open(fabricNics.at(rail), sending);
   }
 };

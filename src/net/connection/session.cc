@@ -110,12 +110,13 @@ Session SessionKeys::establish(std::unique_ptr<Socket> control, std::vector<Data
           KeyRatchet(keys_.fromInitiator, "hushring payload", settings.cipher), settings.rekeyBytes};
 }
 
-Session SessionKeys::establish(std::unique_ptr<Socket> control, std::vector<std::unique_ptr<Conduit>> conduits) const {
+Session SessionKeys::establish(std::unique_ptr<Socket> control,
+                               std::vector<std::unique_ptr<FabricSocket>> fabricSockets) const {
   Session session = establish(std::move(control), std::vector<DataSocket>());
   try {
-    for (unsigned i = 0; i < conduits.size(); ++i) {
+    for (unsigned i = 0; i < fabricSockets.size(); ++i) {
       session.sockets.push_back(
-          {std::make_unique<MessageStream>(std::move(conduits[i]), *session.control), dataHeaders(i + 1)});
+          {std::make_unique<MessageStream>(std::move(fabricSockets[i]), *session.control), dataHeaders(i + 1)});
     }
   } catch (const Error& error) {
     throw session.control->fail(error);

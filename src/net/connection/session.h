@@ -61,7 +61,7 @@ class SessionKeys {
   // Data sockets count from 1. A stream is made once, or its nonces would repeat.
   HeaderStream dataHeaders(unsigned socket) const;
   Session establish(std::unique_ptr<Socket> control, std::vector<DataSocket> sockets) const;
-  Session establish(std::unique_ptr<Socket> control, std::vector<std::unique_ptr<Conduit>> conduits) const;
+  Session establish(std::unique_ptr<Socket> control, std::vector<std::unique_ptr<FabricSocket>> fabricSockets) const;
 
  private:
   HeaderStream headers(const Secret& root, std::string_view label) const;

@@ -16,23 +16,23 @@ inline bool liesIn(ConstBytes part, ConstBytes whole) {
 }
 
 // One end of a one-way connection. No call blocks; one thread calls at a time. Errors are final.
-class Conduit {
+class FabricSocket {
  public:
   // Messages come in two kinds: a short head, and after some heads a body. Both ends start them in the same order, have
   // at most one of each kind under way, and ask after the older first.
   enum Part { kHead, kBody };
   static constexpr size_t kMaxHeadBytes = 4 + kHeaderBytes + kTagBytes + 4096;
-  static constexpr size_t kMaxBodyBytes = kMaxChunkSegments * kCellBytes - kCellTagOffset;
+  static constexpr size_t kMaxBodyBytes = kMaxChunkSegments * kStagingSlotBytes - kSlotTagOffset;
 
   // Gives what has been sent a bounded time to leave.
-  virtual ~Conduit() = default;
+  virtual ~FabricSocket() = default;
 
   // The ends swap these before anything else. They need not be connected by then.
   virtual std::vector<uint8_t> address() const = 0;
   virtual void meet(ConstBytes address) = 0;
 
-  // A message lies in memory that was admitted, and outlives the fabric, or in memory that belongs to the conduit.
-  // Neither shares a page with anything else.
+  // A message lies in memory that was admitted, and outlives the fabric, or in memory that belongs to the fabric
+  // socket. Neither shares a page with anything else.
   virtual void admit(Bytes memory) = 0;
   virtual Bytes allocate(size_t bytes) = 0;
 
@@ -47,20 +47,20 @@ class Conduit {
   // The message's size, once it is done.
   virtual std::optional<size_t> finish(Part part) = 0;
 
-  // Ends the conduit within a bounded time. After false a body may still be written to its buffer.
+  // Ends the fabric socket within a bounded time. After false a body may still be written to its buffer.
   virtual bool stop() noexcept = 0;
 };
 
-// It outlives its conduits. Safe from any thread.
+// It outlives its fabric sockets. Safe from any thread.
 class Fabric {
  public:
   virtual ~Fabric() = default;
 
-  // A conduit has one record under way at a time, and further ones hide its round trips.
-  virtual unsigned conduitsPerRail() const { return 2; }
+  // A fabric socket has one record under way at a time, and further ones hide its round trips.
+  virtual unsigned fabricSocketsPerRail() const { return 2; }
 
   // `nic` counts the transport's NICs.
-  virtual std::unique_ptr<Conduit> open(size_t nic, bool sending) = 0;
+  virtual std::unique_ptr<FabricSocket> open(size_t nic, bool sending) = 0;
 };
 
 }  // namespace hushring

@@ -34,7 +34,7 @@ class Stream {
   virtual bool setUp() { return true; }
   // How many bytes a write has taken on and not yet reported as moved.
   virtual size_t held() const { return 0; }
-  // Gives up any transfer, for good, within a bounded time. After false its cells may still be written to.
+  // Gives up any transfer, for good, within a bounded time. After false its staging slots may still be written to.
   virtual bool abandon() noexcept { return true; }
 };
 

@@ -36,11 +36,11 @@ Member::Encoded unpackHandle(int abi, void* handle) {
 std::atomic<int> failedGroups;
 
 // A leader, or why there is none.
-class Membership {
+class CollComm {
  public:
-  Membership(int abi, Communicator::Standing& standing, std::span<void* const> handles) {
+  CollComm(int abi, NetContext::CollListener& collListener, std::span<void* const> handles) {
     try {
-      join(abi, standing, handles);
+      join(abi, collListener, handles);
     } catch (...) {
       failure_ = currentError();
       logWarning("CollNet is off for this communicator, whose allreduces will take NCCL's ring or tree, still sealed: ",
@@ -48,7 +48,7 @@ class Membership {
       ++failedGroups;
     }
   }
-  ~Membership() {
+  ~CollComm() {
     if (failure_) --failedGroups;
   }
 
@@ -57,11 +57,11 @@ class Membership {
   bool inherited() const { return mark_.inherited(); }
 
  private:
-  void join(int abi, Communicator::Standing& standing, std::span<void* const> handles) {
-    Candidacy candidacy = standing.take();
+  void join(int abi, NetContext::CollListener& collListener, std::span<void* const> handles) {
+    PendingGroup pending = collListener.take();
     MemberTable table;
     for (void* handle : handles) nccl::refuseBrokenHandle(table.emplace_back(unpackHandle(abi, handle)));
-    leader_.emplace(std::move(candidacy), table);
+    leader_.emplace(std::move(pending), table);
   }
 
   const ForkMark mark_;
@@ -108,7 +108,7 @@ Result listen(int abi, void* context, int device, void* handle, void** listener)
   *listener = nullptr;
   return guarded([&] {
     auto& row = objectAt<Member::Encoded>(handle);
-    *listener = &net::communicatorOf(context).stand(device, row);
+    *listener = &net::contextOf(context).listenCollNet(device, row);
     packHandle(abi, row);
   });
 }
@@ -120,19 +120,19 @@ Result connect(int abi, void** handles, int members, int, void* listener, void**
       throw Error(Error::kUsage, "a CollNet group needs 1 to ", kMaxRanks, " handles, and there are ",
                   handles ? members : 0);
     }
-    *group = new Membership(abi, objectAt<Communicator::Standing>(listener), {handles, static_cast<size_t>(members)});
+    *group = new CollComm(abi, objectAt<NetContext::CollListener>(listener), {handles, static_cast<size_t>(members)});
   });
 }
 
 Result closeListener(void* listener) {
-  auto* standing = static_cast<Communicator::Standing*>(listener);
+  auto* collListener = static_cast<NetContext::CollListener*>(listener);
   return guarded([&] {
-    if (standing) standing->owner.close(*standing);
+    if (collListener) collListener->owner.close(*collListener);
   });
 }
 
 Result closeGroup(void* group) {
-  auto* membership = static_cast<Membership*>(group);
+  auto* membership = static_cast<CollComm*>(group);
   if (!membership || membership->inherited()) return Result::kSuccess;
   delete membership;
   writeStatsFile();  // the old versions have no finalize
@@ -147,7 +147,7 @@ Result reduceSupport(int type, int op, int* supported) {
 Result registerRegion(void* group, void* data, size_t bytes, int pointerType, void** region) {
   *region = nullptr;
   return guarded([&] {
-    Leader* const leader = objectAt<Membership>(group).joined();
+    Leader* const leader = objectAt<CollComm>(group).joined();
     const bool onDevice = pointerType == nccl::kDevicePointer;
     if (onDevice ? leader && !leader->takesDevicePointers() : pointerType != nccl::kHostPointer) {
       throw Error(Error::kUsage, "memory of type ", pointerType, " was registered, which this engine does not take");
@@ -161,7 +161,7 @@ Result registerRegion(void* group, void* data, size_t bytes, int pointerType, vo
 Result deregisterRegion(void* group, void* region) {
   return guarded([&] {
     const std::unique_ptr<Leader::Region> ending(static_cast<Leader::Region*>(region));
-    if (Leader* leader = group && ending ? objectAt<Membership>(group).joined() : nullptr) leader->withdraw(*ending);
+    if (Leader* leader = group && ending ? objectAt<CollComm>(group).joined() : nullptr) leader->withdraw(*ending);
   });
 }
 
@@ -174,9 +174,9 @@ Result allreduce(void* group, void* input, void* output, int64_t count, int type
       throw Error(Error::kUsage, "an allreduce of ", count, " elements is outside the limits of 0 and ", INT_MAX,
                   " bytes");
     }
-    *request = objectAt<Membership>(group).leader().allreduce(objectAt<Leader::Region>(inputRegion), input,
-                                                              objectAt<Leader::Region>(outputRegion), output, count,
-                                                              static_cast<DataType>(type), static_cast<ReduceOp>(op));
+    *request = objectAt<CollComm>(group).leader().allreduce(objectAt<Leader::Region>(inputRegion), input,
+                                                            objectAt<Leader::Region>(outputRegion), output, count,
+                                                            static_cast<DataType>(type), static_cast<ReduceOp>(op));
   });
 }
 

@@ -8,36 +8,36 @@
 namespace hushring::plugin {
 
 // NCCL's `rank` is the node's number, and its handles are in another order. So a member finds itself by content.
-Identity Leader::identify(Candidacy& candidacy, const MemberTable& table) {
-  const Member::Encoded own = candidacy.seat.row.encode();
+Identity Leader::identify(PendingGroup& pending, const MemberTable& table) {
+  const Member::Encoded own = pending.local.row.encode();
   if (const auto found = std::ranges::count(table, own); found != 1) {
     throw Error(Error::kUsage, "this rank's own handle is among those of its group ", found, " times");
   }
-  candidacy.identity.rank = std::ranges::find(table, own) - table.begin();
-  candidacy.identity.ranks = table.size();
-  return std::move(candidacy.identity);
+  pending.identity.rank = std::ranges::find(table, own) - table.begin();
+  pending.identity.ranks = table.size();
+  return std::move(pending.identity);
 }
 
-Leader::Leader(Candidacy candidacy, const MemberTable& table)
-    : hasGpu_(candidacy.gpu),
+Leader::Leader(PendingGroup pending, const MemberTable& table)
+    : hasGpu_(pending.gpu),
       communicator_([&] {
-        Identity identity = identify(candidacy, table);  // before the seat moves
+        Identity identity = identify(pending, table);  // before the local member moves
         // Another vendor's group takes calls in one order, and a switch has few groups to give.
-        const unsigned concurrency = candidacy.seat.row.hear.innerCollNet ? 1 : kCollectiveLanes;
+        const unsigned concurrency = pending.local.row.hear.innerCollNet ? 1 : kCollectiveLanes;
         return hushring::Communicator(
-            std::move(identity), std::move(candidacy.seat), table, candidacy.workspace, hasGpu_ ? &scratch_ : nullptr,
+            std::move(identity), std::move(pending.local), table, pending.workspace, hasGpu_ ? &scratch_ : nullptr,
             {.concurrency = concurrency, .sliceBytes = SizeClasses::kSliceBytes, .polledByCaller = true});
       }()),
       classes_(communicator_.planner(), communicator_.algorithm(), communicator_.layout(), communicator_.rank()) {
   allOnDevice_ = std::ranges::all_of(table, [](const Member::Encoded& row) { return Member::decode(row).onDevice; });
   communicator_.reserve(classes_.scratchBytes(), false);
   if (hasGpu_) {
-    escort_ = nccl::requireEscort(*candidacy.gpu);
+    escort_ = nccl::requireEscort(*pending.gpu);
     communicator_.reserve(classes_.scratchBytes(), true);
   }
   scratch_.endSetUp();
   if (communicator_.hearTerms().innerCollNet && communicator_.ranks() > 1) {
-    joinInnerCollNet(communicator_, settings().innerCollNet, candidacy.commId, candidacy.device);
+    joinInnerCollNet(communicator_, settings().innerCollNet, pending.commId, pending.device);
   }
 }
 

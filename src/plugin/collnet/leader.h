@@ -10,9 +10,9 @@
 namespace hushring::plugin {
 
 // What `listen` leaves for `connect`.
-struct Candidacy {
+struct PendingGroup {
   Identity identity;  // without rank and size
-  Seat seat;
+  LocalMember local;
   Workspace& workspace;
   const nccl::Gpu* gpu;
   // For an inner CollNet.
@@ -37,7 +37,7 @@ class Leader {
   };
 
   // Blocks until every member has confirmed the table, or for some multiple of HUSHRING_TIMEOUT.
-  Leader(Candidacy candidacy, const MemberTable& table);
+  Leader(PendingGroup pending, const MemberTable& table);
 
   // Null, with no effect, while all requests are in use.
   Request* allreduce(const Region& from, const void* input, const Region& to, void* output, size_t count, DataType type,
@@ -57,7 +57,7 @@ class Leader {
  private:
   static constexpr size_t kMaxRequests = 64;  // 8 steps for each of 8 groups of channels
 
-  static Identity identify(Candidacy& candidacy, const MemberTable& table);
+  static Identity identify(PendingGroup& pending, const MemberTable& table);
 
   const bool hasGpu_;
   bool allOnDevice_ = false;

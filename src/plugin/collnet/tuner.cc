@@ -27,7 +27,7 @@ constexpr std::array kRivals = {Algorithm::kTree, Algorithm::kRing, Algorithm::k
 
 }  // namespace
 
-struct Steering::Effort {
+struct CollNetTuner::Effort {
   double networkSteps, localSteps;
   double bytes;        // that the busiest node sends
   double sealers = 1;  // on a node
@@ -38,13 +38,13 @@ struct Steering::Effort {
   }
 };
 
-Steering::Steering(size_t ranks, size_t nodes, bool masking)
+CollNetTuner::CollNetTuner(size_t ranks, size_t nodes, bool masking)
     : nodes_(static_cast<double>(std::max<size_t>(nodes, 1))),
       local_(std::max(std::ceil(static_cast<double>(ranks) / nodes_), 1.0)),
       doublings_(std::bit_width(std::max<size_t>(nodes, 1) - 1)),
       masking_(masking) {}
 
-Steering::Effort Steering::effortOf(Algorithm algorithm, Protocol protocol, double bytes) const {
+CollNetTuner::Effort CollNetTuner::effortOf(Algorithm algorithm, Protocol protocol, double bytes) const {
   if (protocol == Protocol::kLl) bytes *= 2;
   if (protocol == Protocol::kLl128) bytes *= 128.0 / 120;
   if (algorithm == Algorithm::kRing) {
@@ -56,7 +56,7 @@ Steering::Effort Steering::effortOf(Algorithm algorithm, Protocol protocol, doub
 }
 
 // The better of recursive doubling and of halving, then doubling. Handing over to the plugin costs a step.
-double Steering::collNetMicroseconds(Algorithm algorithm, double bytes, double linkRate) const {
+double CollNetTuner::collNetMicroseconds(Algorithm algorithm, double bytes, double linkRate) const {
   const bool chain = algorithm == Algorithm::kCollNetChain;
   const double leaders = chain ? 1 : local_;
   const double localSteps = chain                           ? 2 * (local_ - 1)
@@ -69,7 +69,7 @@ double Steering::collNetMicroseconds(Algorithm algorithm, double bytes, double l
   return std::min(doubling.microseconds(linkRate), halving.microseconds(linkRate));
 }
 
-void Steering::steer(size_t bytes, std::span<Row> costs) noexcept {
+void CollNetTuner::steer(size_t bytes, std::span<Row> costs) noexcept {
   const auto available = [&](Algorithm algorithm, Protocol protocol) -> float* {
     const auto row = static_cast<size_t>(algorithm);
     float* const cost = row < costs.size() ? &costs[row][static_cast<int>(protocol)] : nullptr;

@@ -13,12 +13,12 @@ namespace hushring::plugin {
 // Every rank must decide alike, and those that do not lead never hear from another node. So the decision is a function
 // of what NCCL tells all ranks alike, and of HUSHRING_ALLREDUCE, but of no profile or engine. docs/collnet.md has the
 // model.
-class Steering {
+class CollNetTuner {
  public:
   using Row = float[nccl::kProtocols];
 
   // HEAR runs only through CollNet, which `masking` therefore prefers at any cost.
-  Steering(size_t ranks, size_t nodes, bool masking);
+  CollNetTuner(size_t ranks, size_t nodes, bool masking);
 
   // Moves each available CollNet entry below or above the best of the others.
   void steer(size_t bytes, std::span<Row> costs) noexcept;

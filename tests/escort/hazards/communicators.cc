@@ -28,29 +28,29 @@ void oppositeOrders(Rank& r) {
 
 // Behind a gate all their kernels become ready at once, and the workers go first. Nine whole ones would fill an H100.
 void manyAtOnce(Rank& r) {
-  struct Lane {
+  struct Member {
     ncclComm_t comm;
     cudaStream_t stream;
     int* out;
   };
-  std::array<Lane, 9> lanes{};
-  for (Lane& lane : lanes) {
-    lane = {&lane == lanes.data() ? r.world : r.split(), nullptr, allocateBuffer()};
-    OK(cudaStreamCreateWithFlags(&lane.stream, cudaStreamNonBlocking));
-    r.warmUp([&] { r.allreduce(lane.comm, r.out, lane.stream); });
+  std::array<Member, 9> members{};
+  for (Member& member : members) {
+    member = {&member == members.data() ? r.world : r.split(), nullptr, allocateBuffer()};
+    OK(cudaStreamCreateWithFlags(&member.stream, cudaStreamNonBlocking));
+    r.warmUp([&] { r.allreduce(member.comm, r.out, member.stream); });
   }
   std::atomic<bool> open = false;
   cudaEvent_t gate = nullptr;
   OK(cudaEventCreateWithFlags(&gate, cudaEventDisableTiming));
   OK(cudaLaunchHostFunc(r.stream, [](void* flag) { static_cast<std::atomic<bool>*>(flag)->wait(false); }, &open));
   OK(cudaEventRecord(gate, r.stream));
-  for (const Lane& lane : lanes) {
-    OK(cudaStreamWaitEvent(lane.stream, gate));
-    r.allreduce(lane.comm, lane.out, lane.stream);
+  for (const Member& member : members) {
+    OK(cudaStreamWaitEvent(member.stream, gate));
+    r.allreduce(member.comm, member.out, member.stream);
   }
   open = true;
   open.notify_one();
-  for (const Lane& lane : lanes) r.expect(lane.out, lane.stream, 0, r.ranks);
+  for (const Member& member : members) r.expect(member.out, member.stream, 0, r.ranks);
 }
 
 void complete(const Rank& r, ncclResult_t status) {

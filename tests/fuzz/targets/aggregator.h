@@ -32,7 +32,7 @@ struct Frame {
   }
 };
 
-inline Fields lanesOf(Input& input) {
+inline Fields codewordsOf(Input& input) {
   return {RecordKind::kMasked, 0, input.number<uint16_t>(), 0, input.number<uint16_t>() + uint64_t{1}};
 }
 
@@ -134,7 +134,7 @@ inline bool serve(Input& input) {
   std::vector<Buffer> due;
   bool valid = true;
   for (size_t bytes = 0; !input.empty() && bytes < 1 << 20; bytes += 16 << 10) {
-    const Fields usual = lanesOf(input);
+    const Fields usual = codewordsOf(input);
     std::vector<Frame> frames;
     for (Client& client : team) client.line.send(frames.emplace_back(Frame::from(input, usual)).seal(client.out));
     std::optional<Buffer> total = valid ? totalOf(frames) : std::nullopt;
@@ -173,11 +173,11 @@ inline Network& networkWithAggregator() {
 inline bool lie(Input& input) {
   Network& network = networkWithAggregator();
   const Identity identity{.ranks = 2, .key = keyOf()};
-  Seat seat(network, 0, identity, "", Algorithm::kAuto);
-  Member other = seat.row;
+  LocalMember local(network, 0, identity, "", Algorithm::kAuto);
+  Member other = local.row;
   other.host[0] ^= 1;
-  const MemberTable table = {seat.row.encode(), other.encode()};
-  Group group(identity, std::move(seat), table, network.hostWorkspace(), nullptr);
+  const MemberTable table = {local.row.encode(), other.encode()};
+  Group group(identity, std::move(local), table, network.hostWorkspace(), nullptr);
 
   Buffer contribution(1 + input.number<uint32_t>() % (2 * kFrameBytes)), total(contribution.size()), sent;
   ListeningSocket port(kWellKnown, {kWellKnown.port, kWellKnown.port});
@@ -217,11 +217,11 @@ inline bool lie(Input& input) {
 inline bool run(Input& input) { return input.flag() ? serve(input) : lie(input); }
 
 inline std::vector<Buffer> seeds() {
-  const Buffer lanes = bufferOf(asBytes("any bytes will do as lanes"));
+  const Buffer codewords = bufferOf(asBytes("any bytes will do as lanes"));
   std::vector<Buffer> all;
   for (const uint32_t bytes : {48U, uint32_t{kFrameBytes + 48}}) {
     Seed seed = Seed().bytes({0}).number(bytes - 1).bytes({3});
-    for (unsigned frame = 0; frame < 3; ++frame) seed.unbent(kHeaderFieldBytes).text(lanes);
+    for (unsigned frame = 0; frame < 3; ++frame) seed.unbent(kHeaderFieldBytes).text(codewords);
     all.push_back(seed.undamaged().bytes({0}));
   }
   using enum DataType;
@@ -229,7 +229,11 @@ inline std::vector<Buffer> seeds() {
     Seed seed = Seed().bytes({1, 1}).raw(Application{{1}, 2, 0, kTimeout}.encode());
     seed.unbent(kHeaderFieldBytes).text({}).undamaged().bytes({1});
     for (unsigned frame = 0; frame < 2; ++frame) {
-      seed.bytes({static_cast<unsigned>(type), 0, 0, 95}).unbent(0).text(lanes).unbent(kHeaderFieldBytes).text(lanes);
+      seed.bytes({static_cast<unsigned>(type), 0, 0, 95})
+          .unbent(0)
+          .text(codewords)
+          .unbent(kHeaderFieldBytes)
+          .text(codewords);
     }
     all.push_back(seed);
   }

@@ -18,7 +18,7 @@ inline void checkPlan(const Profile& profile, uint32_t nodes, uint32_t ranksOnEa
   const std::string fault = testing::faultIn(problem, testing::schedulesOf(problem, method, layout));
   if (!fault.empty()) fail("no profile leads to a wrong schedule", fault.c_str());
 
-  const Cut cut = Chopper(Chopper::Place::kHost, profile.host, link, 2).choose(bytes, 1);
+  const Cut cut = ChunkSizer(ChunkSizer::Place::kHost, profile.host, link, 2).choose(bytes, 1);
   require(cut.segments >= 1 && cut.segments <= 16 && cut.ways <= 2, "no profile leads to a chunk that cannot be");
 }
 

@@ -39,10 +39,10 @@ class Trickle final : public Stream {
   size_t most_, offset_ = 0;
 };
 
-// Ties the conduit to the last wire.
-inline void meetOverUcx(Conduit& conduit) {
-  wires.back().ucxId = bufferOf(ConstBytes(conduit.address()).first(sizeof(uint64_t)));
-  conduit.meet(Seed().number<uint64_t>(wires.size() - 1).bytes({0}));
+// Ties the fabric socket to the last wire.
+inline void meetOverUcx(FabricSocket& fabricSocket) {
+  wires.back().ucxId = bufferOf(ConstBytes(fabricSocket.address()).first(sizeof(uint64_t)));
+  fabricSocket.meet(Seed().number<uint64_t>(wires.size() - 1).bytes({0}));
 }
 
 enum Move { kData, kControl, kStray, kEnd, kWait, kPoll, kMoves };
@@ -107,20 +107,20 @@ class Sender final : private MaskedMemory {
     auto control = std::make_unique<Socket>(Descriptor(ends[1]), kLoopback);
     const size_t most = input_.byte();
     std::vector<DataSocket> sockets;
-    std::vector<std::unique_ptr<Conduit>> conduits;
-    for (unsigned lane = 0, lanes = 1 + input_.below(3); lane < lanes; ++lane) {
-      headers_.emplace_back(Secret(), concat("hushring headers ", lane + 1), settings_.cipher);
+    std::vector<std::unique_ptr<FabricSocket>> fabricSockets;
+    for (unsigned dataLink = 0, dataLinks = 1 + input_.below(3); dataLink < dataLinks; ++dataLink) {
+      headers_.emplace_back(Secret(), concat("hushring headers ", dataLink + 1), settings_.cipher);
       Wire& wire = wires.emplace_back();
       if (over_ == kOverTcp) {
         sockets.push_back(
-            {std::make_unique<Trickle>(wire, most ? most * most + 30 : SIZE_MAX), keys.dataHeaders(lane + 1)});
+            {std::make_unique<Trickle>(wire, most ? most * most + 30 : SIZE_MAX), keys.dataHeaders(dataLink + 1)});
         continue;
       }
-      Conduit& conduit = *conduits.emplace_back(network_.rails(0).open(0, false));
-      if (over_ == kOverUcx) meetOverUcx(conduit);
+      FabricSocket& fabricSocket = *fabricSockets.emplace_back(network_.rails(0).open(0, false));
+      if (over_ == kOverUcx) meetOverUcx(fabricSocket);
     }
     return over_ == kOverTcp ? keys.establish(std::move(control), std::move(sockets))
-                             : keys.establish(std::move(control), std::move(conduits));
+                             : keys.establish(std::move(control), std::move(fabricSockets));
   }
 
   void move(Move which) {
@@ -167,8 +167,8 @@ class Sender final : private MaskedMemory {
 
     // The rest is as right as it can be, so that a receiver that let the header pass would go on.
     if (fields.flags & Fields::kNewPayloadKey) payload_.nextKey();
-    const size_t lane = records_++ % wires.size();
-    Buffer sealed = headers_[lane].record(fields);
+    const size_t dataLink = records_++ % wires.size();
+    Buffer sealed = headers_[dataLink].record(fields);
     const unsigned forgery = ~input_.byte() & 0xFF;
     for (unsigned i = 0; i < std::min<unsigned>(fields.segments, kMaxChunkSegments + 1); ++i) {
       if (segment_ * kSegmentBytes >= fields.bytes) break;
@@ -179,7 +179,7 @@ class Sender final : private MaskedMemory {
     }
     work_ += sealed.size();
     honest_ &= valid_ && intact_;
-    transmit(wires[lane], std::move(sealed));
+    transmit(wires[dataLink], std::move(sealed));
     if (segment_ * kSegmentBytes < fields.bytes) return;
     whole_ += valid_ && intact_;
     ++message_;
@@ -200,10 +200,10 @@ class Sender final : private MaskedMemory {
   void transmit(Wire& wire, Buffer sealed) {
     Buffer body;
     if (over_ != kOverTcp) {
-      const bool isLong = sealed.size() + sizeof(uint32_t) > Conduit::kMaxHeadBytes;
+      const bool isLong = sealed.size() + sizeof(uint32_t) > FabricSocket::kMaxHeadBytes;
       const ConstBytes head = ConstBytes(sealed).first(isLong ? kHeaderBytes : sealed.size());
       for (size_t at = head.size(); at < sealed.size(); at += kTagBytes + kSegmentBytes) {
-        body.resize(divideRoundingUp(body.size(), kCellBytes) * kCellBytes);
+        body.resize(divideRoundingUp(body.size(), kStagingSlotBytes) * kStagingSlotBytes);
         append(body, ConstBytes(sealed).subspan(at, std::min(sealed.size() - at, kTagBytes + kSegmentBytes)));
       }
       sealed = Seed().number<uint32_t>(sealed.size() - head.size()).raw(head);
@@ -249,9 +249,9 @@ class Sender final : private MaskedMemory {
   const bool blocks_ = input_.flag();
   Network& network_ = networkOver(over_);
   const Settings settings_{.cipher = input_.flag() ? Cipher::kAes128Gcm : Cipher::kAes256Gcm, .timeout = kTimeout};
-  // The smaller pool lends too few cells for a whole record.
+  // The smaller pool lends too few staging slots for a whole record.
   Workspace workspace_{network_.hostWorkspace().pool.memory().first(input_.flag() ? 1 << 20 : baseSettings().poolBytes),
-                       network_.crew(), nullptr, network_.exposure()};
+                       network_.threadPool(), nullptr, network_.exposure()};
   std::deque<Receive> receives_;
   std::unique_ptr<Receiver> receiver_;
 
@@ -269,12 +269,12 @@ class Sender final : private MaskedMemory {
 inline bool grantCredits(Input& input) {
   Wire& wire = wires.emplace_back();
   const bool accepted = accepts([&] {
-    const std::unique_ptr<Conduit> conduit = networkOver(kOverUcx).rails(0).open(0, true);
-    meetOverUcx(*conduit);
+    const std::unique_ptr<FabricSocket> fabricSocket = networkOver(kOverUcx).rails(0).open(0, true);
+    meetOverUcx(*fabricSocket);
     for (unsigned heads = 0; !input.empty();) {
       wire.messages.push_back({{}, input.flag(), input.text()});
       const unsigned before = heads;
-      while (conduit->start(Conduit::kHead, {}))
+      while (fabricSocket->start(FabricSocket::kHead, {}))
         require(++heads - before <= 2 * kUcxWindow, "a sender keeps to its window");
     }
   });

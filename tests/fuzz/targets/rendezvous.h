@@ -17,15 +17,15 @@ enum Way { kInStore, kByAddress, kOfTools, kWays };
 // All ranks but the library's. They hold their keys, and send what the input says.
 class Others final : public Store {
  public:
-  Others(Input& input, const Identity& identity, const Seat& seat)
-      : input_(input), identity_(identity), network_(seat.network), own_(seat.row) {
+  Others(Input& input, const Identity& identity, const LocalMember& local)
+      : input_(input), identity_(identity), network_(local.network), own_(local.row) {
     for (uint32_t rank = 0; rank < identity.ranks; ++rank) {
       Member member = own_;
       if (rank != identity.rank) member.listeners.fill(rank);
       Identity& theirs = identities_.emplace_back(identity);
       theirs.rank = rank;
       if (!identity.parties.empty()) theirs.key = keyOf(rank);
-      if (rank != identity.rank) listen(rank, seat.acceptor, member.listeners);
+      if (rank != identity.rank) listen(rank, local.acceptor, member.listeners);
 
       if (input.flag()) member.host.fill(rank);
       Member::Encoded& row = rows.emplace_back(member.encode());
@@ -191,7 +191,7 @@ inline bool greetTool(Input& input) {
   while (!input.empty() && guests.size() < 8) guests.emplace_back(Line::to(port.address())).send(input.text());
   const WhileWaiting waiting([] {});
   return accepts([&] {
-    const tuning::Rendezvous meeting("tool", kRanks, std::move(port), kTimeout);
+    const tuning::PlainBootstrap meeting("tool", kRanks, std::move(port), kTimeout);
     for (Line& guest : guests) guest.pump();
     require(std::ranges::count(guests, bufferOf(asBytes("tool")), &Line::heard) == kRanks - 1, "each rank comes once");
   });
@@ -207,18 +207,18 @@ inline bool run(Input& input) {
     for (uint32_t rank = 0; rank < identity.ranks; ++rank) identity.parties.push_back(keyOf(rank).publicKey());
     identity.key = keyOf(identity.rank);
   }
-  Seat seat(network, 0, identity, "host", Algorithm::kAuto);
-  const Member own = seat.row;
-  Others others(input, identity, seat);
+  LocalMember local(network, 0, identity, "host", Algorithm::kAuto);
+  const Member own = local.row;
+  Others others(input, identity, local);
   WhileWaiting waiting([&] { others.step(); });
 
   std::optional<Group> group;
   std::optional<Tree> tree;
   const std::optional<Error> refusal = refusalOf([&] {
     const bool rightSizes = way == kInStore || others.comeToAddress();
-    const MemberTable table = way == kInStore ? meetInStore(others, identity, seat)
-                                              : meetAtAddress({kWellKnown.host(), kWellKnown.port}, identity, seat);
-    group.emplace(identity, std::move(seat), table, network.hostWorkspace(), nullptr);
+    const MemberTable table = way == kInStore ? meetInStore(others, identity, local)
+                                              : meetAtAddress({kWellKnown.host(), kWellKnown.port}, identity, local);
+    group.emplace(identity, std::move(local), table, network.hostWorkspace(), nullptr);
     const auto asSent = [](const Member::Encoded& row, const Member::Encoded& sent) {
       return row == sent || Member::decode(sent).provisional;
     };

@@ -38,10 +38,10 @@ __device__ __noinline__ inline void storeSlowly(uint8_t* to, int bytes, uint4 v)
 }
 
 // What is known about the bytes that a vector takes in a buffer: 16, at most 16, or at most 8.
-enum class Width { kLanes, kElements, kCodes };
+enum class Width { kCodewords, kElements, kCodes };
 
-// A vector is the elements of 16 bytes of lanes. In a buffer of narrower items it takes fewer bytes, and those are the
-// low ones of a uint4. Thread t has vectors t, t + 256 and so on. A batch may stick out of the job at either end.
+// A vector is the elements of 16 bytes of codewords. In a buffer of narrower items it takes fewer bytes, and those are
+// the low ones of a uint4. Thread t has vectors t, t + 256 and so on. A batch may stick out of the job at either end.
 class Batch {
  public:
   static constexpr unsigned kAllRows = (1 << kBatchRows) - 1;
@@ -70,10 +70,10 @@ class Batch {
   // Reads each byte once. What is outside the job reads as zeros.
   template <Width kWidth>
   __device__ void load(Rows& rows, const uint8_t* buffer, unsigned itemBytes) const {
-    const int width = kWidth == Width::kLanes ? 16 : itemBytes << lgElements_;
+    const int width = kWidth == Width::kCodewords ? 16 : itemBytes << lgElements_;
     const uint8_t* from = buffer + first_ * width;
     const unsigned quick = quickRows(buffer, width);
-    if (kWidth == Width::kLanes && quick == kAllRows) {
+    if (kWidth == Width::kCodewords && quick == kAllRows) {
       return forEach<uint4>(kAllRows, from, [&](unsigned row, auto* at) { rows[row] = loadRelaxed(at); });
     }
 #pragma unroll
@@ -95,10 +95,10 @@ class Batch {
 
   template <Width kWidth>
   __device__ void store(const Rows& rows, uint8_t* buffer, unsigned itemBytes) const {
-    const int width = kWidth == Width::kLanes ? 16 : itemBytes << lgElements_;
+    const int width = kWidth == Width::kCodewords ? 16 : itemBytes << lgElements_;
     uint8_t* to = buffer + first_ * width;
     const unsigned quick = quickRows(buffer, width);
-    if (kWidth == Width::kLanes && quick == kAllRows) {
+    if (kWidth == Width::kCodewords && quick == kAllRows) {
       return forEach<uint4>(kAllRows, to, [&](unsigned row, auto* at) { storeRelaxed(at, rows[row]); });
     }
     if (kWidth != Width::kCodes && width == 16) {

@@ -27,7 +27,7 @@ class PackedFormat {
   __host__ __device__ unsigned elementBytes() const { return 1U << lgElementBytes(); }
   __host__ __device__ unsigned plainBytes() const { return 1U << get(kLgPlainBytes, kGamma); }
   __host__ __device__ unsigned codeBytes() const { return type() == DataType::kFloat64 ? 2 : 1; }
-  // Of the elements in 16 bytes of lanes.
+  // Of the elements in 16 bytes of codewords.
   __host__ __device__ unsigned lgVectorElements() const { return 4 - lgElementBytes(); }
   __host__ __device__ bool verified() const { return get(kVerified, kAverages); }
   __host__ __device__ bool ownExponents() const { return get(kOwnExponents, kConverts); }

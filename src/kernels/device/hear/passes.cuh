@@ -100,7 +100,7 @@ class GroupHear {
 
     // Of the batch's first vector, in the operation's whole.
     __device__ uint64_t index() const {
-      return (uint64_t{job.position} * hear::kBlockLanes >> format().lgVectorElements()) + start;
+      return (uint64_t{job.position} * hear::kBlockCodewords >> format().lgVectorElements()) + start;
     }
     __device__ Aes::Keystream keystream(unsigned stream) const {
       return {aes,
@@ -185,7 +185,7 @@ class GroupHear {
   }
 
   // Batches are aligned in the operation's whole vector. So a thread's counters differ only in byte 14 for 1 MiB on
-  // end, and no block of lanes lies in two batches.
+  // end, and no block of codewords lies in two batches.
   template <bool kMasks, class Body>
   __device__ void runBatches(Aes aes, PackedFormat format, const Job& job, const WorkerMemory& memory, Body body) {
     const int end = (job.bytes + (1 << format.lgVectorElements()) - 1) >> format.lgVectorElements();
@@ -241,15 +241,15 @@ class GroupHear {
     } else if (!batch.isEmpty()) {
       multiplyRows<true>(step, rows, own);
     }
-    batch.store<Width::kLanes>(rows, step.job.pass.lanes, format.elementBytes());
+    batch.store<Width::kCodewords>(rows, step.job.pass.codewords, format.elementBytes());
   }
 
-  // The lanes that were hashed are the ones that are released, since they never leave the registers.
+  // The codewords that were hashed are the ones that are released, since they never leave the registers.
   __device__ void unmask(const Step& step, const Aes::Keystream& own) {
     const PackedFormat format = step.format();
     Batch batch = step.batch();
     Rows rows;
-    batch.load<Width::kLanes>(rows, step.job.pass.lanes, format.elementBytes());
+    batch.load<Width::kCodewords>(rows, step.job.pass.codewords, format.elementBytes());
     if (hear::isAdditive(format.unpack())) {
       const Exponents exponents = loadExponents(step, batch);
       const uint4* const tagAddress = format.verified() ? tags_.tagOfLane(format, step.job, step.start) : nullptr;
@@ -261,7 +261,8 @@ class GroupHear {
       }
       if (format.verified()) verify(step, batch, rows, tag);
       if (format.converts()) {
-        convertRows(step, rows, exponents, [&](uint4 lanes, uint64_t codes) { return decode(format, lanes, codes); });
+        convertRows(step, rows, exponents,
+                    [&](uint4 codewords, uint64_t codes) { return decode(format, codewords, codes); });
       }
     } else if (!batch.isEmpty()) {
       multiplyRows<false>(step, rows, own);
@@ -273,16 +274,16 @@ class GroupHear {
     batch.store<Width::kElements>(rows, step.job.plain, format.plainBytes());
   }
 
-  // For unverified sums and XORs of integers, whose lanes are their elements.
+  // For unverified sums and XORs of integers, whose codewords are their elements.
   __device__ static void onlyUnmask(const Step& step, const Aes::Keystream& own) {
     const PackedFormat format = step.format();
     const Batch batch = step.batch();
     if (batch.isEmpty()) return;
     Rows rows, masks;
-    batch.load<Width::kLanes>(rows, step.job.pass.lanes, format.elementBytes());
+    batch.load<Width::kCodewords>(rows, step.job.pass.codewords, format.elementBytes());
     own.generate<kBatchRows>(step.byte14, masks);
     applyMasks<false>(format, rows, masks);
-    batch.store<Width::kLanes>(rows, step.job.plain, format.elementBytes());
+    batch.store<Width::kCodewords>(rows, step.job.plain, format.elementBytes());
   }
 
   // Takes the rows of forged blocks out of the batch.

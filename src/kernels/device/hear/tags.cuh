@@ -35,8 +35,8 @@ class GroupTags {
   }
 
   // Lanes outside the job must be zeros. Consecutive batches differ in `parity`.
-  __device__ void write(PackedFormat format, const Rows& lanes, unsigned parity, uint4* tag) {
-    hashRows(format, lanes, parity);
+  __device__ void write(PackedFormat format, const Rows& codewords, unsigned parity, uint4* tag) {
+    hashRows(format, codewords, parity);
     Group::sync();
     if (Group::thread() >= kWarpThreads) return;
     const uint4 total = totalOfBlock(format, sums_[parity][Group::lane()]);
@@ -44,8 +44,8 @@ class GroupTags {
   }
 
   // `tag` is what tagOfLane points to, or zeros. Returns a bit for each of this thread's rows whose block is genuine.
-  __device__ unsigned check(PackedFormat format, const Rows& lanes, unsigned parity, uint4 tag) {
-    hashRows(format, lanes, parity);
+  __device__ unsigned check(PackedFormat format, const Rows& codewords, unsigned parity, uint4 tag) {
+    hashRows(format, codewords, parity);
     if (Group::thread() < kWarpThreads) expected_[parity][Group::lane()] = tag;
     Group::sync();
     const uint4 difference = totalOfBlock(format, sums_[parity][Group::lane()]) ^ expected_[parity][Group::lane()];
@@ -59,43 +59,45 @@ class GroupTags {
   __device__ static unsigned lgBlockVectors(PackedFormat format) { return 6 + min(format.lgElementBytes(), 3U); }
   __device__ static unsigned warpsInBlock(PackedFormat format) { return (1 << lgBlockVectors(format)) / kWarpThreads; }
 
-  __device__ void hashRows(PackedFormat format, const Rows& lanes, unsigned parity) {
+  __device__ void hashRows(PackedFormat format, const Rows& codewords, unsigned parity) {
 #pragma unroll
     for (unsigned row = 0; row < kBatchRows; ++row) {
       const unsigned vector = row * kGroupThreads + Group::thread();
-      const uint4 sum = sumOfWarp(format, lanes[row], &key_[vector % (1 << lgBlockVectors(format))]);
+      const uint4 sum = sumOfWarp(format, codewords[row], &key_[vector % (1 << lgBlockVectors(format))]);
       if (Group::lane() == 0) sums_[parity][vector / kWarpThreads] = sum;
     }
   }
 
-  __device__ __noinline__ static uint4 sumOfWarp(PackedFormat format, uint4 lanes, const uint4* key) {
+  __device__ __noinline__ static uint4 sumOfWarp(PackedFormat format, uint4 codewords, const uint4* key) {
     __builtin_assume(__isShared(key));
     if (hashOf(format) == hear::Hash::kCarryless) {
       Element sum = {};
       uint4 k = *key;
 #pragma unroll 1
-      for (unsigned half = 0; half < 2; ++half, k = {k.z, k.w}, lanes = {lanes.z, lanes.w}) {
-        sum = sum ^ Ghash::multiply64(lowHalf(k), lowHalf(lanes));
+      for (unsigned half = 0; half < 2; ++half, k = {k.z, k.w}, codewords = {codewords.z, codewords.w}) {
+        sum = sum ^ Ghash::multiply64(lowHalf(k), lowHalf(codewords));
       }
       return Group::xorWarp(pack(sum));
     }
     if (hashOf(format) == hear::Hash::kWide) {
       const uint4 k = *key;
-      const Uint128 sum = hear::wideTerm(lowHalf(k), lowHalf(lanes)) + hear::wideTerm(highHalf(k), highHalf(lanes));
+      const Uint128 sum =
+          hear::wideTerm(lowHalf(k), lowHalf(codewords)) + hear::wideTerm(highHalf(k), highHalf(codewords));
       return split(addWarp(sum) + (addWarp(sum >> 64) << 64));
     }
-    const uint4 sums = format.elementBytes() == 2 ? narrowSums<int16_t>(lanes, key) : narrowSums<int32_t>(lanes, key);
+    const uint4 sums =
+        format.elementBytes() == 2 ? narrowSums<int16_t>(codewords, key) : narrowSums<int32_t>(codewords, key);
     return fromHalves(addWarp(lowHalf(sums)), addWarp(highHalf(sums)));
   }
 
-  template <class Lane>
-  __device__ static uint4 narrowSums(uint4 lanes, const uint4* key) {
-    constexpr unsigned kPairs = sizeof lanes / sizeof(Lane) / 2;
+  template <class Codeword>
+  __device__ static uint4 narrowSums(uint4 codewords, const uint4* key) {
+    constexpr unsigned kPairs = sizeof codewords / sizeof(Codeword) / 2;
     uint64_t low = 0, high = 0;
 #pragma unroll
     for (unsigned pair = 0; pair < kPairs; ++pair) {
       const uint4 k = key[pair * kKeyVectors / kPairs];
-      const Lane first = item<Lane>(lanes, 2 * pair), second = item<Lane>(lanes, 2 * pair + 1);
+      const Codeword first = item<Codeword>(codewords, 2 * pair), second = item<Codeword>(codewords, 2 * pair + 1);
       low += hear::narrowTerm(k.x, first) + hear::narrowTerm(k.z, second);
       high += hear::narrowTerm(k.y, first) + hear::narrowTerm(k.w, second);
     }

@@ -19,12 +19,12 @@ __device__ inline T item(uint4 v, unsigned index) {
   return widen(v) >> 8 * sizeof(T) * index;
 }
 
-// The vector of Ts, one for each Lane, that `make` gives for the indices.
-template <class T, class Lane, class Make>
+// The vector of Ts, one for each Codeword, that `make` gives for the indices.
+template <class T, class Codeword, class Make>
 __device__ inline uint4 gather(Make make) {
   Uint128 all = 0;
 #pragma unroll
-  for (unsigned i = 0; i < sizeof(uint4) / sizeof(Lane); ++i)
+  for (unsigned i = 0; i < sizeof(uint4) / sizeof(Codeword); ++i)
     all |= Uint128{static_cast<T>(make(i))} << 8 * sizeof(T) * i;
   return split(all);
 }
@@ -33,7 +33,7 @@ __device__ __noinline__ inline uint4 firstBytes(uint4 v, int bytes) {
   return bytes >= 16 ? v : split(widen(v) & ((Uint128{1} << 8 * bytes) - 1));
 }
 
-// Adds or subtracts masks lane by lane, or XORs them.
+// Adds or subtracts masks codeword by codeword, or XORs them.
 template <bool kAdds>
 __device__ inline void applyMasks(PackedFormat format, Rows& rows, const Rows& masks) {
   const bool xors = format.scheme() == hear::Scheme::kIntegerXor;
@@ -95,37 +95,39 @@ __device__ __noinline__ inline uint64_t findCodes(PackedFormat format, uint4 pla
 
 __device__ __noinline__ inline uint4 encode(PackedFormat packed, uint4 plain, uint64_t codes, uint32_t* fault) {
   const hear::Format format = packed.unpack();
-  uint4 lanes;
+  uint4 codewords;
   hear::visitCodec(format, [&]<class Codec>(Codec codec) {
     using Plain = typename Codec::Plain;
-    using Lane = typename Codec::Lane;
-    lanes = gather<Lane, Lane>(
+    using Codeword = typename Codec::Codeword;
+    codewords = gather<Codeword, Codeword>(
         [&](unsigned i) { return codec.encode(item<Plain>(plain, i), exponentOf<Codec>(format, codes, i)); });
     if constexpr (Codec::kScales) {
       if (format.scheme != hear::Scheme::kFixedPoint) return;
       bool exceeds = false;
 #pragma unroll
-      for (unsigned i = 0; i < sizeof plain / sizeof(Lane); ++i) exceeds |= codec.exceeds(item<Plain>(plain, i), codes);
+      for (unsigned i = 0; i < sizeof plain / sizeof(Codeword); ++i)
+        exceeds |= codec.exceeds(item<Plain>(plain, i), codes);
       if (exceeds) storeRelaxed(fault, kRefusedFault);
     }
   });
-  return lanes;
+  return codewords;
 }
 
-__device__ __noinline__ inline uint4 decode(PackedFormat packed, uint4 lanes, uint64_t codes) {
+__device__ __noinline__ inline uint4 decode(PackedFormat packed, uint4 codewords, uint64_t codes) {
   const hear::Format format = packed.unpack();
   uint4 plain;
   hear::visitCodec(format, [&]<class Codec>(Codec codec) {
-    using Lane = typename Codec::Lane;
+    using Codeword = typename Codec::Codeword;
     if constexpr (Codec::kScales) {
       if (format.averages) {
-        plain = gather<typename Codec::Plain, Lane>(
-            [&](unsigned i) { return codec.decodeAverage(item<Lane>(lanes, i), exponentOf<Codec>(format, codes, i)); });
+        plain = gather<typename Codec::Plain, Codeword>([&](unsigned i) {
+          return codec.decodeAverage(item<Codeword>(codewords, i), exponentOf<Codec>(format, codes, i));
+        });
         return;
       }
     }
-    plain = gather<typename Codec::Plain, Lane>(
-        [&](unsigned i) { return codec.decode(item<Lane>(lanes, i), exponentOf<Codec>(format, codes, i)); });
+    plain = gather<typename Codec::Plain, Codeword>(
+        [&](unsigned i) { return codec.decode(item<Codeword>(codewords, i), exponentOf<Codec>(format, codes, i)); });
   });
   return plain;
 }
@@ -151,40 +153,40 @@ __device__ __noinline__ inline uint4 multiplyByMasks(PackedFormat packed, uint4 
   const hear::Format format = packed.unpack();
   if (format.scheme == hear::Scheme::kIntegerProduct) {
     hear::visitIntegerProduct(format, [&]<class Product>(Product product) {
-      using Lane = typename Product::Lane;
-      plain = gather<Lane, Lane>([&](unsigned i) {
-        return product.mask(item<typename Product::Plain>(plain, i), item<Lane>(own, i), item<Lane>(next, i));
+      using Codeword = typename Product::Codeword;
+      plain = gather<Codeword, Codeword>([&](unsigned i) {
+        return product.mask(item<typename Product::Plain>(plain, i), item<Codeword>(own, i), item<Codeword>(next, i));
       });
     });
     return plain;
   }
   const unsigned size = packed.plainBytes(), bytes = format.elementBytes;
-  Uint128 lanes = 0;
+  Uint128 codewords = 0;
 #pragma unroll 1
-  for (unsigned at = 0; at < sizeof lanes; at += bytes) {
+  for (unsigned at = 0; at < sizeof codewords; at += bytes) {
     const hear::hfp::Masker masker(format);
     const uint64_t x = static_cast<uint64_t>(popItem(plain, size)) & ~uint64_t{0} >> (64 - 8 * size);
     if (masker.refuses(x)) storeRelaxed(fault, kRefusedFault);
-    lanes |= masker.mask(x, popItem(own, bytes), popItem(next, bytes)) << 8 * at;
+    codewords |= masker.mask(x, popItem(own, bytes), popItem(next, bytes)) << 8 * at;
   }
-  return split(lanes);
+  return split(codewords);
 }
 
-__device__ __noinline__ inline uint4 divideByMask(PackedFormat packed, uint4 lanes, uint4 pad) {
+__device__ __noinline__ inline uint4 divideByMask(PackedFormat packed, uint4 codewords, uint4 pad) {
   const hear::Format format = packed.unpack();
   if (format.scheme == hear::Scheme::kIntegerProduct) {
     hear::visitIntegerProduct(format, [&]<class Product>(Product product) {
-      using Lane = typename Product::Lane;
-      lanes = gather<typename Product::Plain, Lane>(
-          [&](unsigned i) { return product.unmask(item<Lane>(lanes, i), item<Lane>(pad, i)); });
+      using Codeword = typename Product::Codeword;
+      codewords = gather<typename Product::Plain, Codeword>(
+          [&](unsigned i) { return product.unmask(item<Codeword>(codewords, i), item<Codeword>(pad, i)); });
     });
-    return lanes;
+    return codewords;
   }
   const unsigned bytes = format.elementBytes;
   Uint128 plain = 0;
 #pragma unroll 1
-  for (unsigned i = 0; i * bytes < sizeof lanes; ++i) {
-    plain |= Uint128{hear::hfp::Masker(format).unmask(popItem(lanes, bytes), popItem(pad, bytes))}
+  for (unsigned i = 0; i * bytes < sizeof codewords; ++i) {
+    plain |= Uint128{hear::hfp::Masker(format).unmask(popItem(codewords, bytes), popItem(pad, bytes))}
              << 8 * packed.plainBytes() * i;
   }
   return split(plain);

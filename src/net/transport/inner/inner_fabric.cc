@@ -13,16 +13,16 @@ namespace hushring::inner {
 namespace {
 
 // A plugin's two ends both need calls to connect, and a receiver may be late. So that is left to setUp() or start().
-class InnerConduit final : public Conduit {
+class InnerSocket final : public FabricSocket {
  public:
-  InnerConduit(NetPlugin& plugin, std::mutex& mutex, int device, bool sending)
+  InnerSocket(NetPlugin& plugin, std::mutex& mutex, int device, bool sending)
       : plugin_(plugin), mutex_(mutex), device_(device), sending_(sending) {
     // The reactor makes senders, and must not wait behind a call of the plugin's that is held up in CUDA.
     if (sending) return;
     const std::lock_guard lock(mutex_);
     listener_ = plugin_.listen(device, handle_);
   }
-  ~InnerConduit() override {
+  ~InnerSocket() override {
     stop();
     // The plugin may not have let go of a transfer that was abandoned, so its pages must never be mapped anew.
     for (const Transfer& transfer : transfers_) {
@@ -132,8 +132,8 @@ class InnerFabric final : public Fabric {
  public:
   InnerFabric(std::unique_ptr<NetPlugin> plugin, size_t devices) : plugin_(std::move(plugin)), mutexes_(devices) {}
 
-  std::unique_ptr<Conduit> open(size_t nic, bool sending) override {
-    return std::make_unique<InnerConduit>(*plugin_, mutexes_.at(nic), static_cast<int>(nic), sending);
+  std::unique_ptr<FabricSocket> open(size_t nic, bool sending) override {
+    return std::make_unique<InnerSocket>(*plugin_, mutexes_.at(nic), static_cast<int>(nic), sending);
   }
 
  private:
@@ -145,7 +145,7 @@ class InnerFabric final : public Fabric {
 
 Opened openFabric(const std::string& library) {
   std::unique_ptr<NetPlugin> plugin = NetPlugin::load(library);
-  Opened opened{.nics = plugin->devices(Conduit::kMaxBodyBytes), .description = plugin->description()};
+  Opened opened{.nics = plugin->devices(FabricSocket::kMaxBodyBytes), .description = plugin->description()};
   opened.fabric = std::make_unique<InnerFabric>(std::move(plugin), opened.nics.size());
   return opened;
 }

@@ -101,8 +101,10 @@ class UcxFabric final : public Fabric {
 
   const std::string& version() const { return library_->version; }
 
-  unsigned conduitsPerRail() const override { return 4; }  // they share an endpoint, and so cost little
-  std::unique_ptr<Conduit> open(size_t nic, bool sending) override { return openConduit(workerOn(nic), sending); }
+  unsigned fabricSocketsPerRail() const override { return 4; }  // they share an endpoint, and so cost little
+  std::unique_ptr<FabricSocket> open(size_t nic, bool sending) override {
+    return openFabricSocket(workerOn(nic), sending);
+  }
 
  private:
   Worker& workerOn(size_t nic) {

@@ -13,12 +13,12 @@ using namespace std::chrono_literals;
 
 // Heads are sent at once, so a sender may be only this many ahead. A body waits at its sender until it is asked for.
 constexpr uint32_t kWindow = 8;
-// For a peer that lives to finish what is under way, when a conduit ends.
+// For a peer that lives to finish what is under way, when a fabric socket ends.
 constexpr auto kPatience = 250ms;
 
-enum Kind : uint8_t { kHeadMessage = Conduit::kHead, kBodyMessage = Conduit::kBody, kCredit };
+enum Kind : uint8_t { kHeadMessage = FabricSocket::kHead, kBodyMessage = FabricSocket::kBody, kCredit };
 
-// All that UCX may use after the conduit has ended. Under the worker's lock.
+// All that UCX may use after the fabric socket has ended. Under the worker's lock.
 struct State final : Mailbox {
   struct Operation {
     void* request = nullptr;
@@ -27,7 +27,7 @@ struct State final : Mailbox {
   };
   struct Slot {
     std::optional<size_t> size;
-    std::array<uint8_t, Conduit::kMaxHeadBytes> bytes;
+    std::array<uint8_t, FabricSocket::kMaxHeadBytes> bytes;
   };
   struct Region {
     Bytes memory;
@@ -92,15 +92,15 @@ struct State final : Mailbox {
   bool garbled = false;
 };
 
-class UcxConduit final : public Conduit {
+class UcxSocket final : public FabricSocket {
  public:
-  UcxConduit(Worker& worker, bool sending)
+  UcxSocket(Worker& worker, bool sending)
       : worker_(worker), ucx_(worker.ucx), sending_(sending), state_(std::make_unique<State>(worker, sending)) {
     const auto lock = worker_.lock();
     id_ = worker_.add(*state_);
   }
 
-  ~UcxConduit() override {
+  ~UcxSocket() override {
     auto lock = worker_.lockUnlessRetired();
     if (lock && used_ && peer_->status == UCS_OK) {
       const ucp_request_param_t parameters{};
@@ -250,7 +250,7 @@ class UcxConduit final : public Conduit {
     if (state.check(state.operations[kCredit]) != UCS_INPROGRESS) send(kCredit, state.credited = state.heads, {});
   }
 
-  // UCX can take back a transfer only by closing the endpoint, which other conduits share.
+  // UCX can take back a transfer only by closing the endpoint, which other fabric sockets share.
   bool await(State::Operation& operation, std::unique_lock<std::mutex>& lock) noexcept {
     AwakeTimer patience(kPatience);
     while (state_->check(operation) == UCS_INPROGRESS) {
@@ -277,8 +277,8 @@ class UcxConduit final : public Conduit {
 
 }  // namespace
 
-std::unique_ptr<Conduit> openConduit(Worker& worker, bool sending) {
-  return std::make_unique<UcxConduit>(worker, sending);
+std::unique_ptr<FabricSocket> openFabricSocket(Worker& worker, bool sending) {
+  return std::make_unique<UcxSocket>(worker, sending);
 }
 
 }  // namespace hushring::ucx

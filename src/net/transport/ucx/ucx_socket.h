@@ -1,4 +1,4 @@
-// A conduit made of UCX's active messages. docs/protocol.md has their format.
+// A fabric socket made of UCX's active messages. docs/protocol.md has their format.
 #pragma once
 
 #include "net/transport/fabric.h"
@@ -6,6 +6,6 @@
 
 namespace hushring::ucx {
 
-std::unique_ptr<Conduit> openConduit(Worker& worker, bool sending);
+std::unique_ptr<FabricSocket> openFabricSocket(Worker& worker, bool sending);
 
 }  // namespace hushring::ucx

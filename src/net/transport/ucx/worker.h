@@ -15,8 +15,9 @@
 
 namespace hushring::ucx {
 
-// All conduits between two workers share one endpoint, which lasts until it fails. UCX pairs two workers' endpoints in
-// the order of their making, so closing one of our own could break a connection that the peer has made since.
+// All fabric sockets between two workers share one endpoint, which lasts until it fails. UCX pairs two workers'
+// endpoints in the order of their making, so closing one of our own could break a connection that the peer has made
+// since.
 struct Peer {
   ucp_ep_h endpoint = nullptr;
   ucs_status_t status = UCS_OK;
