@@ -13,25 +13,25 @@ class AwakeTimer {
  public:
   using Clock = std::chrono::steady_clock;
 
-  explicit AwakeTimer(Clock::duration limit) : limit_(limit) {}
+  explicit AwakeTimer(Clock::duration limit) : AwakeTimer(limit, limit / 8) {}
+  // For a caller that polls much more often.
+  AwakeTimer(Clock::duration limit, Clock::duration longestGap) : limit_(limit), longestGap_(longestGap) {}
 
   bool expired() {
     const Clock::time_point now = Clock::now();
-    elapsed_ += std::min(now - std::exchange(lastLook_, now), longestGap());
+    elapsed_ += std::min(now - std::exchange(lastLook_, now), longestGap_);
     return elapsed_ >= limit_;
   }
 
   std::chrono::milliseconds nextWait() const {
-    const auto wait = std::chrono::ceil<std::chrono::milliseconds>(std::min(limit_ - elapsed_, longestGap()));
+    const auto wait = std::chrono::ceil<std::chrono::milliseconds>(std::min(limit_ - elapsed_, longestGap_));
     return std::max(wait, std::chrono::milliseconds(1));
   }
 
-  void restart() { *this = AwakeTimer(limit_); }
+  void restart() { *this = AwakeTimer(limit_, longestGap_); }
 
  private:
-  Clock::duration longestGap() const { return limit_ / 8; }
-
-  Clock::duration limit_, elapsed_{};
+  Clock::duration limit_, longestGap_, elapsed_{};
   Clock::time_point lastLook_ = Clock::now();
 };
 

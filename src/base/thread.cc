@@ -6,6 +6,7 @@
 #include <atomic>
 #include <csignal>
 
+#include "base/error.h"
 #include "base/log.h"
 
 namespace hushring {
@@ -52,6 +53,10 @@ ForkMark::ForkMark() : forks_(generation()) {
 }
 
 bool ForkMark::inherited() const noexcept { return forks_ != generation().load(std::memory_order_relaxed); }
+
+void ForkMark::requireSameProcess(const char* what) const {
+  if (inherited()) throw Error(Error::kUsage, "a forked process cannot use its parent's ", what);
+}
 
 std::thread startThread(const char* name, std::function<void()> body) {
   const SignalsBlocked blocked;

@@ -15,6 +15,8 @@ class ForkMark {
  public:
   ForkMark();
   bool inherited() const noexcept;
+  // Throws in such a copy. `what` is the parent's object, such as "communicator".
+  void requireSameProcess(const char* what) const;
 
  private:
   unsigned forks_;

@@ -75,7 +75,7 @@ void Communicator::attach(const std::function<std::shared_ptr<Reducer>(Bytes poo
 }
 
 void Communicator::submit(Operation& operation) {
-  if (inherited()) throw Error(Error::kUsage, "a forked process cannot use its parent's communicator");
+  mark_.requireSameProcess("communicator");
   if (operation.pending()) throw Error(Error::kUsage, "the request is already running");
   if (operation.kind != Operation::Kind::kCollective) {
     if (operation.route.peer >= ranks()) {
@@ -111,7 +111,7 @@ void Communicator::wakeBackground() {
 
 bool Communicator::test(const Operation& operation) {
   if (!operation.pending()) return true;
-  if (inherited()) throw Error(Error::kUsage, "a forked process cannot use its parent's communicator");
+  mark_.requireSameProcess("communicator");
   tryToAdvance();
   return !operation.pending();
 }

@@ -3,42 +3,20 @@
 #include <cuda.h>
 #include <dlfcn.h>
 
-#include "kernels/escort/monitor_threads.h"
-#include "kernels/escort/runtime_calls.h"
+#include "kernels/escort/gpu_runtime.h"
 
 namespace hushring {
-namespace {
 
-// An exit handler that is registered after the CUDA runtime's runs before it.
-void stopAtExit(escort::MonitorThreads& monitors) {
-  struct Entry {
-    escort::MonitorThreads& monitors;
-    ForkMark mark;
-  };
-  on_exit(
-      [](int, void* argument) {
-        if (const auto& entry = *static_cast<Entry*>(argument); !entry.mark.inherited()) entry.monitors.stop();
-      },
-      new Entry{monitors});
-}
-
-}  // namespace
-
-// With no launch to escort, the escort is only its sweeper and its watchdog.
 struct OnDemandGpu::State {
   State(int device, Network& network)
-      : engine(device, network.settings().poolBytes),
-        workspace(engine.staging(), network.threadPool(), &engine, network.exposure(),
-                  {[this](size_t stagingSlots) { return engine.extendStaging(stagingSlots); }}) {
-    engine.selfTest();
-    stopAtExit(monitors.emplace(escort, network.settings().timeout));
+      : runtime(device, {.poolBytes = network.settings().poolBytes, .timeout = network.settings().timeout}),
+        workspace(runtime.engine().staging(), network.threadPool(), &runtime.engine(), network.exposure(),
+                  {[this](size_t slots) { return runtime.engine().extendStaging(slots); }}) {
+    runtime.stopThreadsAtExit();
   }
 
-  DeviceEngine engine;
+  GpuRuntime runtime;
   Workspace workspace;
-  escort::RuntimeCalls port{engine};
-  escort::Escort escort{port, {}};
-  std::optional<escort::MonitorThreads> monitors;
 };
 
 OnDemandGpu::OnDemandGpu(int device, Network& network)

@@ -7,6 +7,7 @@
 
 #include "base/log.h"
 #include "base/settings.h"
+#include "nccl/quirks.h"
 #include "nccl/variables.h"
 
 namespace hushring::nccl {
@@ -27,7 +28,7 @@ bool defaultNameLeadsTo(const Dl_info& us) {
 }  // namespace
 
 void answerToDefaultName(const std::optional<NcclRelease>& release) {
-  if (!release || release->major != 2 || (release->minor != 28 && release->minor != 29)) return;
+  if (!release || !quirksOf(release).forgetsPluginName) return;
   const std::string network = lowercase(environmentValue("NCCL_NET"));
   if (!network.empty() && network != kNetworkName) return;
   if (std::strtol(std::string(environmentValue("NCCL_NET_PLUGIN_REF_COUNT")).c_str(), nullptr, 0) > 0) return;

@@ -1,13 +1,10 @@
 #include "nccl/escorted_gpu.h"
 
-#include <unistd.h>
+#include <atomic>
+#include <mutex>
 
-#include <cstdlib>
-#include <map>
-
-#include "kernels/escort/monitor_threads.h"
+#include "kernels/escort/gpu_runtime.h"
 #include "kernels/escort/rehearsal.h"
-#include "kernels/escort/runtime_calls.h"
 
 namespace hushring::nccl {
 namespace {
@@ -32,40 +29,32 @@ void raiseStackLimit() {
   checkCuda(cudaDeviceSetLimit(cudaLimitStackSize, kNcclStackBytes), "raising the GPU's stack limit");
 }
 
-struct Station {
-  Station(int device, const Settings& settings)
-      : engine(device, settings.poolBytes - settings.poolBytes / kBookkeepingShare) {
-    engine.selfTest();
-    escort::rehearse(engine, port, kRehearsalPatience);
-    raiseStackLimit();
-    monitors.emplace(escort, settings.timeout);
-  }
-
-  DeviceEngine engine;
-  escort::RuntimeCalls port{engine};
-  PinnedMemory<EndWord> words = allocatePinned<EndWord>(kEndWords);
-  escort::Escort escort{port, {words.get(), kEndWords}};
-  std::optional<escort::MonitorThreads> monitors;
-  const EscortedGpu gpu{
-      {engine, engine.staging(), [this](size_t stagingSlots) { return engine.extendStaging(stagingSlots); }}, escort};
-  const pid_t process = getpid();
-  Station* next = nullptr;
-};
-
-// A list that only grows, so that neither a look-up nor the exit waits for another GPU's set-up.
-std::atomic<Station*> stations;
-
-Station* findStation(int device) {
-  Station* station = stations;
-  while (station && station->engine.device() != device) station = station->next;
-  return station;
+void prepareForNccl(DeviceEngine& engine, escort::RuntimeCalls& cuda) {
+  escort::rehearse(engine, cuda, kRehearsalPatience);
+  raiseStackLimit();
 }
 
-// Registered after the CUDA runtime's own exit handler, and so run before it. A forked child has none of the threads.
-void stopMonitors() {
-  for (Station* station = stations; station; station = station->next) {
-    if (station->process == getpid() && station->monitors) station->monitors->stop();
-  }
+struct GpuEntry {
+  GpuEntry(int device, const Settings& settings)
+      : runtime(device, {.poolBytes = settings.poolBytes - settings.poolBytes / kBookkeepingShare,
+                         .timeout = settings.timeout,
+                         .endWords = kEndWords,
+                         .prepare = prepareForNccl}) {}
+
+  GpuRuntime runtime;
+  DeviceEngine& engine = runtime.engine();
+  const EscortedGpu gpu{{engine, engine.staging(), [this](size_t slots) { return engine.extendStaging(slots); }},
+                        runtime.escort()};
+  GpuEntry* next = nullptr;
+};
+
+// A list that only grows, so that a look-up never waits for another GPU's set-up.
+std::atomic<GpuEntry*> entries;
+
+GpuEntry* findEntry(int device) {
+  GpuEntry* entry = entries;
+  while (entry && entry->engine.device() != device) entry = entry->next;
+  return entry;
 }
 
 }  // namespace
@@ -73,23 +62,23 @@ void stopMonitors() {
 const EscortedGpu& escortGpu(int device, const Settings& settings) {
   static std::mutex mutex;
   const std::lock_guard lock(mutex);
-  if (const Station* known = findStation(device)) return known->gpu;
+  if (const GpuEntry* known = findEntry(device)) return known->gpu;
   const RelaxedCaptureGuard relaxed;
-  auto* const station = new Station(device, settings);
-  station->next = stations;
-  stations = station;
-  std::atexit(stopMonitors);
-  return station->gpu;
+  auto* const entry = new GpuEntry(device, settings);
+  entry->next = entries;
+  entries = entry;
+  entry->runtime.stopThreadsAtExit();
+  return entry->gpu;
 }
 
 escort::Escort* currentEscort() {
   if (!anyGpuEscorted()) return nullptr;
   int device = 0;
   checkCuda(cudaGetDevice(&device), "cudaGetDevice");
-  Station* const station = findStation(device);
-  return station ? &station->escort : nullptr;
+  GpuEntry* const entry = findEntry(device);
+  return entry ? &entry->gpu.escort : nullptr;
 }
 
-bool anyGpuEscorted() noexcept { return stations != nullptr; }
+bool anyGpuEscorted() noexcept { return entries != nullptr; }
 
 }  // namespace hushring::nccl

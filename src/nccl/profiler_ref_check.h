@@ -7,20 +7,19 @@
 #include <utility>
 
 #include "base/log.h"
-#include "nccl/release.h"
+#include "nccl/quirks.h"
 
 namespace hushring::nccl {
 
 class ProfilerRefCheck {
  public:
   static ProfilerRefCheck& get() {
-    static ProfilerRefCheck& ledger = *new ProfilerRefCheck;  // NCCL's threads may outlive the static destructors
-    return ledger;
+    static ProfilerRefCheck& instance = *new ProfilerRefCheck;  // NCCL's threads may outlive the static destructors
+    return instance;
   }
 
   void netOpens(const void* context, uint64_t commId, const std::optional<NcclRelease>& release) {
-    constexpr int kLastMiscountingMinor = 31;
-    if (!release || release->major != 2 || release->minor > kLastMiscountingMinor) return;
+    if (!quirksOf(release).miscountsProfilerReferences) return;
     const std::lock_guard lock(mutex_);
     unhooked_[context] = commId;
   }

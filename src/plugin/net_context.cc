@@ -45,7 +45,7 @@ Network& NetContext::network() {
 }
 
 size_t NetContext::interfaceOf(int device) const {
-  if (inherited()) throw Error(Error::kUsage, "a forked process cannot use its parent's communicator");
+  mark_.requireSameProcess("communicator");
   const std::vector<Device>& devices = process_.devices();
   if (device < 0 || static_cast<size_t>(device) >= devices.size()) {
     throw Error(Error::kUsage, "there is no network device ", device, "; there are ", devices.size());

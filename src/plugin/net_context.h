@@ -5,6 +5,7 @@
 
 #include "nccl/buffers.h"
 #include "nccl/node_engine.h"
+#include "nccl/quirks.h"
 #include "plugin/collnet/leader.h"
 #include "plugin/process.h"
 
@@ -53,8 +54,7 @@ class NetContext {
   std::unique_ptr<Connection> accept(Listening& listening);
 
   bool inherited() const { return mark_.inherited(); }
-  // NCCL 2.28.3 finalizes a communicator while splits that share its resources still use its context.
-  bool outlivesFinalize() const { return process_.release() == nccl::NcclRelease{2, 28, 3}; }
+  bool outlivesFinalize() const { return nccl::quirksOf(process_.release()).finalizesSharedContexts; }
 
  private:
   struct Connecting {

@@ -91,7 +91,7 @@ void Process::setUp(int abi) {
 
 Network& Process::network() {
   if (error_ || !network_) throw error_.value_or(Error(Error::kInternal, "the network is not set up"));
-  if (mark_.inherited()) throw Error(Error::kUsage, "a forked process cannot use its parent's communicator");
+  mark_.requireSameProcess("communicator");
   return *network_;
 }
 

@@ -18,13 +18,14 @@ Pair::Pair(const Options& options, World& world, size_t bufferBytes)
       peer_((rank_ + world.size() / 2) % world.size()),
       leads_(rank_ < peer_),
       region_{.onDevice = options.onDevice},
-      gpu_(options.onDevice ? std::make_unique<Gpu>(world.selectGpu()) : nullptr),
+      gpu_(options.onDevice ? std::make_unique<GpuRuntime>(
+                                  world.selectGpu(), GpuRuntime::Options{settings().poolBytes, settings().timeout})
+                            : nullptr),
       sent_(bufferBytes, options.onDevice),
       received_(bufferBytes, options.onDevice),
-      monitors_(gpu_ ? std::make_unique<escort::MonitorThreads>(gpu_->escort, settings().timeout) : nullptr),
       network_(settings(), JobKey::fromSettings(settings()), world.ranks.interfaces(),
                CoreLimits::ofThisProcess().usable()),
-      gpuWorkspace_(gpu_ ? std::make_unique<Workspace>(gpu_->engine.staging(), network_.threadPool(), &gpu_->engine,
+      gpuWorkspace_(gpu_ ? std::make_unique<Workspace>(gpu_->engine().staging(), network_.threadPool(), &gpu_->engine(),
                                                        network_.exposure())
                          : nullptr),
       duplex_(network_, gpu_ ? *gpuWorkspace_ : network_.hostWorkspace(), world.ranks, peer_) {

@@ -1,8 +1,7 @@
 // What the point-to-point modes share: rank r of the lower half is paired with rank r + size / 2.
 #pragma once
 
-#include "kernels/escort/monitor_threads.h"
-#include "kernels/escort/runtime_calls.h"
+#include "kernels/escort/gpu_runtime.h"
 #include "tool/buffer.h"
 #include "tool/mode.h"
 #include "tune/duplex.h"
@@ -20,21 +19,11 @@ class Pair : public Benchmark {
  protected:
   Pair(const Options& options, World& world, size_t bufferBytes);
 
-  // With no kernel of NCCL's to escort, the sweeper launches a worker whenever there are jobs.
-  struct Gpu {
-    explicit Gpu(int device) : engine(device, settings().poolBytes) { engine.selfTest(); }
-
-    DeviceEngine engine;
-    escort::RuntimeCalls port{engine};
-    escort::Escort escort{port, {}};
-  };
-
   const unsigned rank_, peer_;
   const bool leads_;
   const Region region_;
-  const std::unique_ptr<Gpu> gpu_;
+  const std::unique_ptr<GpuRuntime> gpu_;
   Buffer sent_, received_;
-  const std::unique_ptr<escort::MonitorThreads> monitors_;
   Network network_;
   const std::unique_ptr<Workspace> gpuWorkspace_;
   tuning::Duplex duplex_;

@@ -10,6 +10,7 @@
 #include "nccl/device_conditions.h"
 #include "nccl/device_mode.h"
 #include "nccl/job_environment.h"
+#include "nccl/quirks.h"
 #include "nccl/variables.h"
 #include "net/transport/nccl_configuration.h"
 
@@ -20,14 +21,6 @@ using nccl::NcclRelease;
 
 constexpr int kOldestMinor = 18;
 constexpr size_t kSelfTestPoolBytes = 1 << 20;
-
-// The newest net table that both the release and the plugin know.
-int abiOf(const nccl::NcclRelease& release) {
-  constexpr int kFirstMinorOfEach[] = {19, 20, 24, 26, 28, 30};
-  int abi = 6;
-  for (const int minor : kFirstMinorOfEach) abi += release.major > 2 || release.minor >= minor;
-  return abi;
-}
 
 // PyTorch's wheels use the NCCL beside them, whatever the system has.
 std::string ncclOfPython() {
@@ -78,7 +71,7 @@ void checkNccl(Report& report, NodeFacts& node, const std::string& library) {
     report.add(Health::kWarning, what + " is newer than any that was tested, and may have new ways around a plugin",
                fix);
   } else {
-    report.add(Health::kOk, concat(what, ", net ABI v", abiOf(release)));
+    report.add(Health::kOk, concat(what, ", net ABI v", nccl::netAbiOf(release)));
   }
 }
 
@@ -118,7 +111,7 @@ void checkEngine(Report& report, const Settings& settings, const std::optional<n
   const std::string host = concat("host, with ", gcmLibraryName(fastestGcmLibrary()), ": ");
   const int gpus = settings.engine == EngineChoice::kHost ? 0 : countGpus();
   if (gpus == 0) {
-    const nccl::EngineDecision decision = nccl::decideEngine(settings, abiOf(release), release);
+    const nccl::EngineDecision decision = nccl::decideEngine(settings, nccl::netAbiOf(release), release);
     if (settings.engine == EngineChoice::kHost) return report.add(Health::kOk, host + decision.reason);
     return report.add(Health::kNote, host + decision.reason,
                       "if this node has a GPU, check its driver and CUDA_VISIBLE_DEVICES");
@@ -129,7 +122,7 @@ void checkEngine(Report& report, const Settings& settings, const std::optional<n
                  "free it, or leave it out of CUDA_VISIBLE_DEVICES");
       continue;
     }
-    const nccl::EngineDecision decision = nccl::decideEngine(settings, abiOf(release), release);
+    const nccl::EngineDecision decision = nccl::decideEngine(settings, nccl::netAbiOf(release), release);
     if (decision.device) {
       report.add(Health::kOk, concat("GPU ", gpu, ": device: ", decision.reason, nccl ? "" : ", which is assumed"));
     } else {

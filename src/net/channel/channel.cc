@@ -54,9 +54,7 @@ bool Channel::setUp() {
   }
 }
 
-void Channel::requireUsable() const {
-  if (inherited()) throw Error(Error::kUsage, "a forked process cannot use its parent's connection");
-}
+void Channel::requireUsable() const { mark_.requireSameProcess("connection"); }
 
 void Channel::requireRunning() {
   if (control_->failed()) throw control_->failure();

@@ -76,7 +76,7 @@ bool MessageStream::setUp() {
     wait();
     return false;
   }
-  waitedAlone_ = {};
+  sincePeerLeft_.reset();
   return true;
 }
 
@@ -110,9 +110,8 @@ Bytes MessageStream::bodyInSpare() { return spare().first(bodySize(bodyBytes_));
 // in which the fabric may be backing off from an outage.
 size_t MessageStream::wait() {
   if (!control_.peerLeft() || control_.backOff() > 0ms) return 0;
-  const auto now = std::chrono::steady_clock::now();
-  waitedAlone_ += std::min<std::chrono::steady_clock::duration>(now - std::exchange(lastWait_, now), 10ms);
-  if (waitedAlone_ >= graceFor(control_.timeout())) throw Error(Error::kRemote, "the stream ended");
+  if (!sincePeerLeft_) sincePeerLeft_.emplace(graceFor(control_.timeout()), 10ms);
+  if (sincePeerLeft_->expired()) throw Error(Error::kRemote, "the stream ended");
   return 0;
 }
 
@@ -144,7 +143,7 @@ size_t MessageStream::write(std::span<const iovec> parts) {
     if (stages_[part] == Stage::kStarted && fabricSocket_->finish(part)) stages_[part] = Stage::kIdle;
     if (stages_[part] != Stage::kIdle) return wait();
   }
-  waitedAlone_ = {};
+  sincePeerLeft_.reset();
   return std::exchange(held_, 0);
 }
 
@@ -174,7 +173,7 @@ size_t MessageStream::readSome(std::span<const iovec> parts) {
   } else {
     return wait();
   }
-  waitedAlone_ = {};
+  sincePeerLeft_.reset();
   return moved;
 }
 

@@ -3,6 +3,7 @@
 // copy.
 #pragma once
 
+#include "base/awake_timer.h"
 #include "net/connection/control.h"
 #include "net/transport/fabric.h"
 #include "net/transport/stream.h"
@@ -54,8 +55,7 @@ class MessageStream final : public Stream {
   size_t held_ = 0;
   std::optional<Error> error_, laterError_;
 
-  std::chrono::steady_clock::time_point lastWait_;
-  std::chrono::steady_clock::duration waitedAlone_{};
+  std::optional<AwakeTimer> sincePeerLeft_;
 };
 
 }  // namespace hushring

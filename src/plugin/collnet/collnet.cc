@@ -6,6 +6,7 @@
 #include "base/counters.h"
 #include "base/log.h"
 #include "nccl/broken_handle.h"
+#include "nccl/quirks.h"
 #include "nccl/variables.h"
 #include "plugin/boundary.h"
 #include "plugin/net.h"
@@ -74,10 +75,8 @@ bool canReduce(int type, int op) {
   return type >= 0 && type < static_cast<int>(kDataTypes) && op >= 0 && op <= static_cast<int>(ReduceOp::kMin);
 }
 
-// Earlier tuners have no cost table, so we export none for them.
 void warnIfUntuned(const std::optional<nccl::NcclRelease>& release) {
-  constexpr int kFirstMinorWithTuner = 22;
-  if (!release || release->major != 2 || release->minor >= kFirstMinorWithTuner) return;
+  if (!release || !nccl::quirksOf(release).cannotTuneCollNet) return;
   logWarning("NCCL ", *release,
              " has no tuner that can choose CollNet, so HUSHRING_ALLREDUCE=hear masks only the allreduces that NCCL "
              "sends there by itself; the others are sealed with AES-GCM");
