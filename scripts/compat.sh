@@ -22,7 +22,7 @@ newest_wheels() {
 
 # test_release VERSION: runs the checks that every release must pass, on the NCCL that the loader finds.
 test_release() {
-  EXPECTED_NCCL=$1 "$deps/venv/bin/python" -B -m pytest -q -p no:cacheprovider tests/nccl/test_release.py
+  EXPECTED_NCCL=$1 "$deps/venv/bin/python" -B -m pytest -q -p no:cacheprovider tests/fronts/nccl/test_release.py
 }
 
 test_wheel() (

@@ -19,13 +19,17 @@ endif()
 # `on-gpu [SOFTGPU SWITCHES] -- PROGRAM...` runs a CUDA program on the real GPU if there is one, else on softgpu.
 set(ON_GPU ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/on-gpu)
 file(MAKE_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
-file(COPY_FILE ${CMAKE_CURRENT_SOURCE_DIR}/support/on-gpu.sh ${ON_GPU})
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS support/on-gpu.sh)
+file(COPY_FILE ${CMAKE_CURRENT_SOURCE_DIR}/harness/on-gpu.sh ${ON_GPU})
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS harness/on-gpu.sh)
 
-foreach(folder support networks host schedule kernels escort plugin nccl api tampering nonces peers process strangers
-    soak cli perf torch)
+include(harness/pytest.cmake)
+include_directories(${CMAKE_CURRENT_SOURCE_DIR})
+foreach(folder harness/native
+    unit/host unit/schedule unit/escort unit/nccl
+    gpu/kernels gpu/escort
+    fronts/plugin fronts/nccl fronts/api fronts/networks fronts/cli fronts/perf fronts/torch fronts/mpc
+    security/tampering security/nonces security/strangers security/fuzz
+    failures/peers failures/process failures/soak)
   add_subdirectory(${folder})
 endforeach()
 add_subdirectory(${PROJECT_SOURCE_DIR}/examples/demo demo)
-add_subdirectory(mpc)
-add_subdirectory(fuzz)

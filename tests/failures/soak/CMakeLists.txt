@@ -1,0 +1,8 @@
+set(OWN_NETWORK ${PROJECT_SOURCE_DIR}/tests/harness/own-network.sh)
+foreach(topic endurance scale)
+  set(command ${OWN_NETWORK} ${PYTEST} ${CMAKE_CURRENT_SOURCE_DIR}/test_${topic}.py)
+  add_test(NAME soak.${topic} COMMAND ${command})
+  add_test(NAME soak.${topic}.soak CONFIGURATIONS soak COMMAND ${CMAKE_COMMAND} -E env SOAK=1 ${command} -s)
+  set_tests_properties(soak.${topic} soak.${topic}.soak PROPERTIES ENVIRONMENT CUDART=$<TARGET_FILE:CUDA::cudart>)
+  set_tests_properties(soak.${topic}.soak PROPERTIES LABELS soak TIMEOUT 7200)
+endforeach()

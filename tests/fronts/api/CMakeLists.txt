@@ -1,0 +1,46 @@
+# The C API, used only as a program would use it.
+add_library(api_test_support STATIC cases.cc job.cc)
+target_link_libraries(api_test_support PUBLIC hushring_options hushring::hushring GTest::gtest_main)
+target_compile_definitions(api_test_support PUBLIC HUSHRING_COMMAND="$<TARGET_FILE:hushring_cli>")
+add_dependencies(api_test_support hushring_cli)
+
+add_executable(api_tests
+  collectives_test.cc costs_test.cc failures_test.cc hear_test.cc joining_test.cc messages_test.cc
+  transports_test.cc usage_test.cc)
+target_sources(api_tests PRIVATE averages_test.cc waiting_test.cc)
+target_compile_options(api_tests PRIVATE -O0) # a third of the compile time
+target_compile_definitions(api_tests PRIVATE
+  STRICT_PLUGIN="$<TARGET_FILE:nccl-net-strict12>" BUILT_WITH_UCX=$<BOOL:${BUILT_WITH_UCX}>)
+target_link_libraries(api_tests PRIVATE api_test_support)
+add_dependencies(api_tests nccl-net-strict12)
+gtest_discover_tests(api_tests TEST_PREFIX api. DISCOVERY_MODE PRE_TEST PROPERTIES LABELS host)
+
+add_executable(api_device_tests device_test.cc)
+target_compile_options(api_device_tests PRIVATE -O0)
+target_link_libraries(api_device_tests PRIVATE api_test_support hushring_cudart)
+add_dependencies(api_device_tests softgpu)
+foreach(suite Pairs Device)
+  add_test(NAME api.device.${suite}
+    COMMAND ${ON_GPU} --fatal-stall -- $<TARGET_FILE:api_device_tests> --gtest_filter=*${suite}.*)
+  set_tests_properties(api.device.${suite} PROPERTIES LABELS api FAIL_REGULAR_EXPRESSION "Running 0 tests")
+endforeach()
+
+add_executable(api_large_tests EXCLUDE_FROM_ALL large_test.cc)
+target_link_libraries(api_large_tests PRIVATE api_test_support)
+
+# The example shows that the C header is C99, and this that the other is C++14.
+add_subdirectory(${PROJECT_SOURCE_DIR}/examples/c-api example)
+add_library(api_header_check OBJECT header_check.cc)
+target_compile_options(api_header_check PRIVATE -pedantic-errors)
+target_link_libraries(api_header_check PRIVATE hushring_options hushring::hushring)
+set_target_properties(api_header_check PROPERTIES CXX_STANDARD 14)
+
+pytest_each(api test_launchers.py)
+pytest_each(api test_protocol.py)
+foreach(topic aggregator masked_wire)
+  add_test(NAME api.${topic} COMMAND ${PYTEST} ${CMAKE_CURRENT_SOURCE_DIR}/test_${topic}.py)
+  set_tests_properties(api.${topic} PROPERTIES LABELS api)
+endforeach()
+add_test(NAME api.ten_thousand_lies CONFIGURATIONS full
+  COMMAND ${PYTEST} ${CMAKE_CURRENT_SOURCE_DIR}/test_masked_wire.py -k lying)
+set_tests_properties(api.ten_thousand_lies PROPERTIES LABELS api ENVIRONMENT LIES=10000 TIMEOUT 3600)

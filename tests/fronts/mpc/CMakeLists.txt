@@ -1,0 +1,25 @@
+add_subdirectory(${PROJECT_SOURCE_DIR}/examples/mpc example)
+
+# As C++14, which the header promises. Thrust needs C++17, and is slow to compile, so only `-C full` builds that form.
+foreach(standard 14 17)
+  add_executable(mpc_party${standard} party.cu)
+  target_link_libraries(mpc_party${standard} PRIVATE hushring_options hushring_cudart hushring::hushring)
+  target_compile_options(mpc_party${standard} PRIVATE -Xcompiler=-O0)
+  set_target_properties(mpc_party${standard} PROPERTIES CUDA_STANDARD ${standard} CUDA_ARCHITECTURES 80-virtual)
+endforeach()
+set_target_properties(mpc_party17 PROPERTIES EXCLUDE_FROM_ALL ON)
+add_dependencies(mpc_party14 softgpu hushring_cli)
+
+add_executable(mpc_split_test split_test.cc)
+target_include_directories(mpc_split_test PRIVATE ${PROJECT_SOURCE_DIR}/examples)
+target_compile_options(mpc_split_test PRIVATE -O0)
+target_link_libraries(mpc_split_test PRIVATE hushring_options GTest::gtest_main)
+add_test(NAME mpc.split COMMAND mpc_split_test)
+
+foreach(topic adapter example party_file)
+  add_test(NAME mpc.${topic} COMMAND ${PYTEST} ${CMAKE_CURRENT_SOURCE_DIR}/test_${topic}.py)
+endforeach()
+add_test(NAME mpc.build_thrust CONFIGURATIONS full COMMAND ${CMAKE_COMMAND} --build ${PROJECT_BINARY_DIR} -t mpc_party17)
+add_test(NAME mpc.thrust CONFIGURATIONS full COMMAND ${PYTEST} ${CMAKE_CURRENT_SOURCE_DIR}/test_adapter.py)
+set_tests_properties(mpc.build_thrust PROPERTIES FIXTURES_SETUP thrust)
+set_tests_properties(mpc.thrust PROPERTIES FIXTURES_REQUIRED thrust ENVIRONMENT STANDARD=17)

@@ -1,0 +1,12 @@
+# Hosts of many shapes, in namespaces.
+set(variables LIBNCCL=${NCCL_LIBRARY} TORCH_PYTHON=${PROJECT_SOURCE_DIR}/.deps/torch/bin/python)
+foreach(topic choice handshakes meetings)
+  set(command ${PYTEST} ${CMAKE_CURRENT_SOURCE_DIR}/test_${topic}.py)
+  add_test(NAME networks.${topic} COMMAND ${command})
+  set_tests_properties(networks.${topic} PROPERTIES LABELS networks ENVIRONMENT "${variables}")
+  if(NOT topic STREQUAL handshakes)
+    add_test(NAME networks.${topic}.full CONFIGURATIONS full COMMAND ${command})
+    set_tests_properties(networks.${topic}.full PROPERTIES LABELS networks ENVIRONMENT "FULL=1;${variables}")
+  endif()
+endforeach()
+set_tests_properties(networks.meetings.full PROPERTIES FIXTURES_REQUIRED torch)

@@ -1,8 +1,0 @@
-include(../support/pytest.cmake)
-foreach(topic crowds lengths)
-  set(command ${PROJECT_SOURCE_DIR}/tests/soak/own-network.sh ${PYTEST} ${CMAKE_CURRENT_SOURCE_DIR}/test_${topic}.py)
-  add_test(NAME strangers.${topic} COMMAND ${command})
-  add_test(NAME strangers.${topic}.soak CONFIGURATIONS soak COMMAND ${CMAKE_COMMAND} -E env SOAK=1 ${command} -s)
-  set_tests_properties(strangers.${topic} PROPERTIES LABELS strangers)
-  set_tests_properties(strangers.${topic}.soak PROPERTIES LABELS soak TIMEOUT 1800)
-endforeach()
