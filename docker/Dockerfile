@@ -1,5 +1,5 @@
 # From the repository's root: docker build -f docker/Dockerfile -t hushring .
-# The last stage holds only /opt/hushring, to be copied into another image. docs/containers.md shows how.
+# The last stage holds only /opt/hushring, to be copied into another image. docs/guide/containers.md shows how.
 ARG CUDA_IMAGE=nvidia/cuda:13.0.1-base-ubuntu24.04
 
 FROM ${CUDA_IMAGE} AS build

@@ -1,4 +1,4 @@
-// Two parties train a secret-shared network on several GPUs each, with triples from a dealer. See docs/mpc.md.
+// Two parties train a secret-shared network on several GPUs each, with triples from a dealer. See docs/guide/mpc.md.
 #include <chrono>
 
 #include "pipeline.cuh"

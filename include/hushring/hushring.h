@@ -1,4 +1,4 @@
-/* Hushring's C API: encrypted messages and collectives for programs without NCCL. docs/c-api.md is the guide.
+/* Hushring's C API: encrypted messages and collectives for programs without NCCL. docs/reference/c-api.md is the guide.
  *
  * Every function may be called from any thread. Buffers are host memory, or memory of the communicator's GPU.
  * The first failure of a communicator is final: it ends all that is pending, on every rank, and all that follows. */
@@ -93,7 +93,8 @@ typedef struct hushring_config {
   const char* const* public_keys;
   /* Ranks with equal ids are one node. NULL: HUSHRING_HOSTID, NCCL_HOSTID, or the machine's identity. */
   const char* host_id;
-  /* A JSON file that gives the size, the public keys and, unless one is set above, the address: see docs/mpc.md. */
+  /* A JSON file that gives the size, the public keys and, unless one is set above, the address: see docs/guide/mpc.md.
+   */
   const char* party_file;
 } hushring_config;
 
@@ -117,7 +118,7 @@ int hushring_comm_node_of(const hushring_comm* comm, int rank);
 /* For the allreduces that are called or initialised from now on: a value of HUSHRING_ALGO, the same on every rank. */
 hushring_status hushring_comm_set_algorithm(hushring_comm* comm, const char* algorithm);
 
-/* How HUSHRING_ALLREDUCE=hear masks an allreduce of floats. docs/hear.md says what each scheme hides. */
+/* How HUSHRING_ALLREDUCE=hear masks an allreduce of floats. docs/guide/hear.md says what each scheme hides. */
 typedef enum hushring_masking {
   HUSHRING_MASK_SHARED_EXPONENTS = 0, /* fewer bytes, but a value is lost beside a far larger one among 32 */
   HUSHRING_MASK_OWN_EXPONENTS = 1,    /* the default: no element affects another */

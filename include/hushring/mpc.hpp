@@ -1,4 +1,4 @@
-// transmit(party), receive(party) and join() on GPU buffers, for MPC frameworks. docs/mpc.md is the guide.
+// transmit(party), receive(party) and join() on GPU buffers, for MPC frameworks. docs/guide/mpc.md is the guide.
 // C++14, header only. Ranges that are not contiguous need nvcc. Include Thrust first, if you use it.
 #ifndef HUSHRING_MPC_HPP_
 #define HUSHRING_MPC_HPP_

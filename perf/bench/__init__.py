@@ -1,1 +1,1 @@
-"""`make bench`: Hushring beside its peers and its targets. docs/performance.md describes the method."""
+"""`make bench`: Hushring beside its peers and its targets. docs/guide/measuring.md describes the method."""

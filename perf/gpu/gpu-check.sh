@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Checks and measures Hushring on a real GPU, within eight minutes, and writes one report. It needs only bash and
-# coreutils, since it also runs from the bundle. docs/performance.md describes the steps.
+# coreutils, since it also runs from the bundle. docs/guide/measuring.md describes the steps.
 set -uo pipefail
 
 usage() {
@@ -167,7 +167,7 @@ device_figures() {
   counted opened_bytes_device || { note="the kernels opened nothing" && false; }
 }
 
-# The scenarios that may end in the gap that docs/escort.md describes, which the watchdog must then report.
+# The scenarios that may end in the gap that docs/internals/escort.md describes, which the watchdog must then report.
 hazard_passes() {
   if [[ $1 =~ free_before_and_after_launch|thread_frees_many ]] && grep -q "$stalled" "$2"; then
     note="ended in the known gap"

@@ -2,7 +2,7 @@
 
 softgpu runs a workload and counts memory traffic and how often each line of PTX is issued. Line information ties each
 machine instruction to a line of PTX, which gives every basic block of the SASS its weight.
-docs/kernels.md has the model.
+docs/internals/kernels.md has the model.
 """
 
 import argparse

@@ -35,7 +35,7 @@ class Op(enum.IntEnum):
 
 
 class Masking(enum.IntEnum):
-    """How HEAR masks floats. docs/hear.md says what each scheme hides."""
+    """How HEAR masks floats. docs/guide/hear.md says what each scheme hides."""
 
     SHARED_EXPONENTS, OWN_EXPONENTS, FIXED_POINT, HFP, HFP_V2, NOTHING = range(6)
 

@@ -164,7 +164,7 @@ std::optional<hear::Options> MaskingChoice::options() const {
 hushring_status hushring_comm_set_masking(hushring_comm* comm, hushring_masking masking, int parameter) {
   return guarded([&] {
     const MaskingChoice choice{masking, parameter};
-    if (choice.options() && !required(comm, "comm").communicator->hearTerms().on) {
+    if (choice.options() && !required(comm, "comm").communicator->hearSettings().on) {
       throw Error(Error::kUsage, "nothing is masked without HUSHRING_ALLREDUCE=hear");
     }
     required(comm, "comm").masking = choice;

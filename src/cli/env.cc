@@ -53,7 +53,7 @@ int env(bool collNet) {
     checkKeys();
     warnOfNamedFiles();
     for (const nccl::Assignment& assignment : absolutePathAssignments()) print(exportLine(assignment));
-    nccl::pointOutVendorPlugin();
+    nccl::warnOfVendorPlugin();
   } catch (...) {
     print("false\n");
     throw;

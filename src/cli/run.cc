@@ -55,7 +55,7 @@ int run(const std::vector<std::string>& command, bool collNet) {
   }
   checkNamedFiles();
   configuredInterfaces();  // throws if NCCL's variables leave none
-  nccl::pointOutVendorPlugin();
+  nccl::warnOfVendorPlugin();
   for (const nccl::Assignment& assignment : nccl::ncclAssignments(collNet)) assign(assignment);
   for (const nccl::Assignment& assignment : nccl::ucxAssignments()) assign(assignment);
 

@@ -28,10 +28,10 @@ class Communicator {
   uint32_t ranks() const { return group_.ranks(); }
   const Layout& layout() const { return group_.layout(); }
   Algorithm algorithm() const { return group_.algorithm(); }
-  const HearTerms& hearTerms() const { return group_.hearTerms(); }
+  const HearSettings& hearSettings() const { return group_.hearSettings(); }
   // For an allreduce's Call. The group's settings decide whether it is masked at all, and whether it is verified.
   Masking masking(const Call& call, const hear::Options& options) const {
-    return hear::maskingFor(call, options, hearTerms(), layout());
+    return hear::maskingFor(call, options, hearSettings(), layout());
   }
   Planner& planner() { return planner_; }
   // In a forked child it is the parent's, and must not be destroyed.

@@ -17,12 +17,12 @@ LocalMember::Choice choiceOfInterface() {
 }
 
 // PyTorch's store is at MASTER_ADDR, and the way there is the likeliest to suit the job.
-void turnTowardLauncher(LocalMember& local) {
+void useInterfaceTowardLauncher(LocalMember& local) {
   const std::optional<HostAndPort> given = parseHostAndPort(settings().rendezvous);
   const std::string host = given ? given->host : std::string(environmentValue("MASTER_ADDR"));
   if (local.choice == LocalMember::Choice::kNone || host.empty()) return;
   const std::vector<Address> addresses = lookUp({host, 0}).addresses;
-  if (!addresses.empty()) local.turnToward(*std::ranges::min_element(addresses, {}, &Address::ipv6));
+  if (!addresses.empty()) local.useInterfaceToward(*std::ranges::min_element(addresses, {}, &Address::ipv6));
 }
 
 }  // namespace
@@ -99,11 +99,11 @@ std::unique_ptr<Communicator> Runtime::join(const CommunicatorConfig& config) {
 
   MemberTable table = {local.row.encode()};
   if (identity.ranks > 1 && config.store) {
-    turnTowardLauncher(local);
-    table = meetInStore(*config.store, identity, local);
+    useInterfaceTowardLauncher(local);
+    table = rendezvousInStore(*config.store, identity, local);
   } else if (identity.ranks > 1) {
     const std::optional<HostAndPort> given = config.address ? config.address : parseHostAndPort(settings().rendezvous);
-    table = meetAtAddress(given ? *given : launcherRendezvous(environmentValue), identity, local);
+    table = rendezvousAtAddress(given ? *given : launcherRendezvous(environmentValue), identity, local);
   }
   Workspace& workspace = device ? device->workspace() : network_.hostWorkspace(local.interface);
   return std::make_unique<Communicator>(std::move(identity), std::move(local), table, workspace, device,

@@ -27,7 +27,7 @@ bool defaultNameLeadsTo(const Dl_info& us) {
 
 }  // namespace
 
-void answerToDefaultName(const std::optional<NcclRelease>& release) {
+void aliasDefaultPluginName(const std::optional<NcclRelease>& release) {
   if (!release || !quirksOf(release).forgetsPluginName) return;
   const std::string network = lowercase(environmentValue("NCCL_NET"));
   if (!network.empty() && network != kNetworkName) return;

@@ -7,6 +7,6 @@ namespace hushring::nccl {
 
 // Unless NCCL_NET_PLUGIN_REF_COUNT prevents that, loads an empty library that has this SONAME and depends on us, so
 // that the loader answers with it. Only this process is affected. Warns if that fails.
-void answerToDefaultName(const std::optional<NcclRelease>& release);
+void aliasDefaultPluginName(const std::optional<NcclRelease>& release);
 
 }  // namespace hushring::nccl

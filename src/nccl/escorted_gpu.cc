@@ -12,7 +12,7 @@ namespace {
 // CUDA makes a launch wait at about 1,024 unfinished ones in each of at most 32 hardware queues.
 constexpr size_t kEndWords = 32 << 10;
 // A rehearsal that passes takes milliseconds. This leaves room for a GPU or a core that others are using.
-constexpr std::chrono::seconds kRehearsalPatience{5};
+constexpr std::chrono::seconds kRehearsalTimeout{5};
 
 // The mailbox, the keys and the end words are pinned too, and the default pool has room for them in this part.
 constexpr size_t kBookkeepingShare = 128;
@@ -30,7 +30,7 @@ void raiseStackLimit() {
 }
 
 void prepareForNccl(DeviceEngine& engine, escort::RuntimeCalls& cuda) {
-  escort::rehearse(engine, cuda, kRehearsalPatience);
+  escort::rehearse(engine, cuda, kRehearsalTimeout);
   raiseStackLimit();
 }
 

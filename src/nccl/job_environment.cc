@@ -55,7 +55,7 @@ std::string vendorPlugin() {
 
 }  // namespace
 
-void pointOutVendorPlugin() {
+void warnOfVendorPlugin() {
   if (settings().transport != TransportChoice::kAuto) return;
   if (const std::string vendor = printable(vendorPlugin()); !vendor.empty()) {
     logWarning(

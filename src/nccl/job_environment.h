@@ -17,7 +17,7 @@ std::vector<Assignment> ucxAssignments();
 
 // Warns of a vendor's net plugin that NCCL would have used, unless HUSHRING_TRANSPORT says what to do without it. To be
 // called before NCCL_NET_PLUGIN is assigned.
-void pointOutVendorPlugin();
+void warnOfVendorPlugin();
 
 // LD_LIBRARY_PATH, led by the folder of the plugin that belongs to this executable. Throws unless that plugin loads.
 Assignment libraryPathAssignment();

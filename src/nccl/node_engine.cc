@@ -44,8 +44,9 @@ Descriptor openSocket() { return Descriptor(socket(AF_UNIX, SOCK_DGRAM | SOCK_CL
 NodeEngine::NodeEngine(uint64_t commId, bool onHost) : commId_(commId), host_(onHost || anyIsHost()) {
   if (host_) {
     const sockaddr_un name = nameOf(commId);
-    sign_ = openSocket();
-    if (!sign_ || (bind(sign_.get(), reinterpret_cast<const sockaddr*>(&name), sizeof name) && errno != EADDRINUSE)) {
+    marker_ = openSocket();
+    if (!marker_ ||
+        (bind(marker_.get(), reinterpret_cast<const sockaddr*>(&name), sizeof name) && errno != EADDRINUSE)) {
       logWarning("cannot tell this node's other ranks that this one uses the host engine: ", describeErrno());
     }
   }

@@ -31,7 +31,7 @@ class NodeEngine {
 
   const uint64_t commId_;
   bool host_;
-  Descriptor sign_;  // a socket with a name that stands for the communicator and the node; it carries nothing
+  Descriptor marker_;  // a socket with a name that stands for the communicator and the node; it carries nothing
 };
 
 }  // namespace hushring::nccl

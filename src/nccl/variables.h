@@ -1,4 +1,4 @@
-// The NCCL variables that load the plugin and close the ways around it. docs/nccl.md explains them for users.
+// The NCCL variables that load the plugin and close the ways around it. docs/guide/nccl.md explains them for users.
 #pragma once
 
 #include <cstdint>

@@ -32,11 +32,11 @@ unsigned shareOf(unsigned megabits, unsigned ways) {
 
 }  // namespace
 
-unsigned gpusOfMachine(unsigned nccl::visibleGpus) { return nccl::visibleGpus ? nccl::visibleGpus : gpusByNvml(); }
+unsigned gpusOfMachine(unsigned visibleGpus) { return visibleGpus ? visibleGpus : gpusByNvml(); }
 
-unsigned wantedLeaders(const Settings& settings, unsigned nccl::visibleGpus) {
+unsigned wantedLeaders(const Settings& settings, unsigned visibleGpus) {
   if (settings.leaders) return settings.leaders;
-  return std::clamp(gpusOfMachine(nccl::visibleGpus), 1U, kMaxLeaders);
+  return std::clamp(gpusOfMachine(visibleGpus), 1U, kMaxLeaders);
 }
 
 std::vector<Device> devicesFor(const std::vector<Interface>& interfaces, unsigned leaders) {

@@ -83,10 +83,10 @@ Result init(int abi, void** context, uint64_t commId, nccl::Logger logger) {
 }
 
 Result finalize(void* context) {
-  auto* communicator = static_cast<NetContext*>(context);
-  if (communicator && !communicator->inherited()) {
+  auto* netContext = static_cast<NetContext*>(context);
+  if (netContext && !netContext->inherited()) {
     guarded([&] { nccl::ProfilerRefCheck::get().netCloses(context); });
-    if (!communicator->outlivesFinalize()) delete communicator;
+    if (!netContext->outlivesFinalize()) delete netContext;
   }
   writeStatsFile();
   return Result::kSuccess;

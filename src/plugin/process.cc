@@ -53,7 +53,7 @@ void Process::setUp(int abi) {
   hiddenVariables_ = nccl::hiddenScheduleVariables();
   guardAgainstForks();
   release_ = nccl::callingNcclRelease();
-  nccl::answerToDefaultName(release_);
+  nccl::aliasDefaultPluginName(release_);
   const Settings& chosen = settings();
   setStatsFile(chosen.statsFile);
   setStatsLabel("engine", "none");

@@ -18,7 +18,7 @@ Result init(size_t ranks, size_t nodes, void** context) {
 // Despite its type, `costs` is one flat array.
 Result getCollInfo(void* context, int function, size_t bytes, float** costs, int algorithms, int protocols) {
   if (context && costs && function == nccl::kAllreduce && algorithms > 0 && protocols == nccl::kProtocols) {
-    static_cast<CollNetTuner*>(context)->steer(
+    static_cast<CollNetTuner*>(context)->adjustCosts(
         bytes, {reinterpret_cast<CollNetTuner::Row*>(costs), static_cast<size_t>(algorithms)});
   }
   return Result::kSuccess;

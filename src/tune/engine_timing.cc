@@ -17,7 +17,7 @@ constexpr std::array<uint64_t, 10> kFittedKib = {1, 8, 32, 64, 96, 128, 256, 288
 constexpr std::array<uint64_t, 3> kHeldOutKib = {16, 192, 384};
 // Passes over all samples, so that a disturbance spoils a part of each and not the whole of one.
 constexpr unsigned kPasses = 5;
-constexpr Timeout kPatience = std::chrono::seconds(30);
+constexpr Timeout kTimeLimit = std::chrono::seconds(30);
 
 std::vector<SealSample> plan(std::span<const uint64_t> kibibytes, unsigned width) {
   std::vector<SealSample> samples;
@@ -66,7 +66,7 @@ class Timer {
         if (ticket) outcome = engine_.poll(*ticket);
         if (outcome != Engine::Outcome::kPending) return true;
         if (threadPool_) threadPool_->help();
-        return waited.microseconds() > 1e3 * kPatience.count();
+        return waited.microseconds() > 1e3 * kTimeLimit.count();
       });
       if (outcome != Engine::Outcome::kDone) throw Error(Error::kInternal, "the engine refused or lost its own chunk");
     }
@@ -88,13 +88,13 @@ RecordCost RecordCost::measure(unsigned repeats) {
   SecretBytes<16> password;
   fillRandom(password);
   ListeningSocket listening({.ip = {127, 0, 0, 1}}, {});
-  const std::unique_ptr<Socket> out = connectWithin(listening.address(), kPatience);
-  PlainAcceptor::knock(*out, password, 0, kPatience);
-  const std::optional<PlainAcceptor::Guest> in = PlainAcceptor(std::move(listening), password).admit(kPatience);
+  const std::unique_ptr<Socket> out = connectWithin(listening.address(), kTimeLimit);
+  PlainAcceptor::sendGreeting(*out, password, 0, kTimeLimit);
+  const std::optional<PlainAcceptor::Accepted> in = PlainAcceptor(std::move(listening), password).admit(kTimeLimit);
   if (!in) throw Error(Error::kSystem, "loopback does not work");
   const double bothEnds = medianMicroseconds(repeats, [&] {
-    writeFully(*out, record, kPatience);
-    readFully(*in->socket, record, kPatience);
+    writeFully(*out, record, kTimeLimit);
+    readFully(*in->socket, record, kTimeLimit);
   });
   return {header, bothEnds / 2};
 }

@@ -48,7 +48,7 @@ LinkTimer::LinkTimer(Duplex& peer, bool leads, const Address& local, const Setti
     if (invitation.address.linkLocal()) invitation.address.scope = local.scope;
     for (size_t i = 0; i < sockets_.size(); ++i) {
       sockets_[i] = connectWithin(invitation.address, timeout_);
-      PlainAcceptor::knock(*sockets_[i], invitation.password, i, timeout_);
+      PlainAcceptor::sendGreeting(*sockets_[i], invitation.password, i, timeout_);
     }
     return;
   }
@@ -58,11 +58,11 @@ LinkTimer::LinkTimer(Duplex& peer, bool leads, const Address& local, const Setti
   peer.exchange(invitation);
   PlainAcceptor acceptor(std::move(listening), invitation.password);
   for (size_t i = 0; i < sockets_.size(); ++i) {
-    std::optional<PlainAcceptor::Guest> guest = acceptor.admit(timeout_);
-    if (!guest || guest->number >= sockets_.size() || sockets_[guest->number]) {
+    std::optional<PlainAcceptor::Accepted> accepted = acceptor.admit(timeout_);
+    if (!accepted || accepted->number >= sockets_.size() || sockets_[accepted->number]) {
       throw Error(Error::kRemote, "the peer did not connect to ", invitation.address.text());
     }
-    sockets_[guest->number] = std::move(guest->socket);
+    sockets_[accepted->number] = std::move(accepted->socket);
   }
 }
 

@@ -32,17 +32,17 @@ PlainBootstrap::PlainBootstrap(std::string_view purpose, unsigned size, Listenin
   const std::string where = listening.address().text();
   PlainAcceptor acceptor(std::move(listening), asBytes(purpose));
   for (unsigned present = 1; present < size; ++present) {
-    std::optional<PlainAcceptor::Guest> guest = acceptor.admit(timeout);
-    if (!guest) {
+    std::optional<PlainAcceptor::Accepted> accepted = acceptor.admit(timeout);
+    if (!accepted) {
       throw Error(Error::kRemote, "only ", present, " of ", size, " ranks came to ", where, " within HUSHRING_TIMEOUT");
     }
-    const uint32_t theirSize = guest->number >> 32, rank = guest->number;
+    const uint32_t theirSize = accepted->number >> 32, rank = accepted->number;
     if (theirSize != size || rank == 0 || rank >= size || sockets_[rank - 1]) {
-      throw Error(Error::kUsage, guest->socket->peer().host(), " came as rank ", rank, " of ", theirSize,
+      throw Error(Error::kUsage, accepted->socket->peer().host(), " came as rank ", rank, " of ", theirSize,
                   ", which is not a free place among ", size, " ranks");
     }
-    keepAlive(*guest->socket, timeout);
-    sockets_[rank - 1] = std::move(guest->socket);
+    keepAlive(*accepted->socket, timeout);
+    sockets_[rank - 1] = std::move(accepted->socket);
   }
   for (const auto& socket : sockets_) writeFully(*socket, asBytes(purpose), timeout);
 }
@@ -52,7 +52,7 @@ PlainBootstrap::PlainBootstrap(std::string_view purpose, unsigned size, unsigned
     : rank_(rank), size_(size) {
   Socket& socket = *sockets_.emplace_back(connectWithin(root, timeout));
   keepAlive(socket, timeout);
-  PlainAcceptor::knock(socket, asBytes(purpose), uint64_t{size} << 32 | rank, timeout);
+  PlainAcceptor::sendGreeting(socket, asBytes(purpose), uint64_t{size} << 32 | rank, timeout);
   std::vector<uint8_t> welcome(purpose.size());
   readFully(socket, welcome, 3 * timeout);  // rank 0 gives up first, and says who is missing
   if (asText(welcome) != purpose) throw Error(Error::kRemote, root.text(), " is not ", purpose);

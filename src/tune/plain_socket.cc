@@ -24,8 +24,8 @@ bool await(int descriptor, short event, Timeout timeout) {
 
 bool awaitAwake(int descriptor, short event, Timeout timeout) {
   if (timeout.count() < 0) return await(descriptor, event, timeout);
-  for (AwakeTimer patience(timeout); !patience.expired();) {
-    if (await(descriptor, event, patience.nextWait())) return true;
+  for (AwakeTimer deadline(timeout); !deadline.expired();) {
+    if (await(descriptor, event, deadline.nextWait())) return true;
   }
   return false;
 }
@@ -46,7 +46,7 @@ void moveFully(const Socket& socket, Span bytes, short event, Timeout timeout, M
 
 std::unique_ptr<Socket> connectWithin(const Address& address, Timeout timeout) {
   Dialer dialer(address, timeout);
-  for (AwakeTimer patience(stepLimit(timeout)); !patience.expired(); std::this_thread::sleep_for(Timeout(1))) {
+  for (AwakeTimer deadline(stepLimit(timeout)); !deadline.expired(); std::this_thread::sleep_for(Timeout(1))) {
     if (std::unique_ptr<Socket> socket = dialer.poll()) return socket;
   }
   const int failure = dialer.takeFailure();
@@ -70,14 +70,14 @@ void readFully(Socket& socket, Bytes bytes, Timeout timeout) {
 PlainAcceptor::PlainAcceptor(ListeningSocket listening, ConstBytes prefix)
     : listening_(std::move(listening)), prefix_(prefix.begin(), prefix.end()) {}
 
-void PlainAcceptor::knock(Socket& socket, ConstBytes prefix, uint64_t number, Timeout timeout) {
+void PlainAcceptor::sendGreeting(Socket& socket, ConstBytes prefix, uint64_t number, Timeout timeout) {
   std::vector<uint8_t> greeting(prefix.size() + sizeof number);
   Writer(greeting).bytes(prefix).number(number);
   writeFully(socket, greeting, timeout);
 }
 
-std::optional<PlainAcceptor::Guest> PlainAcceptor::admit(Timeout timeout) {
-  for (AwakeTimer patience(stepLimit(timeout)); !patience.expired();) {
+std::optional<PlainAcceptor::Accepted> PlainAcceptor::admit(Timeout timeout) {
+  for (AwakeTimer deadline(stepLimit(timeout)); !deadline.expired();) {
     std::erase_if(callers_, [](const Caller& caller) { return !caller.socket; });
     if (std::unique_ptr<Socket> socket = listening_.accept()) {
       if (callers_.size() >= std::min(kMaxCallers, descriptorsForStrangers())) {
@@ -95,7 +95,7 @@ std::optional<PlainAcceptor::Guest> PlainAcceptor::admit(Timeout timeout) {
       std::unique_ptr<Socket> socket = std::move(caller.socket);
       Reader greeting(caller.greeting);
       if (std::ranges::equal(greeting.take(prefix_.size()), prefix_)) {
-        return Guest{std::move(socket), greeting.number<uint64_t>()};
+        return Accepted{std::move(socket), greeting.number<uint64_t>()};
       }
     }
     await(listening_.descriptor(), POLLIN, kPause);

@@ -23,16 +23,16 @@ void readFully(Socket& socket, Bytes bytes, Timeout timeout);
 // Accepts connections whose first bytes are a prefix and a number. Strangers are dropped, and hold up nobody.
 class PlainAcceptor {
  public:
-  struct Guest {
+  struct Accepted {
     std::unique_ptr<Socket> socket;
     uint64_t number = 0;
   };
 
   PlainAcceptor(ListeningSocket listening, ConstBytes prefix);
-  static void knock(Socket& socket, ConstBytes prefix, uint64_t number, Timeout timeout);
+  static void sendGreeting(Socket& socket, ConstBytes prefix, uint64_t number, Timeout timeout);
 
   // Nothing after the time-out.
-  std::optional<Guest> admit(Timeout timeout);
+  std::optional<Accepted> admit(Timeout timeout);
 
  private:
   struct Caller {

@@ -12,7 +12,6 @@
 namespace hushring::tuning {
 namespace {
 
-using namespace tuning;
 using Among = CollectiveTimer::Among;
 
 struct Extent {

@@ -8,7 +8,7 @@
 #include "base/machine.h"
 #include "tune/engine_timing.h"
 #include "tune/link_timing.h"
-#include "tune/meeting.h"
+#include "tune/peer_bootstrap.h"
 #include "tune/stopwatch.h"
 #include "tune/tune.h"
 
@@ -38,7 +38,7 @@ class Tuner {
     const std::vector<Interface> interfaces = alone ? std::vector<Interface>() : configuredInterfaces();
     if (options_.gpu) gpuName(*options_.gpu);
     std::optional<PlainBootstrap> ranks;
-    if (!alone) ranks = meetPeer(kPurpose, options_.listen, options_.connect, settings_.timeout);
+    if (!alone) ranks = bootstrapWithPeer(kPurpose, options_.listen, options_.connect, settings_.timeout);
 
     Network untuned(settings_, key, interfaces, cores_);
     if (ranks) {

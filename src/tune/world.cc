@@ -31,8 +31,8 @@ World joinLaunched(std::string_view purpose) {
   const std::optional<HostAndPort> given = parseHostAndPort(settings().rendezvous);
   const HostAndPort where = given ? *given : launcherRendezvous(environmentValue);
   if (rank > 0) return {{purpose, size, rank, locate(where, settings().timeout), settings().timeout}, where};
-  const Address door = meetingAddress(where, configuredInterfaces()[0].address);
-  return {{purpose, size, ListeningSocket(door, {where.port, where.port}), settings().timeout}, where};
+  const Address listenAddress = rendezvousAddress(where, configuredInterfaces()[0].address);
+  return {{purpose, size, ListeningSocket(listenAddress, {where.port, where.port}), settings().timeout}, where};
 }
 
 unsigned earlierRanksOnMachine(PlainBootstrap& ranks) {

@@ -103,12 +103,13 @@ class Job {
     Address address = rank() == 0 ? listening.emplace(interface_.address, PortRange()).address() : Address();
     MPI_Bcast(&address, sizeof address, MPI_BYTE, 0, MPI_COMM_WORLD);
     if (listening) {
-      std::optional<tuning::PlainAcceptor::Guest> guest = tuning::PlainAcceptor(std::move(*listening), {}).admit(30s);
-      if (!guest) throw Error(Error::kRemote, "the second node did not connect");
-      socket_ = std::move(guest->socket);
+      std::optional<tuning::PlainAcceptor::Accepted> accepted =
+          tuning::PlainAcceptor(std::move(*listening), {}).admit(30s);
+      if (!accepted) throw Error(Error::kRemote, "the second node did not connect");
+      socket_ = std::move(accepted->socket);
     } else if (rank() == comm_.size() / 2) {
       socket_ = tuning::connectWithin(address, 30s);
-      tuning::PlainAcceptor::knock(*socket_, {}, 0, 30s);
+      tuning::PlainAcceptor::sendGreeting(*socket_, {}, 0, 30s);
     }
   }
 

@@ -58,7 +58,7 @@ class Arena {
             .count = bytes_ / sizeOf(type),
             .plain = buffer(0),
             .exponents = buffer(3),
-            .lanes = buffer(1),  // which may be twice as wide
+            .codewords = buffer(1),  // which may be twice as wide
             .tags = buffer(4)};
   }
 

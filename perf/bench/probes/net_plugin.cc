@@ -52,9 +52,9 @@ NetPlugin::NetPlugin(const std::string& interface, bool onDevice)
   if (!onDevice) return;
   const auto* const profiler = static_cast<const ProfilerTable*>(dlsym(library, "ncclProfiler_v5"));
   if (!profiler) throw Error(Error::kUsage, dlerror());
-  void* lane = nullptr;
+  void* context = nullptr;
   int events = 0;
-  check(profiler->init(&lane, 1, &events, "probe", 2, 2, 0, logWarnings));
+  check(profiler->init(&context, 1, &events, "probe", 2, 2, 0, logWarnings));
 }
 
 NetPlugin::Listener NetPlugin::listen() {

@@ -4,4 +4,4 @@ target_link_libraries(predict PRIVATE hushring_schedule nlohmann_json::nlohmann_
 
 add_custom_target(model_figure
   COMMAND predict | ${PROJECT_SOURCE_DIR}/.deps/venv/bin/python -B ${CMAKE_CURRENT_SOURCE_DIR}/plot.py
-          ${PROJECT_SOURCE_DIR}/docs/figures/model.png)
+          ${PROJECT_SOURCE_DIR}/docs/results/figures/model.png)

@@ -9,5 +9,5 @@ if(MPFR_INCLUDE_DIR AND MPFR_LIBRARY)
 
   add_custom_target(precision_figure
     COMMAND float_errors | ${PROJECT_SOURCE_DIR}/.deps/venv/bin/python -B ${CMAKE_CURRENT_SOURCE_DIR}/plot_precision.py
-            ${PROJECT_SOURCE_DIR}/docs/figures/precision.png)
+            ${PROJECT_SOURCE_DIR}/docs/results/figures/precision.png)
 endif()

@@ -49,19 +49,19 @@ class Experiment {
     if (!choice.format) throw Error(Error::kInternal, choice.refusal);
     const hear::Format& format = *choice.format;
     Buffer exponents(format.exponentBytes(kCount)), ownExponents = exponents;
-    Buffer total(format.codewordBytes(kCount)), lanes = total, result = inputs_[0];
+    Buffer total(format.codewordBytes(kCount)), codewords = total, result = inputs_[0];
     const auto run = [&](Kind kind, uint16_t rank, Buffer& plain, Buffer& codes, Buffer& masked) {
       const hear::Pass pass{kind, format, rank, 0, 0, kCount, plain.data(), codes.data(), masked.data()};
       if (hear::runOnHost(pass, &keys_) != Engine::Outcome::kDone)
         throw Error(Error::kInternal, name, " refused a value");
     };
     for (unsigned rank = 0; rank < kRanks && !exponents.empty(); ++rank) {
-      run(Kind::kFindExponents, rank, inputs_[rank], ownExponents, lanes);
+      run(Kind::kFindExponents, rank, inputs_[rank], ownExponents, codewords);
       combineInto(exponents, ownExponents, format.exponents());
     }
     for (unsigned rank = 0; rank < kRanks; ++rank) {
-      run(Kind::kMask, rank, inputs_[rank], exponents, rank == 0 ? total : lanes);
-      if (rank != 0) combineInto(total, lanes, format.lanes());
+      run(Kind::kMask, rank, inputs_[rank], exponents, rank == 0 ? total : codewords);
+      if (rank != 0) combineInto(total, codewords, format.codewords());
     }
     run(Kind::kUnmask, 0, result, exponents, total);
     report(name, gamma, result);

@@ -1,4 +1,4 @@
-"""Importing this registers the torch.distributed backend `hushring`. docs/pytorch.md is the guide."""
+"""Importing this registers the torch.distributed backend `hushring`. docs/guide/pytorch.md is the guide."""
 
 import torch.distributed as dist
 

@@ -12,7 +12,7 @@ namespace hushring::cli {
 struct NodeFacts {
   std::optional<Settings> settings;
   std::optional<JobKey> key, admissionKey;
-  std::optional<nccl::NcclRelease> nccl;
+  std::optional<nccl::NcclRelease> ncclRelease;
   std::unique_ptr<Network> network;
 };
 
@@ -20,7 +20,7 @@ struct NodeFacts {
 void checkNccl(Report& report, NodeFacts& node, const std::string& library);
 void checkPlugin(Report& report);
 void checkBypasses(Report& report);
-void checkEngine(Report& report, const Settings& settings, const std::optional<nccl::NcclRelease>& nccl);
+void checkEngine(Report& report, const Settings& settings, const std::optional<nccl::NcclRelease>& found);
 void checkKernels(Report& report);
 
 // network.cc

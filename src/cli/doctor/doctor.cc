@@ -11,7 +11,7 @@ namespace {
 Report examine(const DoctorOptions& options) {
   Report report;
   NodeFacts node;
-  report.examine("settings", "correct or unset the variable; docs/settings.md lists them", [&] {
+  report.examine("settings", "correct or unset the variable; docs/reference/settings.md lists them", [&] {
     checkNamedFiles();
     node.settings = settings();
     report.add(Health::kOk, concat("Hushring " HUSHRING_VERSION ", cipher ", cipherName(settings().cipher)));
@@ -30,16 +30,16 @@ Report examine(const DoctorOptions& options) {
                });
   report.examine("nccl", "give --nccl the libnccl.so.2 that the job loads",
                  [&] { checkNccl(report, node, options.nccl); });
-  withSettings("plugin", "install Hushring whole, and keep any other plugin as docs/networks.md says",
+  withSettings("plugin", "install Hushring whole, and keep any other plugin as docs/guide/networks.md says",
                [&] { checkPlugin(report); });
   report.examine("bypasses", "unset NCCL_PROTO, or take LL128 out of it", [&] { checkBypasses(report); });
-  withSettings("network", "see NCCL_SOCKET_IFNAME, HUSHRING_TRANSPORT and HUSHRING_PORTS in docs/settings.md",
+  withSettings("network", "see NCCL_SOCKET_IFNAME, HUSHRING_TRANSPORT and HUSHRING_PORTS in docs/reference/settings.md",
                [&] { checkNetwork(report, node, settings()); });
-  withSettings("ucx", "see docs/networks.md", [&] { checkUcx(report, settings()); });
+  withSettings("ucx", "see docs/guide/networks.md", [&] { checkUcx(report, settings()); });
   withSettings("engine", "remove the cause, or set HUSHRING_ENGINE=auto",
-               [&] { checkEngine(report, settings(), node.nccl); });
+               [&] { checkEngine(report, settings(), node.ncclRelease); });
   withSettings("kernels", "set HUSHRING_ENGINE=host", [&] { checkKernels(report); });
-  withSettings("hear", "see the reducers in docs/hear.md", [&] { checkReducers(report, node, settings()); });
+  withSettings("hear", "see the reducers in docs/guide/hear.md", [&] { checkReducers(report, node, settings()); });
   if (!options.listen.empty() || !options.connect.empty()) {
     report.examine("peer",
                    "run one doctor with --listen and one with --connect; check NCCL_SOCKET_IFNAME, and that both "

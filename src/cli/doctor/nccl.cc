@@ -17,8 +17,6 @@
 namespace hushring::cli {
 namespace {
 
-using nccl::NcclRelease;
-
 constexpr int kOldestMinor = 18;
 constexpr size_t kSelfTestPoolBytes = 1 << 20;
 
@@ -48,20 +46,21 @@ void checkNccl(Report& report, NodeFacts& node, const std::string& library) {
   std::string file = library.empty() ? ncclOfPython() : library;
   // The loader would search for a bare name.
   if (std::error_code ignored; std::filesystem::exists(file, ignored)) file = std::filesystem::absolute(file);
-  void* const nccl = dlopen(file.empty() ? "libnccl.so.2" : file.c_str(), RTLD_LAZY | RTLD_LOCAL);
-  if (!nccl && library.empty()) {
+  void* const loaded = dlopen(file.empty() ? "libnccl.so.2" : file.c_str(), RTLD_LAZY | RTLD_LOCAL);
+  if (!loaded && library.empty()) {
     return report.add(Health::kWarning, concat("found none that loads (", dlerror(), "); the job may bring its own"),
                       "give --nccl the libnccl.so.2 that the job loads");
   }
-  if (!nccl) throw Error(Error::kUsage, "cannot load NCCL: ", dlerror());
-  void* const function = dlsym(nccl, "ncclGetVersion");
+  if (!loaded) throw Error(Error::kUsage, "cannot load NCCL: ", dlerror());
+  void* const function = dlsym(loaded, "ncclGetVersion");
   int code = 0;
   Dl_info found{};
   if (!function || reinterpret_cast<int (*)(int*)>(function)(&code) != 0 || !dladdr(function, &found)) {
     throw Error(Error::kUsage, file, " is not NCCL");
   }
   const int major = code < 10000 ? 1000 : 10000;  // the code grew a digit with 2.9
-  const nccl::NcclRelease release = node.nccl.emplace(nccl::NcclRelease{code / major, code % major / 100, code % 100});
+  const nccl::NcclRelease release =
+      node.ncclRelease.emplace(nccl::NcclRelease{code / major, code % major / 100, code % 100});
   const std::string what = concat("NCCL ", release, " in ", found.dli_fname);
   const std::string fix = concat("use NCCL 2.", kOldestMinor, " to 2.", nccl::kNewestTestedMinor,
                                  ", or give --nccl the library that the job loads");
@@ -78,7 +77,7 @@ void checkNccl(Report& report, NodeFacts& node, const std::string& library) {
 void checkPlugin(Report& report) {
   const std::string path = nccl::libraryPathAssignment().value;
   report.add(Health::kOk, concat("NCCL will load ", path.substr(0, path.find(':')), "/libnccl-net-hushring.so"));
-  nccl::pointOutVendorPlugin();
+  nccl::warnOfVendorPlugin();
 }
 
 void checkBypasses(Report& report) {
@@ -104,8 +103,8 @@ void checkBypasses(Report& report) {
   nccl::warnIfLl128IsForced();
 }
 
-void checkEngine(Report& report, const Settings& settings, const std::optional<nccl::NcclRelease>& nccl) {
-  const nccl::NcclRelease release = nccl.value_or(nccl::NcclRelease{2, nccl::kNewestTestedMinor, 0});
+void checkEngine(Report& report, const Settings& settings, const std::optional<nccl::NcclRelease>& found) {
+  const nccl::NcclRelease release = found.value_or(nccl::NcclRelease{2, nccl::kNewestTestedMinor, 0});
   // The decision recognises the plugin's hook by address, and here runs outside the plugin.
   if (environmentValue("NCCL_PROFILER_PLUGIN").ends_with("libnccl-net-hushring.so")) unsetenv("NCCL_PROFILER_PLUGIN");
   const std::string host = concat("host, with ", gcmLibraryName(fastestGcmLibrary()), ": ");
@@ -124,7 +123,7 @@ void checkEngine(Report& report, const Settings& settings, const std::optional<n
     }
     const nccl::EngineDecision decision = nccl::decideEngine(settings, nccl::netAbiOf(release), release);
     if (decision.device) {
-      report.add(Health::kOk, concat("GPU ", gpu, ": device: ", decision.reason, nccl ? "" : ", which is assumed"));
+      report.add(Health::kOk, concat("GPU ", gpu, ": device: ", decision.reason, found ? "" : ", which is assumed"));
     } else {
       report.add(Health::kNote, concat("GPU ", gpu, ": ", host, decision.reason),
                  "none is needed; remove that cause to seal on the GPU");

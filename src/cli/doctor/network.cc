@@ -10,13 +10,13 @@
 #include "nccl/variables.h"
 #include "net/transport/discovery.h"
 #include "tune/link_timing.h"
-#include "tune/meeting.h"
+#include "tune/peer_bootstrap.h"
 
 namespace hushring::cli {
 namespace {
 
 constexpr std::string_view kPurpose = "hushring doctor 2";  // the number is that of the layout of what is said
-constexpr std::chrono::milliseconds kAggregatorPatience(3000);
+constexpr std::chrono::milliseconds kAggregatorTimeout(3000);
 constexpr size_t kLongMessage = 4 << 20;
 
 // What every node of a job must agree on, or had better.
@@ -39,7 +39,7 @@ std::array<Term, kTerms> termsOf(const NodeFacts& node) {
            {"the number of aggregators", chosen.hear ? setting(chosen.aggregators.size()) : ""},
            {"HUSHRING_ALGO", setting(nameOf(chosen.algorithm)), underCollNet},
            {"HUSHRING_COLLNET_LEADERS", setting(chosen.leaders ? concat(chosen.leaders) : "auto"), underCollNet},
-           {"NCCL's release", node.nccl ? concat(*node.nccl) : "", Health::kWarning},
+           {"NCCL's release", node.ncclRelease ? concat(*node.ncclRelease) : "", Health::kWarning},
            {"Hushring's version", HUSHRING_VERSION, Health::kWarning}}};
 }
 
@@ -69,14 +69,14 @@ bool compareWithPeer(Report& report, const NodeFacts& node, tuning::PlainBootstr
 }
 
 // The handshake alone, which takes no place at the aggregator.
-void greetAggregator(const std::string& server, const JobKey& key, std::chrono::milliseconds timeout) {
+void tryAggregatorHandshake(const std::string& server, const JobKey& key, std::chrono::milliseconds timeout) {
   const auto socket = tuning::connectWithin(resolve(parseHostAndPort(server).value_or(HostAndPort())), timeout);
-  aggregator::Application application{.members = 2, .timeout = timeout};
-  fillRandom(application.team);
+  aggregator::JoinRequest request{.members = 2, .timeout = timeout};
+  fillRandom(request.team);
   NoiseHandshake noise = aggregator::handshake(Role::kInitiator, key);
   std::array<uint8_t, Preamble::kBytes + kHandshakeMessageBytes> opening{};
   Preamble{aggregator::kListener}.encode(opening);
-  noise.write(application.encode(), Bytes(opening).subspan(Preamble::kBytes));
+  noise.write(request.encode(), Bytes(opening).subspan(Preamble::kBytes));
   tuning::writeFully(*socket, opening, timeout);
 
   std::array<uint8_t, 1 + kNoiseOverhead> reply{};
@@ -152,7 +152,7 @@ void checkReducers(Report& report, const NodeFacts& node, const Settings& settin
   }
   for (const std::string& server : settings.aggregators) {
     try {
-      greetAggregator(server, *node.admissionKey, std::min(settings.timeout, kAggregatorPatience));
+      tryAggregatorHandshake(server, *node.admissionKey, std::min(settings.timeout, kAggregatorTimeout));
       report.add(Health::kOk, concat("the aggregator at ", server, " accepts the handshake"));
     } catch (const Error& error) {
       report.add(Health::kFailure, concat("the aggregator at ", server, ": ", error.what()),
@@ -163,7 +163,7 @@ void checkReducers(Report& report, const NodeFacts& node, const Settings& settin
 
 void checkPeer(Report& report, const NodeFacts& node, const DoctorOptions& options) {
   tuning::PlainBootstrap ranks =
-      tuning::meetPeer(kPurpose, options.listen, options.connect, node.settings.value_or(Settings()).timeout);
+      tuning::bootstrapWithPeer(kPurpose, options.listen, options.connect, node.settings.value_or(Settings()).timeout);
   if (!compareWithPeer(report, node, ranks) || !tryEveryNic(report, *node.network, &ranks)) return;
   const bool leads = ranks.rank() == 0;
   tuning::Duplex peer(*node.network, node.network->hostWorkspace(), ranks, leads ? 1 : 0);

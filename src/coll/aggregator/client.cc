@@ -24,9 +24,9 @@ constexpr unsigned kMaxHangUps = 5;
 constexpr unsigned kFramesAtOnce = 8;
 
 // One limit for all the steps and attempts of joining, which the network could otherwise draw out one by one.
-class Patience {
+class JoinDeadline {
  public:
-  explicit Patience(Group& group) : group_(group) {}
+  explicit JoinDeadline(Group& group) : group_(group) {}
 
   Milliseconds timeout() const { return timeout_; }
 
@@ -71,10 +71,10 @@ class PolledLiveness {
 };
 
 // The server may start after the job, so a refused connection is tried again.
-std::unique_ptr<Socket> dial(Patience& patience, const Address& server) {
+std::unique_ptr<Socket> dial(JoinDeadline& deadline, const Address& server) {
   std::unique_ptr<Socket> socket;
   std::string obstacle = "no answer";
-  AwakeTimer attempt(std::clamp(patience.timeout() / 8, kShortestAttempt, kLongestAttempt));
+  AwakeTimer attempt(std::clamp(deadline.timeout() / 8, kShortestAttempt, kLongestAttempt));
   const auto connected = [&] {
     if (!socket || (attempt.expired() && socket->connectStatus() != 0)) {
       socket = Socket::connect(server);
@@ -87,24 +87,24 @@ std::unique_ptr<Socket> dial(Patience& patience, const Address& server) {
     std::this_thread::sleep_for(kRetryDelay);
     return false;
   };
-  patience.await(obstacle, connected, [] { return Milliseconds(); });
-  socket->keepAlive(patience.timeout());
+  deadline.await(obstacle, connected, [] { return Milliseconds(); });
+  socket->keepAlive(deadline.timeout());
   return socket;
 }
 
 // Null if the server hangs up without a word.
-std::unique_ptr<FrameSocket> apply(Patience& patience, const Address& server, const JobKey& key,
-                                   const Application& application) {
-  std::unique_ptr<Socket> socket = dial(patience, server);
+std::unique_ptr<FrameSocket> shakeHands(JoinDeadline& deadline, const Address& server, const JobKey& key,
+                                        const JoinRequest& request) {
+  std::unique_ptr<Socket> socket = dial(deadline, server);
   NoiseHandshake noise = handshake(Role::kInitiator, key);
   std::array<uint8_t, Preamble::kBytes + kHandshakeMessageBytes> opening{};
   Preamble{kListener}.encode(opening);
-  noise.write(application.encode(), Bytes(opening).subspan(Preamble::kBytes));
+  noise.write(request.encode(), Bytes(opening).subspan(Preamble::kBytes));
 
   std::array<uint8_t, 1 + kNoiseOverhead> reply{};
   size_t written = 0, received = 0;
   bool hungUp = false;
-  PolledLiveness liveness(*socket, patience.timeout());
+  PolledLiveness liveness(*socket, deadline.timeout());
   const auto answered = [&] {
     liveness.poll();
     try {
@@ -115,7 +115,7 @@ std::unique_ptr<FrameSocket> apply(Patience& patience, const Address& server, co
     }
     return hungUp || received == reply.size();
   };
-  patience.await("no answer to the handshake", answered, [&] { return liveness->backOff(); });
+  deadline.await("no answer to the handshake", answered, [&] { return liveness->backOff(); });
   if (static_cast<Verdict>(reply[0]) == Verdict::kBadHandshake) {
     throw Error(Error::kAuthentication,
                 "it refused the handshake: its key is not that of HUSHRING_AGGREGATOR_KEY_FILE, or bytes were changed");
@@ -136,14 +136,14 @@ std::unique_ptr<FrameSocket> apply(Patience& patience, const Address& server, co
 // One member's place in a team. It cuts messages into frames, and expects totals that are cut alike.
 class Client final : public Reducer {
  public:
-  Client(Group& group, const std::string& server, const JobKey& key, const Application& application)
-      : server_(server), timeout_(application.timeout), waitsForFrozen_(group.underNccl()) {
-    naming([&] {
+  Client(Group& group, const std::string& server, const JobKey& key, const JoinRequest& request)
+      : server_(server), timeout_(request.timeout), waitsForFrozen_(group.underNccl()) {
+    withServerName([&] {
       const Address address = resolve(parseHostAndPort(server).value_or(HostAndPort()));
-      Patience patience(group);
+      JoinDeadline deadline(group);
       for (unsigned i = 0; i < kMaxHangUps; ++i) {
-        socket_ = apply(patience, address, key, application);
-        if (!socket_ || !takePlace(patience)) continue;
+        socket_ = shakeHands(deadline, address, key, request);
+        if (!socket_ || !joinTeam(deadline)) continue;
         liveness_.emplace(socket_->socket(), timeout_);
         return;
       }
@@ -197,7 +197,7 @@ class Client final : public Reducer {
   };
 
   template <class Body>
-  void naming(Body body) {
+  void withServerName(Body body) {
     try {
       body();
     } catch (const Error& error) {
@@ -206,10 +206,10 @@ class Client final : public Reducer {
   }
 
   // False if the server hangs up without a word, as it does to make room for later handshakes.
-  bool takePlace(Patience& patience) {
+  bool joinTeam(JoinDeadline& deadline) {
     bool hungUp = false;
     socket_->send({.kind = RecordKind::kJoin});
-    const auto placed = [&] {
+    const auto joined = [&] {
       try {
         const Header* header = socket_->flush() ? nextFrame() : nullptr;
         if (header && header->kind != RecordKind::kJoin) throw Error(Error::kRemote, "it sent lanes unasked");
@@ -220,7 +220,7 @@ class Client final : public Reducer {
       }
     };
     // An outage between the server and another node does not show here.
-    patience.await("the other nodes did not come to it (each must list the same servers in the same order)", placed,
+    deadline.await("the other nodes did not come to it (each must list the same servers in the same order)", joined,
                    [&] { return outageLimit(timeout_) - timeout_; });
     return !hungUp;
   }
@@ -229,7 +229,7 @@ class Client final : public Reducer {
   // another lost. The group's account is better, but waits out a grace of its own and then has to travel.
   void advanceOrLinger() {
     try {
-      if (!ending_) naming([&] { advance(); });
+      if (!ending_) withServerName([&] { advance(); });
     } catch (const Error& error) {
       if (error.kind() != Error::kRemote || timedOut_) throw;
       ending_.emplace(error, 2 * graceFor(timeout_));
@@ -246,7 +246,7 @@ class Client final : public Reducer {
     // A server that owes us totals sends keep-alives. Only whole frames count, so that a trickle cannot hold an
     // allreduce for ever.
     if (socket_->framesReceived() > before || totalWaits_) heard();
-    judge(*liveness_);
+    checkLiveness(*liveness_);
   }
 
   void heard() {
@@ -254,7 +254,7 @@ class Client final : public Reducer {
     warned_ = false;
   }
 
-  void judge(PolledLiveness& liveness) {
+  void checkLiveness(PolledLiveness& liveness) {
     const Liveness::Verdict verdict = liveness.poll();
     if (verdict == Liveness::Verdict::kWait) return;
     timedOut_ = verdict == Liveness::Verdict::kUnreachable || !waitsForFrozen_;
@@ -338,12 +338,12 @@ void join(Group& group, const Secret& groupKey, unsigned lanes) {
   const size_t rail = std::ranges::find(layout.members(node), group.rank()) - layout.members(node).begin();
   if (rail >= layout.smallestNode()) return;
 
-  Application application{.members = layout.nodes(), .member = node, .timeout = settings.timeout};
+  JoinRequest request{.members = layout.nodes(), .member = node, .timeout = settings.timeout};
   for (unsigned lane = 0; lane < lanes; ++lane) {
     for (unsigned server = 0; server < settings.aggregators.size(); ++server) {
-      hkdfExpand(groupKey, asBytes(concat("hushring hear team ", lane, ' ', rail, ' ', server)), application.team);
+      hkdfExpand(groupKey, asBytes(concat("hushring hear team ", lane, ' ', rail, ' ', server)), request.team);
       group.attach(server, kFirstCollectiveLane + lane,
-                   std::make_shared<Client>(group, settings.aggregators[server], key, application));
+                   std::make_shared<Client>(group, settings.aggregators[server], key, request));
     }
   }
 }

@@ -25,26 +25,25 @@ NoiseHandshake handshake(Role role, const JobKey& key) {
   return Binding{.purpose = Binding::Purpose::kAggregator}.handshake(role, key, kListener);
 }
 
-Application::Encoded Application::encode() const {
+JoinRequest::Encoded JoinRequest::encode() const {
   Encoded bytes{};
   Writer(bytes).bytes(team).number(members).number(member).number(static_cast<uint32_t>(timeout.count()));
   return bytes;
 }
 
-Application Application::decode(const Encoded& bytes) {
+JoinRequest JoinRequest::decode(const Encoded& bytes) {
   Reader reader(bytes);
-  Application application;
-  reader.bytes(application.team);
-  application.members = reader.number<uint32_t>();
-  application.member = reader.number<uint32_t>();
-  application.timeout = std::chrono::milliseconds(reader.number<uint32_t>());
-  if (application.member >= application.members || application.members > kMaxMembers ||
-      application.timeout.count() < 100) {
-    throw Error(Error::kRemote, "the application is for member ", application.member, " of ", application.members,
-                " and a time-out of ", application.timeout.count(), " ms; the limits are ", kMaxMembers,
+  JoinRequest request;
+  reader.bytes(request.team);
+  request.members = reader.number<uint32_t>();
+  request.member = reader.number<uint32_t>();
+  request.timeout = std::chrono::milliseconds(reader.number<uint32_t>());
+  if (request.member >= request.members || request.members > kMaxMembers || request.timeout.count() < 100) {
+    throw Error(Error::kRemote, "the application is for member ", request.member, " of ", request.members,
+                " and a time-out of ", request.timeout.count(), " ms; the limits are ", kMaxMembers,
                 " members and at least 100");
   }
-  return application;
+  return request;
 }
 
 Header frameOfCodewords(DataType type, ReduceOp op, uint32_t tag, size_t bytes) {
@@ -85,7 +84,7 @@ bool FrameSocket::flush() {
   return !sending();
 }
 
-void FrameSocket::sendLastWords(std::string_view reason) noexcept {
+void FrameSocket::sendAbort(std::string_view reason) noexcept {
   try {
     if (!flush()) return;
     send({.kind = RecordKind::kAbort, .bytes = std::min(reason.size(), kMaxReasonBytes)}, asBytes(reason).data());

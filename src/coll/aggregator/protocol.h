@@ -1,4 +1,4 @@
-// What an aggregator and its clients say to each other. docs/protocol.md is the specification.
+// What an aggregator and its clients say to each other. docs/reference/protocol.md is the specification.
 #pragma once
 
 #include "engine/reduce.h"
@@ -18,7 +18,7 @@ JobKey admissionKey(const std::string& path);
 NoiseHandshake handshake(Role role, const JobKey& key);
 
 // The payload of the first handshake message. A team is the members whose frames are combined with each other's.
-struct Application {
+struct JoinRequest {
   using Encoded = Hello::Encoded;
   using TeamId = std::array<uint8_t, 16>;
 
@@ -28,7 +28,7 @@ struct Application {
 
   Encoded encode() const;
   // Throws for a field that is out of range.
-  static Application decode(const Encoded& bytes);
+  static JoinRequest decode(const Encoded& bytes);
 };
 
 Header frameOfCodewords(DataType type, ReduceOp op, uint32_t tag, size_t bytes);
@@ -53,7 +53,7 @@ class FrameSocket {
   // Returns whether all of the frame has gone.
   bool flush();
   // Says why the connection is about to close, if that can be done at once.
-  void sendLastWords(std::string_view reason) noexcept;
+  void sendAbort(std::string_view reason) noexcept;
 
   // The header of the frame that is arriving, or null until it is whole.
   const Header* arriving();

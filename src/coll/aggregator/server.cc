@@ -38,10 +38,10 @@ Server::~Server() {
 
 void Server::onHandshake(std::unique_ptr<Socket> socket, ConstBytes message) {
   NoiseHandshake noise = handshake(Role::kResponder, key_);
-  Application::Encoded application;
+  JoinRequest::Encoded request;
   std::array<uint8_t, 1 + kNoiseOverhead> reply{static_cast<uint8_t>(Verdict::kContinue)};
   try {
-    noise.read(message, application);
+    noise.read(message, request);
   } catch (const Error&) {
     count(Counter::kStrangers);
     return Acceptor::refuse(*socket, Verdict::kBadHandshake);
@@ -56,77 +56,77 @@ void Server::onHandshake(std::unique_ptr<Socket> socket, ConstBytes message) {
   if (candidates_.size() == limits_.candidates) candidates_.pop_front();  // a real client applies again
   const auto candidate = candidates_.emplace(candidates_.end());
   candidate->socket = std::make_unique<FrameSocket>(std::move(socket), noise.split(), Role::kResponder);
-  candidate->application = application;
+  candidate->request = request;
   candidate->watch.emplace(reactor_, candidate->socket->descriptor(),
-                           Reactor::Handlers{[this, candidate] { listenTo(candidate); }});
+                           Reactor::Handlers{[this, candidate] { readJoin(candidate); }});
 }
 
-void Server::listenTo(Candidates::iterator candidate) {
+void Server::readJoin(Candidates::iterator candidate) {
   try {
     const Header* const header = candidate->socket->arriving();
     if (!header) return;
     if (header->kind != RecordKind::kJoin) throw Error(Error::kRemote, "the first frame must be a Join");
     candidate->socket->receive(nullptr);
     candidate->watch.reset();
-    admit(Application::decode(candidate->application), candidate->socket);
+    admit(JoinRequest::decode(candidate->request), candidate->socket);
   } catch (const std::exception& error) {
-    if (candidate->socket) candidate->socket->sendLastWords(error.what());
+    if (candidate->socket) candidate->socket->sendAbort(error.what());
   }
   candidates_.erase(candidate);
 }
 
 // Takes the socket, unless it throws.
-void Server::admit(const Application& application, std::unique_ptr<FrameSocket>& socket) {
+void Server::admit(const JoinRequest& request, std::unique_ptr<FrameSocket>& socket) {
   teams_.remove_if([](const Team& team) { return team.ended(); });
   size_t connections = 0;
   for (const Team& team : teams_) connections += team.size();
-  for (const auto& [id, gathering] : gatherings_) connections += gathering.present.size();
+  for (const auto& [id, pending] : pendingTeams_) connections += pending.present.size();
   if (connections >= limits_.connections) {
     throw Error(Error::kSystem, "it is full, with ", connections, " connections; raise its `ulimit -n`");
   }
 
-  const auto entry = gatherings_.try_emplace(application.team, Gathering{application.members}).first;
-  Gathering& gathering = entry->second;
-  if (gathering.members != application.members || gathering.present.contains(application.member)) {
-    throw Error(Error::kRemote, "its team has no place for member ", application.member, " of ", application.members);
+  const auto entry = pendingTeams_.try_emplace(request.team, PendingTeam{request.members}).first;
+  PendingTeam& pending = entry->second;
+  if (pending.members != request.members || pending.present.contains(request.member)) {
+    throw Error(Error::kRemote, "its team has no place for member ", request.member, " of ", request.members);
   }
-  gathering.present[application.member] = std::move(socket);
-  gathering.shortestTimeout = std::min(gathering.shortestTimeout, application.timeout);
+  pending.present[request.member] = std::move(socket);
+  pending.shortestTimeout = std::min(pending.shortestTimeout, request.timeout);
   count(Counter::kConnections);
-  if (gathering.present.size() == gathering.members) form(entry);
+  if (pending.present.size() == pending.members) form(entry);
 }
 
-void Server::form(Gatherings::iterator gathering) {
+void Server::form(PendingTeams::iterator pending) {
   uint64_t used = 0;
   for (const Team& team : teams_) used += Team::bytesFor(team.size());
-  const uint64_t needed = Team::bytesFor(gathering->second.members);
+  const uint64_t needed = Team::bytesFor(pending->second.members);
   if (used + needed > limits_.memoryBytes) {
-    disband(gathering, concat("it is full: the team needs ", needed, " bytes, and ", used, " of its --memory of ",
-                              limits_.memoryBytes, " are in use"));
+    reject(pending, concat("it is full: the team needs ", needed, " bytes, and ", used, " of its --memory of ",
+                           limits_.memoryBytes, " are in use"));
     return;
   }
-  Gathering complete = std::move(gatherings_.extract(gathering).mapped());
+  PendingTeam complete = std::move(pendingTeams_.extract(pending).mapped());
   Team::Sockets sockets;
   for (auto& [member, socket] : complete.present) sockets.push_back(std::move(socket));
   teams_.emplace_back(std::move(sockets), complete.shortestTimeout, stop_.get());
 }
 
-Server::Gatherings::iterator Server::disband(Gatherings::iterator gathering, const std::string& reason) {
-  logWarning("a team of ", gathering->second.members, " was turned away: ", reason);
-  for (auto& [member, socket] : gathering->second.present) socket->sendLastWords(reason);
-  return gatherings_.erase(gathering);
+Server::PendingTeams::iterator Server::reject(PendingTeams::iterator pending, const std::string& reason) {
+  logWarning("a team of ", pending->second.members, " was turned away: ", reason);
+  for (auto& [member, socket] : pending->second.present) socket->sendAbort(reason);
+  return pendingTeams_.erase(pending);
 }
 
 void Server::onTick(Milliseconds elapsed) {
   teams_.remove_if([](const Team& team) { return team.ended(); });
   for (Candidate& candidate : candidates_) candidate.age += elapsed;
   while (!candidates_.empty() && candidates_.front().age > outageLimit(timeout_)) candidates_.pop_front();
-  for (auto entry = gatherings_.begin(); entry != gatherings_.end();) {
-    Gathering& gathering = entry->second;
-    entry = (gathering.age += elapsed) <= outageLimit(timeout_)
+  for (auto entry = pendingTeams_.begin(); entry != pendingTeams_.end();) {
+    PendingTeam& pending = entry->second;
+    entry = (pending.age += elapsed) <= outageLimit(timeout_)
                 ? std::next(entry)
-                : disband(entry, concat("only ", gathering.present.size(), " of ", gathering.members,
-                                        " nodes came within ", describeTimeout(timeout_)));
+                : reject(entry, concat("only ", pending.present.size(), " of ", pending.members, " nodes came within ",
+                                       describeTimeout(timeout_)));
   }
 }
 
@@ -134,7 +134,7 @@ void Server::onTick(Milliseconds elapsed) {
 void Server::onFailure(const Error& error) {
   acceptor_.remove(kListener);
   candidates_.clear();
-  while (!gatherings_.empty()) disband(gatherings_.begin(), error.what());
+  while (!pendingTeams_.empty()) reject(pendingTeams_.begin(), error.what());
 }
 
 }  // namespace hushring::aggregator

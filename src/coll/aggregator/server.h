@@ -24,28 +24,28 @@ class Server final : private Acceptor::Client {
   // A handshake that we have answered. It may be a replay, until the first frame has come.
   struct Candidate {
     std::unique_ptr<FrameSocket> socket;
-    Application::Encoded application{};
+    JoinRequest::Encoded request{};
     Milliseconds age{};
     std::optional<Reactor::Watch> watch;
   };
   using Candidates = std::list<Candidate>;
   // A team that still lacks members.
-  struct Gathering {
+  struct PendingTeam {
     uint32_t members = 0;
     std::map<uint32_t, std::unique_ptr<FrameSocket>> present;
     Milliseconds shortestTimeout = Milliseconds::max(), age{};
   };
-  using Gatherings = std::map<Application::TeamId, Gathering>;
+  using PendingTeams = std::map<JoinRequest::TeamId, PendingTeam>;
 
   void onHandshake(std::unique_ptr<Socket> socket, ConstBytes message) override;
   void onJoin(std::unique_ptr<Socket>, unsigned, Bytes) override {}
   void onTick(Milliseconds elapsed) override;
   void onFailure(const Error& error) override;
 
-  void listenTo(Candidates::iterator candidate);
-  void admit(const Application& application, std::unique_ptr<FrameSocket>& socket);
-  void form(Gatherings::iterator gathering);
-  Gatherings::iterator disband(Gatherings::iterator gathering, const std::string& reason);
+  void readJoin(Candidates::iterator candidate);
+  void admit(const JoinRequest& request, std::unique_ptr<FrameSocket>& socket);
+  void form(PendingTeams::iterator pending);
+  PendingTeams::iterator reject(PendingTeams::iterator pending, const std::string& reason);
 
   const JobKey key_;
   const Milliseconds timeout_;
@@ -58,7 +58,7 @@ class Server final : private Acceptor::Client {
 
   // Under the reactor's lock.
   Candidates candidates_;  // oldest first
-  Gatherings gatherings_;
+  PendingTeams pendingTeams_;
   std::list<Team> teams_;
 };
 

@@ -37,7 +37,7 @@ void Team::run() {
   } catch (const std::exception& error) {
     logWarning("a team of ", size_, " has failed: ", error.what());
     for (Member& member : members_) {
-      if (member.socket) member.socket->sendLastWords(error.what());
+      if (member.socket) member.socket->sendAbort(error.what());
     }
   }
   totals_.clear();

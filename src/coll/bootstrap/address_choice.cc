@@ -16,35 +16,35 @@ bool onOneLinkOnly(const Address& address) {
 
 }  // namespace
 
-void siteGuest(LocalMember& local, const Address& root) {
+void chooseAddressTowardRoot(LocalMember& local, const Address& root) {
   if (local.choice == LocalMember::Choice::kNone) return;
   const bool own = isOwnAddress(root);
   // A tunnel or a load balancer makes rank 0 look local from anywhere, and then the default route is the best guess.
   for (const Address& anywhere : kDocumentationAddresses) {
-    if (own) local.turnToward(anywhere);
+    if (own) local.useInterfaceToward(anywhere);
   }
-  local.turnToward(root);
+  local.useInterfaceToward(root);
   local.row.provisional = own && local.choice == LocalMember::Choice::kAny;
 }
 
-void siteRankZero(LocalMember& local, MemberTable& table) {
+void chooseRootAddress(LocalMember& local, MemberTable& table) {
   local.row.provisional = false;
-  bool turned = local.choice == LocalMember::Choice::kNone;
+  bool chosen = local.choice == LocalMember::Choice::kNone;
   for (Member::Encoded& row : std::span(table).subspan(1)) {
     Member member = Member::decode(row);
-    if ((turned && !member.provisional) || isOwnAddress(member.address)) continue;
+    if ((chosen && !member.provisional) || isOwnAddress(member.address)) continue;
     // Through a tunnel, a rank on another machine finds rank 0 on loopback too. It keeps its address.
     if (std::exchange(member.provisional, false)) row = member.encode();
-    if (!std::exchange(turned, true)) turnTowardMember(local, member);
+    if (!std::exchange(chosen, true)) useInterfaceTowardMember(local, member);
   }
 }
 
 // A row does not say which link a link-local address is on.
-void turnTowardMember(LocalMember& local, const Member& member) {
+void useInterfaceTowardMember(LocalMember& local, const Member& member) {
   const std::vector<Address> places = onEachLink(member.address);
-  local.turnToward(places.size() == 1
-                       ? places[0]
-                       : findListener(places, listenerId(member.listeners, {}), local.network.settings().timeout));
+  local.useInterfaceToward(
+      places.size() == 1 ? places[0]
+                         : findListener(places, listenerId(member.listeners, {}), local.network.settings().timeout));
 }
 
 void settleRows(MemberTable& table, const Member& zero) {

@@ -8,10 +8,10 @@
 namespace hushring {
 
 // For a rank that has reached rank 0 at `root`. If that is this machine, its row becomes provisional.
-void siteGuest(LocalMember& local, const Address& root);
+void chooseAddressTowardRoot(LocalMember& local, const Address& root);
 // For rank 0, once it has every row.
-void siteRankZero(LocalMember& local, MemberTable& table);
-void turnTowardMember(LocalMember& local, const Member& member);
+void chooseRootAddress(LocalMember& local, MemberTable& table);
+void useInterfaceTowardMember(LocalMember& local, const Member& member);
 
 // Puts rank 0's final row in the table, and gives its address to the provisional rows.
 void settleRows(MemberTable& table, const Member& zero);

@@ -1,4 +1,4 @@
-// The JSON file that lists the parties of a multi-party computation. docs/mpc.md has the format.
+// The JSON file that lists the parties of a multi-party computation. docs/guide/mpc.md has the format.
 #pragma once
 
 #include "base/text.h"

@@ -34,41 +34,41 @@ Address findRankZero(const Places& places, const ListenerId& listener, Milliseco
   }
 }
 
-class Meeting {
+class AddressRendezvous {
  public:
-  Meeting(const Identity& identity, LocalMember& local)
+  AddressRendezvous(const Identity& identity, LocalMember& local)
       : identity_(identity), local_(local), settings_(local.network.settings()) {
     settings_.cipher = Cipher::kAes256Gcm;  // so that ranks whose ciphers differ can all be told
     std::array<uint8_t, sizeof identity.creation> creation;
     Writer(creation).number(identity.creation);
-    Reader(sha256({creation, asBytes(identity.name)})).bytes(hostsListeners_);
+    Reader(sha256({creation, asBytes(identity.name)})).bytes(rootListeners_);
   }
 
-  MemberTable host(const HostAndPort& where) {
-    ListenerFamily listeners(wiring_.endpoint, local_.network.acceptor(meetingAddress(where, local_.row.address)),
-                             hostsListeners_, [this](Route route) { return bindingFrom(route, route.peer > 0); });
-    std::list<SealedPipe> guests;
+  MemberTable runAsRoot(const HostAndPort& where) {
+    ListenerFamily listeners(context_.endpoint, local_.network.acceptor(rendezvousAddress(where, local_.row.address)),
+                             rootListeners_, [this](Route route) { return bindingFrom(route, route.peer > 0); });
+    std::list<SealedPipe> rowPipes;
     try {
-      MemberTable table = collect(listeners, guests);
-      siteRankZero(local_, table);
+      MemberTable table = collect(listeners, rowPipes);
+      chooseRootAddress(local_, table);
       settleRows(table, local_.row);
       distribute(table);
       return table;
     } catch (const Error& error) {
-      for (SealedPipe& guest : guests) guest.abort(error);
+      for (SealedPipe& joiner : rowPipes) joiner.abort(error);
       listeners.abort(error);
       throw;
     }
   }
 
-  MemberTable visit(const HostAndPort& where) {
-    const Address root = findHost(where);
-    siteGuest(local_, root);
+  MemberTable runAsPeer(const HostAndPort& where) {
+    const Address root = findRoot(where);
+    chooseAddressTowardRoot(local_, root);
     Member::Encoded row = local_.row.encode();  // these two outlive the pipes that point to them
     MemberTable table(kMaxRanksByAddress);
-    ListenerFamily listeners(wiring_.endpoint, local_.acceptor, local_.row.listeners,
+    ListenerFamily listeners(context_.endpoint, local_.acceptor, local_.row.listeners,
                              [this](Route route) { return bindingFrom(route, route.peer == 0); });
-    const std::unique_ptr<SealedPipe> out = dial(0, root, hostsListeners_, Connector::Listening::kLate);
+    const std::unique_ptr<SealedPipe> out = dial(0, root, rootListeners_, Connector::Listening::kLate);
     Backoff backoff;
     try {
       while (!out->post({row.data(), row.size()})) backoff.pause();
@@ -79,9 +79,9 @@ class Meeting {
                                             : std::string("party key, or is not the party that its public key names"));
     }
 
-    SealedPipe in(wiring_, 0, SealedPipe::Cargo::kOwn, listeners.listener({0, kLane}));
+    SealedPipe in(context_, 0, SealedPipe::Traffic::kInternal, listeners.listener({0, kLane}));
     // Rank 0 began to wait before we did, and says so when it gives up.
-    AwakeTimer patience((kStepsToArrive + 1) * stepLimit(settings_.timeout));
+    AwakeTimer deadline((kStepsToArrive + 1) * stepLimit(settings_.timeout));
     std::optional<AwakeTimer> lastBytes;
     for (bool posted = false;; backoff.pause()) {
       out->poll();
@@ -101,7 +101,7 @@ class Meeting {
         throw Error(Error::kRemote, "in the rendezvous, the connection to rank 0 ", kEndedUncleanly);
       // It closes only when it has sent every table.
       if (control.peerLeft() && !lastBytes) lastBytes.emplace(settings_.timeout);
-      if (patience.expired() || (lastBytes && lastBytes->expired())) {
+      if (deadline.expired() || (lastBytes && lastBytes->expired())) {
         throw Error(Error::kRemote, "rank 0 did not send the member table, or it was lost");
       }
     }
@@ -115,11 +115,11 @@ class Meeting {
 
   static Message messageOf(MemberTable& table) { return {table[0].data(), table.size() * sizeof(Member::Encoded)}; }
 
-  Address findHost(const HostAndPort& where) const {
+  Address findRoot(const HostAndPort& where) const {
     // A rank that has an interface to choose needs a route, which there is once rank 0 has answered.
     const std::optional<Address> literal = literalAddress(where);
     if (literal && local_.choice == LocalMember::Choice::kNone) return *literal;
-    return findRankZero(where, listenerId(hostsListeners_, {identity_.rank, kLane}), settings_.timeout);
+    return findRankZero(where, listenerId(rootListeners_, {identity_.rank, kLane}), settings_.timeout);
   }
 
   std::optional<Binding> bindingFrom(Route route, bool expected) const {
@@ -130,11 +130,11 @@ class Meeting {
   std::unique_ptr<SealedPipe> dial(uint32_t peer, const Address& address, const ListenerPrefix& listeners,
                                    Connector::Listening listening) const {
     return std::make_unique<SealedPipe>(
-        wiring_, peer, SealedPipe::Cargo::kOwn, address, listenerId(listeners, {identity_.rank, kLane}),
+        context_, peer, SealedPipe::Traffic::kInternal, address, listenerId(listeners, {identity_.rank, kLane}),
         identity_.binding(Binding::Purpose::kRendezvous, {}, identity_.rank, peer, kLane), listening);
   }
 
-  MemberTable collect(ListenerFamily& listeners, std::list<SealedPipe>& guests) {
+  MemberTable collect(ListenerFamily& listeners, std::list<SealedPipe>& rowPipes) {
     MemberTable& table = rows_;
     table.assign(identity_.ranks, local_.row.encode());
     struct Awaited {
@@ -144,21 +144,21 @@ class Meeting {
     };
     std::list<Awaited> awaited;
     for (uint32_t rank = 1; rank < identity_.ranks; ++rank) {
-      awaited.push_back(
-          {rank, guests.emplace_back(wiring_, rank, SealedPipe::Cargo::kOwn, listeners.listener({rank, kLane}))});
+      awaited.push_back({rank, rowPipes.emplace_back(context_, rank, SealedPipe::Traffic::kInternal,
+                                                     listeners.listener({rank, kLane}))});
     }
-    const auto onItsWay = [&](const Awaited& guest) {
+    const auto isConnecting = [&](const Awaited& joiner) {
       const auto lock = local_.network.reactor().lock();
-      return !listeners.listener({guest.rank, kLane}).idle();
+      return !listeners.listener({joiner.rank, kLane}).idle();
     };
     AwakeTimer toBegin(stepLimit(settings_.timeout)), toArrive(kStepsToArrive * stepLimit(settings_.timeout));
     for (Backoff backoff; !awaited.empty() && !toArrive.expired(); backoff.pause()) {
-      if (toBegin.expired() && !std::ranges::all_of(awaited, onItsWay)) break;
-      awaited.remove_if([&](Awaited& guest) {
-        guest.posted = guest.posted || guest.pipe.post({table[guest.rank].data(), sizeof(Member::Encoded)});
-        const std::optional<uint64_t> bytes = guest.pipe.poll();
+      if (toBegin.expired() && !std::ranges::all_of(awaited, isConnecting)) break;
+      awaited.remove_if([&](Awaited& joiner) {
+        joiner.posted = joiner.posted || joiner.pipe.post({table[joiner.rank].data(), sizeof(Member::Encoded)});
+        const std::optional<uint64_t> bytes = joiner.pipe.poll();
         if (bytes && *bytes != sizeof(Member::Encoded)) {
-          throw Error(Error::kRemote, "rank ", guest.rank, " sent ", *bytes, " bytes, which are less than a row");
+          throw Error(Error::kRemote, "rank ", joiner.rank, " sent ", *bytes, " bytes, which are less than a row");
         }
         return bytes.has_value();
       });
@@ -168,9 +168,9 @@ class Meeting {
     for (uint32_t rank = 1; rank < identity_.ranks; ++rank)
       requireAgreement(local_.row, 0, Member::decode(table[rank]), rank);
     std::vector<uint32_t> absent;
-    const bool allBegan = std::ranges::all_of(awaited, onItsWay);
-    for (const Awaited& guest : awaited) {
-      if (allBegan || !onItsWay(guest)) absent.push_back(guest.rank);
+    const bool allBegan = std::ranges::all_of(awaited, isConnecting);
+    for (const Awaited& joiner : awaited) {
+      if (allBegan || !isConnecting(joiner)) absent.push_back(joiner.rank);
     }
     throw Error(Error::kRemote, absentRanks(absent, identity_, settings_.timeout));
   }
@@ -180,8 +180,8 @@ class Meeting {
     Backoff backoff;
     for (uint32_t next = 1; next < identity_.ranks || !replies.empty(); backoff.pause()) {
       for (; next < identity_.ranks && replies.size() < kRepliesAtOnce; ++next) {
-        const Member guest = Member::decode(table[next]);
-        replies.push_back({dial(next, guest.address, guest.listeners, Connector::Listening::kAlready)});
+        const Member joiner = Member::decode(table[next]);
+        replies.push_back({dial(next, joiner.address, joiner.listeners, Connector::Listening::kAlready)});
       }
       // A rank that has the table no longer listens for our news, so none gets it while another may prove to be lost.
       if (connectAll(replies)) replies.remove_if([&](Reply& reply) { return deliver(reply, table); });
@@ -213,21 +213,21 @@ class Meeting {
   const Identity& identity_;
   LocalMember& local_;
   Settings settings_;
-  const Wiring wiring_{{settings_, identity_.key, local_.network.reactor(), true},
-                       local_.network,
-                       local_.interface,
-                       local_.network.hostWorkspace(local_.interface)};
-  ListenerPrefix hostsListeners_{};
+  const PipeContext context_{{settings_, identity_.key, local_.network.reactor(), true},
+                             local_.network,
+                             local_.interface,
+                             local_.network.hostWorkspace(local_.interface)};
+  ListenerPrefix rootListeners_{};
   MemberTable rows_;  // receives point into it, so it outlives them
 };
 
 // Every value has the size of a row.
-class StoreMeeting {
+class StoreRendezvous {
  public:
-  StoreMeeting(Store& store, const Identity& identity, LocalMember& local)
+  StoreRendezvous(Store& store, const Identity& identity, LocalMember& local)
       : store_(store), identity_(identity), local_(local) {}
 
-  MemberTable meet() {
+  MemberTable run() {
     if (identity_.rank > 0 && local_.choice != LocalMember::Choice::kNone) findWayToRankZero();
     if (identity_.rank == 0 && local_.choice == LocalMember::Choice::kAny) publishAddresses();
     store_.set(keyOf(identity_.rank), local_.row.encode());
@@ -251,8 +251,8 @@ class StoreMeeting {
 
   Member::Encoded get(const std::string& key, uint32_t author) {
     Member::Encoded value{};
-    for (Backoff backoff; !store_.get(key, value, patience_.nextWait()); backoff.pause()) {
-      if (patience_.expired()) throw Error(Error::kRemote, absentRanks({author}, identity_, timeout_));
+    for (Backoff backoff; !store_.get(key, value, deadline_.nextWait()); backoff.pause()) {
+      if (deadline_.expired()) throw Error(Error::kRemote, absentRanks({author}, identity_, timeout_));
     }
     return value;
   }
@@ -272,7 +272,7 @@ class StoreMeeting {
 
   void findWayToRankZero() {
     const Member zero = Member::decode(get(keyOf(0), 0));
-    if (!zero.provisional) return turnTowardMember(local_, zero);
+    if (!zero.provisional) return useInterfaceTowardMember(local_, zero);
     std::vector<Address> addresses;
     for (size_t page = 0; page < kPages; ++page) {
       const Member::Encoded value = get(keyOf("addresses", page), 0);
@@ -280,16 +280,16 @@ class StoreMeeting {
         addresses.push_back(decodeRoute(ConstBytes(value).subspan(i * kTcpRouteBytes, kTcpRouteBytes)));
       }
     }
-    siteGuest(local_, findRankZero(addresses, listenerId(zero.listeners, {}), timeout_));
-    patience_.restart();
+    chooseAddressTowardRoot(local_, findRankZero(addresses, listenerId(zero.listeners, {}), timeout_));
+    deadline_.restart();
   }
 
   void settle(MemberTable& table) {
     if (identity_.rank == 0) {
-      siteRankZero(local_, table);
+      chooseRootAddress(local_, table);
       store_.set(keyOf("settled"), local_.row.encode());
     }
-    patience_.restart();
+    deadline_.restart();
     settleRows(table, identity_.rank == 0 ? local_.row : Member::decode(get(keyOf("settled"), 0)));
     adoptSettledRow(local_, table[identity_.rank]);
   }
@@ -298,7 +298,7 @@ class StoreMeeting {
   const Identity& identity_;
   LocalMember& local_;
   const Milliseconds timeout_ = local_.network.settings().timeout;
-  AwakeTimer patience_{outageLimit(timeout_)};  // the store's own connections back off after an outage
+  AwakeTimer deadline_{outageLimit(timeout_)};  // the store's own connections back off after an outage
 };
 
 bool namesLoopback(const HostAndPort& where) {
@@ -318,21 +318,21 @@ Address listeningAddress(const HostAndPort& where) {
   return literalAddress(where) || namesLoopback(where) ? resolve(where) : everyAddress().withPort(where.port);
 }
 
-Address meetingAddress(const HostAndPort& where, const Address& own) {
+Address rendezvousAddress(const HostAndPort& where, const Address& own) {
   return own.loopback() && namesLoopback(where) ? resolve(where) : everyAddress().withPort(where.port);
 }
 
-MemberTable meetAtAddress(const HostAndPort& address, const Identity& identity, LocalMember& local) {
+MemberTable rendezvousAtAddress(const HostAndPort& address, const Identity& identity, LocalMember& local) {
   if (identity.ranks > kMaxRanksByAddress) {
     throw Error(Error::kUsage, "a rendezvous by address takes at most ", kMaxRanksByAddress, " ranks; use a store for ",
                 identity.ranks);
   }
-  Meeting meeting(identity, local);
-  return identity.rank == 0 ? meeting.host(address) : meeting.visit(address);
+  AddressRendezvous rendezvous(identity, local);
+  return identity.rank == 0 ? rendezvous.runAsRoot(address) : rendezvous.runAsPeer(address);
 }
 
-MemberTable meetInStore(Store& store, const Identity& identity, LocalMember& local) {
-  return StoreMeeting(store, identity, local).meet();
+MemberTable rendezvousInStore(Store& store, const Identity& identity, LocalMember& local) {
+  return StoreRendezvous(store, identity, local).run();
 }
 
 }  // namespace hushring

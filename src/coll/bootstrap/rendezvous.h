@@ -15,11 +15,11 @@ Address resolve(const HostAndPort& where);
 Address listeningAddress(const HostAndPort& where);
 // The same for rank 0 of a job, whose own interface has the address `own`. Like PyTorch's store it takes them all for
 // a number too, which may float or be 127.0.0.1 on this node alone, unless the whole job is kept on loopback.
-Address meetingAddress(const HostAndPort& where, const Address& own);
+Address rendezvousAddress(const HostAndPort& where, const Address& own);
 
 // Rank 0 listens there, collects the rows over sealed connections and sends everyone the table. Both ways of meeting
 // move a local member that has a choice to the interface that leads to the other nodes.
-MemberTable meetAtAddress(const HostAndPort& address, const Identity& identity, LocalMember& local);
+MemberTable rendezvousAtAddress(const HostAndPort& address, const Identity& identity, LocalMember& local);
 
 // A caller's key-value store, which every rank can reach.
 class Store {
@@ -32,6 +32,6 @@ class Store {
   ~Store() = default;
 };
 
-MemberTable meetInStore(Store& store, const Identity& identity, LocalMember& local);
+MemberTable rendezvousInStore(Store& store, const Identity& identity, LocalMember& local);
 
 }  // namespace hushring

@@ -38,8 +38,8 @@ const SharedSegment& openSegment(std::map<uint32_t, SharedSegment>& opened, uint
   }
 }
 
-SealedPipe::Cargo cargoOf(Route route) {
-  return route.lane < kTreeLane ? SealedPipe::Cargo::kPayload : SealedPipe::Cargo::kOwn;
+SealedPipe::Traffic trafficOf(Route route) {
+  return route.lane < kTreeLane ? SealedPipe::Traffic::kPayload : SealedPipe::Traffic::kInternal;
 }
 
 // A connection that fails by itself tells its peer before the group can add this.
@@ -57,11 +57,11 @@ Group::Group(Identity identity, LocalMember local, const MemberTable& table, Wor
       members_(decodeTable(table, identity_, local_.row)),
       tableHash_(sha256({{table[0].data(), table.size() * sizeof(Member::Encoded)}})),
       layout_(layoutOf(members_, !identity_.parties.empty())),
-      wiring_{{network().settings(), identity_.key, network().reactor(), true, &network().rails(local_.interface),
-               identity_.purpose == Binding::Purpose::kCollNet, this},
-              network(),
-              local_.interface,
-              workspace},
+      context_{{network().settings(), identity_.key, network().reactor(), true, &network().rails(local_.interface),
+                identity_.purpose == Binding::Purpose::kCollNet, this},
+               network(),
+               local_.interface,
+               workspace},
       gpu_(gpu) {
   // Now, since a neighbour is free to leave once the table is confirmed.
   const std::vector<uint32_t>& neighbours = layout_.members(layout_.nodeOf(rank()));
@@ -74,7 +74,7 @@ Group::Group(Identity identity, LocalMember local, const MemberTable& table, Wor
       if (error.kind() != Error::kRemote) throw;
     }
   }
-  listeners_.emplace(wiring_.endpoint, local_.acceptor, local_.row.listeners, [this](Route route) {
+  listeners_.emplace(context_.endpoint, local_.acceptor, local_.row.listeners, [this](Route route) {
     const bool exists = route.peer < ranks() && route.peer != rank() && route.lane <= kMonitorLane;
     return exists ? std::optional(binding(route.peer, rank(), route.lane)) : std::nullopt;
   });
@@ -105,7 +105,7 @@ std::unique_ptr<Pipe> Group::sharedPipe(bool sending, Route route) {
 std::unique_ptr<SealedPipe> Group::dial(Route route) {
   const Member& peer = members_[route.peer];
   auto pipe = std::make_unique<SealedPipe>(
-      wiring_, route.peer, cargoOf(route), peer.address, listenerId(peer.listeners, {rank(), route.lane}),
+      context_, route.peer, trafficOf(route), peer.address, listenerId(peer.listeners, {rank(), route.lane}),
       binding(rank(), route.peer, route.lane),
       route.lane == kTreeLane ? Connector::Listening::kLate : Connector::Listening::kAlready);
   if (route.lane == kTreeLane) pipe->standBy();
@@ -124,7 +124,7 @@ Pipe& Group::from(Route route) {
   if (route.lane < kTreeLane && sharesMemory(route.peer)) {
     return *incoming_.emplace(route, sharedPipe(false, route)).first->second;
   }
-  auto pipe = std::make_unique<SealedPipe>(wiring_, route.peer, cargoOf(route), listeners_->listener(route));
+  auto pipe = std::make_unique<SealedPipe>(context_, route.peer, trafficOf(route), listeners_->listener(route));
   if (route.lane == kTreeLane) pipe->standBy();  // it always has a receive posted
   return *incoming_.emplace(route, std::move(pipe)).first->second;
 }
@@ -135,7 +135,7 @@ void Group::attach(uint32_t index, uint16_t lane, const std::shared_ptr<Reducer>
 }
 
 void Group::checkPeers(bool allNeeded) {
-  for (auto& [peer, peerMonitor] : peerMonitors_) checkPeerMonitor(peer, peerMonitor);
+  for (auto& [peer, monitor] : peerMonitors_) checkPeerMonitor(peer, monitor);
   for (const Pipes* pipes : {&outgoing_, &incoming_}) {
     for (const auto& [route, pipe] : *pipes) {
       Control* const control = pipe->control();
@@ -144,13 +144,13 @@ void Group::checkPeers(bool allNeeded) {
         control->waitForFrozenPeer(underNccl());
         control->await();
       }
-      if (route.peer != rank() && pipe->waitsBlindly()) awaitBlindly(route.peer, *pipe);
+      if (route.peer != rank() && pipe->needsPeerMonitor()) monitorPeer(route.peer, *pipe);
     }
   }
   // A peer that could not be reached while nothing waited for it may be back when something does.
   std::erase_if(peerMonitors_, [](const auto& entry) {
-    const PeerMonitor& peerMonitor = entry.second;
-    return peerMonitor.gone && !peerMonitor.wanted && !peerMonitor.pipe->control();
+    const PeerMonitor& monitor = entry.second;
+    return monitor.gone && !monitor.wanted && !monitor.pipe->control();
   });
   // Not at once, so that a rank that ends abruptly after its last call does not spoil that call for the others.
   if (death_ && death_->second.expired()) {
@@ -158,12 +158,12 @@ void Group::checkPeers(bool allNeeded) {
   }
 }
 
-void Group::awaitBlindly(uint32_t peer, Pipe& pipe) {
-  PeerMonitor& peerMonitor = peerMonitors_[peer];
-  peerMonitor.wanted = true;
-  if (!peerMonitor.pipe) peerMonitor.pipe = dial({peer, kMonitorLane});
-  if (Control* const control = peerMonitor.pipe->control()) control->await();
-  if (peerMonitor.gone && peerMonitor.gone->expired() && !pipe.arriving()) {
+void Group::monitorPeer(uint32_t peer, Pipe& pipe) {
+  PeerMonitor& monitor = peerMonitors_[peer];
+  monitor.wanted = true;
+  if (!monitor.pipe) monitor.pipe = dial({peer, kMonitorLane});
+  if (Control* const control = monitor.pipe->control()) control->await();
+  if (monitor.gone && monitor.gone->expired() && !pipe.arriving()) {
     throw Error(Error::kRemote, "rank ", peer,
                 " has left, is frozen or cannot be reached, and a transfer waits for it");
   }
@@ -181,20 +181,20 @@ void Group::inspect(uint32_t peer, Control* control) {
   }
 }
 
-void Group::checkPeerMonitor(uint32_t peer, PeerMonitor& peerMonitor) {
-  peerMonitor.wanted = false;
-  if (peerMonitor.gone || !peerMonitor.pipe) return;
+void Group::checkPeerMonitor(uint32_t peer, PeerMonitor& monitor) {
+  monitor.wanted = false;
+  if (monitor.gone || !monitor.pipe) return;
   try {
-    if (!peerMonitor.pipe->connect()) return;
+    if (!monitor.pipe->connect()) return;
   } catch (const Error& error) {
     if (error.kind() != Error::kRemote) throw;
-    peerMonitor.gone = beginGrace();
+    monitor.gone = beginGrace();
     return;
   }
   // A peer that closes in the middle of this handshake would look as if it had died, so only its going counts.
-  Control* const control = peerMonitor.pipe->control();
+  Control* const control = monitor.pipe->control();
   if (control->peerLeft()) {
-    peerMonitor.gone = beginGrace();
+    monitor.gone = beginGrace();
   } else {
     inspect(peer, control);
   }
@@ -205,8 +205,8 @@ Error Group::fail(const Error& error) {
   for (const Pipes* each : {&outgoing_, &incoming_}) {
     for (const auto& [route, pipe] : *each) pipes.emplace_back(route.peer, pipe.get());
   }
-  for (const auto& [peer, peerMonitor] : peerMonitors_) {
-    if (peerMonitor.pipe) pipes.emplace_back(peer, peerMonitor.pipe.get());
+  for (const auto& [peer, monitor] : peerMonitors_) {
+    if (monitor.pipe) pipes.emplace_back(peer, monitor.pipe.get());
   }
   // Another rank's report is passed on, so that every rank names the same cause.
   const auto findReport = [&]() -> std::optional<std::pair<uint32_t, std::string>> {
@@ -217,11 +217,11 @@ Error Group::fail(const Error& error) {
   };
   const auto report = error.kind() == Error::kRemote ? findReport() : std::nullopt;
   const auto [finder, cause] = report.value_or(std::pair(rank(), error.what()));
-  const Error news(Error::kRemote, withFinder(cause, finder));
-  for (const auto& [peer, pipe] : pipes) pipe->abort(news);
-  if (listeners_) listeners_->abort(news);
+  const Error notice(Error::kRemote, withFinder(cause, finder));
+  for (const auto& [peer, pipe] : pipes) pipe->abort(notice);
+  if (listeners_) listeners_->abort(notice);
   listeners_.reset();
-  return report ? news : error;
+  return report ? notice : error;
 }
 
 void Group::close() {

@@ -29,13 +29,13 @@ class Group {
   uint32_t ranks() const { return identity_.ranks; }
   const Layout& layout() const { return layout_; }
   Algorithm algorithm() const { return local_.row.algorithm; }
-  const HearTerms& hearTerms() const { return local_.row.hear; }
+  const HearSettings& hearSettings() const { return local_.row.hear; }
   const JobKey& key() const { return identity_.key; }
   Network& network() const { return local_.network; }
   size_t interface() const { return local_.interface; }
-  Workspace& workspace() const { return wiring_.workspace; }
+  Workspace& workspace() const { return context_.workspace; }
   GpuMemory* gpu() const { return gpu_; }
-  bool underNccl() const { return wiring_.endpoint.underNccl; }
+  bool underNccl() const { return context_.endpoint.underNccl; }
 
   // Made at first use, and kept.
   Pipe& to(Route route);
@@ -69,8 +69,8 @@ class Group {
   std::unique_ptr<Pipe> sharedPipe(bool sending, Route route);
   std::unique_ptr<SealedPipe> dial(Route route);
   void inspect(uint32_t peer, Control* control);
-  void checkPeerMonitor(uint32_t peer, PeerMonitor& peerMonitor);
-  void awaitBlindly(uint32_t peer, Pipe& pipe);
+  void checkPeerMonitor(uint32_t peer, PeerMonitor& monitor);
+  void monitorPeer(uint32_t peer, Pipe& pipe);
   AwakeTimer beginGrace() const { return AwakeTimer(graceFor(network().settings().timeout)); }
 
   const Identity identity_;
@@ -78,7 +78,7 @@ class Group {
   const std::vector<Member> members_;
   const Digest tableHash_;
   const Layout layout_;
-  const Wiring wiring_;
+  const PipeContext context_;
   GpuMemory* const gpu_;
   std::map<uint32_t, SharedSegment> segments_;  // of the other ranks on this node
   std::optional<ListenerFamily> listeners_;

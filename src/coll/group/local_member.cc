@@ -13,7 +13,7 @@ Fingerprint fingerprintOf(const Identity& identity) {
   return fingerprint;
 }
 
-HearTerms hearTermsOf(const Settings& settings, const Identity& identity) {
+HearSettings hearSettingsOf(const Settings& settings, const Identity& identity) {
   if (!settings.hear) return {};
   if (!identity.parties.empty()) {
     throw Error(
@@ -39,7 +39,7 @@ LocalMember::LocalMember(Network& on, size_t index, const Identity& identity, st
       choice(allowed),
       interface(index),
       row{identity.ranks, on.settings().cipher, algorithm, fingerprintOf(identity)} {
-  row.hear = hearTermsOf(on.settings(), identity);
+  row.hear = hearSettingsOf(on.settings(), identity);
   fillRandom(row.listeners);
   if (hostId.empty() || !identity.parties.empty()) {
     fillRandom(row.host);
@@ -56,7 +56,7 @@ LocalMember::~LocalMember() {
   acceptor.reset();
 }
 
-void LocalMember::turnToward(const Address& peer) {
+void LocalMember::useInterfaceToward(const Address& peer) {
   if (choice == Choice::kNone || peer.loopback()) return;
   if (const std::optional<Interface> way = interfaceToward(peer)) moveTo(*way);
 }

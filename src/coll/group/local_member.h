@@ -36,7 +36,7 @@ class LocalMember {
   ~LocalMember();
 
   // Moves to the interface that leads there, if it may. Loopback says nothing of how other nodes reach this one.
-  void turnToward(const Address& peer);
+  void useInterfaceToward(const Address& peer);
   void moveTo(const Interface& primary);
 
   Network& network;

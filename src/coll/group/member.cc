@@ -66,12 +66,13 @@ void requireAgreement(const Member& first, uint32_t firstRank, const Member& sec
   require("the key, or the parties' public keys, by fingerprint", hex(first.key), hex(second.key));
   require("HUSHRING_CIPHER", cipherName(first.cipher), cipherName(second.cipher));
   require("HUSHRING_ALGO", nameOf(first.algorithm), nameOf(second.algorithm));
-  const auto requireSwitch = [&](const char* what, bool HearTerms::* which, std::string_view on, std::string_view off) {
+  const auto requireSwitch = [&](const char* what, bool HearSettings::* which, std::string_view on,
+                                 std::string_view off) {
     require(what, first.hear.*which ? on : off, second.hear.*which ? on : off);
   };
-  requireSwitch("HUSHRING_ALLREDUCE", &HearTerms::on, "hear", "gcm");
-  requireSwitch("HUSHRING_VERIFY", &HearTerms::verify, "on", "off");
-  requireSwitch("HUSHRING_INNER_COLLNET", &HearTerms::innerCollNet, "a library", "none");
+  requireSwitch("HUSHRING_ALLREDUCE", &HearSettings::on, "hear", "gcm");
+  requireSwitch("HUSHRING_VERIFY", &HearSettings::verify, "on", "off");
+  requireSwitch("HUSHRING_INNER_COLLNET", &HearSettings::innerCollNet, "a library", "none");
   require("the number of servers in HUSHRING_AGGREGATOR", +first.hear.aggregators, +second.hear.aggregators);
   require("HUSHRING_REKEY_BYTES, which HEAR needs alike", first.hear.rekeyBytes, second.hear.rekeyBytes);
 }

@@ -7,7 +7,7 @@
 namespace hushring {
 
 // The settings of HEAR that a group must agree on. All are zero without it.
-struct HearTerms {
+struct HearSettings {
   bool on = false, verify = false, innerCollNet = false;
   uint8_t aggregators = 0;
   uint64_t rekeyBytes = 0;
@@ -28,7 +28,7 @@ struct Member {
   ListenerPrefix listeners{};
   std::array<uint8_t, 16> host{};
   SharedSegment::Locator segment;
-  HearTerms hear;         // the same in every row
+  HearSettings hear;      // the same in every row
   bool onDevice = false;  // under CollNet: NCCL hands this member device pointers
   // The rank listens on every address, and leaves it to rank 0 to say which of their machine's the others can reach.
   // Never set in a finished table.

@@ -34,7 +34,7 @@ class Pipe {
   // The connection's, if there is one.
   virtual Control* control() = 0;
   // Whether it needs the peer to act, and would not learn by itself that the peer has gone.
-  virtual bool waitsBlindly() = 0;
+  virtual bool needsPeerMonitor() = 0;
   // Whether the peer has begun to connect, and so may have sent something before it went.
   virtual bool arriving() { return false; }
 };

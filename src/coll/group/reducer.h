@@ -33,7 +33,7 @@ class ReducerPipe final : public Pipe {
   std::optional<uint64_t> poll() override { return reducer_->poll(direction_); }
   void abort(const Error&) override { reducer_->abort(); }
   Control* control() override { return nullptr; }
-  bool waitsBlindly() override { return false; }
+  bool needsPeerMonitor() override { return false; }
 
  private:
   const std::shared_ptr<Reducer> reducer_;

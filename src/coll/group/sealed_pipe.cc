@@ -2,24 +2,24 @@
 
 namespace hushring {
 
-SealedPipe::SealedPipe(const Wiring& wiring, uint32_t peer, Cargo cargo, Address address, const ListenerId& listener,
-                       Binding binding, Connector::Listening listening)
-    : wiring_(wiring), peer_(peer), host_{false, cargo == Cargo::kPayload}, device_{true, host_.payload} {
-  if (address.linkLocal()) address.scope = wiring.network.rails(wiring.interface).nic(0).index;
-  const unsigned sockets = binding.light || !wiring.endpoint.rails ? 1 : wiring.network.socketsFor(wiring.interface);
+SealedPipe::SealedPipe(const PipeContext& context, uint32_t peer, Traffic traffic, Address address,
+                       const ListenerId& listener, Binding binding, Connector::Listening listening)
+    : context_(context), peer_(peer), host_{false, traffic == Traffic::kPayload}, device_{true, host_.payload} {
+  if (address.linkLocal()) address.scope = context.network.rails(context.interface).nic(0).index;
+  const unsigned sockets = binding.light || !context.endpoint.rails ? 1 : context.network.socketsFor(context.interface);
   // Keys were compared in the member table, so the handle carries our own fingerprint.
-  connector_.emplace(wiring.endpoint, Handle{address, listener, wiring.endpoint.key.fingerprint()}, std::move(binding),
-                     sockets, listening);
+  connector_.emplace(context.endpoint, Handle{address, listener, context.endpoint.key.fingerprint()},
+                     std::move(binding), sockets, listening);
 }
 
-SealedPipe::SealedPipe(const Wiring& wiring, uint32_t peer, Cargo cargo, Listener& listener)
-    : wiring_(wiring),
+SealedPipe::SealedPipe(const PipeContext& context, uint32_t peer, Traffic traffic, Listener& listener)
+    : context_(context),
       peer_(peer),
-      host_{false, cargo == Cargo::kPayload},
+      host_{false, traffic == Traffic::kPayload},
       device_{true, host_.payload},
       listener_(&listener) {}
 
-Error SealedPipe::naming(const Error& error) const { return {error.kind(), "rank ", peer_, ": ", error.what()}; }
+Error SealedPipe::withPeerRank(const Error& error) const { return {error.kind(), "rank ", peer_, ": ", error.what()}; }
 
 bool SealedPipe::connect() {
   if (channel_) return true;
@@ -27,19 +27,19 @@ bool SealedPipe::connect() {
     if (!listener_) {
       dial();
     } else if (std::optional<Session> session = listener_->poll()) {
-      auto receiver = wiring_.network.receiver(wiring_.interface, std::move(*session), wiring_.workspace);
+      auto receiver = context_.network.receiver(context_.interface, std::move(*session), context_.workspace);
       receiver->blockOnWrongTag();
       channel_ = std::move(receiver);
     }
   } catch (const Error& error) {
-    throw naming(error);
+    throw withPeerRank(error);
   }
   if (channel_ && standsBy_) channel_->standBy();
   return channel_ != nullptr;
 }
 
 bool SealedPipe::arriving() {
-  const auto lock = wiring_.endpoint.reactor.lock();
+  const auto lock = context_.endpoint.reactor.lock();
   return listener_ && !listener_->idle();
 }
 
@@ -48,7 +48,7 @@ void SealedPipe::dial() {
   try {
     if (std::optional<Session> session = connector_ ? connector_->poll() : std::nullopt) {
       connector_.reset();
-      channel_ = wiring_.network.sender(wiring_.interface, std::move(*session), wiring_.workspace);
+      channel_ = context_.network.sender(context_.interface, std::move(*session), context_.workspace);
     }
   } catch (const Error& error) {
     connector_.reset();
@@ -68,7 +68,7 @@ bool SealedPipe::post(const Message& message) {
     if (request) requests_.push() = request;
     return request != nullptr;
   } catch (const Error& error) {
-    throw naming(error);
+    throw withPeerRank(error);
   }
 }
 
@@ -79,7 +79,7 @@ std::optional<uint64_t> SealedPipe::poll() {
     if (bytes) requests_.pop();
     return bytes;
   } catch (const Error& error) {
-    throw naming(error);
+    throw withPeerRank(error);
   }
 }
 

@@ -8,7 +8,7 @@
 namespace hushring {
 
 // What a pipe's channel is made of.
-struct Wiring {
+struct PipeContext {
   Endpoint endpoint;
   Network& network;
   size_t interface;
@@ -17,19 +17,19 @@ struct Wiring {
 
 class SealedPipe final : public Pipe {
  public:
-  enum class Cargo { kPayload, kOwn };  // the byte counters leave out the library's own messages
+  enum class Traffic { kPayload, kInternal };  // the byte counters leave out the library's own messages
 
   // Sends.
-  SealedPipe(const Wiring& wiring, uint32_t peer, Cargo cargo, Address address, const ListenerId& listener,
+  SealedPipe(const PipeContext& context, uint32_t peer, Traffic traffic, Address address, const ListenerId& listener,
              Binding binding, Connector::Listening listening);
   // Receives.
-  SealedPipe(const Wiring& wiring, uint32_t peer, Cargo cargo, Listener& listener);
+  SealedPipe(const PipeContext& context, uint32_t peer, Traffic traffic, Listener& listener);
 
   bool post(const Message& message) override;
   std::optional<uint64_t> poll() override;
   void abort(const Error& cause) override;
   Control* control() override { return channel_ ? &channel_->control() : nullptr; }
-  bool waitsBlindly() override { return listener_ && wanted_ && !connect(); }
+  bool needsPeerMonitor() override { return listener_ && wanted_ && !connect(); }
   bool arriving() override;
 
   // Works towards the connection, and returns whether it is up.
@@ -39,13 +39,13 @@ class SealedPipe final : public Pipe {
 
  private:
   void dial();
-  Error naming(const Error& error) const;
+  Error withPeerRank(const Error& error) const;
 
-  const Wiring wiring_;
+  const PipeContext context_;
   const uint32_t peer_;
   const Region host_, device_;
-  Region masked_;                                                  // a lane has one masker
-  AwakeTimer grace_{graceFor(wiring_.endpoint.settings.timeout)};  // before a refusal is reported
+  Region masked_;                                                   // a lane has one masker
+  AwakeTimer grace_{graceFor(context_.endpoint.settings.timeout)};  // before a refusal is reported
   std::optional<Connector> connector_;
   std::optional<Error> refusal_;
   Listener* listener_ = nullptr;

@@ -72,7 +72,7 @@ bool SharedPipe::nextRecordReady() {
   return end - knownEmptied_ <= capacity_;
 }
 
-bool SharedPipe::waitsBlindly() { return begun_ < messages_.size() && copies_.empty() && !nextRecordReady(); }
+bool SharedPipe::needsPeerMonitor() { return begun_ < messages_.size() && copies_.empty() && !nextRecordReady(); }
 
 bool SharedPipe::startCopy() {
   if (begun_ == messages_.size() || copies_.full() || !nextRecordReady()) return false;

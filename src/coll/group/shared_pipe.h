@@ -26,7 +26,7 @@ class SharedPipe final : public Pipe {
   std::optional<uint64_t> poll() override;
   void abort(const Error&) override { cancelCopies(); }
   Control* control() override { return nullptr; }
-  bool waitsBlindly() override;
+  bool needsPeerMonitor() override;
 
  private:
   static constexpr size_t kMostCopies = 8;

@@ -42,12 +42,12 @@ uint64_t blockBytesFor(const Layout& layout, uint64_t limit) {
   return std::bit_floor(std::min({layout.nodes() * kBytesPerNode, kLargestBlockBytes, limit}));
 }
 
-Masking maskingFor(const Call& call, Options options, const HearTerms& terms, const Layout& layout) {
-  if (!terms.on || layout.nodes() == 1 || call.problem.count == 0) return {};
-  options.verify = terms.verify;
-  options.plainAdder = terms.innerCollNet;
+Masking maskingFor(const Call& call, Options options, const HearSettings& agreed, const Layout& layout) {
+  if (!agreed.on || layout.nodes() == 1 || call.problem.count == 0) return {};
+  options.verify = agreed.verify;
+  options.plainAdder = agreed.innerCollNet;
   if (const Choice choice = choose(call.type, call.op, layout.ranks(), options); choice.format) {
-    return {choice.format, terms.reducers()};
+    return {choice.format, agreed.reducers()};
   }
   // What another vendor's adder cannot combine, the ranks may.
   options.plainAdder = false;

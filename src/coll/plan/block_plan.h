@@ -28,6 +28,6 @@ Call allreduceOf(Combination combination, uint64_t bytes);
 uint64_t blockBytesFor(const Layout& layout, uint64_t limit);
 
 // Decides how an allreduce travels. Where the options allow no scheme it is sealed, never masked more weakly.
-Masking maskingFor(const Call& call, Options options, const HearTerms& terms, const Layout& layout);
+Masking maskingFor(const Call& call, Options options, const HearSettings& agreed, const Layout& layout);
 
 }  // namespace hushring::hear

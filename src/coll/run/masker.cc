@@ -84,7 +84,7 @@ bool Masker::advance() {
 void Masker::admitBlocks() {
   for (; admitted_ < std::min(blocks_, unmasking_.done + kSlots); ++admitted_) {
     const uint64_t bytes = format_.codewordBytes(planOf(admitted_).count);
-    if (!epoch_ || epoch_->bytes + bytes > group_.hearTerms().rekeyBytes) {
+    if (!epoch_ || epoch_->bytes + bytes > group_.hearSettings().rekeyBytes) {
       if (epoch_) count(Counter::kRekeys);
       epoch_ = std::make_shared<Epoch>(Epoch{keys_.next()});
     }

@@ -1,5 +1,5 @@
-// What a method costs one problem, in microseconds, without building a schedule. docs/algorithms.md has the model.
-// It uses the four basic operations alone, which round alike on every machine.
+// What a method costs one problem, in microseconds, without building a schedule. docs/reference/algorithms.md has the
+// model. It uses the four basic operations alone, which round alike on every machine.
 #pragma once
 
 #include "base/profile.h"

@@ -131,9 +131,9 @@ Result closeListener(void* listener) {
 }
 
 Result closeGroup(void* group) {
-  auto* membership = static_cast<CollComm*>(group);
-  if (!membership || membership->inherited()) return Result::kSuccess;
-  delete membership;
+  auto* comm = static_cast<CollComm*>(group);
+  if (!comm || comm->inherited()) return Result::kSuccess;
+  delete comm;
   writeStatsFile();  // the old versions have no finalize
   return Result::kSuccess;
 }

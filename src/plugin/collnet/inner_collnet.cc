@@ -168,7 +168,7 @@ class InnerGroup final : public Reducer {
   size_t finished_ = 0, claimed_ = 0;  // how many of them have ended, and have had their total asked for
 };
 
-std::vector<InnerHandle> gather(hushring::NetContext& communicator, const InnerHandle& own) {
+std::vector<InnerHandle> gather(Communicator& communicator, const InnerHandle& own) {
   std::vector<InnerHandle> handles(communicator.ranks());
   Operation operation;
   operation.buffers = {own.data(), handles[0].data()};
@@ -182,7 +182,7 @@ std::vector<InnerHandle> gather(hushring::NetContext& communicator, const InnerH
 
 }  // namespace
 
-void joinInnerCollNet(hushring::NetContext& communicator, const std::string& library, uint64_t commId, int device) {
+void joinInnerCollNet(Communicator& communicator, const std::string& library, uint64_t commId, int device) {
   auto group = std::make_shared<InnerGroup>(library);
   std::vector<InnerHandle> handles = gather(communicator, group->listen(commId, device));
   communicator.attach([&](Bytes pool) {

@@ -24,7 +24,7 @@ Leader::Leader(PendingGroup pending, const MemberTable& table)
         Identity identity = identify(pending, table);  // before the local member moves
         // Another vendor's group takes calls in one order, and a switch has few groups to give.
         const unsigned concurrency = pending.local.row.hear.innerCollNet ? 1 : kCollectiveLanes;
-        return hushring::Communicator(
+        return Communicator(
             std::move(identity), std::move(pending.local), table, pending.workspace, hasGpu_ ? &scratch_ : nullptr,
             {.concurrency = concurrency, .sliceBytes = SizeClasses::kSliceBytes, .polledByCaller = true});
       }()),
@@ -36,7 +36,7 @@ Leader::Leader(PendingGroup pending, const MemberTable& table)
     communicator_.reserve(classes_.scratchBytes(), true);
   }
   scratch_.endSetUp();
-  if (communicator_.hearTerms().innerCollNet && communicator_.ranks() > 1) {
+  if (communicator_.hearSettings().innerCollNet && communicator_.ranks() > 1) {
     joinInnerCollNet(communicator_, settings().innerCollNet, pending.commId, pending.device);
   }
 }

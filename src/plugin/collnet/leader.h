@@ -66,7 +66,7 @@ class Leader {
   Scratch scratch_;
   std::mutex mutex_;
   std::array<Request, kMaxRequests> requests_;
-  hushring::Communicator communicator_;  // its end stops all that uses the members above
+  Communicator communicator_;  // its end stops all that uses the members above
   SizeClasses classes_;
 };
 

@@ -69,7 +69,7 @@ double CollNetTuner::collNetMicroseconds(Algorithm algorithm, double bytes, doub
   return std::min(doubling.microseconds(linkRate), halving.microseconds(linkRate));
 }
 
-void CollNetTuner::steer(size_t bytes, std::span<Row> costs) noexcept {
+void CollNetTuner::adjustCosts(size_t bytes, std::span<Row> costs) noexcept {
   const auto available = [&](Algorithm algorithm, Protocol protocol) -> float* {
     const auto row = static_cast<size_t>(algorithm);
     float* const cost = row < costs.size() ? &costs[row][static_cast<int>(protocol)] : nullptr;

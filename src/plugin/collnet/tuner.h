@@ -11,8 +11,8 @@
 namespace hushring::plugin {
 
 // Every rank must decide alike, and those that do not lead never hear from another node. So the decision is a function
-// of what NCCL tells all ranks alike, and of HUSHRING_ALLREDUCE, but of no profile or engine. docs/collnet.md has the
-// model.
+// of what NCCL tells all ranks alike, and of HUSHRING_ALLREDUCE, but of no profile or engine. docs/guide/collnet.md has
+// the model.
 class CollNetTuner {
  public:
   using Row = float[nccl::kProtocols];
@@ -21,7 +21,7 @@ class CollNetTuner {
   CollNetTuner(size_t ranks, size_t nodes, bool masking);
 
   // Moves each available CollNet entry below or above the best of the others.
-  void steer(size_t bytes, std::span<Row> costs) noexcept;
+  void adjustCosts(size_t bytes, std::span<Row> costs) noexcept;
 
  private:
   struct Effort;

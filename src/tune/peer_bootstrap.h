@@ -8,8 +8,8 @@
 namespace hushring::tuning {
 
 // One of the two is HOST:PORT. The listener is rank 0.
-inline PlainBootstrap meetPeer(std::string_view purpose, const std::string& listen, const std::string& connect,
-                               Timeout timeout) {
+inline PlainBootstrap bootstrapWithPeer(std::string_view purpose, const std::string& listen, const std::string& connect,
+                                        Timeout timeout) {
   const bool leads = connect.empty();
   const std::string& text = leads ? listen : connect;
   const std::optional<HostAndPort> where = parseHostAndPort(text);
