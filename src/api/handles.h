@@ -44,7 +44,7 @@ struct hushring_comm {
 };
 
 struct hushring_request {
-  std::weak_ptr<hushring::Communicator> communicator;  // whose end leaves no operation pending
+  std::weak_ptr<hushring::Communicator> communicator;  // once it is destroyed, the operation is no longer pending
   hushring::OnDemandGpu* gpu = nullptr;
   bool persistent = false;
   hushring::Operation operation;

@@ -13,7 +13,7 @@ bool onDevice(const hushring_comm& comm, const void* first, const void* second =
       return gpuHolding(pointer);
     } catch (const Error&) {
       if (comm.gpu) throw;
-      return std::nullopt;  // a communicator of the host outlasts CUDA
+      return std::nullopt;  // a communicator without a GPU keeps working after CUDA has shut down
     }
   };
   const std::optional<int> device = holder(first ? first : second);
@@ -102,7 +102,7 @@ hushring_status run(hushring_comm* comm, Describe describe, hushring_stream stre
   });
 }
 
-// With no stream it only prepares.
+// Without a stream, this makes a persistent request and does not start it.
 template <class Describe>
 hushring_status start(hushring_comm* comm, Describe describe, std::optional<hushring_stream> stream,
                       hushring_request** request) {

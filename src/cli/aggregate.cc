@@ -11,7 +11,8 @@
 namespace hushring::cli {
 namespace {
 
-// For sockets that have not joined a team: two thirds for those that have had an answer, and the rest for the others.
+// Descriptors reserved for sockets that have not joined a team: two thirds for those whose handshake has been answered,
+// and the rest for those still in the handshake.
 constexpr rlim_t kSpareDescriptors = 384;
 
 aggregator::Server::Limits limitsWith(uint64_t memoryBytes) {

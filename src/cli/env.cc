@@ -15,7 +15,7 @@ std::string exportLine(const nccl::Assignment& assignment) {
   return line + "'\n";
 }
 
-// Before any path is printed, since a key may have been given in place of one.
+// Must run before any path is printed, since a key may have been given in place of one.
 void checkKeys() {
   const std::string& keyFile = settings().keyFile;
   if (keyFile.empty() && !settings().keyInEnvironment) {

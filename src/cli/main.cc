@@ -113,7 +113,8 @@ void addAggregate(CLI::App& app, int& status) {
   command->callback([options, &status] { status = aggregate(*options); });
 }
 
-// Where the job's own words begin. They bypass CLI11, which would give "--", "++" and "[a,b]" meanings of its own.
+// The index of the job's first argument. The job's arguments bypass CLI11, which would give "--", "++" and "[a,b]"
+// meanings of its own.
 size_t startOfJob(std::span<char*> words) {
   if (words.size() < 2 || std::string_view(words[1]) != "run") return words.size();
   size_t next = 2;

@@ -21,7 +21,7 @@ void checkStatsFile(const fs::path& file) {
     return Error(Error::kUsage, "HUSHRING_STATS_FILE: cannot write ", describeFailure(file, cause));
   };
   if (fs::is_directory(file, ignored)) throw refuse(EISDIR);
-  // As replaceFile goes about it: a link or a device is written through, and a file is replaced from its folder.
+  // This mirrors replaceFile, which writes through a link or a device, and replaces a file by way of its folder.
   const bool writtenThrough = fs::exists(file, ignored) && !fs::is_regular_file(fs::symlink_status(file, ignored));
   if (access((writtenThrough ? file : fs::absolute(file).parent_path() / ".").c_str(), W_OK) != 0) throw refuse(errno);
 }
@@ -72,7 +72,7 @@ std::vector<nccl::Assignment> absolutePathAssignments() {
     add("HUSHRING_TRANSPORT", chosen.transportLibrary, chosen.transport == TransportChoice::kUcx ? "ucx:" : "plugin:");
   }
   if (!chosen.statsFile.empty() && chosen.statsFile[0] != '/') {
-    std::string folder;  // as a pattern
+    std::string folder;  // with % escaped, since the setting is a pattern
     for (const char c : fs::current_path().string()) folder.append(c == '%' ? 2 : 1, c);
     assignments.push_back({"HUSHRING_STATS_FILE", fs::path(folder) / chosen.statsFile});
   }

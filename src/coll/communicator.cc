@@ -8,8 +8,8 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// Waking a thread costs a start more than a small message does. So while starts keep coming, the background thread
-// looks by itself this often; once they stop it sleeps, and the next start wakes it.
+// Waking a thread takes longer than sending a small message. So while operations keep being started, the background
+// thread polls at this interval and needs no wake-up. Once they stop it sleeps, and the next start wakes it.
 constexpr auto kNap = 500us;
 constexpr auto kLongestSleep = 500ms;
 
@@ -178,7 +178,7 @@ void Communicator::serve() {
   } catch (const Error& error) {
     return abort(error);
   }
-  // Even when idle it passes on the news of a failure.
+  // Even when idle, this thread wakes now and then to detect and forward a failure.
   const Milliseconds timeout = group_.network().settings().timeout;
   const Milliseconds sleep = std::min<Milliseconds>(timeout / 32, kLongestSleep);
   uint64_t seenStarts = 0;

@@ -1,4 +1,4 @@
-// A confirmed group and the threads that move it: any caller that waits or tests, and one in the background.
+// A confirmed group and the threads that make progress on it: any caller in wait or test, and a background thread.
 #pragma once
 
 #include <condition_variable>
@@ -34,18 +34,18 @@ class Communicator {
     return hear::maskingFor(call, options, hearSettings(), layout());
   }
   Planner& planner() { return planner_; }
-  // In a forked child it is the parent's, and must not be destroyed.
+  // True in a forked child, where the communicator belongs to the parent and must not be destroyed.
   bool inherited() const { return mark_.inherited(); }
 
-  // Gets scratch now, so that no plan that fits will allocate.
+  // Allocates scratch now, so that no plan that fits will allocate.
   void reserve(uint64_t scratchBytes, bool onDevice);
 
-  // Before the first masked allreduce, if the terms say that there is an inner CollNet. See Dispatcher.
+  // Call before the first masked allreduce, if hearSettings() says that there is an inner CollNet. See Dispatcher.
   void attach(const std::function<std::shared_ptr<Reducer>(Bytes pool)>& open);
 
   // Returns at once, and the operation goes on in the background. It throws only if the operation has not started.
   void start(Operation& operation);
-  // Moves things on, unless another thread is doing so, and returns whether the operation has ended.
+  // Makes progress, unless another thread is doing so, and returns whether the operation has ended.
   bool test(const Operation& operation);
   void wait(const Operation& operation);
   // Start and wait, without waking the background thread.
@@ -53,8 +53,7 @@ class Communicator {
 
   // Returns once no operation is pending.
   void abort(const Error& cause);
-  // Takes leave of the other ranks if nothing is pending, as Group::close does, and otherwise aborts. The destructor
-  // does it too.
+  // Closes cleanly if nothing is pending, as Group::close does, and otherwise aborts. The destructor does it too.
   void close();
 
  private:
@@ -73,9 +72,9 @@ class Communicator {
   Dispatcher dispatcher_;
   Planner planner_;
 
-  // Held by whichever thread is moving things. A start never waits for it.
+  // Held by whichever thread is making progress. start() never waits for it.
   std::mutex driving_;
-  std::exception_ptr fault_;        // so that nothing goes on if memory runs out in failing
+  std::exception_ptr fault_;        // stops all progress even if fail() runs out of memory
   std::atomic<bool> busy_ = false;  // something may be pending
   std::atomic<int> waiters_ = 0;
 

@@ -86,7 +86,7 @@ std::optional<int> gpuHolding(const void* pointer) {
   void* values[] = {&type, &device};
   if (!query || !pointer) return {};
   const CUresult status = query(2, attributes, values, reinterpret_cast<CUdeviceptr>(pointer));
-  // Taking it for the host's would crash a process that another thread is ending.
+  // Treating a device pointer as host memory would crash a process that is exiting on another thread.
   if (status == CUDA_ERROR_DEINITIALIZED) throw Error(Error::kCuda, "CUDA has shut down, as the process is exiting");
   if (status != CUDA_SUCCESS) return {};
   return type == CU_MEMORYTYPE_DEVICE || type == CU_MEMORYTYPE_UNIFIED ? std::optional(device) : std::nullopt;

@@ -25,7 +25,7 @@ class OnDemandGpu final : public GpuMemory {
   std::shared_ptr<uint8_t> allocateMapped(size_t bytes) override;
   std::shared_ptr<uint8_t> pin(Bytes memory) override;
 
-  // A test for whether all that is in the stream now has finished. It throws if that work has failed.
+  // Returns a predicate that is true once the work now in the stream has finished, and throws if that work has failed.
   std::function<bool()> after(CUstream_st* stream);
 
  private:

@@ -16,7 +16,7 @@ LocalMember::Choice choiceOfInterface() {
   return configuredInterfaces().size() > 1 ? LocalMember::Choice::kAmongNamed : LocalMember::Choice::kNone;
 }
 
-// PyTorch's store is at MASTER_ADDR, and the way there is the likeliest to suit the job.
+// PyTorch's store is at MASTER_ADDR, and the interface that leads there is the likeliest to suit the job.
 void useInterfaceTowardLauncher(LocalMember& local) {
   const std::optional<HostAndPort> given = parseHostAndPort(settings().rendezvous);
   const std::string host = given ? given->host : std::string(environmentValue("MASTER_ADDR"));

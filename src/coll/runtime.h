@@ -36,7 +36,7 @@ class Runtime {
   Network network_;
   const LocalMember::Choice choice_;
   std::mutex mutex_;
-  std::optional<JobKey> defaultKey_;  // kept, since a pipe can be read only once
+  std::optional<JobKey> defaultKey_;  // cached, since the key file may be a pipe, which can be read only once
   std::map<std::pair<std::string, uint32_t>, uint64_t> creations_;
   std::map<int, OnDemandGpu> gpus_;
 };

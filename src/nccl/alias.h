@@ -5,8 +5,8 @@
 
 namespace hushring::nccl {
 
-// Unless NCCL_NET_PLUGIN_REF_COUNT prevents that, loads an empty library that has this SONAME and depends on us, so
-// that the loader answers with it. Only this process is affected. Warns if that fails.
+// Unless NCCL_NET_PLUGIN_REF_COUNT prevents that, loads an empty library that has the SONAME libnccl-net.so and depends
+// on this plugin, so that NCCL's dlopen finds us again. Only this process is affected. Warns if that fails.
 void aliasDefaultPluginName(const std::optional<NcclRelease>& release);
 
 }  // namespace hushring::nccl

@@ -7,10 +7,10 @@
 
 namespace hushring::nccl {
 
-// As much of the cause as fits.
+// Writes the host name and as much of the cause as fits.
 void writeBrokenHandle(Bytes handle, const Error& cause);
 
-// Throws if the handle is such a one. Like any handle it is not authenticated, so it can only stop a job.
+// Throws if writeBrokenHandle wrote the handle. Like any handle it is not authenticated, so it can only stop a job.
 void refuseBrokenHandle(ConstBytes handle);
 
 }  // namespace hushring::nccl

@@ -1,4 +1,4 @@
-// Tells NCCL's own buffers by the way in which it registers them, since no call says what a buffer is for.
+// Recognises NCCL's own buffers by the order in which it registers them, since no call says what a buffer is for.
 #pragma once
 
 #include <cstddef>

@@ -14,9 +14,9 @@
 namespace hushring::nccl {
 namespace {
 
-constexpr int kFirstAbiWithLaunchHook = 11;  // both came with NCCL 2.28
+constexpr int kFirstAbiWithLaunchHook = 11;  // this ABI and the launch hook both came with NCCL 2.28
 constexpr int kMinComputeCapability = 8;
-// The worker takes an eighth of them, and NCCL's blocks need the rest.
+// The worker takes an eighth of the multiprocessors, and NCCL's blocks need the rest.
 constexpr int kMinMultiprocessors = 16;
 constexpr long long kMaxNcclBlocks = 64;
 constexpr int kMinSharedKib = 99;  // what the worker's kernel is built to fit
@@ -26,14 +26,14 @@ template <class... Parts>
   throw Error(Error::kUsage, reason...);
 }
 
-// It may differ between ranks. Each end of a connection chooses its own memory, and on a node with a rank on the host
-// engine no device takes device pointers, at any level.
+// NCCL_NET_GDR_LEVEL may differ between ranks: each end of a connection chooses its own memory, and on a node with a
+// rank on the host engine no device takes device pointers, at any level.
 NcclVariable gdrLevel() {
   return {"NCCL_NET_GDR_LEVEL", "SYS", NcclVariable::kAfterInit,
           "the device engine takes device pointers wherever the NIC is"};
 }
 
-// As NCCL and CUDA read it.
+// Parses a variable as NCCL and CUDA do.
 std::optional<long long> numberIn(const char* variable) {
   const char* const text = std::getenv(variable);
   return text && *text ? std::optional(std::strtoll(text, nullptr, 0)) : std::nullopt;

@@ -19,7 +19,7 @@ void requireSameChannelsOnBothEngines(const std::optional<NcclRelease>& release,
 // NCCL will call our profiler table and hand over device pointers, and launches will not block. No CUDA call.
 void requireSuitableNccl(int abi);
 
-// Of the calling thread's current GPU, whose number it returns.
+// Checks the calling thread's current GPU, and returns its number.
 int requireSuitableGpu();
 
 // Sets NCCL_NET_GDR_LEVEL, which NCCL has yet to read, and logs what that overrides.

@@ -75,7 +75,7 @@ EscortUse requireEscort(const Gpu& gpu) {
   return EscortUse(&gpu);
 }
 
-// Not by asking CUDA, which the host engine never calls, and which would leave out other ranks' GPUs.
+// Reads /proc instead of asking CUDA, which the host engine never calls, and which would leave out other ranks' GPUs.
 unsigned visibleGpus() noexcept {
   try {
     const std::filesystem::directory_iterator gpus("/proc/driver/nvidia/gpus");

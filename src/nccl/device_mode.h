@@ -24,19 +24,20 @@ EngineDecision decideEngine(const Settings& settings, int abi,
 // Lives as long as the process.
 struct Gpu {
   Engine& engine;
-  Bytes staging;  // pinned, in staging slots of kStagingSlotBytes
+  Bytes staging;  // pinned, in slots of kStagingSlotBytes
   std::function<Bytes(size_t stagingSlots)> extendStaging;
 };
 
 // The calling thread's current GPU, which the first call sets up and tests. Only from net init, after a decision for
 // the device engine.
 const Gpu& currentGpu(const Settings& settings);
-// The same, but under `auto` a GPU that fails gets a warning and the host engine, for good. That gives null.
+// As currentGpu, but under HUSHRING_ENGINE=auto a GPU that fails gives a warning and null, and stays on the host
+// engine.
 const Gpu* currentGpuOrHost(const Settings& settings);
 
 void warnOfHostEngine(std::string_view reason);
 
-// While one lives, each of NCCL's kernels on its GPU gets a worker.
+// While an EscortUse lives, each of NCCL's kernels on its GPU gets a worker.
 struct EndEscortUse {
   void operator()(const Gpu* gpu) const noexcept;
 };

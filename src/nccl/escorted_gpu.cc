@@ -14,7 +14,8 @@ constexpr size_t kEndWords = 32 << 10;
 // A rehearsal that passes takes milliseconds. This leaves room for a GPU or a core that others are using.
 constexpr std::chrono::seconds kRehearsalTimeout{5};
 
-// The mailbox, the keys and the end words are pinned too, and the default pool has room for them in this part.
+// The mailbox, the keys and the end words are pinned too, so 1/128 of the pool's bytes is set aside for them, which is
+// enough at the default size.
 constexpr size_t kBookkeepingShare = 128;
 
 // The most that a kernel needs in NVIDIA's wheels of NCCL 2.28.9, 2.30.7 and 2.32.7 is 2,040, by cuobjdump -res-usage.

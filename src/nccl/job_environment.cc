@@ -33,14 +33,15 @@ fs::path findPluginFolder() {
               built.string());
 }
 
-// NCCL would only say at INFO level why it could not.
+// Checked here because NCCL logs why a plugin fails to load only at INFO level.
 void requireLoadable(const std::string& plugin) {
   void* const library = dlopen(plugin.c_str(), RTLD_NOW | RTLD_LOCAL);
   if (!library || !dlsym(library, "ncclNetPlugin_v6"))
     throw Error(Error::kUsage, "cannot load the plugin: ", dlerror());
 }
 
-// What NCCL would load, by the name that HUSHRING_TRANSPORT takes for it. Empty if there is none.
+// The vendor's net plugin that NCCL would load, by the name that HUSHRING_TRANSPORT takes for it. Empty if there is
+// none.
 std::string vendorPlugin() {
   for (const std::string_view name : split(environmentValue("NCCL_NET_PLUGIN"), ',')) {
     if (lowercase(name) != "none" && name.find(kNetworkName) == std::string_view::npos) return std::string(name);

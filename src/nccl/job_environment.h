@@ -1,4 +1,4 @@
-// What `run` sets and `env` prints.
+// The environment that `hushring run` sets and `hushring env` prints.
 #pragma once
 
 #include <string>
@@ -10,7 +10,7 @@ struct Assignment {
   std::string name, value;
 };
 
-// The variables of plugin/nccl_environment.h. Logs each value of the user's that they replace.
+// The variables of nccl/variables.h. Logs each value of the user's that they replace.
 std::vector<Assignment> ncclAssignments(bool collNet);
 // Those of UCX's variables that the library would have to set. None if the job will not use UCX.
 std::vector<Assignment> ucxAssignments();

@@ -27,7 +27,8 @@ Open& openOnes() {
   return open;
 }
 
-// In the abstract namespace, where NCCL's own ranks find each other, and where a name ends with its process.
+// The marker's name. It is in the abstract Unix socket namespace, which NCCL's own ranks use to find each other, and
+// where a name disappears with its process.
 sockaddr_un nameOf(uint64_t commId) {
   const char* const hostId = std::getenv("NCCL_HOSTID");
   const size_t node = std::hash<std::string>()(hostId ? hostId : hostName());
@@ -40,7 +41,7 @@ Descriptor openSocket() { return Descriptor(socket(AF_UNIX, SOCK_DGRAM | SOCK_CL
 
 }  // namespace
 
-// A process that offers host pointers for one communicator's sake offers them to this one too, so it says so here.
+// A process that offers only host pointers for one communicator does so for all, so it then marks this one too.
 NodeEngine::NodeEngine(uint64_t commId, bool onHost) : commId_(commId), host_(onHost || anyIsHost()) {
   if (host_) {
     const sockaddr_un name = nameOf(commId);
@@ -73,7 +74,7 @@ bool NodeEngine::anyIsHost() {
   return std::ranges::any_of(open.all, [](NodeEngine* each) { return each->settle(); });
 }
 
-// A yes is kept, as the rank that has the name may close its communicator first.
+// A positive answer is cached, since the rank that holds the marker may close its communicator first.
 bool NodeEngine::settle() {
   if (host_) return true;
   const sockaddr_un name = nameOf(commId_);

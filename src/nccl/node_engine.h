@@ -1,9 +1,10 @@
 // Makes the ranks of a node agree on whether NCCL may hand them device pointers.
 //
-// NCCL merges the topologies of a node's ranks, and then takes the first rank's word on a device for all. So a rank on
-// the host engine would get a neighbour's device pointers. Nor can it decline them by NCCL's variables, since each rank
-// searches for the node's rings by itself, and all must find the same. So it says that it is there, and its neighbours
-// offer host pointers only. It does so in init, and NCCL gathers from all ranks between init and the topology.
+// NCCL merges the topologies of a node's ranks, and applies the first rank's device properties to all. So a rank on the
+// host engine could be handed device pointers because a neighbour takes them. It cannot decline them through NCCL's
+// variables either, since each rank searches for the node's rings by itself, and all must find the same. So such a rank
+// binds a marker socket, and neighbours that see it offer host pointers only. It binds in init, and NCCL gathers from
+// all ranks between init and building the topology, so every neighbour sees the marker in time.
 #pragma once
 
 #include <cstdint>
@@ -12,7 +13,7 @@
 
 namespace hushring::nccl {
 
-// One communicator's part in that, for as long as it is open. Safe from any thread.
+// One communicator's part in that agreement, for as long as it is open. Safe from any thread.
 class NodeEngine {
  public:
   // `onHost` is whether this rank cannot take device pointers.
@@ -23,7 +24,8 @@ class NodeEngine {
 
   // Whether that communicator has a rank on this node that offers host pointers only.
   static bool isHost(uint64_t commId);
-  // The same of any that is open here. NCCL asks for a device's properties without saying for which.
+  // Whether isHost holds for any communicator that is open in this process. NCCL asks for a device's properties without
+  // naming a communicator.
   static bool anyIsHost();
 
  private:

@@ -1,5 +1,6 @@
 // NCCL 2.28 to 2.31 give up a reference to their profiler for each communicator that they free, even one whose creation
-// failed before it took one. They then drop our hook while others are open. Nothing can prevent that, so we say so.
+// failed before it took one. They then drop our hook while others are open. Nothing can prevent that, so this class
+// detects it and warns.
 #pragma once
 
 #include <map>

@@ -5,7 +5,7 @@
 
 namespace hushring::nccl {
 
-// An unknown release is taken to have none.
+// In each comment, "it" is NCCL. An unknown release is assumed to have no quirks.
 struct Quirks {
   // It has no tuner with a cost table, so the plugin cannot send an allreduce to CollNet.
   bool cannotTuneCollNet = false;

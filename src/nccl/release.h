@@ -1,4 +1,5 @@
-// Which NCCL is calling. No table says, and the process may hold several, or one that no symbol look-up would find.
+// Finds the release of the NCCL that is calling. No plugin table gives it, and the process may hold several copies of
+// NCCL, or one that no symbol look-up would find.
 #pragma once
 
 #include <optional>

@@ -33,14 +33,14 @@ struct ProtocolList {
   }
 };
 
-// The same in versions 1 and 2.
+// NCCL's environment plugin table, which is the same in versions 1 and 2.
 struct EnvironmentTable {
   const char* name;
   void *init, *finalize;
   const char* (*getEnv)(const char* name);
 };
 
-// Of the plugin that NCCL has loaded, by NCCL's own search.
+// The table of the environment plugin that NCCL has loaded, found by repeating NCCL's search.
 const EnvironmentTable* environmentTable() {
   if (!environmentPluginLoaded()) return nullptr;
   const std::string chosen(environmentValue("NCCL_ENV_PLUGIN"));
@@ -98,8 +98,8 @@ std::vector<NcclVariable> ncclVariables() {
   constexpr std::string_view kNvlink = "NVLink between nodes would carry plaintext";
   constexpr std::string_view kOneSided = "NCCL's one-sided back ends (GIN, RMA) ignore NCCL_NET and send plaintext";
   std::vector<NcclVariable> variables = {
-      // Not set from init even for later communicators: a split that shares resources would compare its network's name
-      // with its parent's, which is null.
+      // NCCL_NET is not set from init, even for later communicators: a split that shares resources would compare its
+      // network's name with its parent's, which is null.
       {"NCCL_NET", kNetworkName, kBeforeInit, "with any other network, or a free choice, NCCL may send plaintext"},
       // The short name, as NCCL takes no path before 2.21.
       {"NCCL_NET_PLUGIN", kNetworkName, kBeforeInit, "NCCL must load libnccl-net-hushring.so"},
@@ -116,8 +116,8 @@ std::vector<NcclVariable> ncclVariables() {
       {"NCCL_GDRCOPY_ENABLE", "0", kBeforeInit, "with it NCCL 2.32 starts a one-sided back end on plain sockets"},
   };
   std::ranges::move(scheduleVariables(), std::back_inserter(variables));
-  // Left to itself, NCCL then keeps LL128 off wherever any rank's network buffers are in host memory, and on within a
-  // node.
+  // Unless NCCL_PROTO forces LL128 on, NCCL keeps it off wherever any rank's network buffers are in host memory, and
+  // still uses it within a node.
   const std::string_view protocols = environmentValue("NCCL_PROTO");
   if (std::string safe = withoutImpliedLl128(protocols); safe != protocols) {
     variables.push_back({"NCCL_PROTO", std::move(safe), kAfterInit,

@@ -9,7 +9,7 @@
 namespace hushring::plugin {
 
 void logThrough(nccl::Logger logger) noexcept;
-// NCCL's, for a plugin that we load. Never null.
+// NCCL's logger, for a plugin that we load. Never null.
 nccl::Logger currentLogger() noexcept;
 
 // Logs the exception being handled, unless this thread has just logged the same.

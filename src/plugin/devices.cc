@@ -11,7 +11,7 @@
 namespace hushring::plugin {
 namespace {
 
-// For where /proc does not show the driver. NCCL uses this library too, so it is never closed.
+// A fallback for when /proc does not show the driver. NCCL uses this library too, so it is never closed.
 unsigned gpusByNvml() {
   void* const nvml = dlopen("libnvidia-ml.so.1", RTLD_NOW | RTLD_LOCAL);
   if (!nvml) return 0;
@@ -51,7 +51,7 @@ std::vector<Device> devicesFor(const std::vector<Interface>& interfaces, unsigne
                          index});
       Device& device = devices.back();
       device.guid = interface.guid ? interface.guid : index;
-      // NCCL gives devices of one guid and port a single budget. Both functions of a dual-port card call theirs 1.
+      // NCCL gives devices of one guid and port a single budget. Both PCI functions of a dual-port card report port 1.
       const auto clashes = [&](const Device& other) { return other.guid == device.guid && other.port == device.port; };
       for (device.port = interface.port; std::ranges::count_if(devices, clashes) > 1;) ++device.port;
     }

@@ -18,7 +18,7 @@ struct Device {
 
 // In both, `visibleGpus` is 0 if unknown. Neither makes a CUDA call.
 unsigned gpusOfMachine(unsigned visibleGpus);
-// How many of them should lead under CollNet.
+// How many of the GPUs should lead under CollNet.
 unsigned wantedLeaders(const Settings& settings, unsigned visibleGpus);
 
 // NCCL makes at most one leader for each device, so the interfaces are split until there are enough.

@@ -18,8 +18,8 @@ constexpr const char* kWhyDevicePointers =
     "the "
     "device engine: set HUSHRING_ENGINE=host on the whole node";
 
-// A peer on NCCL's Socket or IB network takes the start for its own address, counts and pointers. Zeros there make it
-// fail with an error, where other bytes can make it hang or crash.
+// A peer on NCCL's Socket or IB network reads the start of a handle as its own address, counts and pointers. Zeros
+// there make it fail with an error, where other bytes can make it hang or crash.
 struct NcclHandle {
   std::array<uint8_t, nccl::kHandleBytes - sizeof(Handle::Encoded) - 1> zeros{};
   uint8_t hiddenVariables = 0;  // hiddenScheduleVariables()
@@ -114,7 +114,7 @@ Result describe(int device, DeviceFacts* facts) {
         found.guid,
         found.port};
   });
-  return device == 0 ? Result::kSuccess : result;  // as for init
+  return device == 0 ? Result::kSuccess : result;  // device 0 never fails, for the same reason as init
 }
 
 Result listen(void* context, int device, void* handle, void** listener) {

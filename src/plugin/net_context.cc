@@ -8,7 +8,8 @@
 namespace hushring::plugin {
 namespace {
 
-// A handshake needs up to four more polls once its listener has begun to count.
+// How often the timer polls connectors. A handshake needs up to four more polls after its listener's time-out has
+// started.
 constexpr int kTicksPerTimeout = 8;
 
 void requireSameSchedules(uint8_t hiddenHere, uint8_t hiddenAtPeer) {
@@ -108,8 +109,8 @@ std::unique_ptr<Connection> NetContext::connect(int device, const Handle::Encode
   nccl::refuseBrokenHandle(encoded);
   const Handle handle = Handle::decode(encoded);
   requireSameSchedules(process_.hiddenVariables(), hiddenAtPeer);
-  // Out of the table while it runs, so that its end, good or bad, forgets it, and so that the other handshakes go on
-  // while an inner plugin holds this one up.
+  // The handshake is taken out of the map while it is polled. That way it is forgotten when it succeeds or throws, and
+  // other handshakes go on while an inner plugin blocks this one.
   std::unique_lock lock(mutex_);
   auto pending = connectors_.extract(handle.listener);
   lock.unlock();
@@ -141,9 +142,10 @@ void NetContext::Connecting::shakeHands() noexcept {
   if (session || error) connector.reset();
 }
 
-// A listener gives up on a handshake that stalls, and NCCL's thread can be held in a CUDA call between two of ours.
+// Polls the connectors from the reactor's thread. A listener gives up on a handshake that stalls, and NCCL's thread can
+// block in a CUDA call between two calls to connect.
 void NetContext::finishHandshakes() {
-  // Not waited for: its holder may want the reactor's lock, which we hold.
+  // Only try the mutex: its holder may be waiting for the reactor's lock, which we hold.
   const std::unique_lock lock(mutex_, std::try_to_lock);
   if (!lock) return;
   for (auto& [listener, state] : connectors_) state.shakeHands();

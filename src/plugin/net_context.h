@@ -18,7 +18,7 @@ struct Connection {
   nccl::HostLl128Buffer hostLl128{};
 };
 
-// Its end reclaims the listeners and connectors that NCCL abandons in an abort.
+// Its destructor frees the listeners and connectors that NCCL abandons in an abort.
 class NetContext {
  public:
   struct Listening {
@@ -28,17 +28,17 @@ class NetContext {
     std::optional<Error> error;              // why there is none
     std::unique_ptr<Connection> connection;  // while it is being set up
   };
-  // Its counterpart under CollNet.
+  // Listening's counterpart under CollNet: NCCL's listenComm for a group.
   struct CollListener {
     NetContext& owner;
     std::optional<PendingGroup> pending;
     std::optional<Error> error;
 
-    // Throws the error, or if it has been taken.
+    // Throws the error from listen, if there was one, or if the group has already been taken.
     PendingGroup take();
   };
 
-  // Like the process's, an error in setting up is kept for the calls below.
+  // As in Process, a set-up error is kept, and thrown by the calls below.
   NetContext(Process& process, uint64_t id);
 
   // Both write a handle even if this rank cannot listen, so that its peers hear of it. The error comes at the next
@@ -68,7 +68,7 @@ class NetContext {
 
   void finishHandshakes();
   Network& network();
-  // It may pin more staging, so not for NCCL's progress thread.
+  // May pin more staging memory, so it must not be called on NCCL's progress thread.
   Workspace& workspace(size_t interface);
   size_t interfaceOf(int device) const;
 

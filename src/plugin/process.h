@@ -30,7 +30,7 @@ class Process {
   Network& network();
   // The calling thread's GPU, or null if it has the host engine. Makes CUDA calls, so only for init.
   const nccl::Gpu* currentGpu();
-  // A GPU has one, whose threads stay near the first NIC that NCCL pairs it with.
+  // Each GPU has one workspace, whose threads stay near the first NIC that NCCL pairs the GPU with.
   Workspace& workspace(const nccl::Gpu* gpu, size_t interface);
 
  private:

@@ -16,17 +16,19 @@ class CollectiveTimer {
   enum class Among {
     kNode,     // each rank, with others of its node
     kOneRail,  // each node's first rank, with those of other nodes
-    kAllRails  // likewise, each rank that has its like on every node
+    kAllRails  // likewise, each rank whose local index exists on every node
   };
 
   // `gpu` is null for host buffers.
   CollectiveTimer(Communicator& communicator, OnDemandGpu* gpu, uint64_t mostBytes, Effort effort);
 
-  // To send `messages` of `bytes` each, spread over the next `peers`, and receive as many from the previous ones.
+  // The time to send `messages` of `bytes` each, spread over the next `peers`, and receive as many from the previous
+  // ones.
   double exchange(Among among, uint32_t peers, uint32_t messages, uint64_t bytes);
-  // To add two vectors of floats, at all ranks at once.
+  // The time to add two vectors of floats, at all ranks at once.
   double addition(uint64_t bytes);
-  // For each method, to sum floats. They take turns, and one that has fallen far behind sits out the later rounds.
+  // Each method's time to sum floats. The methods take turns, and one that has fallen far behind sits out the later
+  // rounds.
   std::vector<double> allreduces(uint64_t bytes, const std::vector<Method>& methods);
 
  private:

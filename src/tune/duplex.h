@@ -8,7 +8,7 @@ namespace hushring::tuning {
 
 class Duplex {
  public:
-  // Every rank makes one at the same time, and is its peer's peer.
+  // Every rank constructs one at the same time, and the ranks must name each other in pairs.
   Duplex(Network& network, Workspace& workspace, PlainBootstrap& ranks, unsigned peer);
 
   Channel& out() { return *out_; }
@@ -18,7 +18,7 @@ class Duplex {
   void send(ConstBytes bytes, const Region& region = kHost);
   void receive(Bytes bytes, const Region& region = kHost);
 
-  // The peer's value for ours, so it is a barrier too.
+  // Sends `value` and returns the peer's, so it is a barrier too.
   template <class T>
   T exchange(T value) {
     T theirs = value;

@@ -31,7 +31,7 @@ std::vector<SealSample> plan(std::span<const uint64_t> kibibytes, unsigned width
 
 class Timer {
  public:
-  // `thread pool` is the host engine's.
+  // `threadPool` is the host engine's, or null for the device engine.
   Timer(Engine& engine, ThreadPool* threadPool, Cipher cipher, uint8_t* plain)
       : engine_(engine), threadPool_(threadPool), key_(engine.prepare({.cipher = cipher})), plain_(plain) {}
 
@@ -55,7 +55,7 @@ class Timer {
   void sealAndOpen(const SealSample& sample) {
     Chunk chunk{.plain = plain_, .bytes = static_cast<uint32_t>(sample.bytes)};
     std::iota(chunk.stagingSlots.begin(), chunk.stagingSlots.end(), 0);
-    // As the chunk sizer has it, a small chunk for one thread is not handed off.
+    // As in ChunkSizer, a small chunk for one thread is not handed off.
     const bool onTheSpot = threadPool_ && sample.ways == 1 && EngineCost::classOf(sample.bytes) == 0;
     for (const auto operation : {Engine::Operation::kSeal, Engine::Operation::kOpen}) {
       std::optional<Engine::Ticket> ticket;

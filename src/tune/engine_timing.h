@@ -1,4 +1,5 @@
-// Measuring Tenc on either engine. It stands for sealing and for opening, so a sample is the mean of the two.
+// Measures Tenc, the cost model's time for one chunk, on either engine. It stands for sealing and for opening, so a
+// sample is the mean of the two.
 #pragma once
 
 #include "base/settings.h"

@@ -10,7 +10,7 @@ class LinkTimer {
  public:
   LinkTimer(Duplex& peer, bool leads, const Address& local, const Settings& settings);
 
-  // For one byte.
+  // In microseconds, for one byte.
   double halfRoundTrip(unsigned repeats);
   // GB/s away from the leader, on this many sockets with a thread each.
   double rate(unsigned sockets, std::chrono::milliseconds duration);

@@ -13,8 +13,8 @@ namespace {
 
 constexpr Timeout kForever{-1};
 
-// A slow rank may be silent for long, so only the kernel's probes can tell it from a dead machine.
-// Together they outlast the time-out.
+// A slow rank may be silent for long, so only the kernel's probes can tell it from a dead machine. Together the probes
+// outlast the time-out.
 void keepAlive(const Socket& socket, Timeout timeout) {
   const int on = 1, seconds = static_cast<int>(std::clamp<int64_t>(timeout / std::chrono::seconds(8), 10, 60));
   const int probes = static_cast<int>(std::clamp<int64_t>(timeout / std::chrono::seconds(seconds) + 2, 9, 127));
@@ -58,7 +58,8 @@ PlainBootstrap::PlainBootstrap(std::string_view purpose, unsigned size, unsigned
   if (asText(welcome) != purpose) throw Error(Error::kRemote, root.text(), " is not ", purpose);
 }
 
-// A rank on another machine than rank 0 knows its way. Those on that machine learn theirs from the first such rank.
+// A rank on another machine than rank 0's uses the interface toward rank 0. Ranks on rank 0's machine use the interface
+// toward the first such rank.
 std::vector<Interface> PlainBootstrap::interfaces() {
   std::optional<Interface> way;
   if (rank_ > 0 && !isOwnAddress(sockets_[0]->peer())) way = interfaceToward(sockets_[0]->peer());

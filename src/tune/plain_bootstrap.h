@@ -1,4 +1,4 @@
-// How the ranks of a tool find each other and compare notes: a star around rank 0. It is neither sealed nor trusted.
+// How the ranks of a tool find each other and exchange values: a star around rank 0. It is neither sealed nor trusted.
 #pragma once
 
 #include <type_traits>
@@ -27,8 +27,8 @@ class PlainBootstrap {
     return all;
   }
   void barrier() { allGather('.'); }
-  // All ranks call it. The interface that leads to the other machines if NCCL's variables allow it, and else their
-  // choice.
+  // All ranks call it. Returns the interface that leads to the other machines if NCCL's variables allow it, and
+  // otherwise the interfaces that those variables choose.
   std::vector<Interface> interfaces();
 
  private:

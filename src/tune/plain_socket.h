@@ -13,7 +13,8 @@ using Timeout = std::chrono::milliseconds;
 // Tries again while it is refused, since the listener may start later.
 std::unique_ptr<Socket> connectWithin(const Address& address, Timeout timeout);
 
-// A number stands for itself. A name is waited for, and means the first of its addresses to accept a connection.
+// A numeric address is returned as it is. For a name, waits until one of its addresses accepts a connection, and
+// returns that one.
 Address locate(const HostAndPort& where, Timeout timeout);
 
 // These sleep while they wait, and throw if nothing moves within the time-out. A negative one never ends.
@@ -31,7 +32,7 @@ class PlainAcceptor {
   PlainAcceptor(ListeningSocket listening, ConstBytes prefix);
   static void sendGreeting(Socket& socket, ConstBytes prefix, uint64_t number, Timeout timeout);
 
-  // Nothing after the time-out.
+  // Returns nothing if no valid greeting arrives within the time-out.
   std::optional<Accepted> admit(Timeout timeout);
 
  private:

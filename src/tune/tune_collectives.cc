@@ -23,7 +23,7 @@ constexpr Extent kFull{{5000, 9}, 64 << 20, 4 << 20, 4}, kQuick{{200, 1}, 64 << 
 constexpr uint64_t kShortMessage = 16;
 constexpr uint32_t kBurst = 8, kMostPeers = 16;
 constexpr size_t kMostCandidates = 16;
-// The model's choice gives way only to one that gains more than noise would.
+// The model's choice is replaced only by a method that gains more than noise would.
 constexpr double kRealGain = 1.03;
 
 double gigabytesPerSecond(uint64_t bytes, double microseconds) {

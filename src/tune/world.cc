@@ -67,10 +67,12 @@ int runLocally(std::string_view purpose, LocalRanks local, const std::function<i
     set("HUSHRING_KEY", std::string(asText(JobKey::generate().line())));
   }
   const Timeout timeout = settings().timeout;
-  // Its end in any process closes the port for all, so each keeps its copy until the ranks have met.
+  // Destroying the socket in any process closes the port for all, so each keeps its copy until every rank has
+  // connected.
   ListeningSocket listening({.ip = {127, 0, 0, 1}}, {});
   const Address root = listening.address();
-  const int reusable = 1;  // by a communicator, while the ranks' connections still hold the port against strangers
+  // A communicator rebinds the port, while the ranks' connections still keep other programs off it.
+  const int reusable = 1;
   setsockopt(listening.descriptor(), SOL_SOCKET, SO_REUSEADDR, &reusable, sizeof reusable);
 
   std::set<pid_t> children;

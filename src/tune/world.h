@@ -17,7 +17,7 @@ struct World {
   int selectGpu() const;
 
   PlainBootstrap ranks;
-  const HostAndPort address;  // where they met, which is free again for a communicator
+  const HostAndPort address;  // of the bootstrap; free again for a communicator's rendezvous
   const unsigned rankOnMachine;
 };
 

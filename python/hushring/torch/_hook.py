@@ -49,6 +49,6 @@ def hear_hook(state: HearState, bucket: dist.GradBucket) -> torch.futures.Future
     """For `model.register_comm_hook(HearState(), hear_hook)`. DDP's other traffic stays with its process group."""
     gradients = bucket.buffer()
     with state._communicator.begin([gradients]) as work:
-        # HEAR's lanes have room for the whole sum, so dividing last cannot overflow.
+        # HEAR's codewords have room for the whole sum, so dividing last cannot overflow.
         state._do.allreduce(work, gradients, dist.ReduceOp.AVG)
     return work.get_future().then(lambda done: done.value()[0])

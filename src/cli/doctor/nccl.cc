@@ -105,7 +105,7 @@ void checkBypasses(Report& report) {
 
 void checkEngine(Report& report, const Settings& settings, const std::optional<nccl::NcclRelease>& found) {
   const nccl::NcclRelease release = found.value_or(nccl::NcclRelease{2, nccl::kNewestTestedMinor, 0});
-  // The decision recognises the plugin's hook by address, and here runs outside the plugin.
+  // decideEngine recognises the plugin's profiler hook by address, which fails here, outside the plugin.
   if (environmentValue("NCCL_PROFILER_PLUGIN").ends_with("libnccl-net-hushring.so")) unsetenv("NCCL_PROFILER_PLUGIN");
   const std::string host = concat("host, with ", gcmLibraryName(fastestGcmLibrary()), ": ");
   const int gpus = settings.engine == EngineChoice::kHost ? 0 : countGpus();
@@ -131,7 +131,7 @@ void checkEngine(Report& report, const Settings& settings, const std::optional<n
   }
 }
 
-// Apart from the engine's conditions, since the C API uses the kernels without NCCL.
+// A check of its own, not part of checkEngine, since the C API uses the kernels without NCCL.
 void checkKernels(Report& report) {
   const int gpus = settings().engine == EngineChoice::kHost ? 0 : countGpus();
   if (gpus == 0) report.add(Health::kNote, "not tested, as no GPU is in use");

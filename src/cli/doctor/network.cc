@@ -15,11 +15,11 @@
 namespace hushring::cli {
 namespace {
 
-constexpr std::string_view kPurpose = "hushring doctor 2";  // the number is that of the layout of what is said
+constexpr std::string_view kPurpose = "hushring doctor 2";  // the number is the version of the doctors' message format
 constexpr std::chrono::milliseconds kAggregatorTimeout(3000);
 constexpr size_t kLongMessage = 4 << 20;
 
-// What every node of a job must agree on, or had better.
+// A setting that must, or should, be the same on every node of a job.
 struct Term {
   const char* name;
   std::string value;  // empty if unknown
@@ -43,7 +43,8 @@ std::array<Term, kTerms> termsOf(const NodeFacts& node) {
            {"Hushring's version", HUSHRING_VERSION, Health::kWarning}}};
 }
 
-// Public, and sent in clear, so that differences can be named which would stop a handshake.
+// The settings that two doctors exchange. They are public, and sent in clear so that a difference that would stop a
+// handshake can still be named.
 struct Introduction {
   using Text = std::array<char, 32>;
 
@@ -68,7 +69,7 @@ bool compareWithPeer(Report& report, const NodeFacts& node, tuning::PlainBootstr
   return report.healthy();
 }
 
-// The handshake alone, which takes no place at the aggregator.
+// Runs only the handshake, so that it takes no place in a team at the aggregator.
 void tryAggregatorHandshake(const std::string& server, const JobKey& key, std::chrono::milliseconds timeout) {
   const auto socket = tuning::connectWithin(resolve(parseHostAndPort(server).value_or(HostAndPort())), timeout);
   aggregator::JoinRequest request{.members = 2, .timeout = timeout};

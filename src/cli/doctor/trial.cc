@@ -112,7 +112,7 @@ bool tryEveryNic(Report& report, Network& network, tuning::PlainBootstrap* ranks
     senders.emplace_back(network, i % ours.count, Handle::decode(theirs.each[i].handle));
   }
 
-  // Longer than a connector waits, as its own error says more.
+  // Longer than a connector's time-out, so that the connector's more detailed error comes first.
   AwakeTimer timer(network.settings().timeout * 5 / 4);
   Progress here, there;
   for (bool pending = true; pending; std::this_thread::sleep_for(std::chrono::milliseconds(1))) {

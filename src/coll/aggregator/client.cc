@@ -16,14 +16,14 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 constexpr Milliseconds kRetryDelay(20);
-// TCP backs off from an unanswered SYN too, so an attempt gets only this long.
+// TCP's retries of an unanswered SYN back off, so each connection attempt is abandoned after a time in this range.
 constexpr Milliseconds kShortestAttempt(500), kLongestAttempt(2000);
-// A server that is flooded with strangers may drop a real client among them.
+// How often to retry the handshake: a server that is flooded with strangers may drop a real client along with them.
 constexpr unsigned kMaxHangUps = 5;
-// One call must not keep the caller from its other work for long.
+// Frames moved in each direction by one poll, so that it does not keep the caller from its other work for long.
 constexpr unsigned kFramesAtOnce = 8;
 
-// One limit for all the steps and attempts of joining, which the network could otherwise draw out one by one.
+// One time limit for all the steps and attempts of joining. With a limit for each, the network could stretch every one.
 class JoinDeadline {
  public:
   explicit JoinDeadline(Group& group) : group_(group) {}
@@ -92,7 +92,7 @@ std::unique_ptr<Socket> dial(JoinDeadline& deadline, const Address& server) {
   return socket;
 }
 
-// Null if the server hangs up without a word.
+// Connects and runs the handshake. Returns null if the server hangs up without sending anything.
 std::unique_ptr<FrameSocket> shakeHands(JoinDeadline& deadline, const Address& server, const JobKey& key,
                                         const JoinRequest& request) {
   std::unique_ptr<Socket> socket = dial(deadline, server);
@@ -133,7 +133,7 @@ std::unique_ptr<FrameSocket> shakeHands(JoinDeadline& deadline, const Address& s
   return std::make_unique<FrameSocket>(std::move(socket), noise.split(), Role::kInitiator);
 }
 
-// One member's place in a team. It cuts messages into frames, and expects totals that are cut alike.
+// One member's connection to its team. It cuts messages into frames, and expects totals that are cut alike.
 class Client final : public Reducer {
  public:
   Client(Group& group, const std::string& server, const JobKey& key, const JoinRequest& request)
@@ -178,8 +178,8 @@ class Client final : public Reducer {
  private:
   struct Queue {
     Ring<Message, 32> messages;
-    size_t done = 0;      // how many of them
-    uint64_t offset = 0;  // in the next
+    size_t done = 0;      // messages finished
+    uint64_t offset = 0;  // in the first unfinished message
 
     bool busy() const { return done < messages.size(); }
     uint8_t* body() { return messages[done].data + offset; }
@@ -205,7 +205,8 @@ class Client final : public Reducer {
     }
   }
 
-  // False if the server hangs up without a word, as it does to make room for later handshakes.
+  // Sends Join and waits until the team is complete. Returns false if the server hangs up without giving a reason, as
+  // it does to make room for later handshakes.
   bool joinTeam(JoinDeadline& deadline) {
     bool hungUp = false;
     socket_->send({.kind = RecordKind::kJoin});
@@ -219,14 +220,15 @@ class Client final : public Reducer {
         return hungUp = true;
       }
     };
-    // An outage between the server and another node does not show here.
+    // The limit is always extended, since an outage between the server and another node cannot be seen from here.
     deadline.await("the other nodes did not come to it (each must list the same servers in the same order)", joined,
                    [&] { return outageLimit(timeout_) - timeout_; });
     return !hungUp;
   }
 
-  // A server ends a team when the first node leaves, and its last words may be lost or blame a node that only found
-  // another lost. The group's account is better, but waits out a grace of its own and then has to travel.
+  // Holds back a remote error for two grace periods, so that the group can report the failure first. The server ends a
+  // team when the first node leaves, and its abort message may be lost, or blame a node that only noticed the loss of
+  // another. The group's report is more accurate, but comes after a grace period of its own and then has to travel.
   void advanceOrLinger() {
     try {
       if (!ending_) withServerName([&] { advance(); });
@@ -271,7 +273,7 @@ class Client final : public Reducer {
     try {
       if (!socket_->flush()) return false;
     } catch (const Error&) {
-      while (receiveFrame()) continue;  // its last words say more than a broken pipe
+      while (receiveFrame()) continue;  // the server's abort message says more than a broken pipe
       throw;
     }
     queue.endFrame();
@@ -311,14 +313,14 @@ class Client final : public Reducer {
   std::unique_ptr<FrameSocket> socket_;
   std::array<Queue, 2> queues_;
   uint64_t owed_ = 0;        // bytes of totals
-  bool totalWaits_ = false;  // for its receive to be posted
+  bool totalWaits_ = false;  // a total has arrived, and its receive is not posted yet
   std::optional<PolledLiveness> liveness_;
   bool warned_ = false, timedOut_ = false;
   std::array<uint8_t, kMaxReasonBytes> reason_{};
   std::optional<std::pair<Error, AwakeTimer>> ending_;
 };
 
-// Kept, since a pipe can be read only once.
+// The admission key is cached, since its file may be a pipe, which can be read only once.
 JobKey keyFor(const Group& group) {
   static const auto* const key = new JobKey(admissionKey(group.network().settings().aggregatorKeyFile));
   if (equalInConstantTime(key->secret(), group.key().secret())) {

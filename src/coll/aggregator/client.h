@@ -6,7 +6,7 @@
 namespace hushring::aggregator {
 
 // Attaches the servers of HUSHRING_AGGREGATOR to the first `lanes` collective lanes, as reducers. There is a team for
-// each lane, rail and server. Blocks until this rank's are complete.
+// each lane, rail and server. Blocks until this rank's teams are complete.
 void join(Group& group, const Secret& groupKey, unsigned lanes);
 
 }  // namespace hushring::aggregator

@@ -15,7 +15,7 @@ HeaderStream headersFrom(bool initiator, const NoiseKeys& keys) {
 
 }  // namespace
 
-// That one is 32 bytes of 0xFF.
+// The well-known key is 32 bytes of 0xFF.
 JobKey admissionKey(const std::string& path) {
   return path.empty() ? JobKey::parse(asBytes(concat(std::string(42, '/'), "8=")), "the public key")
                       : JobKey::read(path);

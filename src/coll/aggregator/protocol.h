@@ -13,7 +13,7 @@ inline constexpr size_t kMaxReasonBytes = 256;
 inline constexpr uint32_t kMaxMembers = 4096;
 inline constexpr ListenerId kListener{};
 
-// The key in that file. For an empty path, one that everybody knows, so that there is a single protocol.
+// Reads the admission key. An empty path gives a well-known key, so that an open aggregator uses the same protocol.
 JobKey admissionKey(const std::string& path);
 NoiseHandshake handshake(Role role, const JobKey& key);
 
@@ -52,7 +52,7 @@ class FrameSocket {
   bool sending() const { return outgoing_[0].iov_len + outgoing_[1].iov_len > 0; }
   // Returns whether all of the frame has gone.
   bool flush();
-  // Says why the connection is about to close, if that can be done at once.
+  // Sends an abort frame with the reason for closing, if that can be done without blocking.
   void sendAbort(std::string_view reason) noexcept;
 
   // The header of the frame that is arriving, or null until it is whole.

@@ -22,7 +22,7 @@ Server::Server(const Address& address, const JobKey& key, const Settings& settin
       stop_(eventfd(0, EFD_CLOEXEC)),
       acceptor_(reactor_, address, settings) {
   if (!stop_) throw Error(Error::kSystem, "cannot make an event: ", describeErrno());
-  // At every knock, since a failure takes us off the acceptor's list.
+  // Register with the acceptor on every incoming connection, since onFailure unregisters us.
   acceptor_.addFamily(kPrefix, [this](const ListenerId&) { acceptor_.add(kListener, *this); });
   starting_.unlock();
 }
@@ -53,7 +53,7 @@ void Server::onHandshake(std::unique_ptr<Socket> socket, ConstBytes message) {
     return;  // the client has given up
   }
 
-  if (candidates_.size() == limits_.candidates) candidates_.pop_front();  // a real client applies again
+  if (candidates_.size() == limits_.candidates) candidates_.pop_front();  // a real client retries
   const auto candidate = candidates_.emplace(candidates_.end());
   candidate->socket = std::make_unique<FrameSocket>(std::move(socket), noise.split(), Role::kResponder);
   candidate->request = request;
@@ -130,7 +130,7 @@ void Server::onTick(Milliseconds elapsed) {
   }
 }
 
-// Out of memory or of descriptors. The teams go on, and those who have none yet make room.
+// The acceptor ran out of memory or descriptors. Complete teams go on; all other clients are dropped to make room.
 void Server::onFailure(const Error& error) {
   acceptor_.remove(kListener);
   candidates_.clear();

@@ -1,4 +1,4 @@
-// `hushring aggregate`: the keyless reducer. This is its door, which admits clients and gathers them into teams.
+// `hushring aggregate`: the keyless reducer. The server admits clients and gathers them into teams.
 #pragma once
 
 #include "coll/aggregator/team.h"
@@ -6,7 +6,7 @@
 
 namespace hushring::aggregator {
 
-// It serves, on threads of its own, for as long as it lives.
+// Serves on its own threads from construction to destruction.
 class Server final : private Acceptor::Client {
  public:
   struct Limits {
@@ -52,7 +52,8 @@ class Server final : private Acceptor::Client {
   const Limits limits_;
   const Descriptor stop_;
   Reactor reactor_;
-  // The port is open before we serve it, and a client that was waiting for us must not be turned away in between.
+  // Held until the constructor ends: the port opens before our handler is registered, and a client that connects in
+  // between must not be refused.
   std::unique_lock<std::recursive_mutex> starting_ = reactor_.lock();
   Acceptor acceptor_;
 

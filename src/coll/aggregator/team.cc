@@ -41,7 +41,7 @@ void Team::run() {
     }
   }
   totals_.clear();
-  ended_ = true;  // before its members can learn of it, and apply again
+  ended_ = true;  // set before the sockets close, since the members may then reconnect at once
   members_.clear();
 }
 
@@ -97,7 +97,7 @@ bool Team::combine(size_t index) {
                  header.bytes != total.header.bytes)) {
     throw Error(Error::kRemote, "the ranks disagree on an allreduce: its frame differs from another node's");
   }
-  // What rounds is combined in the members' order, so that timing cannot change the bits.
+  // Floats round, so they are combined in the members' order: timing must not change the result's bits.
   if (isFloat(combination.type) && index != (opens ? 0 : total.contributions)) return false;
 
   if (opens) {
@@ -140,11 +140,13 @@ bool Team::answer(Member& member, Clock::time_point now) {
   return true;
 }
 
-// A member may be late or frozen for any time: that is for its group to judge.
+// Only an unreachable machine is dropped. A member may be late or frozen for any time, since its own group decides when
+// that is a failure.
 void Team::watchMachines(Clock::time_point now) {
   if (now - lastTick_ < tickPeriod_) return;
   const auto gap = std::chrono::round<Milliseconds>(now - std::exchange(lastTick_, now));
-  const Milliseconds elapsed = gap > 2 * tickPeriod_ ? tickPeriod_ : gap;  // else we were stopped
+  // A long gap means that this process was stopped.
+  const Milliseconds elapsed = gap > 2 * tickPeriod_ ? tickPeriod_ : gap;
   const bool needed = anyWaits() || std::ranges::any_of(members_, [](const Member& member) { return !member.socket; });
   for (Member& member : members_) {
     if (!member.socket || !member.liveness) continue;

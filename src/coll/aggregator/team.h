@@ -11,16 +11,16 @@
 
 namespace hushring::aggregator {
 
-// It has a thread of its own, so teams neither wait for each other nor fail together. A member that is more than a
-// window ahead of the slowest is simply not read, and TCP holds it back.
+// Each team has a thread of its own, so teams neither wait for each other nor fail together. A member that is more than
+// a window ahead of the slowest is simply not read, and TCP holds it back.
 class Team {
  public:
   using Sockets = std::vector<std::unique_ptr<FrameSocket>>;
 
-  // All that it will ever hold.
+  // The most memory that a team of this size holds.
   static uint64_t bytesFor(size_t members) { return (members + kWindow) * kFrameBytes; }
 
-  // It ends when every member has left, at its first failure, or once `stop` is readable.
+  // The team ends when every member has left, at its first failure, or once `stop` is readable.
   Team(Sockets sockets, std::chrono::milliseconds timeout, int stop);
   ~Team() { thread_.join(); }
 
@@ -30,15 +30,15 @@ class Team {
  private:
   using Clock = std::chrono::steady_clock;
 
-  // 2 MiB: many times the message that a client sends before it reads.
+  // In frames. That is 2 MiB, many times the message that a client sends before it reads.
   static constexpr size_t kWindow = 32;
 
   struct alignas(64) Frame : std::array<uint8_t, kFrameBytes> {};
   struct Member {
     std::unique_ptr<FrameSocket> socket;  // null once it has left
-    std::optional<Liveness> liveness;     // not to be used once it has
+    std::optional<Liveness> liveness;     // invalid once the member has left
     std::unique_ptr<Frame> inbox = std::make_unique<Frame>();
-    std::optional<Header> held;           // the inbox's, while that waits for its turn
+    std::optional<Header> held;           // the header of the frame in the inbox, until that is combined
     uint64_t combined = 0, answered = 0;  // frames
     bool answering = false;               // the frame that is being sent is a total
     Clock::time_point lastSent;
@@ -58,9 +58,10 @@ class Team {
   // Drops members whose machines no longer answer.
   void watchMachines(Clock::time_point now);
   bool anyWaits() const;
-  // Returns whether anyone is left.
+  // Frees the totals that every member has received, and throws if a total needs a member that has left. Returns
+  // whether any member remains.
   bool review();
-  // Returns whether to go on.
+  // Polls the sockets. Returns false once `stop` is readable.
   bool wait(bool block);
 
   const size_t size_;

@@ -1,6 +1,6 @@
-// Which address each rank publishes. A rank on another machine takes the one from which it reached rank 0. Rank 0 and
-// the ranks on its machine cannot tell theirs that way, so they take the one from which that machine reaches such a
-// rank.
+// Chooses the address that each rank publishes. A rank on another machine than rank 0's takes the address from which it
+// reached rank 0. Rank 0 and the ranks on its machine learn nothing that way, so they take the address from which their
+// machine reaches one of those remote ranks.
 #pragma once
 
 #include "coll/group/local_member.h"
@@ -18,7 +18,7 @@ void settleRows(MemberTable& table, const Member& zero);
 // Moves a provisional local member to the address that the table has for it, if that is one of this machine's.
 void adoptSettledRow(LocalMember& local, const Member::Encoded& settled);
 
-// All at which a local member that may take any interface listens, the likeliest first.
+// Every address at which a member with Choice::kAny listens, the likeliest to be reachable first.
 std::vector<Address> offeredAddresses(const LocalMember& local);
 
 }  // namespace hushring

@@ -29,7 +29,7 @@ std::string firstHost(std::string_view list) {
   return host;
 }
 
-// Below the ports that Linux hands out by itself.
+// Derives a port from the job's id, below Linux's ephemeral range.
 uint16_t portForJob(std::string_view job) { return 20'000 + Reader(sha256({asBytes(job)})).number<uint32_t>() % 9'000; }
 
 }  // namespace
@@ -49,14 +49,15 @@ Placement launcherPlacement(const Environment& environment) {
 
 HostAndPort launcherRendezvous(const Environment& environment) {
   if (const std::string_view host = environment("MASTER_ADDR"); !host.empty() && !environment("MASTER_PORT").empty()) {
-    // The launcher's own store has the port itself. If Linux chose that one, its neighbours go to outgoing connections.
+    // The launcher's store listens on MASTER_PORT itself. If Linux chose that port, it gives the adjacent ones to
+    // outgoing connections, hence the offset of 2.
     return {std::string(host), static_cast<uint16_t>(numberIn(environment, "MASTER_PORT", UINT16_MAX - 2) + 2)};
   }
   const std::string_view ranks = environment("OMPI_COMM_WORLD_SIZE");
   if (!ranks.empty() && ranks == environment("OMPI_COMM_WORLD_LOCAL_SIZE")) {
     return {"127.0.0.1", portForJob(concat(environment("PMIX_NAMESPACE"), environment("OMPI_MCA_ess_base_jobid")))};
   }
-  // Under mpirun a step holds only its daemons, and rank 0 is on the job's first node.
+  // Under mpirun, a Slurm step holds only its daemons, and rank 0 is on the job's first node.
   const bool mpirun = !ranks.empty() || environment("SLURM_STEP_NODELIST").empty();
   if (const std::string_view nodes = environment(mpirun ? "SLURM_JOB_NODELIST" : "SLURM_STEP_NODELIST");
       !nodes.empty()) {

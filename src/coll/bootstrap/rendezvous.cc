@@ -12,9 +12,10 @@
 namespace hushring {
 namespace {
 
-constexpr uint16_t kLane = UINT16_MAX;  // none of a group's
+constexpr uint16_t kLane = UINT16_MAX;  // distinct from every lane of a group
 constexpr size_t kRepliesAtOnce = 32;
-// A rank that has begun its handshake is waited for this many steps in all: its row may need TCP's back-off.
+// A rank that has begun its handshake gets this many step limits in all, since its row may be delayed by TCP's
+// back-off.
 constexpr int kStepsToArrive = 3;
 
 std::string absentRanks(const std::vector<uint32_t>& ranks, const Identity& identity, Milliseconds timeout) {
@@ -80,7 +81,7 @@ class AddressRendezvous {
     }
 
     SealedPipe in(context_, 0, SealedPipe::Traffic::kInternal, listeners.listener({0, kLane}));
-    // Rank 0 began to wait before we did, and says so when it gives up.
+    // One step longer than rank 0 waits. Rank 0 started first, and reports the cause when it gives up.
     AwakeTimer deadline((kStepsToArrive + 1) * stepLimit(settings_.timeout));
     std::optional<AwakeTimer> lastBytes;
     for (bool posted = false;; backoff.pause()) {
@@ -99,7 +100,7 @@ class AddressRendezvous {
         throw Error(Error::kRemote, "rank 0: ", control.peerReport().value_or(control.failure().what()));
       if (control.peerDied())
         throw Error(Error::kRemote, "in the rendezvous, the connection to rank 0 ", kEndedUncleanly);
-      // It closes only when it has sent every table.
+      // Rank 0 closes only after it has sent every table, so ours is then already on its way.
       if (control.peerLeft() && !lastBytes) lastBytes.emplace(settings_.timeout);
       if (deadline.expired() || (lastBytes && lastBytes->expired())) {
         throw Error(Error::kRemote, "rank 0 did not send the member table, or it was lost");
@@ -116,7 +117,7 @@ class AddressRendezvous {
   static Message messageOf(MemberTable& table) { return {table[0].data(), table.size() * sizeof(Member::Encoded)}; }
 
   Address findRoot(const HostAndPort& where) const {
-    // A rank that has an interface to choose needs a route, which there is once rank 0 has answered.
+    // A rank that must choose an interface needs a route to rank 0, which is certain to exist once rank 0 has answered.
     const std::optional<Address> literal = literalAddress(where);
     if (literal && local_.choice == LocalMember::Choice::kNone) return *literal;
     return findRankZero(where, listenerId(rootListeners_, {identity_.rank, kLane}), settings_.timeout);
@@ -183,7 +184,8 @@ class AddressRendezvous {
         const Member joiner = Member::decode(table[next]);
         replies.push_back({dial(next, joiner.address, joiner.listeners, Connector::Listening::kAlready)});
       }
-      // A rank that has the table no longer listens for our news, so none gets it while another may prove to be lost.
+      // Connect the whole batch before sending to any of it: a rank that has the table stops listening, and would miss
+      // our report that another rank is lost.
       if (connectAll(replies)) replies.remove_if([&](Reply& reply) { return deliver(reply, table); });
     }
   }
@@ -199,7 +201,8 @@ class AddressRendezvous {
     return connected;
   }
 
-  // Returns whether that is over. A rank that is lost this late is named to all when the table is confirmed.
+  // Returns whether the table has been sent, or the rank is lost. A rank that is lost this late is named to all when
+  // the table is confirmed.
   static bool deliver(Reply& reply, MemberTable& table) {
     try {
       reply.posted = reply.posted || reply.pipe->post(messageOf(table));
@@ -221,7 +224,7 @@ class AddressRendezvous {
   MemberTable rows_;  // receives point into it, so it outlives them
 };
 
-// Every value has the size of a row.
+// The rendezvous through a key-value store. Every value in the store has the size of a row.
 class StoreRendezvous {
  public:
   StoreRendezvous(Store& store, const Identity& identity, LocalMember& local)

@@ -10,15 +10,16 @@ inline constexpr uint32_t kMaxRanksByAddress = 1024;
 
 // One address of the host, IPv4 if it has one.
 Address resolve(const HostAndPort& where);
-// What to listen on for those who are told `where`. A name may mean one address here and another elsewhere (Debian
-// maps a host's own to 127.0.1.1), so it takes them all.
+// The address to listen on when peers are told to connect to `where`. A host name may resolve differently on other
+// machines (Debian maps a host's own to 127.0.1.1), so a name gives the wildcard address.
 Address listeningAddress(const HostAndPort& where);
-// The same for rank 0 of a job, whose own interface has the address `own`. Like PyTorch's store it takes them all for
-// a number too, which may float or be 127.0.0.1 on this node alone, unless the whole job is kept on loopback.
+// The same for rank 0 of a job, whose own interface has the address `own`. Like PyTorch's store, it listens on the
+// wildcard for a numeric address too, which may be a floating IP, or 127.0.0.1 on this node alone. The exception is a
+// job that is kept wholly on loopback.
 Address rendezvousAddress(const HostAndPort& where, const Address& own);
 
-// Rank 0 listens there, collects the rows over sealed connections and sends everyone the table. Both ways of meeting
-// move a local member that has a choice to the interface that leads to the other nodes.
+// Rank 0 listens there, collects the rows over sealed connections and sends everyone the table. Both kinds of
+// rendezvous move `local`, if its Choice allows, to the interface that leads to the other nodes.
 MemberTable rendezvousAtAddress(const HostAndPort& address, const Identity& identity, LocalMember& local);
 
 // A caller's key-value store, which every rank can reach.

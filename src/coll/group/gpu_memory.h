@@ -9,7 +9,7 @@ namespace hushring {
 
 class GpuMemory {
  public:
-  // Called by a thread of ours before the others, so that it does not start CUDA on some other GPU.
+  // Each of our threads calls this before the other methods, so that it does not start CUDA on some other GPU.
   virtual void adoptThread() = 0;
   virtual std::shared_ptr<uint8_t> allocate(size_t bytes) = 0;
   // Host memory that kernels reach at the same address.

@@ -42,7 +42,8 @@ SealedPipe::Traffic trafficOf(Route route) {
   return route.lane < kTreeLane ? SealedPipe::Traffic::kPayload : SealedPipe::Traffic::kInternal;
 }
 
-// A connection that fails by itself tells its peer before the group can add this.
+// Appends the rank that found the failure, unless the text has it. A peer's report may lack it, since a connection that
+// fails by itself tells its peer before the group can add the rank.
 std::string withFinder(std::string cause, uint32_t rank) {
   constexpr std::string_view kFinder = " (found by rank ";
   if (cause.find(kFinder) == std::string::npos) cause += concat(kFinder, rank, ')');
@@ -63,14 +64,15 @@ Group::Group(Identity identity, LocalMember local, const MemberTable& table, Wor
                local_.interface,
                workspace},
       gpu_(gpu) {
-  // Now, since a neighbour is free to leave once the table is confirmed.
+  // Open the neighbours' segments now, since a neighbour may exit as soon as the table is confirmed.
   const std::vector<uint32_t>& neighbours = layout_.members(layout_.nodeOf(rank()));
   local_.segment.resize(neighbours.size() * kTreeLane * SharedPipe::kRingBytes);
   for (const uint32_t peer : neighbours) {
     try {
       if (peer != rank() && sharesMemory(peer)) openSegment(segments_, peer, members_[peer]);
     } catch (const Error& error) {
-      // No rank could hear of it yet. A dead neighbour fails the confirmation, and any other the first pipe to it.
+      // Ignore a remote error, which could not be reported to any rank yet. A dead neighbour will fail the
+      // confirmation, and any other cause will fail the first pipe to that neighbour.
       if (error.kind() != Error::kRemote) throw;
     }
   }
@@ -86,7 +88,7 @@ Binding Group::binding(uint32_t from, uint32_t to, uint16_t lane) const {
   return bound;
 }
 
-// Containers on one host may be unable to, and then use sealed connections.
+// Containers on one host may be unable to share memory, and then use sealed connections.
 bool Group::sharesMemory(uint32_t peer) const {
   return layout_.nodeOf(peer) == layout_.nodeOf(rank()) && members_[peer].segment.domain == local_.row.segment.domain;
 }
@@ -152,7 +154,8 @@ void Group::checkPeers(bool allNeeded) {
     const PeerMonitor& monitor = entry.second;
     return monitor.gone && !monitor.wanted && !monitor.pipe->control();
   });
-  // Not at once, so that a rank that ends abruptly after its last call does not spoil that call for the others.
+  // A peer's death is reported only after a grace period, so that a rank that exits abruptly after its last call does
+  // not fail that call on the others.
   if (death_ && death_->second.expired()) {
     throw Error(Error::kRemote, "rank ", death_->first, ": the connection ", kEndedUncleanly);
   }
@@ -191,7 +194,8 @@ void Group::checkPeerMonitor(uint32_t peer, PeerMonitor& monitor) {
     monitor.gone = beginGrace();
     return;
   }
-  // A peer that closes in the middle of this handshake would look as if it had died, so only its going counts.
+  // A peer that closes in the middle of this handshake would look as if it had died, so a monitor records only that the
+  // peer is gone.
   Control* const control = monitor.pipe->control();
   if (control->peerLeft()) {
     monitor.gone = beginGrace();

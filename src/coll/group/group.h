@@ -9,10 +9,10 @@
 
 namespace hushring {
 
-// A lane is an independent order of messages. The caller's come first.
+// A lane is an independent order of messages. The C API's lanes are numbered first.
 inline constexpr uint16_t kUserLanes = 64;
 inline constexpr uint16_t kFirstCollectiveLane = kUserLanes, kCollectiveLanes = 4;
-// Each collective lane has a second one, on which HEAR's exponents and tags travel beside its masked lanes.
+// Each collective lane has a second one, on which HEAR's exponents and tags travel beside its codewords.
 inline constexpr uint16_t kFirstSideLane = kFirstCollectiveLane + kCollectiveLanes;
 // These two are always sealed connections, even within a node.
 inline constexpr uint16_t kTreeLane = kFirstSideLane + kCollectiveLanes, kMonitorLane = kTreeLane + 1;
@@ -40,15 +40,16 @@ class Group {
   // Made at first use, and kept.
   Pipe& to(Route route);
   Pipe& from(Route route);
-  // From now on the two lead to this reducer, for the peer ranks() + index.
+  // From now on, to() and from() on this lane lead to the reducer for the peer ranks() + index.
   void attach(uint32_t index, uint16_t lane, const std::shared_ptr<Reducer>& reducer);
 
   // Throws if a peer has failed or died, or has left while a pipe waits for it. To be called now and then. With
   // `allNeeded`, as in a collective, the neighbours in the tree count as waited for.
   void checkPeers(bool allNeeded = false);
-  // Whether checkPeers is about to throw, and should be called eight times in a grace. Safe from any thread.
+  // Whether a peer's death is in its grace period. checkPeers will throw when that ends, and should be called eight
+  // times during it. Safe from any thread.
   bool failing() const { return failing_; }
-  // Stops every pipe and passes the news on. Returns the first cause, which may be another rank's.
+  // Stops every pipe and tells the peers why. Returns the first cause, which may be another rank's.
   Error fail(const Error& error);
   // Closes every pipe cleanly. Except under NCCL, whose abort looks the same, it blocks until the peers' machines have
   // all that was sent, or have failed.
@@ -57,11 +58,11 @@ class Group {
  private:
   using Pipes = std::map<Route, std::unique_ptr<Pipe>>;
 
-  // A connection that carries nothing, to a peer whose going would otherwise not be noticed.
+  // A connection that carries nothing, to a peer whose exit would otherwise not be noticed.
   struct PeerMonitor {
     std::unique_ptr<SealedPipe> pipe;
-    std::optional<AwakeTimer> gone;  // runs out with the grace
-    bool wanted = false;             // at this check
+    std::optional<AwakeTimer> gone;  // the grace period, begun when the peer left or proved unreachable
+    bool wanted = false;             // a pipe waited for the peer at the latest check
   };
 
   Binding binding(uint32_t from, uint32_t to, uint16_t lane) const;
@@ -84,7 +85,7 @@ class Group {
   std::optional<ListenerFamily> listeners_;
   Pipes outgoing_, incoming_;
   std::map<uint32_t, PeerMonitor> peerMonitors_;
-  std::optional<std::pair<uint32_t, AwakeTimer>> death_;  // the first that was seen, and its grace
+  std::optional<std::pair<uint32_t, AwakeTimer>> death_;  // the first dead peer, and its grace period
   std::atomic<bool> failing_ = false;
 };
 

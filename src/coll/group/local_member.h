@@ -35,7 +35,8 @@ class LocalMember {
   LocalMember(LocalMember&&) = default;
   ~LocalMember();
 
-  // Moves to the interface that leads there, if it may. Loopback says nothing of how other nodes reach this one.
+  // Moves to the interface that routes to `peer`, if `choice` allows. A loopback peer is ignored, since it says nothing
+  // of how other nodes reach this one.
   void useInterfaceToward(const Address& peer);
   void moveTo(const Interface& primary);
 
@@ -50,7 +51,7 @@ class LocalMember {
   void openPort();
 };
 
-// HUSHRING_HOSTID, else NCCL_HOSTID, else what tells this machine from others.
+// HUSHRING_HOSTID, else NCCL_HOSTID, else the host name and boot id.
 std::string defaultHostId(const Settings& settings);
 
 }  // namespace hushring

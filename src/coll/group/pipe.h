@@ -31,9 +31,9 @@ class Pipe {
   // Returns once nothing will touch a message's memory, and tells the peer if it can.
   virtual void abort(const Error& cause) = 0;
 
-  // The connection's, if there is one.
+  // The control side of the pipe's connection, or null if it has none.
   virtual Control* control() = 0;
-  // Whether it needs the peer to act, and would not learn by itself that the peer has gone.
+  // Whether the pipe is waiting for its peer, and has no connection that would show the peer's exit.
   virtual bool needsPeerMonitor() = 0;
   // Whether the peer has begun to connect, and so may have sent something before it went.
   virtual bool arriving() { return false; }

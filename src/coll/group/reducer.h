@@ -5,8 +5,8 @@
 
 namespace hushring {
 
-// For each message that it gets from every member of a rail it returns one, their combination. A schedule addresses
-// it as a peer beyond the last rank. The calls are those of two pipes.
+// Takes one message from every member of a rail, and returns their combination to each. A schedule addresses it as a
+// peer beyond the last rank. Its calls are Pipe's, with a direction.
 class Reducer {
  public:
   enum Direction { kContribution, kTotal };
@@ -15,7 +15,7 @@ class Reducer {
 
   [[nodiscard]] virtual bool post(Direction direction, const Message& message) = 0;
   virtual std::optional<uint64_t> poll(Direction direction) = 0;
-  // It is not told why: it is not trusted, and a cause may depend on the data.
+  // Takes no cause, since the reducer is not trusted and a cause may depend on the data.
   virtual void abort() noexcept = 0;
 };
 

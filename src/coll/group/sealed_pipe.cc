@@ -43,7 +43,8 @@ bool SealedPipe::arriving() {
   return listener_ && !listener_->idle();
 }
 
-// A peer that refuses has probably failed, and the news of why is a better error than the refusal.
+// A refused connection is reported only after a grace period: the peer has probably failed, and its own report of the
+// cause makes a better error.
 void SealedPipe::dial() {
   try {
     if (std::optional<Session> session = connector_ ? connector_->poll() : std::nullopt) {

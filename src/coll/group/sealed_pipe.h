@@ -7,7 +7,7 @@
 
 namespace hushring {
 
-// What a pipe's channel is made of.
+// What a pipe needs to make its channel.
 struct PipeContext {
   Endpoint endpoint;
   Network& network;
@@ -34,7 +34,7 @@ class SealedPipe final : public Pipe {
 
   // Works towards the connection, and returns whether it is up.
   bool connect();
-  // Before the connection is up. See Channel::standBy.
+  // Call before the connection is up. See Channel::standBy.
   void standBy() { standsBy_ = true; }
 
  private:

@@ -20,7 +20,8 @@ struct SharedPipe::Header {
   std::atomic<uint64_t> emptied;  // the receiver's position
 };
 
-// The release of `filled` publishes the record, and that the next label's `filled` has been cleared of old payload.
+// A release store to `filled` publishes the record. It also publishes the clearing of the next label's `filled`, which
+// may lie where old payload was.
 struct SharedPipe::Label {
   std::atomic<uint32_t> filled;
   uint32_t tag;

@@ -10,9 +10,9 @@ namespace hushring {
 
 class SharedPipe final : public Pipe {
  public:
-  // What a sender can be ahead by, labels included. For messages it is more than the two buffers of a TCP connection
-  // hold by default, so that a send that needs no receiver between nodes needs none here. A collective's receiver is
-  // never far behind, and a smaller ring stays in the cache.
+  // How many bytes a sender can be ahead by, labels included. For messages it is more than the two buffers of a TCP
+  // connection hold by default, so that a send that needs no receiver between nodes needs none here. A collective's
+  // receiver is never far behind, and a smaller ring stays in the cache.
   static constexpr size_t kMessageCapacity = 4608 << 10, kCollectiveCapacity = 1 << 20;
   static constexpr size_t kHeaderBytes = 64 << 10;  // a whole page on any machine
   static constexpr size_t kRingBytes = kHeaderBytes + kMessageCapacity;
@@ -59,8 +59,8 @@ class SharedPipe final : public Pipe {
   std::shared_ptr<uint8_t> pinned_;
 
   Ring<Message, 32> messages_;
-  size_t done_ = 0, begun_ = 0;  // how many of them have ended, and have had all their copies started
-  uint64_t offset_ = 0;          // in the next one
+  size_t done_ = 0, begun_ = 0;  // messages that are done, and that have had all their copies started
+  uint64_t offset_ = 0;          // in the first message that has copies left to start
   Ring<Copy, kMostCopies> copies_;
   size_t place_ = 0;  // of the next record in the ring
   // Positions count the bytes that have passed through the ring. They may wrap.

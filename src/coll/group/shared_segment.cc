@@ -56,7 +56,7 @@ SharedSegment::SharedSegment(const Locator& locator) : locator_(locator) {
 }
 
 void SharedSegment::resize(size_t bytes) {
-  // The kernel's own refusal is a signal that ends the process.
+  // Check the limit first, since the kernel enforces it with a signal that ends the process.
   if (rlimit limit{}; getrlimit(RLIMIT_FSIZE, &limit) == 0 && bytes > limit.rlim_cur) {
     throw Error(Error::kSystem, "shared memory needs a sparse file of ", bytes, " bytes, which is over `ulimit -f`");
   }

@@ -49,7 +49,7 @@ Masking maskingFor(const Call& call, Options options, const HearSettings& agreed
   if (const Choice choice = choose(call.type, call.op, layout.ranks(), options); choice.format) {
     return {choice.format, agreed.reducers()};
   }
-  // What another vendor's adder cannot combine, the ranks may.
+  // The ranks themselves may be able to combine what an inner CollNet cannot.
   options.plainAdder = false;
   const Choice choice = choose(call.type, call.op, layout.ranks(), options);
   return {.format = choice.format, .fallback = !choice.format};

@@ -12,8 +12,8 @@ struct BlockPlan {
     Plan plan;
   };
 
-  // `method` is the ranks' best for the codewords. The exponents and the tags follow it, so they add a fixed share of
-  // bytes, and they stay among the ranks even where `reducers` combine the codewords.
+  // `method` is the best one for reducing the codewords among the ranks. The exponents and the tags follow it, so they
+  // add a fixed share of bytes, and they stay among the ranks even where `reducers` combine the codewords.
   BlockPlan(const Format& format, uint64_t elements, const Method& method, uint32_t reducers, const Layout& layout,
             uint32_t rank);
 

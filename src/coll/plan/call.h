@@ -34,9 +34,9 @@ struct Call {
   bool averagesFloats() const { return reduces() && op == ReduceOp::kAvg && isFloat(type); }
   // The type in which elements travel and are combined.
   DataType carrier() const { return averagesFloats() ? widened(type) : type; }
-  // Of all the ranks' blocks together, where there are blocks.
+  // The number of elements, summed over all ranks' blocks where the collective has blocks.
   uint64_t totalCount() const;
-  // Against mistakes, not attacks: the ranks trust each other to make the same calls.
+  // Detects mistakes, not attacks: the ranks trust each other to make the same calls.
   uint64_t hash() const;
 };
 
@@ -61,7 +61,7 @@ struct CallSummary {
 // Throws, naming the difference, if the two cannot both be right.
 void requireAgreement(const CallSummary& ours, uint32_t rank, const CallSummary& theirs, uint32_t peer);
 
-// One rank's own, which no other has to agree with.
+// A rank's buffers for a call. Unlike the Call, they need not agree between ranks.
 struct CallBuffers {
   const uint8_t* input = nullptr;
   uint8_t* output = nullptr;

@@ -15,8 +15,8 @@ namespace {
 using Action = Plan::Action;
 using Space = Place::Space;
 
-// Who last wrote each range of memory, and who has read it since. The spaces lie far apart on one line of addresses,
-// except that in place the input and the output overlap.
+// Who last wrote each range of memory, and who has read it since. The input, output and scratch lie far apart in one
+// address space, except that in place the input and the output overlap.
 class Hazards {
  public:
   Hazards(const Problem& problem, uint64_t elementBytes, bool inPlace, uint32_t rank) {
@@ -57,7 +57,7 @@ class Hazards {
     std::optional<Use> writer;
     std::vector<Use> readers;
   };
-  using Ranges = std::map<uint64_t, History>;  // each lasts until the next
+  using Ranges = std::map<uint64_t, History>;  // by start address; a range ends where the next begins
 
   Ranges::iterator split(uint64_t address) {
     const auto holder = std::prev(ranges_.upper_bound(address));

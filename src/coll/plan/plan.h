@@ -5,13 +5,14 @@
 
 namespace hushring {
 
-// It holds no address and no connection, so it serves every call of its shape.
+// A plan holds no address and no connection, so it serves every call of its shape.
 struct Plan {
   // Both ends of a transfer cut it alike. Large enough to hide a message's fixed cost, and small enough for the cache.
   static constexpr uint64_t kPieceBytes = 256 << 10;
   static constexpr uint32_t kNone = UINT32_MAX;
 
-  // Bytes [begin, end) of a step are at `begin + shift` onwards in an earlier one, which must have passed them.
+  // A dependency: bytes [begin, end) of this step are those from `begin + shift` onwards of the earlier `step`, which
+  // must have finished with them first.
   struct Need {
     uint32_t step;
     int64_t shift;

@@ -15,8 +15,8 @@ struct Program {
   uint64_t hash = 0;
   bool inPlace = false;
   uint64_t slices = 0, sliceBytes = 0;
-  std::vector<Plan> plans;              // a slice's if there are any, and the rest's
-  std::vector<hear::BlockPlan> blocks;  // in their place if it is masked, and its slices are then called blocks
+  std::vector<Plan> plans;              // one for a full slice, if there is any, then one for the rest
+  std::vector<hear::BlockPlan> blocks;  // replaces `plans` in a masked allreduce, whose slices are called blocks
 };
 
 // Safe from any thread.

@@ -18,7 +18,7 @@ class Dispatcher {
   std::string confirm(std::string note) { return tree_.confirm(std::move(note)); }
   // After confirm, for HEAR: shares a fresh key, gets the pools, and joins any aggregators.
   void startMasking(uint64_t blockBytes);
-  // Gives each collective lane the reducer that `open` makes for the memory of its masked lanes.
+  // Gives each collective lane the reducer that `open` makes for the memory that holds its codewords.
   void attach(const std::function<std::shared_ptr<Reducer>(Bytes pool)>& open);
   void reserve(uint64_t scratchBytes, bool onDevice);
 

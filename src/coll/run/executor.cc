@@ -53,7 +53,8 @@ void Executor::begin(const Plan& plan, const Call& call, const CallBuffers& buff
 bool Executor::advance() {
   const std::vector<Plan::Action>& actions = plan_->actions;
   collectComputations();
-  // A send also tells its receiver that all who were heard in earlier rounds have begun, so it waits to hear them.
+  // A send also tells its receiver that the peers of this rank's earlier rounds have begun the collective. So it waits
+  // until each receive of those rounds has got its first piece.
   uint32_t unheardRound = UINT32_MAX;
   for (uint32_t i = first_; i < actions.size() && actions[i].round <= actions[first_].round + kRoundsAhead; ++i) {
     const Plan::Action& action = actions[i];
@@ -86,7 +87,7 @@ void Executor::transfer(uint32_t index, bool mayBegin) {
   if (!first && progress_[action.previousOnPipe].begun < plan_->actions[action.previousOnPipe].pieces) return;
 
   for (; mayBegin && mayBeginPiece(index); ++progress.begun) {
-    // Only now, since a connection that is begun must be polled until it is up.
+    // Make the pipe only now, since a connection that is begun must be polled until it is up.
     if (!progress.pipe) progress.pipe = sends ? &group_.to({action.peer, lane_}) : &group_.from({action.peer, lane_});
     uint8_t* const data = address(sends ? action.left : action.to, progress.begun);
     const uint64_t bytes = pieceBytes(action, progress.begun);

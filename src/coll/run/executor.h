@@ -12,7 +12,7 @@ std::shared_ptr<uint8_t> allocateOnHost(uint64_t bytes);
 // One plan at a time, on a lane of its own. Once warm it allocates nothing.
 class Executor {
  public:
-  // With `masked` its messages are not sealed, and must lie there.
+  // With `masked`, messages are not sealed, and must lie within that memory.
   Executor(Group& group, uint16_t lane, const MaskedMemory* masked = nullptr)
       : group_(group), lane_(lane), masked_(masked) {}
   ~Executor() { halt(); }

@@ -38,7 +38,7 @@ Masker::Masker(Group& group, unsigned index, const Secret& groupKey, uint64_t bl
       sealed_(group, kFirstSideLane + index),
       root_(keyOfMasker(groupKey, index)),
       keys_(root_, group.network().settings().cipher) {
-  // At most, a codeword of two bytes has an exponent of one, and codewords of one byte have tags.
+  // Sized for the worst cases: an exponent byte for each two-byte codeword, and tags on one-byte codewords.
   const uint64_t exponentBytes = blockBytes / 2,
                  sideBytes = exponentBytes + blockBytes / kBlockCodewords * kBlockTagBytes;
   codewordPool_ = allocatePool(group, kSlots * blockBytes);
@@ -80,7 +80,8 @@ bool Masker::advance() {
   return unmasking_.done == blocks_;
 }
 
-// Every rank admits the same blocks in the same order, so all give them the same keys and numbers without a word.
+// Every rank admits the same blocks in the same order, so all give them the same keys and numbers without
+// communicating.
 void Masker::admitBlocks() {
   for (; admitted_ < std::min(blocks_, unmasking_.done + kSlots); ++admitted_) {
     const uint64_t bytes = format_.codewordBytes(planOf(admitted_).count);

@@ -18,7 +18,7 @@ class Masker final : private MaskedMemory {
   // Where a rank that is alone on its node sends codewords from, and receives them.
   Bytes codewordPool() const { return {codewordPool_.get(), kSlots * blockBytes_}; }
 
-  // As Executor's. The program must be masked.
+  // These work as in Executor. The program must be masked.
   void begin(const Program& program, const CallBuffers& buffers, uint32_t tag);
   [[nodiscard]] bool advance();
   void halt() noexcept;

@@ -8,9 +8,9 @@ namespace {
 
 constexpr size_t kMaxNoteBytes = 1 << 20;
 
-// Blocks until the message has gone or come, and returns its size. `toPeer` tells whether the peer lives. One that does
-// may itself be waiting for a rank that is lost, and will name that rank, so it is given time. Once it has gone, only
-// its last bytes are waited for, and not for a second time-out.
+// Blocks until the message has gone or come, and returns its size. `toPeer` shows whether the peer is alive. A live
+// peer may itself be waiting for a rank that is lost, and will name that rank, so it is given time. Once it has gone,
+// only its last bytes are waited for, and not for a second time-out.
 uint64_t transfer(Pipe& pipe, Pipe& toPeer, uint32_t peer, const Message& message, Milliseconds timeout) {
   // Under NCCL a connector waits for a frozen peer, but an abort cannot interrupt this call. Elsewhere the
   // connector gives up first.
@@ -21,7 +21,7 @@ uint64_t transfer(Pipe& pipe, Pipe& toPeer, uint32_t peer, const Message& messag
     try {
       posted = posted || pipe.post(message);
     } catch (const Error& error) {
-      // A peer that has found the difference first no longer listens.
+      // A peer that noticed first that the tables differ has already stopped listening.
       if (error.kind() == Error::kRemote) {
         throw Error(Error::kRemote, error.what(), " (it may have failed, as it does if it holds another member table)");
       }
@@ -112,7 +112,8 @@ void Tree::leave(uint64_t finished) {
   for (Neighbour& neighbour : neighbours_) show(neighbour, {.sequence = finished, .leaving = true});
 }
 
-// Here and below a broken connection only silences the neighbour: the group judges what it means.
+// In listen and show, a broken connection only marks the neighbour silent. Group::checkPeers decides whether it is a
+// failure.
 void Tree::listen(Neighbour& neighbour) {
   while (!neighbour.silent) {
     std::optional<uint64_t> bytes;

@@ -1,5 +1,5 @@
-// A binary tree of sealed connections over the ranks. It confirms the member table, carries the news of a failure to
-// everyone, and finds ranks that disagree on a call.
+// A binary tree of sealed connections over the ranks. It confirms the member table, carries a failure to every rank,
+// and finds ranks that disagree on a call.
 //
 // Finding them costs a fast collective nothing. Its messages carry a hash of the call as their tag, and no rank can
 // finish without hearing from all, so a disagreement leaves every rank waiting. Only a rank that has waited shows its
@@ -46,7 +46,7 @@ class Tree {
   Group& group_;
   std::deque<Neighbour> neighbours_;  // the parent first, if there is one
   std::string note_;
-  Secret secret_;  // like the note, here so that it outlasts a receive that has failed
+  Secret secret_;  // a member, like the note, so that it outlives a failed receive
 };
 
 }  // namespace hushring

@@ -1,5 +1,5 @@
 // What a method costs one problem, in microseconds, without building a schedule. docs/reference/algorithms.md has the
-// model. It uses the four basic operations alone, which round alike on every machine.
+// model. It uses only +, -, * and /, which round alike on every machine.
 #pragma once
 
 #include "base/profile.h"
@@ -27,7 +27,7 @@ class CostModel {
     double messages;
     double bytes;  // each way, in all
     double reduced = 0;
-    uint32_t sharers = 0;  // of the node's link, or 0 for a round within the node
+    uint32_t sharers = 0;  // ranks that share the node's link, or 0 for a round within the node
   };
 
   double time(const Round& round) const;

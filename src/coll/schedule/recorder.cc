@@ -53,7 +53,8 @@ void Recorder::giveBack(Place place, uint64_t count) {
     const uint64_t end = std::min(place.offset + count, loan.offset + loan.count);
     if (begin >= end) continue;
     loan.owed -= end - begin;
-    loan.freeFrom = roundsEnded_ + 2;  // it rests for a round, so that the next receives need not wait for this one
+    // Unused for a round, so that the next round's receives need not wait for this one.
+    loan.freeFrom = roundsEnded_ + 2;
   }
 }
 

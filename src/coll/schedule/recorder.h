@@ -20,7 +20,8 @@ class Recorder {
   void endRound();
 
   Place borrow(uint64_t count);
-  // Any part of a loan, once its last step is recorded. Places outside the scratch are ignored.
+  // Returns any part of borrowed scratch, once the last step that uses it is recorded. Places outside the scratch are
+  // ignored.
   void giveBack(Place place, uint64_t count);
 
   Schedule finish() &&;

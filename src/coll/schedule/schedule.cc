@@ -55,7 +55,7 @@ class Composer {
   Extent blockOf(uint32_t rank) const { return {offsets_[rank], problem_.counts[rank]}; }
   std::vector<Stride> localStrides(uint64_t count) const { return stridesWithinNode(node_.size(), leaders_, count); }
 
-  // Calls visit(rank) for each member of this node that this rank speaks for.
+  // Calls visit(rank) for each member of this node that this rank leads.
   template <class Visit>
   void forEachFollower(Visit visit) const {
     for (uint32_t i = node_.self + leaders_; leads() && i < node_.size(); i += leaders_) visit(node_.ranks[i]);
@@ -65,7 +65,7 @@ class Composer {
   void addBlocksOf(uint32_t node, uint32_t leader, Blocks& blocks) const {
     for (uint32_t i = leader; i < layout_.members(node).size(); i += leaders_) blocks.add(blockOf(member(node, i)));
   }
-  // For each member of this rail, the blocks of the ranks that it speaks for.
+  // For each member of this rail, the blocks of the ranks that it leads.
   Blocks railBlocks() const {
     Blocks blocks;
     for (uint32_t node = 0; node < layout_.nodes(); ++node) {

@@ -65,7 +65,7 @@ std::vector<uint32_t> shortFactors(uint32_t nodes, uint32_t target) {
   return factors;
 }
 
-// The winner at the nearest size, by ratio, if that is near enough to say anything.
+// The method that was measured fastest at the nearest size, if that size is within a factor of 4.
 std::optional<Method> measuredBest(double bytes, const Layout& layout, const Profile& profile) {
   double nearest = 4;
   std::optional<Method> method;
@@ -109,7 +109,7 @@ Method chooseMethod(const Problem& problem, size_t elementBytes, Algorithm algor
   std::optional<Method> best;
   double bestTime = kNever;
   const auto consider = [&](Method method) {
-    constexpr double kTie = 1 - 1e-9;  // of two names for one schedule, the first
+    constexpr double kTie = 1 - 1e-9;  // where two algorithms give the same schedule, the first wins
     const double time = model.predict(method);
     if (best && !(time < bestTime * kTie)) return;
     best = std::move(method);

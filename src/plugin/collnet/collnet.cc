@@ -33,10 +33,11 @@ Member::Encoded unpackHandle(int abi, void* handle) {
   return row;
 }
 
-// reduceSupport names no communicator, so one failure speaks for all that are created while its group is open.
+// reduceSupport names no communicator, so while one failed group is open, CollNet is off for every communicator that is
+// created.
 std::atomic<int> failedGroups;
 
-// A leader, or why there is none.
+// NCCL's collComm: a Leader, or the error that kept this rank from joining the group.
 class CollComm {
  public:
   CollComm(int abi, NetContext::CollListener& collListener, std::span<void* const> handles) {

@@ -11,8 +11,8 @@ namespace hushring::plugin::collnet {
 
 using nccl::Result;
 
-// Unless CollNet was on at the first init there are no devices, and NCCL forgets the table. Otherwise it would compare
-// the ranks' numbers of them even with CollNet off.
+// Unless CollNet was on at the first init there are no devices, and NCCL forgets the table. Otherwise NCCL would
+// compare the ranks' device counts even with CollNet off.
 Result init(int abi, void** context, uint64_t commId, nccl::Logger logger);
 Result devices(int* count);
 

@@ -165,7 +165,7 @@ class InnerGroup final : public Reducer {
   void *context_ = nullptr, *listener_ = nullptr, *group_ = nullptr, *region_ = nullptr;
   bool initialised_ = false, registered_ = false;
   Ring<Allreduce, 8> calls_;           // as many as NCCL has in flight for a group of channels
-  size_t finished_ = 0, claimed_ = 0;  // how many of them have ended, and have had their total asked for
+  size_t finished_ = 0, claimed_ = 0;  // calls that have ended, and calls whose total has been asked for
 };
 
 std::vector<InnerHandle> gather(Communicator& communicator, const InnerHandle& own) {

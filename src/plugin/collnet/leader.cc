@@ -7,7 +7,8 @@
 
 namespace hushring::plugin {
 
-// NCCL's `rank` is the node's number, and its handles are in another order. So a member finds itself by content.
+// NCCL's `rank` is the node's number, and its handles are in another order. So a member finds its rank by searching the
+// table for its own row.
 Identity Leader::identify(PendingGroup& pending, const MemberTable& table) {
   const Member::Encoded own = pending.local.row.encode();
   if (const auto found = std::ranges::count(table, own); found != 1) {
@@ -22,7 +23,8 @@ Leader::Leader(PendingGroup pending, const MemberTable& table)
     : hasGpu_(pending.gpu),
       communicator_([&] {
         Identity identity = identify(pending, table);  // before the local member moves
-        // Another vendor's group takes calls in one order, and a switch has few groups to give.
+        // One collective at a time with an inner CollNet: its group takes calls in one order, and a switch has few
+        // groups to give.
         const unsigned concurrency = pending.local.row.hear.innerCollNet ? 1 : kCollectiveLanes;
         return Communicator(
             std::move(identity), std::move(pending.local), table, pending.workspace, hasGpu_ ? &scratch_ : nullptr,
@@ -77,7 +79,8 @@ std::optional<uint64_t> Leader::test(Request& request) {
   return operation.program->call.problem.count * sizeOf(operation.program->call.type);
 }
 
-// By value: NCCL registers its buffer once for each channel, and frees it after withdrawing the first.
+// Regions are compared by value: NCCL registers its buffer once for each channel, and frees it after withdrawing the
+// first.
 void Leader::withdraw(const Region& region) {
   const std::lock_guard lock(mutex_);
   const auto uses = [&](const Request& request) {

@@ -1,4 +1,4 @@
-// What NCCL knows as a collComm: one GPU's membership of a group with one GPU on each node.
+// The state behind NCCL's collComm: this GPU's part in a group that has one GPU on each node.
 #pragma once
 
 #include "coll/communicator.h"
@@ -47,8 +47,9 @@ class Leader {
   // If a pending request uses the region, this ends them all, and the group with them.
   void withdraw(const Region& region);
 
-  // To be asked at each registration. NCCL cuts an allreduce of the program's registered memory into other calls than
-  // one through its own buffer, and registers such memory only where it has device pointers. So all do, or none may.
+  // Whether to decline a registration; call it for every one. NCCL cuts an allreduce of the program's registered memory
+  // into different calls than one through its own buffer, and registers such memory only on ranks that take device
+  // pointers. So the program's device memory is accepted only if every member takes them.
   bool declines(const Region& region);
 
   bool takesDevicePointers() const { return hasGpu_; }
@@ -66,7 +67,7 @@ class Leader {
   Scratch scratch_;
   std::mutex mutex_;
   std::array<Request, kMaxRequests> requests_;
-  Communicator communicator_;  // its end stops all that uses the members above
+  Communicator communicator_;  // declared late, so that it is destroyed before the members that it uses
   SizeClasses classes_;
 };
 

@@ -13,7 +13,7 @@ class SizeClasses {
 
   SizeClasses(const Planner& planner, Algorithm algorithm, const Layout& layout, uint32_t rank);
 
-  // Valid until the next. It allocates nothing.
+  // The result is valid until the next call. Allocates nothing.
   Call& callFor(uint64_t count, DataType type, ReduceOp op);
   uint64_t scratchBytes() const { return scratchBytes_; }
 

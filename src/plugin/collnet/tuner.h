@@ -29,8 +29,8 @@ class CollNetTuner {
   Effort effortOf(nccl::Algorithm algorithm, nccl::Protocol protocol, double bytes) const;
   double collNetMicroseconds(nccl::Algorithm algorithm, double bytes, double linkRate) const;
 
-  double nodes_, local_;  // ranks on a node
-  double doublings_;      // of the nodes
+  double nodes_, local_;  // local_ is the number of ranks on a node
+  double doublings_;      // log2 of the nodes, rounded up
   bool masking_;
   std::atomic_flag warned_;
 };
