@@ -15,7 +15,8 @@ constexpr int kRateBits = 7;                 // a step subtracts the summed grad
 using Values = std::vector<double>;
 using Weights = std::vector<Values>;
 
-// Made up from a fixed seed, so that either party can check the result. In earnest each would load only its own part.
+// Made up from a fixed seed, so that either party can check the result. In a real job each would load only its own
+// part.
 struct Problem {
   Problem() {
     std::mt19937 random(1);

@@ -94,7 +94,7 @@ class Handoff {
 
  private:
   struct Slot {
-    Matrix source, target;  // the first is kept until its copy has ended
+    Matrix source, target;  // source is kept until its copy has ended
     cudaEvent_t event;
     std::promise<void> enqueued;
   };

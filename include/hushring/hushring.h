@@ -93,8 +93,8 @@ typedef struct hushring_config {
   const char* const* public_keys;
   /* Ranks with equal ids are one node. NULL: HUSHRING_HOSTID, NCCL_HOSTID, or the machine's identity. */
   const char* host_id;
-  /* A JSON file that gives the size, the public keys and, unless one is set above, the address: see docs/guide/mpc.md.
-   */
+  /* A JSON file that gives the size, the public keys and, unless one is set above, the address.
+   * See docs/guide/mpc.md. */
   const char* party_file;
 } hushring_config;
 

@@ -25,7 +25,7 @@ inline void check(hushring_status status) {
   if (status != HUSHRING_SUCCESS) throw Failure(status);
 }
 
-// Its end waits for the operation, since the buffers are likely to go next.
+// Its destructor waits for the operation, since the buffers are likely to go next.
 class Request {
  public:
   Request() = default;

@@ -23,7 +23,7 @@ def describe_machine() -> dict[str, str]:
         "kernel": platform.release(),
         "load_before_the_run": f"{os.getloadavg()[0]:.2f}",
     }
-    # Not the key.
+    # The results may be published, so leave out HUSHRING_KEY and HUSHRING_KEY_FILE.
     settings = [f"{name}={value}" for name, value in os.environ.items() if re.match("HUSHRING_(?!KEY)", name)]
     return facts | ({"settings": " ".join(settings)} if settings else {})
 

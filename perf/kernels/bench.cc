@@ -42,7 +42,7 @@ TrafficKey keyFor(Cipher cipher) {
   return key;
 }
 
-// The worker with a full mailbox. It stands below the engine, whose staging is always pinned.
+// The worker with a full mailbox. This bypasses the engine, whose staging is always pinned.
 class Saturated {
  public:
   enum Staging {

@@ -74,7 +74,7 @@ int dispatch(int argc, char** argv) {
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : kBadCommandLine;
   }
-  // One end of the range that is given carries the other with it.
+  // If only one end of the range is given, the other moves as far as needed to keep the two in order.
   if (app.count("-b") == 0) options.minBytes = std::min(options.minBytes, options.maxBytes);
   if (app.count("-e") == 0) options.maxBytes = std::max(options.minBytes, options.maxBytes);
   if (options.mode == "barrier") options.minBytes = options.maxBytes = 0;

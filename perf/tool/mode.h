@@ -10,7 +10,7 @@ namespace hushring::perf {
 using tuning::reportFailure;
 using tuning::World;
 
-// One staging slot of the table.
+// One cell of the results table.
 struct Trial {
   Values values;
   size_t count;  // of elements

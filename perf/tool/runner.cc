@@ -51,7 +51,7 @@ void Runner::serve(const Plan::Contender& contender) {
   try {
     benchmark_ = contender.start();
     tell(link_, asBytes("."));
-    for (Trial trial{}; hear(link_, bytesOf(trial));) {  // its pointers hold in a forked copy
+    for (Trial trial{}; hear(link_, bytesOf(trial));) {  // its pointers stay valid in a forked copy
       Outcome outcome = measureHere(trial);
       tell(link_, bytesOf(outcome));
     }

@@ -1,4 +1,4 @@
-// Counts heap allocations, by standing in front of glibc's allocator for the whole process.
+// Counts heap allocations, by interposing on glibc's allocator for the whole process.
 #pragma once
 
 #include <cstdint>

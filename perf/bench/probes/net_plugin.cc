@@ -22,7 +22,7 @@ namespace {
   std::fputc('\n', stderr);
 }
 
-// As far as we need it.
+// The start of NCCL's profiler table, as far as this probe needs it.
 struct ProfilerTable {
   const char* name;
   nccl::Call<void**, uint64_t, int*, const char*, int /*nodes*/, int /*ranks*/, int /*rank*/, nccl::Logger> init;

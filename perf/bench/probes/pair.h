@@ -15,7 +15,7 @@ struct End {
   std::string interface;
   Address address;
 
-  // Gives the other end's value for ours, so it is a barrier too.
+  // Sends our value and returns the other end's, so it is a barrier too.
   template <class T>
   T exchange(T value) const {
     exchangeBytes({reinterpret_cast<uint8_t*>(&value), sizeof value});
