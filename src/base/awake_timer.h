@@ -7,8 +7,8 @@
 
 namespace hushring {
 
-// A stop shows as a long gap between two looks, so a gap counts for at most an eighth of the limit. A caller that
-// blocks must therefore look again within `nextWait()`.
+// A stop shows as a long gap between two calls of expired(), so a gap counts for at most an eighth of the limit. A
+// caller that blocks must therefore call again within `nextWait()`.
 class AwakeTimer {
  public:
   using Clock = std::chrono::steady_clock;

@@ -13,8 +13,8 @@ namespace {
 using Identity = std::pair<dev_t, ino_t>;
 
 struct Registry {
-  std::mutex mutex;  // a fork holds it, and so never comes between an opening and its entry
-  // An entry outlasts its descriptor. The identity tells whether the number has gone to somebody else since.
+  std::mutex mutex;  // held across fork(), so that no fork falls between an open and its entry
+  // Entries stay after their descriptors close. The device and inode show whether the number has been reused since.
   std::map<int, Identity> opened;
 };
 

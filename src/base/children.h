@@ -8,11 +8,11 @@
 
 namespace hushring {
 
-// For the libraries. Our own programs do not call it, since they hand sockets to their children.
+// Called by the libraries only. Our own programs pass sockets to their children on purpose.
 void guardAgainstForks();
 
-// Runs `open`, which gives a descriptor or -1, and keeps its errno. Once forks are guarded against, the descriptor is
-// closed in every child, where its owner must never be destroyed.
+// Runs `open`, which returns a descriptor or -1, and preserves its errno. After guardAgainstForks(), every forked child
+// closes the descriptor, so a child must never destroy the object that owns it.
 Descriptor keptFromChildren(const std::function<int()>& open);
 
 }  // namespace hushring

@@ -64,11 +64,12 @@ size_t printOwnStats(char* json, size_t capacity) noexcept {
   try {
     return statsJson().copy(json, capacity);
   } catch (const std::exception&) {
-    return 0;  // which does not parse
+    return 0;  // empty text fails to parse, so the caller warns
   }
 }
 
-// Counters add up. Of two labels the first that says something stays, except that any use of the GPU shows.
+// Merges one library's stats into the total. Counters are summed. A label keeps its first value other than "none", but
+// "device" always wins, so that any use of the GPU shows.
 void addStats(Json& total, const Json& part) {
   for (const auto& [name, value] : part.items()) {
     Json& known = total[name];

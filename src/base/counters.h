@@ -1,4 +1,4 @@
-// The process's counters and HUSHRING_STATS_FILE. Their names are a stable interface: see docs/settings.md.
+// The process's counters and HUSHRING_STATS_FILE. Their names are a stable interface: see docs/reference/settings.md.
 #pragma once
 
 #include <cstdint>
@@ -7,7 +7,7 @@
 
 namespace hushring {
 
-// X(enumerator, name in the JSON). Byte counters count payload, except the two of the wire.
+// X(enumerator, name in the JSON). Byte counters count payload, except the two wire_bytes counters.
 #define HUSHRING_COUNTERS(X)                   \
   X(kSealedBytesDevice, "sealed_bytes_device") \
   X(kSealedBytesHost, "sealed_bytes_host")     \
@@ -41,16 +41,16 @@ enum class Counter {
 void count(Counter counter, uint64_t amount = 1) noexcept;
 uint64_t counted(Counter counter) noexcept;
 
-// A text that stands beside the counters, such as "engine".
+// Sets a string that is reported with the counters, such as "engine".
 void setStatsLabel(std::string_view name, std::string_view value);
 
 std::string statsJson();
 
 // In a pattern, %h is the host and %p the process.
 std::string statsPath(std::string_view pattern);
-// From now on writeStatsFile writes there, and so does this process's exit.
+// Sets the file that writeStatsFile() writes, and has it written at exit too.
 void setStatsFile(std::string_view pattern);
-// Only warns if it cannot.
+// Logs a warning if the file cannot be written.
 void writeStatsFile() noexcept;
 
 }  // namespace hushring

@@ -21,7 +21,7 @@ void writeFile(const std::string& path, int flags, std::string_view contents, co
 }  // namespace
 
 std::string describeFailure(const std::string& path, int number) {
-  // What exists is no secret.
+  // The path may be a key that was given by mistake, so only the part that exists on disk is shown unfiltered.
   if (access(path.c_str(), F_OK) == 0) return concat(path, ": ", describeErrno(number));
   size_t known = 0;
   for (size_t slash = 0; (slash = path.find('/', slash)) != std::string::npos; known = slash) {

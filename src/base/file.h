@@ -32,7 +32,7 @@ class Descriptor {
   int number_ = -1;
 };
 
-// "PATH: CAUSE", for a path that could not be opened, and so may be a key that was given in place of one.
+// "PATH: CAUSE" for a path that could not be opened. Parts that look like a key are hidden.
 std::string describeFailure(const std::string& path, int number = errno);
 
 Descriptor openForReading(const std::string& path);

@@ -1,4 +1,4 @@
-// Logging. Warnings and errors go to standard error, and the rest nowhere, unless a front installs a sink.
+// Logging. By default warnings and errors go to standard error and the rest is dropped. A caller can install a sink.
 #pragma once
 
 #include "base/text.h"
@@ -10,12 +10,12 @@ enum class LogLevel { kWarning, kInfo };
 using LogSink = void (*)(LogLevel level, const char* message) noexcept;
 // The sink takes every message, in place of standard error.
 void setLogSink(LogSink sink) noexcept;
-// The sink takes every message, and standard error still gets its own. For NCCL's log, which is off by default.
+// Sends every message to the sink, and warnings and errors to standard error too, as NCCL's log is off by default.
 void copyLogTo(LogSink sink) noexcept;
 
 void logMessage(LogLevel level, const char* message) noexcept;
 
-// A failure that ends the work. To a sink it is a warning.
+// Logs a failure that ends the work. A sink receives it at the warning level.
 void logFatal(const char* message) noexcept;
 
 template <class... Parts>

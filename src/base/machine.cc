@@ -73,7 +73,7 @@ CoreLimits CoreLimits::ofThisProcess(unsigned gpus) {
 }
 
 unsigned CoreLimits::usable() const {
-  // A mask wider than a rank's share of the node is taken to be shared with the other ranks, and so is the quota.
+  // An affinity mask wider than a rank's share of the node is assumed to be shared by all ranks, as is the quota.
   double cores = std::min<double>(affinity, static_cast<double>(online) / ranksOnNode);
   if (quota) cores = std::min(cores, *quota / ranksOnNode);
   return std::max(static_cast<unsigned>(cores), 1U);

@@ -18,7 +18,7 @@ struct CoreLimits {
   // `gpus` stands in for the ranks on the node where no launcher says how many there are.
   static CoreLimits ofThisProcess(unsigned gpus = 1);
 
-  // At least 1.
+  // How many cores this rank may use: at least 1.
   unsigned usable() const;
 };
 

@@ -25,7 +25,7 @@ using Logger = void (*)(LogLevel level, unsigned long subsystems, const char* fi
 inline constexpr int kHostPointer = 1, kDevicePointer = 2;
 inline constexpr size_t kHandleBytes = 128;
 
-// Takes the place of a member that a version lacks. Each needs a type of its own to take no room.
+// Stands in for a member that an ABI version lacks. Empty members overlap only if their types differ, hence kId.
 template <int kId>
 struct Absent {
   constexpr Absent() = default;
@@ -72,7 +72,7 @@ using Call = Result (*)(Parameters...);
 // What we never read: the profiler callback and handles, the traffic class, and the device handle.
 using Unused = void*;
 
-// A size of any version, in one type.
+// Converts the size argument of any ABI version to one type.
 constexpr int64_t widen(int size) { return size; }
 constexpr int64_t widen(size_t size) { return static_cast<int64_t>(std::min<size_t>(size, INT64_MAX)); }
 

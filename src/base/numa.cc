@@ -33,7 +33,7 @@ NumaNode NumaNode::ofDevice(const std::string& folder, const std::string& root) 
   return {static_cast<int>(*number), readSystemFile(concat(nodes, "node", *number, "/cpulist")).value_or("")};
 }
 
-void NumaNode::attract(Bytes memory) const {
+void NumaNode::preferFor(Bytes memory) const {
   if (number < 0) return;
   const uint64_t mask = uint64_t{1} << number;
   syscall(SYS_mbind, memory.data(), memory.size(), MPOL_PREFERRED, &mask, kMaxNodes + 1, 0);
@@ -41,7 +41,7 @@ void NumaNode::attract(Bytes memory) const {
 
 NumaScope::NumaScope(const NumaNode& node) {
   cpu_set_t own{}, allowed{}, chosen = coresIn(node.cores);
-  // The process's cores are its main thread's: NCCL narrows those of its own threads.
+  // Take the allowed cores from the main thread, because NCCL narrows the affinity of its own threads.
   if (sched_getaffinity(0, sizeof own, &own) != 0 || sched_getaffinity(getpid(), sizeof allowed, &allowed) != 0) return;
   CPU_AND(&chosen, &chosen, &allowed);
   if (CPU_COUNT(&chosen) > 0 && sched_setaffinity(0, sizeof chosen, &chosen) == 0) previous_ = own;

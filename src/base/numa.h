@@ -14,15 +14,15 @@ struct NumaNode {
   int number = -1;    // -1: any
   std::string cores;  // as sysfs lists them: "0-55,112-167"
 
-  // Of the device with this folder in sysfs. On a machine with one node that is any. `root` prefixes /sys.
+  // The node of the device with this sysfs folder, or "any" on a single-node machine. `root` prefixes /sys.
   static NumaNode ofDevice(const std::string& folder, const std::string& root = "");
 
-  // For pages that have not been touched yet.
-  void attract(Bytes memory) const;
+  // Asks the kernel to place `memory` on this node. It affects only pages that have not been touched yet.
+  void preferFor(Bytes memory) const;
 };
 
-// While it lives, the calling thread runs on those of the process's cores that are the node's, if there are any. So do
-// the threads that it starts, for good, and the kernel puts the memory that they touch first on that node.
+// Binds the calling thread, until the end of the scope, to the node's cores that the process may use, if there are any.
+// Threads started meanwhile keep that affinity, and the pages that they touch first are placed on the node.
 class NumaScope {
  public:
   explicit NumaScope(const NumaNode& node);

@@ -12,7 +12,7 @@
 namespace hushring {
 namespace {
 
-using Json = nlohmann::json;  // the ordered kind would search its names one by one
+using Json = nlohmann::json;  // ordered_json would look keys up by linear search
 
 constexpr size_t kMaxFileBytes = 1 << 20, kMaxWarnings = 20;
 constexpr uint64_t kMaxMeasuredBytes = uint64_t{1} << 48;
@@ -42,7 +42,7 @@ void forEachNumber(Profile& profile, Visit visit) {
   }
 }
 
-// What a message shows of a name or a value, which may be another party's.
+// Truncates and sanitises a name or value for an error message, since the profile may come from another party.
 std::string shown(std::string_view text) {
   constexpr size_t kLongest = 200;
   return printable(withoutKeys(text.substr(0, kLongest))) + (text.size() > kLongest ? "..." : "");
@@ -54,7 +54,7 @@ bool nestsDeeperThan(const Json& value, int levels) {
                                    }));
 }
 
-// With a callback to limit the depth, the parser's time would grow with the square of a list's length.
+// Checks the depth after parsing: with a parser callback, the time would be quadratic in a list's length.
 Json parseObject(std::string_view text, std::string_view source) {
   constexpr int kMaxDepth = 17;
   Json json;
@@ -68,7 +68,7 @@ Json parseObject(std::string_view text, std::string_view source) {
   return json;
 }
 
-// Takes entries out of a profile, by their JSON pointers. What is left in the end is unknown.
+// Reads a profile's entries by JSON pointer, and remembers which were read so that it can warn of unknown ones.
 class Entries {
  public:
   Entries(const Json& object, std::string_view source) : object_(object), source_(source) {}

@@ -1,4 +1,4 @@
-// The parameters of the cost models: the defaults, or what `hushring tune` measured. docs/tuning.md has the format.
+// The cost models' parameters: the defaults, or what `hushring tune` measured. docs/guide/tuning.md has the format.
 #pragma once
 
 #include <array>
@@ -41,7 +41,7 @@ struct LinkCost {
   double rate = 1;     // 1 / beta
 };
 
-// What a rank's own time goes to in a collective. docs/algorithms.md has the model.
+// What a rank's own time goes to in a collective. docs/reference/algorithms.md has the model.
 struct RankCost {
   double message = 2;         // to send one sealed message and receive one, however short
   double sealedRate = 3;      // sealing, sending, receiving and opening, counted one way
@@ -71,13 +71,13 @@ struct Profile {
   EngineCost host{{{{3, 12, 6}, {4, 12, 8}, {5, 12, 9}}}};
   // As `hushring tune` fitted them on an H200.
   EngineCost device{{{{13, 7.6, 0.2}, {18.3, 9, 6.5}, {20.5, 7.5, 6.5}}}};
-  // Without one, the interface's speed stands in.
+  // If unset, the interface's speed is used.
   std::optional<LinkCost> link;
   // What one TCP socket carries when a thread at each end does nothing else.
   double socketRate = 4;
 
   RankCost rank;
-  // Measurements, which the model gives way to.
+  // Measured results, which take precedence over the model.
   ExchangeTimes exchanges;
   std::vector<BestAllreduce> bestAllreduces;
 

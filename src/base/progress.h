@@ -5,7 +5,7 @@
 
 namespace hushring {
 
-// How often this thread has moved part of a transfer or a collective on. Only a change means anything.
+// Incremented whenever this thread advances a transfer or a collective. Callers only compare it with an earlier value.
 inline thread_local constinit uint64_t threadProgress = 0;
 
 }  // namespace hushring

@@ -1,4 +1,4 @@
-// Numbers that are handed out in order and never come round again.
+// Sequence numbers that never wrap.
 #pragma once
 
 #include <cstdint>
@@ -7,7 +7,7 @@
 
 namespace hushring {
 
-// Over a century at a billion a second. It leaves room to double a number, or add a window to it.
+// Lasts over a century at a billion a second, and leaves room to double a number or add a window to it.
 inline constexpr uint64_t kSerialLimit = uint64_t{1} << 62;
 
 // Throws unless `next` may still be handed out. `what` is a plural, for the error.

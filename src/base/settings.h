@@ -1,4 +1,4 @@
-// Every HUSHRING_ variable, parsed strictly. docs/settings.md describes them for users.
+// Every HUSHRING_ variable, parsed strictly. docs/reference/settings.md describes them for users.
 #pragma once
 
 #include <array>
@@ -16,7 +16,7 @@ enum class EngineChoice { kAuto, kDevice, kHost };
 enum class TransportChoice { kAuto, kTcp, kUcx, kPlugin };
 enum class Cipher : uint8_t { kAes128Gcm = 1, kAes256Gcm = 2 };  // the numbers are on the wire
 
-// Of allreduce. docs/algorithms.md describes them.
+// The allreduce algorithms. docs/reference/algorithms.md describes them.
 enum class Algorithm : uint8_t { kAuto, kRd, kRs, kRing, kSlRd, kSlRs, kSlA, kMlRd, kMlRs, kMlRing, kBruck };
 inline constexpr std::array<std::string_view, 11> kAlgorithmNames = {
     "auto", "rd", "rs", "ring", "sl-rd", "sl-rs", "sl-a", "ml-rd", "ml-rs", "ml-ring", "bruck"};

@@ -46,8 +46,9 @@ std::string printable(std::string_view text) {
   return safe;
 }
 
-// Random base64 has letters of both cases. A run of 12 digits leaves 184 of a key's bits unknown, and one of 24 lacks a
-// case once in 140,000 keys, so beyond that any run without a slash is hidden, and with it hexadecimal.
+// Hides runs of base64 digits that may be part of a key. Under 12 digits are shown, since even 12 leave 184 of a key's
+// bits unknown. Longer runs are hidden if they mix cases, as random base64 does. A run of 24 lacks one case once in
+// 140,000 keys, so beyond that any run without a slash is hidden, which covers hexadecimal too.
 std::string withoutKeys(std::string_view text) {
   constexpr std::string_view kDigits = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
   constexpr size_t kLongRun = 12, kVeryLongRun = 24;

@@ -25,7 +25,7 @@ std::string lowercase(std::string_view text);
 // The trimmed parts between separators, empty ones left out.
 std::vector<std::string_view> split(std::string_view text, char separator);
 std::string hex(ConstBytes bytes);
-// Replaces what a terminal or a log might act on.
+// Replaces every byte but printable ASCII with '?', so that a terminal or a log cannot act on it.
 std::string printable(std::string_view text);
 // Replaces what may be a key, or enough of one to matter, with kHiddenKey. For quoting a value that was refused.
 std::string withoutKeys(std::string_view text);

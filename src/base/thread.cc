@@ -12,7 +12,7 @@
 namespace hushring {
 namespace {
 
-// A new thread inherits the mask of its creator.
+// Blocks signals around the creation of a thread, which inherits its creator's mask.
 class SignalsBlocked {
  public:
   SignalsBlocked() {
@@ -29,11 +29,11 @@ class SignalsBlocked {
   sigset_t previous_{};
 };
 
-// A child's is above that of each of its ancestors.
+// The last generation number handed out. A child inherits it, so its own number exceeds those of its ancestors.
 std::atomic<unsigned> lastGeneration;
 
-// This process's, or zero until it has made a mark. The kernel clears it in any child, even one of _Fork or clone,
-// which run no handlers. The handler is for kernels that cannot.
+// This process's generation number, or zero before its first ForkMark. MADV_WIPEONFORK clears it in any child, even one
+// made by _Fork or clone, which run no atfork handlers. The handler below covers kernels without that flag.
 std::atomic<unsigned>& generation() {
   static std::atomic<unsigned>& word = []() -> std::atomic<unsigned>& {
     void* const page = mmap(nullptr, sizeof word, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);

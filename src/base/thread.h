@@ -1,4 +1,4 @@
-// The library's own threads, and waiting without the kernel.
+// Starting the library's own threads, detecting forks, and spinning.
 #pragma once
 
 #include <functional>
@@ -15,7 +15,7 @@ class ForkMark {
  public:
   ForkMark();
   bool inherited() const noexcept;
-  // Throws in such a copy. `what` is the parent's object, such as "communicator".
+  // Throws in a forked child. `what` names the parent's object, such as "communicator".
   void requireSameProcess(const char* what) const;
 
  private:

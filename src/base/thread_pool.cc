@@ -9,7 +9,8 @@
 namespace hushring {
 namespace {
 
-// Longer than the gaps in a busy stream. A wake-up costs the waker tens of microseconds in a virtual machine.
+// How long an idle helper spins: longer than the gaps in a busy stream, because waking a helper costs the caller tens
+// of microseconds in a virtual machine.
 constexpr std::chrono::microseconds kSpin(200);
 constexpr int kSpinsBetweenYields = 64;
 

@@ -42,7 +42,7 @@ class ThreadPool {
   void withdraw(Task& task) noexcept;
 
  private:
-  // Its holders are brief, and putting one that waits to sleep would cost more than any part that it is after.
+  // The lock is held only briefly, and putting a waiter to sleep would cost more than running a part.
   class SpinLock {
    public:
     void lock() noexcept;

@@ -5,7 +5,7 @@
 namespace hushring {
 namespace {
 
-// Null when no profiler listens.
+// The NVTX domain, or null when no profiler is attached.
 nvtxDomainHandle_t domain() {
   static const auto handle = nvtxDomainCreateA("hushring");
   return handle;

@@ -1,4 +1,4 @@
-// A pipe with no reader and a file over `ulimit -f` answer a write with a signal that ends the process.
+// Writing to a pipe with no reader, or past `ulimit -f`, raises a signal that kills the process.
 #pragma once
 
 #include <csignal>
@@ -6,7 +6,7 @@
 
 namespace hushring {
 
-// Within its scope such a write gives only its error.
+// Within this object's scope, such a write only returns an error.
 class WriteSignalsDropped {
  public:
   WriteSignalsDropped() {

@@ -11,7 +11,7 @@
 namespace hushring {
 namespace {
 
-// Neither library gives keystream but by encrypting.
+// Neither library exposes raw keystream, so we encrypt zeros.
 alignas(64) constexpr uint8_t kZeros[Ctr::kMaxBytes] = {};
 
 class GcryptCtr final : public Ctr {
@@ -19,7 +19,7 @@ class GcryptCtr final : public Ctr {
   explicit GcryptCtr(ConstBytes key) : key_(key, GCRY_CIPHER_MODE_CTR, "AES-CTR") {}
 
   void generate(const CounterBlock& first, Bytes keystream) const override {
-    const GcryptKey::Loan handle(key_);
+    const GcryptKey::ScopedHandle handle(key_);
     checkGcrypt(gcry_cipher_setctr(handle.get(), first.data(), first.size()), "AES-CTR");
     checkGcrypt(gcry_cipher_encrypt(handle.get(), keystream.data(), keystream.size(), kZeros, keystream.size()),
                 "AES-CTR");
@@ -31,7 +31,7 @@ class GcryptCtr final : public Ctr {
 
 #ifdef IMB_SUBMIT_CIPHER_BURST_NOCHECK
 
-// Counter mode goes through a manager, which is for one thread.
+// ipsec-mb runs counter mode through a job manager that is not thread-safe, so each thread has its own.
 IMB_MGR* threadsManager() {
   thread_local std::unique_ptr<IMB_MGR, decltype(&free_mb_mgr)> manager(nullptr, free_mb_mgr);
   if (!manager) {

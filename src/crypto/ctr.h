@@ -11,7 +11,7 @@ using CounterBlock = std::array<uint8_t, 16>;
 // with AVX-512, so on a processor that has VAES alone libgcrypt is twice as fast.
 GcmLibrary ctrLibraryFor(GcmLibrary library);
 
-// One expanded key, wiped when it goes. Several threads may use it at once, and each may allocate the first time.
+// An expanded key, wiped on destruction. Threads may use it concurrently; each may allocate on its first call.
 class Ctr {
  public:
   static constexpr size_t kMaxBytes = 16 << 10;

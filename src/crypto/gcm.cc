@@ -11,7 +11,8 @@
 namespace hushring {
 namespace {
 
-// It would make a forged message valid. On the stack, since one is needed for each message.
+// The computed tag is wiped, because it would make a forged message valid. It lives on the stack rather than in secret
+// memory, since every message needs one.
 struct ExpectedTag {
   std::array<uint8_t, kTagBytes> bytes{};
   ~ExpectedTag() { wipe(bytes.data(), bytes.size()); }
@@ -34,7 +35,7 @@ class GcryptGcm final : public Gcm {
  private:
   void run(decltype(&gcry_cipher_encrypt) transform, const Nonce& nonce, ConstBytes associated, ConstBytes in,
            uint8_t* out, uint8_t* tag) const {
-    const GcryptKey::Loan handle(key_);
+    const GcryptKey::ScopedHandle handle(key_);
     checkGcrypt(gcry_cipher_setiv(handle.get(), nonce.data(), nonce.size()), "AES-GCM");
     if (!associated.empty()) {
       checkGcrypt(gcry_cipher_authenticate(handle.get(), associated.data(), associated.size()), "AES-GCM");
@@ -48,11 +49,12 @@ class GcryptGcm final : public Gcm {
 
 #ifdef HUSHRING_HAVE_IPSEC_MB
 
-// Only its table of functions is used, and they keep no state in it. Null where it cannot be used.
+// The ipsec-mb manager, or null if the library is unusable. Threads can share it, because only its function pointers
+// are used and those keep no state in it.
 const IMB_MGR* ipsecMb() {
   static const IMB_MGR* const manager = []() -> IMB_MGR* {
     if (!__builtin_cpu_supports("aes") || !__builtin_cpu_supports("pclmul")) return nullptr;
-    // Releases change the sizes of the structures that we allocate, and keep the library's name.
+    // Require the exact version: releases change the sizes of structures that we allocate, under one soname.
     if (imb_get_version() != IMB_VERSION_NUM) {
       logWarning("using libgcrypt, which may be slower, since ipsec-mb ", imb_get_version_str(),
                  " is loaded and this build is for " IMB_VERSION_STR);

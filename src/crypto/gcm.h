@@ -17,7 +17,7 @@ enum class GcmLibrary { kIpsecMb, kGcrypt };
 GcmLibrary fastestGcmLibrary();
 std::string_view gcmLibraryName(GcmLibrary library);
 
-// One expanded key, wiped when it goes. Several threads may use it at once. `out` may equal `in.data()`.
+// An expanded key, wiped on destruction. Threads may use it concurrently. `out` may equal `in.data()`.
 class Gcm : public InSecretMemory {
  public:
   // The key has 16 or 32 bytes.
@@ -25,7 +25,7 @@ class Gcm : public InSecretMemory {
   virtual ~Gcm() = default;
 
   virtual void seal(const Nonce& nonce, ConstBytes associated, ConstBytes in, uint8_t* out, uint8_t* tag) const = 0;
-  // Writes `out` before it knows the answer, so `out` must be private memory.
+  // Writes `out` before the tag is verified, so `out` must be private memory.
   [[nodiscard]] virtual bool open(const Nonce& nonce, ConstBytes associated, ConstBytes in, uint8_t* out,
                                   const uint8_t* tag) const = 0;
 };

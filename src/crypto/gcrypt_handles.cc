@@ -9,7 +9,7 @@ namespace {
 
 using Handles = std::list<GcryptKey::Handle>;
 
-// More are opened only while all of a kind are at work.
+// With this many idle handles, a key takes over another key's. More are opened only if all of its kind are busy.
 constexpr size_t kEnoughHandles = 64;
 // libgcrypt does not tell a handle's size. With the table for GHASH that some builds have, it is under 7 KiB.
 constexpr size_t kMostHandleBytes = 8 << 10;
@@ -17,13 +17,13 @@ constexpr size_t kMostHandleBytes = 8 << 10;
 std::mutex idleMutex;
 const int forkStatus = pthread_atfork([] { idleMutex.lock(); }, [] { idleMutex.unlock(); }, [] { idleMutex.unlock(); });
 
-// The last used comes first. Never destroyed, since our threads outlive static objects.
+// Most recently used first. Never destroyed, since our threads outlive static objects.
 Handles& idleHandles() {
   static auto* const handles = new Handles;
   return *handles;
 }
 
-// Setting a key overwrites all that was derived from the last one, and resetting all that was computed with it.
+// Wipes a handle. Setting a zero key overwrites the key schedule, and the reset overwrites the operation's state.
 gcry_error_t blank(GcryptKey::Handle& handle) {
   constexpr std::array<uint8_t, 32> kZeros{};
   handle.holds = nullptr;
@@ -37,7 +37,7 @@ GcryptKey::GcryptKey(ConstBytes key, int mode, const char* name) : keyBytes_(key
   requireGcrypt();
   if (forkStatus != 0) throw std::bad_alloc();
   Writer(key_).bytes(key);
-  const Loan beforeFirstUse(*this);
+  const ScopedHandle beforeFirstUse(*this);
 }
 
 GcryptKey::~GcryptKey() {
@@ -52,7 +52,7 @@ Handles GcryptKey::takeIdleHandle() const {
   Handles &idle = idleHandles(), taken;
   auto chosen = std::ranges::find(idle, this, &Handle::holds);
   if (chosen == idle.end()) {
-    // A blank one, else the one that has been idle longest.
+    // Prefer a blank handle, else the least recently used.
     for (auto each = idle.begin(); each != idle.end() && (chosen == idle.end() || chosen->holds); ++each) {
       const bool available = !each->holds || idle.size() >= kEnoughHandles;
       if (available && each->mode == mode_ && each->keyBytes == keyBytes_) chosen = each;
@@ -68,7 +68,7 @@ Handles GcryptKey::openHandle() const {
   const auto noFork = holdOffForks();
   checkGcrypt(gcry_cipher_open(&handle.cipher, keyBytes_ == 16 ? GCRY_CIPHER_AES128 : GCRY_CIPHER_AES256, mode_, 0),
               name_);
-  // Under the lock too, since the first key of a process runs a self-test that has no lock of its own.
+  // Set the key under the lock too: a process's first key triggers a libgcrypt self-test that is not thread-safe.
   if (const gcry_error_t status = blank(handle)) {
     gcry_cipher_close(handle.cipher);
     checkGcrypt(status, name_);
@@ -77,7 +77,7 @@ Handles GcryptKey::openHandle() const {
   return opened;
 }
 
-GcryptKey::Loan::Loan(const GcryptKey& key) : handle_(key.takeIdleHandle()) {
+GcryptKey::ScopedHandle::ScopedHandle(const GcryptKey& key) : handle_(key.takeIdleHandle()) {
   if (handle_.empty()) handle_ = key.openHandle();
   Handle& handle = handle_.front();
   if (handle.holds == &key) return;
@@ -89,7 +89,7 @@ GcryptKey::Loan::Loan(const GcryptKey& key) : handle_(key.takeIdleHandle()) {
   handle.holds = &key;
 }
 
-GcryptKey::Loan::~Loan() {
+GcryptKey::ScopedHandle::~ScopedHandle() {
   const std::lock_guard lock(idleMutex);
   idleHandles().splice(idleHandles().begin(), handle_);
 }

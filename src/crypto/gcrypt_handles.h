@@ -11,12 +11,12 @@
 
 namespace hushring {
 
-// For the time of a call that opens a handle, as HMAC does too. It takes a global lock of libgcrypt's, which a child
-// would inherit held and wait on for ever.
+// Hold this across any call that opens a libgcrypt handle, HMAC included. Such a call takes a global lock, which a
+// child forked meanwhile would inherit locked and wait on for ever.
 [[nodiscard]] std::unique_lock<std::mutex> holdOffForks();
 
-// libgcrypt puts handles on the program's heap, so each takes a few pages of it out of core dumps. To keep those few,
-// all keys of a process share a small set of handles, and a key is expanded again if its handle went to another.
+// An AES key for libgcrypt. Handles live on the program's heap, so each excludes a few heap pages from core dumps. To
+// limit that, all keys share a small set of handles, and a key is expanded again if another key took its handle.
 class GcryptKey {
  public:
   struct Handle {
@@ -26,13 +26,13 @@ class GcryptKey {
     const GcryptKey* holds = nullptr;
   };
 
-  // A handle with the key in it, until the end of the scope.
-  class Loan {
+  // Borrows a handle that holds the key, until the end of the scope.
+  class ScopedHandle {
    public:
-    explicit Loan(const GcryptKey& key);
-    Loan(const Loan&) = delete;
-    Loan& operator=(const Loan&) = delete;
-    ~Loan();
+    explicit ScopedHandle(const GcryptKey& key);
+    ScopedHandle(const ScopedHandle&) = delete;
+    ScopedHandle& operator=(const ScopedHandle&) = delete;
+    ~ScopedHandle();
 
     gcry_cipher_hd_t get() const { return handle_.front().cipher; }
 

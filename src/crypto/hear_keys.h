@@ -5,7 +5,7 @@
 
 namespace hushring::hear {
 
-// One epoch's. Their IVs are not used.
+// The keys of one epoch. Their IVs are not used.
 struct Keys {
   TrafficKey mask, hash;
 };

@@ -62,7 +62,7 @@ std::string_view toAscii(ConstBytes text, Bytes scratch) {
   return asText(scratch.first(count));
 }
 
-// Whoever can write the file can put in a key that they know. One without a name, such as a memfd, is nobody else's.
+// Anyone who can write the file can plant a key that they know. Unlinked files, such as a memfd, are exempt.
 void requireWritableByOwnerAlone(const struct stat& status, const std::string& path) {
   const bool named = (S_ISREG(status.st_mode) || S_ISFIFO(status.st_mode)) && status.st_nlink > 0;
   if (!named || !(status.st_mode & (S_IWGRP | S_IWOTH))) return;

@@ -27,10 +27,10 @@ class JobKey {
   void write(const std::string& path) const;
 
   const Secret& secret() const { return secret_; }
-  // Public: it tells keys apart and reveals nothing about them.
+  // A public identifier that tells keys apart and reveals nothing about them.
   Fingerprint fingerprint() const;
 
-  // As a party's X25519 key.
+  // The X25519 private key that is derived from this key, for a party of its own.
   Secret privateKey() const;
   PublicKey publicKey() const { return x25519PublicKey(privateKey()); }
 

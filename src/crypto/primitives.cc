@@ -16,23 +16,23 @@
 namespace hushring {
 namespace {
 
-// Many times what a multiplication allocates.
+// Many times what libgcrypt allocates for one X25519 multiplication.
 constexpr size_t kHeadroomBytes = 64 << 10;
 
 std::mutex opening;
-// At load, so that a fork takes this lock after any other of ours.
+// Registered at load, so that fork() takes this lock after all our others: prepare handlers run in reverse order.
 const int forkStatus = pthread_atfork([] { opening.lock(); }, [] { opening.unlock(); }, [] { opening.unlock(); });
 
-// libgcrypt aborts if it cannot allocate a big number, and the handlers for that are the host's to set. So this fails
-// first, unless another thread takes the last memory in between.
+// libgcrypt aborts if it cannot allocate a big number, and only the host program may set its handlers for that. So
+// probe the heap and throw first. Another thread can still take the last memory in between.
 void requireHeadroom() {
   void* const volatile probe = std::malloc(kHeadroomBytes);
   if (!probe) throw std::bad_alloc();
   std::free(probe);
 }
 
-// libgcrypt frees its copies of a scalar and of a product without wiping them. Allocators hand a thread the blocks that
-// it freed last, so this takes them back for a moment.
+// libgcrypt frees its copies of the scalar and the product without wiping them. Allocators hand a thread the blocks
+// that it freed last, so allocating blocks of that size gets them back to be wiped.
 void wipeFreedCopies() {
   std::array<void*, 32> blocks{};
   for (void*& block : blocks) {
@@ -73,7 +73,7 @@ void multiply(uint8_t* result, const Secret& scalar, const uint8_t* point) {
 
 void requireGcrypt() {
   static const bool recent = [] {
-    // In starting it reads a file, and aborts if it cannot. So this fails first.
+    // libgcrypt reads a file as it starts and aborts if it cannot, so check first that a descriptor is available.
     if (!Descriptor(eventfd(0, EFD_CLOEXEC))) throw Error(Error::kSystem, "cannot start libgcrypt: ", describeErrno());
     return gcry_check_version("1.9.0") != nullptr;
   }();

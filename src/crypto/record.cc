@@ -17,7 +17,7 @@ HeaderStream::HeaderStream(KeyRatchet ratchet, uint64_t rekeyBytes)
 }
 
 void HeaderStream::nextKey() {
-  // If this fails half way, the old key must not meet a reset counter.
+  // Reset the counter last: if a step throws, the old key must not be used with a reset counter.
   const TrafficKey key = ratchet_.next();
   gcm_ = Gcm::create(key.key());
   key_ = key;

@@ -1,4 +1,4 @@
-// Record headers and the stream of keys that seals them. docs/protocol.md is the specification.
+// Record headers and the stream of keys that seals them. docs/reference/protocol.md is the specification.
 #pragma once
 
 #include <memory>

@@ -42,7 +42,7 @@ void* allocateSecret(size_t bytes) {
   const std::lock_guard lock(blocksMutex);
   FreeBlock*& list = freeListFor(bytes);
   if (!list) {
-    // Not mapPages, which keeps memory from children: they run the destructors of what they inherit.
+    // mapPages would set MADV_DONTFORK, but a child needs this memory to run the destructors of what it inherits.
     void* const slab = mmap(nullptr, kSlabBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (slab == MAP_FAILED) throw std::bad_alloc();
     leaveOutOfCoreDumps(slab, kSlabBytes);
@@ -73,7 +73,7 @@ bool equalInConstantTime(ConstBytes a, ConstBytes b) noexcept {
   return difference == 0;
 }
 
-// From the kernel each time: there is no state for a fork to repeat.
+// Calls the kernel each time, so there is no generator state for a forked child to repeat.
 void fillRandom(Bytes bytes) {
   while (!bytes.empty()) {
     const ssize_t got = TEMP_FAILURE_RETRY(getrandom(bytes.data(), bytes.size(), 0));

@@ -12,7 +12,7 @@ namespace hushring {
 
 inline void wipe(void* memory, size_t bytes) noexcept { explicit_bzero(memory, bytes); }
 
-// For memory that another library has allocated. It takes the whole pages around it, for good.
+// For memory that another library has allocated. It permanently excludes every page that the range touches.
 void leaveOutOfCoreDumps(const void* memory, size_t bytes) noexcept;
 
 // Up to 64 KiB of zeros, aligned to their size or to a page. Freeing wipes them.
@@ -27,14 +27,14 @@ struct InSecretMemory {
   // NOLINTEND(misc-new-delete-overloads)
 };
 
-// Like an array of bytes, which lie in secret memory wherever the object is. Assigning never moves or allocates them.
+// A byte array whose contents live in secret memory, wherever the object is. Assignment copies in place.
 template <size_t kBytes>
 class SecretBytes {
  public:
   SecretBytes() : bytes_(static_cast<uint8_t*>(allocateSecret(kBytes))) {}
   SecretBytes(const SecretBytes& other) : SecretBytes() { *this = other; }
   SecretBytes& operator=(const SecretBytes& other) noexcept {
-    // Byte by byte, since a vector register would keep the key until it is spilled to some stack.
+    // Copy byte by byte, since a vector register could retain the key and later be spilled to a stack.
     if (this != &other) std::copy_n(static_cast<const volatile uint8_t*>(other.bytes_), kBytes, bytes_);
     return *this;
   }

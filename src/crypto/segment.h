@@ -10,8 +10,8 @@ inline constexpr size_t kSegmentBytes = 32 << 10;
 // The most segments in a chunk, which is the unit of pipelining.
 inline constexpr size_t kMaxChunkSegments = 16;
 
-// A staging slot of staging memory holds one sealed segment. The tag comes right before the ciphertext, as on the wire,
-// and the ciphertext starts on a 128-byte line, so that a warp's accesses over PCIe are whole lines.
+// A staging slot holds one sealed segment. The tag comes right before the ciphertext, as on the wire, and the
+// ciphertext starts on a 128-byte line, so that a warp's accesses over PCIe are whole lines.
 inline constexpr size_t kSlotTagOffset = 112;
 inline constexpr size_t kSlotTextOffset = 128;
 inline constexpr size_t kStagingSlotBytes = kSlotTextOffset + kSegmentBytes;

@@ -196,7 +196,7 @@ class WideFloat {
     return isFinite(x) ? x - (saved < room() ? saved : room()) : x;
   }
 
-  // Beside a large value a small one vanishes, however it is read.
+  // If only one operand is small it vanishes in the sum, so it needs no conversion.
   HUSHRING_ELEMENTWISE Bits add(Bits a, Bits b) const {
     const bool small = isSmall(a) & isSmall(b);
     const Bits sum = Rounding<Float, ReduceOp::kSum>{}(small ? narrow(a) : a, small ? narrow(b) : b);
@@ -251,7 +251,8 @@ struct WideStep {
   WideFloat<Float> wide;
 };
 
-// float16 is widened to float32, so these two change an element's size and are not among what visit() calls.
+// Whether the formula widens float16 to float32 or averages it back. That changes the element size, so visit() does not
+// handle it, and callers use the two functions below.
 HUSHRING_ELEMENTWISE bool resizes(const Formula& formula) {
   return formula.type == DataType::kFloat16 && formula.kind >= Arithmetic::Kind::kWiden;
 }

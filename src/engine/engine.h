@@ -1,4 +1,4 @@
-// What a channel asks of whoever seals and opens its payload: CPU threads, or a kernel.
+// The interface through which a channel seals and opens its payload, on CPU threads or in a kernel.
 #pragma once
 
 #include <algorithm>
@@ -14,7 +14,7 @@
 
 namespace hushring {
 
-// Consecutive segments of one message, each with a staging slot of staging memory. All but the last are whole.
+// Consecutive segments of one message, each in its own staging slot. All but the last are full.
 struct Chunk {
   uint8_t* plain = nullptr;  // the first segment's, at any alignment; sealing only reads it
   uint32_t bytes = 0;        // 1 to kMaxChunkSegments * kSegmentBytes
@@ -35,10 +35,10 @@ struct Chunk {
 class Engine {
  public:
   enum class Operation { kSeal, kOpen };
-  enum class Outcome { kPending, kDone, kForged, kRefused };  // the last is for hear::Pass alone
+  enum class Outcome { kPending, kDone, kForged, kRefused };  // only a hear::Pass can be refused
   using Ticket = uint64_t;
 
-  // A traffic key in the engine's own form. It outlives its jobs, and its end wipes every copy.
+  // A traffic key in the engine's own form. It must outlive its jobs. Destroying it wipes every copy.
   class Key : public InSecretMemory {
    public:
     virtual ~Key() = default;

@@ -10,7 +10,8 @@
 namespace hushring {
 namespace {
 
-// Enough to keep every helper busy. A ticket is an index into them, or else the outcome of work that is already done.
+// Enough jobs to keep every helper busy. A ticket below kJobs is a job's index; a higher one encodes the outcome of
+// work that was done inline.
 constexpr Engine::Ticket kJobs = 4 * kMaxThreads;
 constexpr Engine::Ticket ticketFor(Engine::Outcome outcome) { return kJobs + static_cast<unsigned>(outcome); }
 
@@ -47,7 +48,7 @@ struct HostKey final : Engine::Key {
       return Engine::Outcome::kForged;
     }
     publish(plain, {unverified, bytes});
-    // A group's key travels as a message, and a core dump holds the stack.
+    // A message of this size may be a group's key, which must not stay on the stack for a core dump to hold.
     if (bytes == Secret::size()) wipe(unverified, bytes);
   }
   return Engine::Outcome::kDone;
@@ -121,7 +122,7 @@ std::unique_ptr<Engine::Key> HostEngine::prepare(const TrafficKey& key) {
 std::optional<Engine::Ticket> HostEngine::start(Operation operation, const Key& key, const Chunk& chunk,
                                                 unsigned ways) {
   const auto& hostKey = static_cast<const HostKey&>(key);
-  // A failed communicator may sit on its tickets until it is aborted, so nobody waits for one.
+  // With no idle job, work inline rather than wait: a failed communicator may hold its tickets until it is aborted.
   const std::optional<Ticket> ticket = ways > 0 ? takeIdle() : std::nullopt;
   if (!ticket) return ticketFor(transform(operation, hostKey, chunk, staging_, exposure_, 0, chunk.segments()));
   jobs_[*ticket].submit(threadPool_, Job::Segments{operation, &hostKey, chunk, staging_, exposure_}, ways);

@@ -8,7 +8,7 @@
 
 namespace hushring {
 
-// Callers have the first kDataTypes, with NCCL's numbers. The rest are for what HEAR sends (hear/format.h).
+// Callers may use the first kDataTypes, numbered as in NCCL. The rest are for what HEAR sends (hear/format.h).
 enum class DataType : uint8_t {
   kInt8,
   kUint8,
@@ -27,7 +27,7 @@ enum class DataType : uint8_t {
 };
 inline constexpr unsigned kDataTypes = 10;
 
-// Callers have the first kReduceOps, and the first five have NCCL's numbers. The bitwise ones are for integers only.
+// Callers may use the first kReduceOps; the first five are numbered as in NCCL. The bitwise ones are for integers.
 enum class ReduceOp : uint8_t {
   kSum,
   kProd,
@@ -136,7 +136,7 @@ struct Formula {
   uint8_t elementBytes;
 };
 
-// On the calling thread. The arithmetic must be one that passes its check.
+// Runs on the calling thread. The arithmetic must satisfy Arithmetic::check().
 void computeOnHost(const Arithmetic& arithmetic) noexcept;
 void computeOnHost(const Arithmetic& arithmetic, VectorUnit unit) noexcept;
 

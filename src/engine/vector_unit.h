@@ -11,8 +11,8 @@
 
 namespace hushring {
 
-// Rounds to nearest, keeps subnormals and traps nothing, for as long as it lives. Writing the register is slow, and
-// seldom needed.
+// Sets the floating-point mode for a scope: round to nearest, keep subnormals, trap nothing. Writing the control
+// register is slow, so it is skipped if the mode is already right.
 class StandardFloatMode {
  public:
   StandardFloatMode() {

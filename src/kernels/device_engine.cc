@@ -14,12 +14,12 @@ namespace {
 
 constexpr size_t kMinStagingSlots = 4;
 constexpr size_t kSpareKeys = 16;
-constexpr uint32_t kDepartureCounters = 64 << 10;  // the first is the sweeper's
-// Jobs that may wait at once, at the least. Many times what the widest worker can run.
+constexpr uint32_t kDepartureCounters = 64 << 10;  // the sweeper uses counter 0
+// The mailbox holds at least this many waiting jobs, many times what the widest worker can run at once.
 constexpr size_t kMinQueuedJobs = 256;
-// About as many as fill a PCIe 5 link in both directions: see docs/kernels.md.
+// About as many blocks as saturate a PCIe 5 link in both directions: see docs/internals/kernels.md.
 constexpr unsigned kMaxDefaultBlocks = 20;
-// A started job takes microseconds, but the GPU may be lent to another process for a while.
+// How long cancel() waits. A started job takes microseconds, but the GPU may be time-sliced with another process.
 constexpr auto kCancelLimit = std::chrono::seconds(5);
 // A group moves this much in one round trip to memory, so a smaller job would be no sooner done.
 constexpr size_t kMinArithmeticJobBytes = 16 << 10;
@@ -73,13 +73,13 @@ Job jobFor(const hear::Pass& part) {
 }  // namespace
 
 struct DeviceEngine::State {
-  // Takes a slot only when first used, so that prepare never has to wait for a wipe job.
+  // Takes a key slot only when first used, so that prepare() never has to wait for a wipe job.
   struct DeviceKey final : Key {
     DeviceKey(State& owner, const TrafficKey& traffic) : state(owner), key(traffic) {}
     ~DeviceKey() override {
       const std::lock_guard lock(state.mutex);
       --state.liveKeys;
-      if (slot) state.vacate(*slot);
+      if (slot) state.releaseKeySlot(*slot);
     }
 
     State& state;
@@ -91,9 +91,9 @@ struct DeviceEngine::State {
     std::unique_ptr<Key> mask, hash;
   };
 
-  struct Tenancy {
+  struct KeySlotUse {
     const DeviceKey* key = nullptr;
-    unsigned tickets = 0;  // that have not ended
+    unsigned tickets = 0;  // outstanding tickets that use the key
   };
 
   // What a ticket stands for.
@@ -113,7 +113,7 @@ struct DeviceEngine::State {
         departures(allocateOnDevice<uint32_t>(kDepartureCounters)),
         mailbox(keySlots() + kMinQueuedJobs),
         keys(keySlots(), mailbox),
-        tenancies(keySlots()),
+        keySlotUses(keySlots()),
         mostKeys(keySlots()),
         requests(stagingSlots),
         freeTickets(stagingSlots) {
@@ -137,7 +137,7 @@ struct DeviceEngine::State {
     }
   }
 
-  // How many jobs so many bytes of arithmetic, or of codewords, become.
+  // The number of jobs into which `bytes` of arithmetic or of codewords are split.
   size_t jobsFor(size_t bytes) const {
     if (bytes > kMaxArithmeticBytes) {
       throw Error(Error::kUsage, "the device engine computes at most ", kMaxArithmeticBytes, " bytes at once, not ",
@@ -147,8 +147,8 @@ struct DeviceEngine::State {
         {divideRoundingUp(bytes, kMinArithmeticJobBytes), size_t{blocks} * kGroupsPerBlock, kMaxArithmeticJobs});
   }
 
-  // From here to endTicket, under the mutex. The end of a key cannot wait or fail, so the ring keeps room for every
-  // slot's wipe job.
+  // The methods from here to endTicket need the mutex. A key's destructor can neither wait nor fail, so the ring always
+  // keeps room for one wipe job for each key slot.
   bool hasRoom(size_t jobs) { return !freeTickets.empty() && mailbox.hasRoom(jobs + keys.size()); }
 
   std::optional<uint16_t> slotOf(const Key& key) {
@@ -156,26 +156,26 @@ struct DeviceEngine::State {
     if (ours.slot) return ours.slot;
     ours.slot = keys.take(ours.key);
     if (ours.slot) {
-      tenancies[*ours.slot].key = &ours;
+      keySlotUses[*ours.slot].key = &ours;
       ++slotsTaken;
     }
     return ours.slot;
   }
 
-  void vacate(uint16_t slot) {
-    std::exchange(tenancies[slot].key, nullptr)->slot.reset();
+  void releaseKeySlot(uint16_t slot) {
+    std::exchange(keySlotUses[slot].key, nullptr)->slot.reset();
     --slotsTaken;
     keys.release(slot);
     posting.notify_one();
   }
 
-  // With more keys than slots, idle keys give theirs up in turn. A few are kept free, so that one has been wiped by
-  // the time that it is needed.
+  // With more keys than key slots, evicts idle keys round-robin. A few slots are kept free, so that one has been wiped
+  // by the time it is needed.
   void keepSlotsFree() {
     if (liveKeys <= keys.size()) return;
     for (size_t looked = 0; looked < keys.size() && slotsTaken + kSpareKeys > keys.size(); ++looked) {
-      nextToVacate = (nextToVacate + 1) % keys.size();
-      if (tenancies[nextToVacate].key && tenancies[nextToVacate].tickets == 0) vacate(nextToVacate);
+      nextToEvict = (nextToEvict + 1) % keys.size();
+      if (keySlotUses[nextToEvict].key && keySlotUses[nextToEvict].tickets == 0) releaseKeySlot(nextToEvict);
     }
   }
 
@@ -189,7 +189,7 @@ struct DeviceEngine::State {
       if (hashKey) job.pass.hashKey = *hashKey;
     }
     for (const std::optional<uint16_t> slot : {key, hashKey}) {
-      if (slot) ++tenancies[*slot].tickets;
+      if (slot) ++keySlotUses[*slot].tickets;
     }
     faults[ticket] = 0;
     requests[ticket] = {mailbox.posted(), mailbox.posted() + jobs.size(), key, hashKey};
@@ -200,7 +200,7 @@ struct DeviceEngine::State {
 
   void endTicket(Ticket ticket) {
     for (const std::optional<uint16_t> slot : {requests[ticket].key, requests[ticket].hashKey}) {
-      if (slot) --tenancies[*slot].tickets;
+      if (slot) --keySlotUses[*slot].tickets;
     }
     freeTickets.push_back(ticket);
   }
@@ -228,10 +228,10 @@ struct DeviceEngine::State {
   std::mutex mutex;  // for what follows; never held across a CUDA call or a wait
   Mailbox mailbox;
   KeyTable keys;
-  std::vector<Tenancy> tenancies;  // for each slot
-  size_t mostKeys, liveKeys = 0, slotsTaken = 0, nextToVacate = 0;
-  std::vector<Request>
-      requests;  // as many as staging slots, since each has one; a ticket's holder reads its own freely
+  std::vector<KeySlotUse> keySlotUses;  // for each slot
+  size_t mostKeys, liveKeys = 0, slotsTaken = 0, nextToEvict = 0;
+  // One for each staging slot, since a chunk takes at least one. A ticket's holder may read its own without the mutex.
+  std::vector<Request> requests;
   std::vector<uint16_t> freeTickets;
   std::condition_variable posting;
   bool woken = false;
@@ -330,7 +330,7 @@ std::optional<Engine::Ticket> DeviceEngine::start(const hear::Pass& pass, const 
 
   const std::lock_guard lock(s.mutex);
   if (!s.hasRoom(count)) return std::nullopt;
-  // A ticket with a key says, once done, that the key is cached, so only one whose jobs use it may have one.
+  // poll() marks a finished ticket's key as cached, so attach the keys only if the jobs will really expand them.
   if (count == 0 || pass.kind == hear::Pass::Kind::kFindExponents) return s.post(std::span(jobs).first(count));
   const auto& ours = static_cast<const State::HearKeys&>(*keys);
   s.keepSlotsFree();

@@ -1,5 +1,5 @@
 // The engine that seals and opens in a kernel. Jobs wait in a mailbox in pinned memory until a worker takes them, and
-// whoever owns the engine sees to it that one runs. docs/kernels.md has the design.
+// the engine's owner must launch the workers. docs/internals/kernels.md has the design.
 #pragma once
 
 #include <chrono>
@@ -12,7 +12,7 @@ namespace hushring {
 // Tells a worker when it may leave. It lies in pinned memory, starts as zeros, and outlives the worker.
 struct EndWord {
   uint32_t ended;    // set to 1 by a release store, a host function or cuStreamWriteValue32
-  uint32_t counter;  // the engine's own: which of its counters, in device memory, a rearming worker uses
+  uint32_t counter;  // set by the engine: the index of the departure counter that a rearming worker uses
 };
 
 // Positions in the mailbox's sequence of jobs. None ever falls or wraps, and finished <= claimed <= posted.
@@ -28,13 +28,13 @@ struct MailboxActivity {
 // One for each GPU. Only the constructor, the destructor, extendStaging, selfTest and the three launches call CUDA.
 class DeviceEngine final : public Engine {
  public:
-  // Allocates, then loads the kernel and runs it once. Staging has poolBytes / kStagingSlotBytes staging slots, at most
+  // Allocates, then loads the kernel and runs it once. Staging has poolBytes / kStagingSlotBytes slots, and at most
   // 65535 with its extensions. A worker has `blocks` blocks; 0 chooses an eighth of the multiprocessors.
   DeviceEngine(int device, size_t poolBytes, unsigned blocks = 0);
-  // Every key must have ended, and every worker must have been told to.
+  // Every key must have been destroyed, and every worker told to exit.
   ~DeviceEngine() override;
 
-  // The end of a key that has been used posts a job, which wipes it from the GPU.
+  // Destroying a key that has been used posts a job, which wipes it from the GPU.
   std::unique_ptr<Key> prepare(const TrafficKey& key) override;
   std::optional<Ticket> start(Operation operation, const Key& key, const Chunk& chunk, unsigned ways) override;
   // On at most 256 MiB of device memory, or of host memory that is mapped at the same address.
@@ -48,8 +48,8 @@ class DeviceEngine final : public Engine {
 
   int device() const;
   Bytes staging() const;
-  // Pins so many more staging slots, which lie beyond staging() and are numbered from its start. It also admits two
-  // keys for each, which then take turns in the GPU's slots.
+  // Pins `stagingSlots` more slots, which lie beyond staging() and are numbered from its start. Each also raises the
+  // limit on keys by two; the extra keys share the existing key slots by eviction.
   Bytes extendStaging(size_t stagingSlots);
 
   // Throws unless the kernel agrees with the host's AES-GCM, arithmetic and masks, and refuses a forgery. It launches

@@ -16,7 +16,7 @@ KeyTable::KeyTable(size_t slots, Mailbox& mailbox)
 }
 
 KeyTable::~KeyTable() {
-  cudaDeviceSynchronize();  // no worker may see the keys go
+  cudaDeviceSynchronize();  // no worker may run while the keys are wiped
   wipe(material_.get(), size() * sizeof(KeyMaterial));
   cudaMemset(cache_.get(), 0, size() * sizeof(CachedKey));
 }

@@ -30,7 +30,7 @@ class KeyTable {
   // Once a job has run to its end under a key, later ones need not expand it.
   bool isCached(uint16_t slot) const { return slots_[slot].cached; }
   void noteCached(uint16_t slot) { slots_[slot].cached = true; }
-  // A job that could not be stopped may yet read this key, and must not find a wiped one, which anybody could guess.
+  // Never wipes or reuses the slot: a job that could not be cancelled may still read it, and a wiped key is known.
   void keepForever(uint16_t slot) { slots_[slot].kept = true; }
 
  private:

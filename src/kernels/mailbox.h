@@ -1,4 +1,4 @@
-// The host's side of the ring of jobs in pinned memory. claim.cuh is the worker's side.
+// The host's side of the ring of jobs in pinned memory. device/job_fetcher.cuh is the worker's side.
 #pragma once
 
 #include <atomic>
@@ -37,7 +37,7 @@ class Mailbox {
     uint64_t posted;
   };
 
-  // Sequentially consistent for cancel's sake. It also acquires a finished job's results.
+  // Sequentially consistent, to order it after cancel()'s store. It also acquires a finished job's results.
   uint64_t progress(uint64_t job) const { return std::atomic_ref(progress_[job & (size_ - 1)].mark).load(); }
 
   size_t size_;  // a power of two

@@ -16,7 +16,7 @@ NumaNode nodeOf(int device) {
   return NumaNode::ofDevice("/sys/bus/pci/devices/" + lowercase(address));
 }
 
-// Inaccessible, so that they count as no memory even where the system does not overcommit.
+// Mapped with PROT_NONE, so that the range is not charged as memory even where overcommit is off.
 Pages reserveAddresses() {
   const size_t bytes = roundUpToPages(PinnedStaging::kMaxStagingSlots * kStagingSlotBytes);
   void* const memory = mmap(nullptr, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -33,14 +33,13 @@ PinnedStaging::PinnedStaging(int device, size_t stagingSlots)
 Bytes PinnedStaging::extend(size_t stagingSlots) {
   const std::lock_guard lock(mutex_);
   const size_t step = pageBytes() / std::gcd(pageBytes(), kStagingSlotBytes);
-  const size_t firstStagingSlot = divideRoundingUp(end(), step) * step;
-  if (firstStagingSlot + stagingSlots > kMaxStagingSlots)
-    throw Error(Error::kSystem, "a GPU's staging cannot exceed 2 GiB");
-  return pin(firstStagingSlot, stagingSlots);
+  const size_t firstSlot = divideRoundingUp(end(), step) * step;
+  if (firstSlot + stagingSlots > kMaxStagingSlots) throw Error(Error::kSystem, "a GPU's staging cannot exceed 2 GiB");
+  return pin(firstSlot, stagingSlots);
 }
 
-Bytes PinnedStaging::pin(size_t firstStagingSlot, size_t stagingSlots) {
-  const size_t offset = firstStagingSlot * kStagingSlotBytes;
+Bytes PinnedStaging::pin(size_t firstSlot, size_t stagingSlots) {
+  const size_t offset = firstSlot * kStagingSlotBytes;
   const Bytes pages = bytesOf(reserved_).subspan(offset, roundUpToPages(stagingSlots * kStagingSlotBytes));
   const std::string what = concat("pinning ", pages.size(), " bytes");
   if (mprotect(pages.data(), pages.size(), PROT_READ | PROT_WRITE) != 0) {
@@ -56,7 +55,7 @@ Bytes PinnedStaging::pin(size_t firstStagingSlot, size_t stagingSlots) {
   if (!onDevice_) onDevice_ = static_cast<uint8_t*>(address);
   if (address != onDevice_ + offset) throw Error(Error::kCuda, "the GPU does not map staging in one range");
   parts_.push_back(std::move(part));
-  end_ = firstStagingSlot + stagingSlots;
+  end_ = firstSlot + stagingSlots;
   return pages.first(stagingSlots * kStagingSlotBytes);
 }
 

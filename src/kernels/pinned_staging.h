@@ -1,5 +1,4 @@
-// The device engine's staging: pinned staging slots in one range of addresses, so that a worker finds any by its
-// number.
+// The device engine's staging: pinned slots in one range of addresses, so that a worker finds a slot by its index.
 #pragma once
 
 #include <atomic>
@@ -12,8 +11,8 @@
 
 namespace hushring {
 
-// Addresses are reserved for as many staging slots as a job can name, and memory is pinned in parts. Parts share no
-// page, as a NIC is given access by the page.
+// Addresses are reserved for as many slots as a job can name, and memory is pinned in parts. Parts share no page, as a
+// NIC is given access by the page.
 class PinnedStaging {
  public:
   static constexpr size_t kMaxStagingSlots = 65535;
@@ -24,15 +23,14 @@ class PinnedStaging {
   Bytes first() const { return first_; }
   // Where a worker finds staging slot 0.
   uint8_t* onDevice() const { return onDevice_; }
-  // No staging slot from this one on is pinned.
+  // One past the last pinned slot.
   size_t end() const { return end_; }
 
-  // Pins so many more staging slots, after a gap that makes them start on a page. With the device current; from any
-  // thread.
+  // Pins `stagingSlots` more slots, starting on a page boundary. Any thread may call it, with the device current.
   Bytes extend(size_t stagingSlots);
 
  private:
-  Bytes pin(size_t firstStagingSlot, size_t stagingSlots);
+  Bytes pin(size_t firstSlot, size_t stagingSlots);
 
   const NumaNode node_;
   const Pages reserved_;

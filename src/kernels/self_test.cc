@@ -85,7 +85,7 @@ class SelfTest {
              hear::runOnHost(passIn(expected.data()), &hostKeys) == wanted && download() == expected;
     };
     upload(plain_);
-    // One contribution of three is no total, but a lone one is.
+    // One contribution out of three must fail verification, and one out of one must pass.
     if (!agrees(Kind::kFindExponents, 3, Engine::Outcome::kDone) || !agrees(Kind::kMask, 3, Engine::Outcome::kDone) ||
         !agrees(Kind::kUnmask, 3, Engine::Outcome::kForged) || !agrees(Kind::kMask, 1, Engine::Outcome::kDone) ||
         !agrees(Kind::kUnmask, 1, Engine::Outcome::kDone)) {

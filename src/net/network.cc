@@ -17,7 +17,7 @@ constexpr unsigned kMostAutoThreads = 8;
 constexpr unsigned kMostAutoSockets = 4;
 constexpr double kAssumedLatencyMicroseconds = 20;
 
-// The calling thread is one of those that work, and one core stays with the application.
+// The size of the thread pool. The calling thread works too, and one core is left to the application.
 unsigned helpersFor(const Settings& settings, unsigned cores) {
   return (settings.threads ? settings.threads : std::clamp(cores, 2U, kMostAutoThreads + 1) - 1) - 1;
 }
@@ -117,27 +117,27 @@ NumaNode Network::nodeOf(size_t interface) const {
   return used.nic(0).numa;
 }
 
-Network::Home& Network::home(const NumaNode& node) {
-  if (const auto known = homes_.find(node.number); known != homes_.end()) return known->second;
+Network::NumaResources& Network::resourcesOn(const NumaNode& node) {
+  if (const auto known = byNumaNode_.find(node.number); known != byNumaNode_.end()) return known->second;
   const NumaScope near(node);
-  return homes_.try_emplace(node.number, helpers_).first->second;
+  return byNumaNode_.try_emplace(node.number, helpers_).first->second;
 }
 
 ThreadPool& Network::threadPool(size_t interface) {
   const std::lock_guard lock(mutex_);
-  return home(nodeOf(interface)).threadPool;
+  return resourcesOn(nodeOf(interface)).threadPool;
 }
 
 Workspace& Network::hostWorkspace(size_t interface) {
   const std::lock_guard lock(mutex_);
   const NumaNode node = nodeOf(interface);
-  Home& near = home(node);
+  NumaResources& near = resourcesOn(node);
   if (near.workspace) return *near.workspace;
   const size_t bytes = settings_.poolBytes;
   near.staging = mapPages(bytes, "staging (HUSHRING_POOL_BYTES)");
   const Bytes staging = bytesOf(near.staging).first(bytes);
   madvise(staging.data(), bytes, MADV_HUGEPAGE);
-  node.attract(staging);
+  node.preferFor(staging);
   return near.workspace.emplace(staging, near.threadPool, nullptr, exposure());
 }
 
@@ -161,15 +161,15 @@ std::unique_ptr<Connector> Network::connect(size_t interface, Handle handle, con
 }
 
 std::unique_ptr<Sender> Network::sender(size_t interface, Session session, Workspace& workspace) const {
-  const Workspace::Vacancy vacancy = workspace.vacancy();
-  attach(session, *vacancy, exposure());
-  return std::make_unique<Sender>(std::move(session), *vacancy, profile_, link(interface));
+  const Workspace::Reservation reservation = workspace.reserve();
+  attach(session, *reservation, exposure());
+  return std::make_unique<Sender>(std::move(session), *reservation, profile_, link(interface));
 }
 
 std::unique_ptr<Receiver> Network::receiver(size_t interface, Session session, Workspace& workspace) const {
-  const Workspace::Vacancy vacancy = workspace.vacancy();
-  attach(session, *vacancy, exposure());
-  return std::make_unique<Receiver>(std::move(session), *vacancy, profile_, link(interface));
+  const Workspace::Reservation reservation = workspace.reserve();
+  attach(session, *reservation, exposure());
+  return std::make_unique<Receiver>(std::move(session), *reservation, profile_, link(interface));
 }
 
 LinkCost Network::link(size_t interface) const {
@@ -184,7 +184,7 @@ unsigned Network::socketsFor(size_t interface) const {
   const unsigned count = rails(interface).count();
   const double toFillLink = std::ceil(link(interface).rate / count / profile_.socketRate);
   const unsigned drivable = std::clamp((helpers_ + 1) / 2 / count, 1U, kMostAutoSockets);
-  const unsigned each = transport_.fabric ? transport_.fabric->fabricSocketsPerRail()
+  const unsigned each = transport_.fabric ? transport_.fabric->socketsPerRail()
                                           : static_cast<unsigned>(std::clamp<double>(toFillLink, 1, drivable));
   return count * std::min(each, kMaxSockets / count);
 }

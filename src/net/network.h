@@ -1,4 +1,4 @@
-// A process's side of the network: its key, transport, threads and host staging. The fronts start here.
+// A process's side of the network: its key, transport, threads and host staging. The plugin and the C API start here.
 #pragma once
 
 #include <deque>
@@ -30,8 +30,8 @@ class Network {
   const Profile& profile() const { return profile_; }
   const std::vector<Interface>& interfaces() const { return transport_.nics; }
   const Rails& rails(size_t interface) const;
-  // The `interface` whose connections begin on this one. Unless the user has named interfaces, its port is open on
-  // every address, so that a rank can still choose another for its handle.
+  // Returns the `interface` index for connections whose handshake uses `primary`. Unless the user has named interfaces,
+  // its port listens on every address, so that a rank can still put another address in its handle.
   size_t railsFrom(const Interface& primary, bool named);
   // For the log.
   std::string describeTransport() const;
@@ -39,13 +39,13 @@ class Network {
   // These two are on the interface's NUMA node. The workspace is for connections without a device engine.
   ThreadPool& threadPool(size_t interface = 0);
   Workspace& hostWorkspace(size_t interface = 0);
-  // Of any staging that its connections use.
+  // Whether a NIC can write to the staging that this network's connections use.
   Exposure exposure() const { return transport_.fabric ? Exposure::kExposed : Exposure::kPrivate; }
 
-  // Whoever lets go of it last must hold the reactor's lock.
+  // The last reference must be dropped under the reactor's lock.
   std::shared_ptr<Acceptor> acceptor(const Address& host);
 
-  // From now on the two below wait for a frozen peer whose machine answers, as NCCL's own networks do.
+  // From now on listen() and connect() wait for a frozen peer whose machine answers, as NCCL's own networks do.
   void serveNccl() { underNccl_ = true; }
   std::unique_ptr<Listener> listen(size_t interface, const Binding& binding);
   std::unique_ptr<Connector> connect(size_t interface, Handle handle, const Binding& binding);
@@ -58,8 +58,8 @@ class Network {
 
  private:
   // What is kept for each NUMA node.
-  struct Home {
-    explicit Home(unsigned helpers) : threadPool(helpers) {}
+  struct NumaResources {
+    explicit NumaResources(unsigned helpers) : threadPool(helpers) {}
 
     ThreadPool threadPool;
     Pages staging;
@@ -69,7 +69,7 @@ class Network {
   Endpoint endpoint(size_t interface) { return {settings_, key(), reactor_, false, &rails(interface), underNccl_}; }
   Rails stripe(const Interface& primary, bool named);
   NumaNode nodeOf(size_t interface) const;
-  Home& home(const NumaNode& node);
+  NumaResources& resourcesOn(const NumaNode& node);
 
   const Settings settings_;
   const std::optional<JobKey> key_;
@@ -78,7 +78,7 @@ class Network {
   bool underNccl_ = false;
 
   std::mutex mutex_;
-  std::map<int, Home> homes_;  // they outlive the transport, which registers their staging
+  std::map<int, NumaResources> byNumaNode_;  // they outlive the transport, which registers their staging
   Transport transport_;
   mutable std::mutex railsMutex_;
   std::deque<Rails> rails_;

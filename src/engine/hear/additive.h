@@ -12,7 +12,7 @@ namespace hushring::hear {
 using elementwise::bitCast;
 using Uint128 = unsigned __int128;
 
-// Of a float's format. A finite value with the biased exponent e is below 2^(e + 1 - kBias).
+// The parameters of a float format. A finite value with the biased exponent e is below 2^(e + 1 - kBias).
 template <class Float>
 struct Shape {
   using Bits = typename Float::Bits;
@@ -38,7 +38,8 @@ struct ExponentCodes : Shape<Float> {
   // Eight exponent bits would fill a byte, so their three lowest values share a code.
   static constexpr int kMerged = Shape<Float>::kBias == 127 ? 2 : 0;
   static constexpr int kBase = kMerged + 1 - Shape<Float>::kBias;
-  // A codeword has no sign for zero. So among own codes the lowest is for -0 alone, and wins only if every value is -0.
+  // A codeword has no signed zero, so the lowest per-element code is reserved for -0. It survives the merge only if
+  // every contributor's value is -0.
   static constexpr Code kMinusZeroCode = 0;
 
   HUSHRING_ELEMENTWISE static Code own(Bits x) {
@@ -49,7 +50,7 @@ struct ExponentCodes : Shape<Float> {
     const Code finite = shared(magnitude), least = magnitude == 0 && x != 0 ? kMinusZeroCode : kMinusZeroCode + 1;
     return magnitude >= Float::kInfinity ? special : finite > least ? finite : least;
   }
-  // From the largest magnitude of a group.
+  // The code that a group of elements shares, from its largest magnitude.
   HUSHRING_ELEMENTWISE static Code shared(Bits magnitude) {
     const int biased = magnitude >> Shape<Float>::kFractionBits;
     return magnitude >= Float::kInfinity ? kNanCode<Code> : (biased > kMerged ? biased : kMerged) - kMerged;
@@ -207,8 +208,8 @@ class FixedPoint {
   Real largest_;
   double divisor_;
   int ownExponents_;
-  // Of two values the larger fills its codeword exactly. Rounding the other to odd makes the result the one that adding
-  // the floats gives, where rounding it to nearest would round twice.
+  // Set for two contributors with per-element exponents. The larger value is then encoded exactly, and rounding the
+  // smaller to odd gives the same result as adding the floats. Rounding it to nearest would round twice.
   int roundsToOdd_;
 };
 

@@ -1,4 +1,4 @@
-// Which of HEAR's schemes a reduction gets, and the sizes of what then travels. docs/hear-schemes.md has the schemes.
+// Which of HEAR's schemes a reduction gets, and the sizes of what travels. See docs/reference/hear-schemes.md.
 #pragma once
 
 #include <optional>
@@ -9,10 +9,10 @@ namespace hushring::hear {
 
 inline constexpr unsigned kMaxContributors = 4096;
 inline constexpr unsigned kMaxGamma = 2;
-// So many codewords have one tag. A vector may be cut at any multiple of so many elements.
+// Codewords per tag. A vector may be split at any multiple of this many elements.
 inline constexpr unsigned kBlockCodewords = 1024;
 inline constexpr unsigned kBlockTagBytes = 16;
-// So many elements have one exponent, unless each has its own.
+// Elements per shared exponent.
 inline constexpr unsigned kExponentGroup = 32;
 
 enum class Scheme : uint8_t {
@@ -79,7 +79,7 @@ struct Format {
                     : 0;
   }
   constexpr unsigned codeBytes() const { return type == DataType::kFloat64 ? 2 : 1; }
-  // Whether a codeword is anything but the element itself.
+  // Whether elements must be encoded, rather than masked as they are.
   constexpr bool converts() const { return elementBytes != sizeOf(type) || isFloat(type); }
 
   bool operator==(const Format&) const = default;

@@ -1,4 +1,4 @@
-// The terms of a block's tag. Lane j's key is bytes 8j to 8j + 7 of the hash key's keystream, little-endian.
+// The terms of a block's tag. Codeword j's key is bytes 8j to 8j + 7 of the hash key's keystream, little-endian.
 #pragma once
 
 #include "engine/hear/additive.h"

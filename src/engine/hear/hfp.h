@@ -157,7 +157,7 @@ HUSHRING_ELEMENTWISE double logarithmSeries(double x) {
   }
 }
 
-// The host's library and the GPU's would differ in the last place.
+// e^x. Written out, because the host's math library and the GPU's would differ in the last place.
 HUSHRING_ELEMENTWISE Number exponential(double x) {
   const double binades = std::rint(x * (1 / kLn2)), rest = std::fma(-binades, kLn2Rest, std::fma(-binades, kLn2, x));
   Number power = Ieee::of(DataType::kFloat64).read(bitCast<uint64_t>(exponentialSeries<0, 1>(rest)));
@@ -172,7 +172,7 @@ HUSHRING_ELEMENTWISE double logarithm(Number x) {
   return std::fma(binades, kLn2, std::fma(ratio, logarithmSeries<1>(ratio * ratio), binades * kLn2Rest));
 }
 
-// `own`, `next` and `pad` are codewords of keystream. One of zeros changes nothing.
+// In both methods `own`, `next` and `pad` are codewords of keystream. An all-zero one leaves the value unchanged.
 class Masker {
  public:
   HUSHRING_ELEMENTWISE explicit Masker(const Format& format)

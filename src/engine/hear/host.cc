@@ -6,7 +6,7 @@
 #include "engine/hear/product.h"
 #include "engine/vector_unit.h"
 
-// For a lambda that a visitor calls, which onVectorUnit would otherwise leave compiled for the baseline.
+// Forces a visitor's lambda inline. Otherwise onVectorUnit would leave it compiled for the baseline instruction set.
 #define INLINED __attribute__((always_inline))
 
 namespace hushring::hear {
@@ -14,7 +14,7 @@ namespace {
 
 using Outcome = Engine::Outcome;
 
-// Keystream is made a tile at a time: so many bytes, or one block of codewords if that is more.
+// Keystream is made a tile at a time: kTileBytes, or one block of codewords if that is larger.
 constexpr size_t kTileBytes = 4 << 10, kMaxBlockBytes = 8 * kBlockCodewords;
 static_assert(kTileBytes <= kMaxBlockBytes && kMaxBlockBytes <= Ctr::kMaxBytes);
 
@@ -58,7 +58,7 @@ template <class Float>
   if (count % kExponentGroup != 0) findShared(count / kExponentGroup, count % kExponentGroup);
 }
 
-// For processors with no instruction for it. Its time does not depend on the operands.
+// Carry-less multiplication in constant time, for processors without an instruction for it.
 Uint128 carrylessTerm(uint64_t key, uint64_t word) {
   Uint128 product = 0;
   for (int i = 0; i < 64; ++i, key <<= 1) product = product << 1 ^ (word & -(key >> 63));
@@ -116,7 +116,7 @@ class Tiles {
   }
 
  private:
-  // The caller's elements are seldom in a cache, and can be on their way while the keystream is made.
+  // The caller's elements are seldom cached, so fetch them while the keystream is made.
   void prefetch(const Pass& tile) const {
     for (size_t at = 0; at < tile.count * sizeOf(format_.type); at += 64) __builtin_prefetch(tile.plain + at, 0, 2);
   }
@@ -242,7 +242,7 @@ class Tiles {
     });
   }
 
-  // Of the block at hand.
+  // The tag of the block in codewords_.
   Uint128 tagOf(size_t elements) {
     const size_t bytes = format_.codewordBytes(elements);
     if (hashOf(format_) == Hash::kCarryless) return carrylessTag(bytes);

@@ -7,7 +7,7 @@
 
 namespace hushring::hear {
 
-// Keys, made ready. Several threads may use them at once.
+// HEAR's keys, expanded for the host. Threads may use them concurrently.
 struct HostKeys final : Engine::Key {
   explicit HostKeys(const Keys& keys, GcmLibrary library = ctrLibraryFor(fastestGcmLibrary()));
   ~HostKeys() override { wipe(&hash, sizeof hash); }
@@ -19,7 +19,7 @@ struct HostKeys final : Engine::Key {
   } hash;
 };
 
-// The pass must be one that passes its check.
+// The pass must satisfy Pass::check().
 [[nodiscard]] Engine::Outcome runOnHost(const Pass& pass, const HostKeys* keys, VectorUnit unit = widestVectorUnit());
 
 }  // namespace hushring::hear

@@ -14,15 +14,14 @@ struct Pass {
     // plain -> exponents. Only for Scheme::kFloatSum, and needs no key.
     kFindExponents,
     // plain, combined exponents -> codewords, tags. Ends as kRefused if a value is beyond kFixedPoint's exponent or
-    // HFP's
-    // range; the codewords are then masked as ever, but their total means nothing.
+    // HFP's range; the codewords are then still masked, but their total is meaningless.
     kMask,
-    // combined lanes, exponents and tags -> plain. Reads each lane once, and stores a block's elements only after its
-    // tag has matched. Ends as kForged if one does not, and the keys must then never be used again.
+    // combined codewords, exponents and tags -> plain. Reads each codeword once, and stores a block's elements only
+    // after its tag has matched. Ends as kForged if one does not, and the keys must then never be used again.
     kUnmask,
   };
 
-  // So many bytes of codewords are the least that is worth a part of its own.
+  // The fewest bytes of codewords that are worth a parallel part.
   static constexpr size_t kGrainBytes = 16 * kBlockCodewords;
 
   Kind kind = Kind::kMask;

@@ -19,7 +19,7 @@ struct SplitProduct {
   HUSHRING_ELEMENTWISE static Bits join(Half odd, Half zeros) { return Bits{zeros} << 8 * sizeof(Half) | odd; }
 };
 
-// `own`, `next` and `pad` are codewords of keystream. One of zeros changes nothing.
+// In both methods `own`, `next` and `pad` are codewords of keystream. An all-zero one leaves the value unchanged.
 template <class Narrow, class Word, class Half>
 class IntegerProduct {
  public:

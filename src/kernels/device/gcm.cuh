@@ -22,7 +22,7 @@ class GroupGcm {
     for (unsigned i = 0; i * unsigned{kSegmentBytes} < job.bytes; ++i) runSegment(aes, job, memory, i);
   }
 
-  // Once the group has synchronised after run. No key stays in shared memory between jobs.
+  // Clears the key from shared memory, so that none stays there between jobs. Synchronise the group after run() first.
   __device__ void wipe() {
     Group::forEachVector<GroupGcm>([&](unsigned i) { vectors(this)[i] = {}; });
   }
@@ -44,8 +44,8 @@ class GroupGcm {
     Group::sync();
   }
 
-  // The loads go out first and the keystream is made while they fly. When opening, the ciphertext that was hashed is
-  // the one that is decrypted, since it never leaves the registers.
+  // The loads are issued first, so that making the keystream hides their latency. When opening, the ciphertext that was
+  // hashed is the one that is decrypted, since it never leaves the registers.
   __device__ void runSegment(Aes aes, const Job& job, const WorkerMemory& memory, unsigned segment) {
     const bool seals = job.kind == Job::kSeal;
     const unsigned rest = job.bytes - segment * unsigned{kSegmentBytes}, bytes = min(rest, unsigned{kSegmentBytes});
@@ -80,7 +80,7 @@ class GroupGcm {
       text.storeAndPad(stagingSlot(kSlotTextOffset));
     }
     const Element sum = hashRows(text);
-    if (!seals) text.add(pads);  // still in registers, and now the pads' are free
+    if (!seals) text.add(pads);  // the plaintext stays in registers, and this frees those of the pads
     tag = Group::xorAll(tag ^ toBlock(finishHash(sum, bytes, memory.keys[job.key])), sums_[segment % 2]);
     if (seals) {
       if (ownsTag) storeRelaxed(vectors(stagingSlot(kSlotTagOffset)), tag);

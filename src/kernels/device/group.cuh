@@ -11,8 +11,8 @@ inline constexpr unsigned kGroupWarps = kGroupThreads / kWarpThreads;
 
 struct Group {
   __device__ static unsigned index() { return threadIdx.x / kGroupThreads; }
-  // Read afresh. Otherwise all that follows from it, for every kind of job, is worked out ahead of the worker's loop
-  // and held in registers.
+  // The thread's index in its group. The read is volatile, or the compiler would hoist everything derived from it, for
+  // every kind of job, out of the worker's loop and hold it in registers.
   __device__ static unsigned thread() {
     unsigned inBlock;
     asm volatile("mov.u32 %0, %%tid.x;" : "=r"(inBlock));
@@ -21,7 +21,7 @@ struct Group {
   __device__ static unsigned lane() { return threadIdx.x % kWarpThreads; }
   __device__ static bool leads() { return threadIdx.x % kGroupThreads == 0; }
 
-  // Barrier 0 is the whole block's. This form lets a warp's threads arrive apart, as the leader and its warp do.
+  // A barrier for the group; barrier 0 is the block's. barrier.sync lets a warp arrive diverged, as the leader's does.
   __device__ static void sync() {
     static_assert(kGroupsPerBlock == 2);
     if (index() == 0) {

@@ -1,5 +1,5 @@
 // The worker's side of the mailbox: finding a job, reporting on it, and leaving. mailbox.h is the host's side, and
-// docs/kernels.md argues the memory order. Only a group's leader runs this, unless noted.
+// docs/internals/kernels.md argues the memory order. Only a group's leader runs this, unless noted.
 #pragma once
 
 #include "kernels/device/group.cuh"
@@ -8,9 +8,9 @@ namespace hushring::device {
 
 inline constexpr uint64_t kNoJob = ~uint64_t{0};
 inline constexpr unsigned kNapNanoseconds = 128;
-// A worker's first block looks at its end word about once in so many naps, and so do all the others between them.
+// Reading the end word crosses PCIe. Block 0 does it about once in this many naps, as do all other blocks together.
 inline constexpr unsigned kTurnsBetweenEndChecks = 8;
-// In the count of a worker's groups that have left, this is added for each that saw the end.
+// Added to WorkerExit::departed, besides the 1, by each group that leaves because the worker has ended.
 inline constexpr uint32_t kSawTheEnd = 1 << 16;
 
 // Reads of one line of host memory are served one at a time, a PCIe round trip each, and the jobs' own traffic queues
@@ -19,10 +19,11 @@ class JobFetcher {
  public:
   __device__ JobFetcher(const WorkerMemory& memory, const WorkerExit& exit) : memory_(memory), exit_(exit) {}
 
-  // For one thread of the block. False if the block should leave at once, to make room. The first always stays, since
-  // other workers may leave sooner. Later ones yield earlier, so a crowded worker gets about half of what is left.
-  __device__ bool findSeat() const {
-    const unsigned taken = atomicAdd(&memory_.claims->seated, kGroupsPerBlock) / kGroupsPerBlock;
+  // Called by one thread of each block. Returns false if the block should exit at once, to leave multiprocessors free.
+  // Block 0 always stays, since other workers may exit sooner. A higher index gives up sooner, so on a crowded GPU a
+  // worker gets about half of the remaining budget.
+  __device__ bool tryToStay() const {
+    const unsigned taken = atomicAdd(&memory_.claims->resident, kGroupsPerBlock) / kGroupsPerBlock;
     return blockIdx.x == 0 || taken + blockIdx.x < kWholeWorkers * gridDim.x;
   }
 
@@ -50,7 +51,7 @@ class JobFetcher {
   }
 
   __device__ void leave(bool sawTheEnd) const {
-    atomicSub(&memory_.claims->seated, 1);
+    atomicSub(&memory_.claims->resident, 1);
     if (!exit_.clear) return;
     fenceDevice();  // every group's last look at the word comes before it is cleared
     if (atomicAdd(exit_.departed, sawTheEnd ? kSawTheEnd + 1 : 1) % kSawTheEnd != groups() - 1) return;
@@ -91,17 +92,18 @@ class JobFetcher {
         }
         permitsLeft = true;  // any job that is known now is one that this group has just found
       }
-      // A try that fails hides a permit for a moment. Were all groups to try regardless, they would hide it for good.
+      // A failed takePermit() lowers the count for a moment. If all groups tried without checking permitsLeft, the
+      // count might never be seen above zero.
       if (next < posted && permitsLeft && takePermit()) return atomicAdd(forAtomics(claims.claimed), 1);
     }
   }
 
-  // A chunk's jobs arrive together and every idle group wants one. With compare-and-swap they would win one at a
-  // time, a round trip to L2 apart; this way all are served at once.
+  // Takes a permit by atomic subtraction, which serves all idle groups at once when a chunk's jobs arrive together.
+  // With compare-and-swap they would succeed one at a time, a round trip to L2 apart.
   __device__ bool takePermit() const {
     uint32_t* const permits = &memory_.claims->permits;
     if (static_cast<int>(atomicSub(permits, 1)) > 0) {
-      fenceDevice();  // the number may be one that a later permit stands for, so this one's knowledge is passed on
+      fenceDevice();  // we may claim a job that a later permit announced, so chain the acquires
       return true;
     }
     atomicAdd(permits, 1);

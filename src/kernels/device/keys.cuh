@@ -1,5 +1,5 @@
-// A key's way from its pinned slot to the cache in device memory, and on into a group's shared memory. Every function
-// is for the whole group.
+// Copies a key from its pinned slot to the cache in device memory, and from there to a group's shared memory. Every
+// function is for the whole group.
 #pragma once
 
 #include "kernels/device/aes.cuh"

@@ -1,4 +1,4 @@
-// One thread's share of a segment, held in registers, and its way in and out of memory.
+// Loads and stores one thread's part of a segment, which it holds in registers.
 #pragma once
 
 #include "kernels/device/group.cuh"
@@ -101,7 +101,7 @@ class ThreadTile {
     }
   }
 
-  // Registers cannot be indexed.
+  // Selects the row with conditional moves, because registers cannot be indexed at run time.
   __device__ uint4 get(unsigned row) const {
     uint4 block = blocks_[0];
 #pragma unroll

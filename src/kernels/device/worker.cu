@@ -32,9 +32,9 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
     worker(const __grid_constant__ WorkerMemory memory, const __grid_constant__ WorkerExit exit) {
   extern __shared__ SharedMemory shared[];
   const JobFetcher fetcher(memory, exit);
-  if (threadIdx.x == 0) shared->stays = fetcher.findSeat();
+  if (threadIdx.x == 0) shared->stays = fetcher.tryToStay();
   const Aes aes = Aes::setUp<kBlockThreads>(shared->aes);  // synchronises the block
-  // The shuffle tells the compiler that a warp agrees on it, so what follows from it can stay in uniform registers.
+  // The shuffle tells the compiler that the index is warp-uniform, so values derived from it use uniform registers.
   const unsigned group = __shfl_sync(~0U, Group::index(), 0);
   GroupGcm<Ghash>& gcm = shared->groups[group].gcm;
   Job& job = shared->jobs[group];

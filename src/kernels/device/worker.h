@@ -15,18 +15,18 @@ namespace hushring {
 inline constexpr unsigned kGroupThreads = 256;
 inline constexpr unsigned kGroupsPerBlock = 2;
 inline constexpr unsigned kBlockThreads = kGroupsPerBlock * kGroupThreads;
-// A block takes all of a multiprocessor's registers. Each communicator has a worker, and NCCL's kernels need room
-// beside them, so together they keep only as many blocks as this many whole workers have, and one more each.
+// A block takes all of a multiprocessor's registers, each communicator has a worker, and NCCL's kernels need room too.
+// So all workers together keep at most this many full workers' blocks resident, plus one block each.
 inline constexpr unsigned kWholeWorkers = 3;
 
-// Of an arithmetic job, whose result goes to `plain`. With one operand, both pointers are the same.
+// The inputs of an arithmetic job, whose result goes to Job::plain. With one operand, both pointers are the same.
 struct Operands {
   const uint8_t *left, *right;
   Formula formula;
 };
 
-// Of a HEAR job. Its `message` is the operation, its `bytes` the count of elements, and its `position` the first
-// element's number over hear::kBlockCodewords.
+// The extra fields of a HEAR job. In such a job `message` is the operation, `bytes` the count of elements, and
+// `position` the first element's index divided by hear::kBlockCodewords.
 struct PassOperands {
   uint8_t *codewords, *tags;
   union {
@@ -67,7 +67,7 @@ static_assert(sizeof(Job) == 64);
 __host__ __device__ constexpr uint64_t startedMark(uint64_t job) { return 2 * job + 1; }
 __host__ __device__ constexpr uint64_t finishedMark(uint64_t job) { return 2 * job + 2; }
 
-// A line to itself, since writes to one line of host memory queue up as reads do.
+// A ring entry's progress word. It has a cache line to itself, since GPU writes to one host line are serialised.
 struct alignas(64) Progress {
   uint64_t mark;
 };
@@ -93,13 +93,13 @@ struct CachedKey {
   uint4 powers[kGroupThreads];  // H^256 down to H^1, or half of HEAR's hash key
 };
 
-// In device memory, and common to all workers.
+// The state through which groups claim jobs. It is in device memory, and shared by all workers.
 struct alignas(16) Claims {
-  uint64_t posted;   // the highest count that any group has read from the host
-  uint64_t claimed;  // the next job to take
-  uint32_t permits;  // signed: posted - claimed, less the groups that are trying for one
-  uint32_t polling;  // 1 while a group reads the host's count
-  uint32_t seated;   // groups that are on the GPU now
+  uint64_t posted;    // the highest count that any group has read from the host
+  uint64_t claimed;   // the next job to take
+  uint32_t permits;   // signed: posted - claimed, less the groups that are trying for one
+  uint32_t polling;   // 1 while a group reads the host's count
+  uint32_t resident;  // groups that are on the GPU now
 };
 
 // The engine's memory, as a worker finds it.
@@ -119,7 +119,7 @@ struct WorkerMemory {
   uint32_t ringMask;
 };
 
-// When a worker that has nothing to claim leaves, and what it does then.
+// When an idle worker exits, and what it resets as it does.
 struct WorkerExit {
   const uint32_t* end = nullptr;   // leave once this is set
   uint64_t lingerNanoseconds = 0;  // with no `end`: once no job has been claimed for so long

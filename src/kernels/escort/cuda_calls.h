@@ -11,7 +11,7 @@ class CudaCalls {
  public:
   virtual ~CudaCalls() = default;
 
-  // These call CUDA, so they may block or throw. Streams and events live as long as the port.
+  // These call CUDA, so they may block or throw. Streams and events live as long as this object.
 
   virtual cudaStream_t addStream() = 0;
   virtual cudaEvent_t addEvent() = 0;

@@ -17,25 +17,25 @@ bool EndSignal::available() const noexcept {
   return holders_ == 0 && std::atomic_ref(word_->ended).load(std::memory_order_acquire) == 0;
 }
 
-EndSignals::EndSignals(std::span<EndWord> words) : leashes_(words.size()) {
+EndSignals::EndSignals(std::span<EndWord> words) : signals_(words.size()) {
   for (size_t i = 0; i < words.size(); ++i) {
-    leashes_[i].pool_ = this;
-    leashes_[i].word_ = &words[i];
+    signals_[i].pool_ = this;
+    signals_[i].word_ = &words[i];
   }
 }
 
-// Workers leave roughly in order, so the next in the ring is nearly always free.
+// Workers exit roughly in order, so the next signal in the ring is nearly always free.
 EndSignal& EndSignals::take() {
-  for (size_t tried = 0; tried < leashes_.size(); ++tried) {
-    EndSignal& endSignal = leashes_[next_];
-    next_ = (next_ + 1) % leashes_.size();
+  for (size_t tried = 0; tried < signals_.size(); ++tried) {
+    EndSignal& endSignal = signals_[next_];
+    next_ = (next_ + 1) % signals_.size();
     if (!endSignal.available()) continue;
     endSignal.holders_ = 1;
     endSignal.released_ = false;
     ++holding_;
     return endSignal;
   }
-  throw Error(Error::kSystem, "more than ", leashes_.size(), " NCCL launches are unfinished on one GPU");
+  throw Error(Error::kSystem, "more than ", signals_.size(), " NCCL launches are unfinished on one GPU");
 }
 
 }  // namespace hushring::escort

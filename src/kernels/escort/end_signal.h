@@ -1,4 +1,4 @@
-// A end signal keeps one worker on the GPU: it is an end word, and what the host knows of it.
+// An end signal tells one worker when it may exit. It pairs an EndWord with the host's reference count for it.
 #pragma once
 
 #include <atomic>
@@ -19,9 +19,9 @@ class EndSignal {
   void release() noexcept;
   // Adds a holder.
   void share() noexcept { ++holders_; }
-  // A holder's last use. The end signal is handed out again once it has no holder and its worker has gone.
+  // Drops a holder. The signal is reused once it has no holder and its worker has exited.
   void giveBack() noexcept { --holders_; }
-  // For a end signal whose worker was never launched.
+  // Returns a signal whose worker was never launched.
   void giveBackUnused() noexcept;
 
  private:
@@ -47,7 +47,7 @@ class EndSignals {
  private:
   friend class EndSignal;
 
-  std::vector<EndSignal> leashes_;
+  std::vector<EndSignal> signals_;
   size_t next_ = 0;
   std::atomic<size_t> holding_ = 0;
 };

@@ -55,7 +55,7 @@ void CommState::afterLaunch() noexcept {
   });
 }
 
-// A host function, because a write by the stream would hold up its hardware queue until NCCL's kernel ends.
+// Signals by a host function, because a stream write would block its hardware queue until NCCL's kernel ends.
 void CommState::signalEnd() noexcept {
   attempt([&] {
     const State state = heartbeat();
@@ -67,8 +67,8 @@ void CommState::signalEnd() noexcept {
       static_cast<EndSignal*>(endSignal)->release();
       static_cast<EndSignal*>(endSignal)->giveBack();
     };
-    endSignal_
-        ->share();  // the signal may run before this call returns, and the rescue must reach the end signal until then
+    // The host function may run before callOnHost returns, and the rescue needs the signal until then.
+    endSignal_->share();
     escort_.cuda_.callOnHost(signalStream_, signal, endSignal_);
     const std::lock_guard lock(escort_.mutex_);
     std::exchange(endSignal_, nullptr)->giveBack();
@@ -82,7 +82,8 @@ void CommState::fork() {
   CudaCalls& cuda = escort_.cuda_;
   cuda.order(ncclStream_, workerStream_, event_);
   if (!escort_.everCaptured_) return;
-  // Behind a graph, NCCL posts its proxies' work only when the stream gets here. Until then their sleep means nothing.
+  // After a graph, NCCL posts proxy work only when the stream gets here. Until then sleeping proxies are normal and
+  // must not trigger a rescue, so count the workers whose turn has not come.
   cuda.order(ncclStream_, signalStream_, event_);
   ++unstarted_;
   cuda.callOnHost(signalStream_, [](void* commState) { --static_cast<CommState*>(commState)->unstarted_; }, this);
@@ -90,7 +91,7 @@ void CommState::fork() {
 
 void CommState::launchWorker() {
   std::unique_lock lock(escort_.mutex_);
-  EndSignal& endSignal = escort_.leashes_.take();
+  EndSignal& endSignal = escort_.endSignals_.take();
   lock.unlock();
   try {
     escort_.cuda_.launchWorker(workerStream_, endSignal.word());
@@ -112,7 +113,7 @@ void CommState::forkInGraph(uint64_t capture) {
   escort_.everCaptured_ = true;
   if (!graphEndSignal_) {
     const std::lock_guard lock(escort_.mutex_);
-    graphEndSignal_ = &escort_.leashes_.take();
+    graphEndSignal_ = &escort_.endSignals_.take();
   }
   // A stream stays in a capture until that ends, and cannot be in two.
   const auto usable = std::ranges::find_if(
@@ -124,7 +125,7 @@ void CommState::forkInGraph(uint64_t capture) {
   state_ = State::kCapturing;
 }
 
-// Nothing runs during a capture, so no call can strand a kernel.
+// Nothing runs during a capture, so these CUDA calls cannot block a kernel that is waiting for its proxy.
 void CommState::joinInGraph() {
   escort_.cuda_.setInStream(ncclStream_, graphEndSignal_->word());
   escort_.cuda_.order(branch_, ncclStream_, event_);
@@ -156,8 +157,9 @@ void Escort::close(CommState& commState) noexcept {
   users_ -= commState.multiNode_;
 }
 
-// Another thread's cudaFree can hold the driver's lock and wait for a worker whose end signal the launching thread can
-// then not enqueue. Once the proxies sleep, no kernel that has been launched needs that worker.
+// The rescue breaks a deadlock: another thread's cudaFree holds the driver's lock and waits for a worker, so the
+// launching thread cannot enqueue that worker's end signal. Once NCCL's proxies sleep, no launched kernel needs the
+// worker, and it is safe to release it.
 Escort::Inspection Escort::inspect() noexcept {
   Inspection found;
   const std::lock_guard lock(mutex_);

@@ -1,4 +1,4 @@
-// Gives each of NCCL's kernels a worker, launched before it and leaving after it. docs/escort.md says why.
+// Gives each of NCCL's kernels a worker, launched before it and leaving after it. docs/internals/escort.md says why.
 #pragma once
 
 #include <deque>
@@ -12,7 +12,7 @@ namespace hushring::escort {
 
 class Escort;
 
-// One communicator's place in its GPU's escort. NCCL launches a communicator's kernels from one thread at a time.
+// The escort's state for one communicator. NCCL launches a communicator's kernels from one thread at a time.
 //
 //   kIdle --beforeLaunch--> kGuarding --signalEnd--> kIdle
 //                            |     ^
@@ -26,8 +26,8 @@ class CommState {
   enum class State {
     kIdle,       // every worker's end signal is enqueued
     kGuarding,   // a worker is enqueued, and its end signal is not
-    kDismissed,  // the rescue has sent that worker away
-    kExposed,    // and NCCL's kernel is enqueued without one
+    kDismissed,  // the rescue has told that worker to exit
+    kExposed,    // NCCL's kernel was then enqueued without a worker
     kCapturing,  // a worker is in the graph, on a branch that has yet to join
   };
 
@@ -40,8 +40,8 @@ class CommState {
 
   // Later kernels share the first one's worker, until signalEnd.
   void beforeLaunch(cudaStream_t stream) noexcept;
-  // NCCL's proxy has not heard of the kernel yet, so blocking would strand it. Calls CUDA only in a capture or after
-  // a rescue.
+  // NCCL has not yet posted the kernel's proxy work, so blocking here would leave the kernel spinning. Calls CUDA only
+  // in a capture or after a rescue.
   void afterLaunch() noexcept;
   // Lets the worker leave once all that is on NCCL's stream has finished.
   void signalEnd() noexcept;
@@ -69,7 +69,7 @@ class CommState {
   EndSignal* endSignal_ = nullptr;
   unsigned stuckTicks_ = 0;
 
-  // Workers that wait for work in front of NCCL's kernel, where that is tracked.
+  // Workers that are still queued behind earlier work on NCCL's stream. Counted only once a graph has been captured.
   std::atomic<unsigned> unstarted_ = 0;
 
   std::vector<cudaStream_t> branches_;  // one for each capture that has been open at the same time
@@ -85,17 +85,17 @@ class Escort {
   // How long a launching thread must be stuck, with NCCL's proxies asleep, before its worker is dismissed.
   static constexpr unsigned kRescueTicks = 10;
 
-  Escort(CudaCalls& cuda, std::span<EndWord> words) : cuda_(cuda), leashes_(words) {}
+  Escort(CudaCalls& cuda, std::span<EndWord> words) : cuda_(cuda), endSignals_(words) {}
 
   CudaCalls& cuda() const { return cuda_; }
 
-  // A closed CommState is kept for the next communicator and never freed, as NCCL's proxies may name it for longer.
+  // A closed CommState is reused for the next communicator and never freed, as NCCL's proxies may still point to it.
   CommState& open(bool multiNode);
   void close(CommState& commState) noexcept;
   unsigned openComms() const noexcept { return openComms_; }
 
-  // While NCCL may hand the engine work, every kernel is escorted. It can within one node too, where two GPUs' NICs are
-  // faster than the way between them.
+  // A user is anything through which NCCL may give the engine work. While there is one, every kernel is escorted, even
+  // within one node: NCCL uses the network there too if the GPUs' NICs are faster than the path between them.
   void addUser() noexcept { ++users_; }
   void dropUser() noexcept { --users_; }
 
@@ -103,7 +103,7 @@ class Escort {
   void proxySleeps() noexcept { --awakeProxies_; }
 
   // False if no worker is enqueued or in any graph, so that only a sweeper can take a job.
-  bool workerExpected() const noexcept { return everCaptured_ || leashes_.holding() > 0; }
+  bool workerExpected() const noexcept { return everCaptured_ || endSignals_.holding() > 0; }
   bool everCaptured() const noexcept { return everCaptured_; }
 
   struct Inspection {
@@ -128,7 +128,7 @@ class Escort {
   std::atomic<bool> everCaptured_ = false, failed_ = false;
 
   std::mutex mutex_;  // never held across a CUDA call
-  EndSignals leashes_;
+  EndSignals endSignals_;
   std::deque<CommState> commStates_;
 };
 

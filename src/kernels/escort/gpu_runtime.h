@@ -13,7 +13,7 @@ class GpuRuntime {
   struct Options {
     size_t poolBytes;
     std::chrono::milliseconds timeout;
-    // With none, no launch can be escorted, and the sweeper launches a worker whenever there are jobs.
+    // With 0, no launch can be escorted, and the sweeper launches a worker whenever there are jobs.
     size_t endWords = 0;
     // Runs after the self-test, while nothing else launches workers.
     std::function<void(DeviceEngine&, escort::RuntimeCalls&)> prepare;
@@ -22,7 +22,7 @@ class GpuRuntime {
   // `device` must be the calling thread's current GPU.
   GpuRuntime(int device, const Options& options);
 
-  // For one that is never destroyed: its threads must not call a CUDA runtime that is unloading.
+  // For a runtime that is never destroyed: its threads must not call CUDA while that is unloading.
   void stopThreadsAtExit();
 
   DeviceEngine& engine() { return engine_; }

@@ -5,8 +5,8 @@
 
 namespace hushring::escort {
 
-// The signal takes CUDA calls, which may block. So it waits until NCCL has given its proxies the kernel's work, and, if
-// the thread will say when it leaves NCCL, until then.
+// Enqueuing the signal takes CUDA calls, which may block. So it is deferred until NCCL has posted the kernel's proxy
+// work, or until the thread leaves NCCL's API if NCCL reports that event.
 class LaunchingThread {
  public:
   LaunchingThread() = default;

@@ -11,7 +11,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// A late send waits for at most two looks.
+// The sweeper's polling period. A late send waits for at most two periods.
 constexpr auto kBetweenLooks = 100us;
 constexpr std::chrono::nanoseconds kTimerSlack = 10us;  // Linux's default would add half as much again
 constexpr unsigned kIdleLooksBeforeSleep = 10;

@@ -25,7 +25,7 @@ class MonitorThreads {
 
   Escort& escort_;
   std::atomic<bool> stopping_ = false;
-  std::atomic<bool> alerted_ = false;  // since the watchdog last thought of sleeping
+  std::atomic<bool> alerted_ = false;  // there was activity since the watchdog's last tick
   std::mutex mutex_;
   std::condition_variable changed_;
   bool sweeperEnded_ = false;

@@ -12,12 +12,12 @@ namespace {
 
 // NCCL's largest launch.
 constexpr unsigned kNcclBlocks = 64, kNcclThreads = 640;
-// With the escort's and NCCL's own streams, as many as CUDA has hardware queues by default. Beyond that an application
-// holds itself up in the same way whenever one of its streams waits for a collective.
-constexpr size_t kBystanders = 4;
+// Other streams that must keep running. With the escort's and NCCL's, they use CUDA's default number of hardware
+// queues. With more, an application blocks itself anyway whenever one of its streams waits for a collective.
+constexpr size_t kOtherStreams = 4;
 
 struct Stage {
-  StandInFlags gate, standIn, bystanders[kBystanders];
+  StandInFlags gate, standIn, others[kOtherStreams];
   EndWord end;
   uint8_t plain[16];
 };
@@ -33,14 +33,14 @@ unsigned attribute(cudaDeviceAttr which, int device) {
 
 class Rehearsal {
  public:
-  Rehearsal(DeviceEngine& engine, CudaCalls& cuda, std::chrono::milliseconds patience)
-      : engine_(engine), cuda_(cuda), patience_(patience) {
-    for (CudaStream& stream : bystanderStreams_) stream = makeOrdinaryStream();
+  Rehearsal(DeviceEngine& engine, CudaCalls& cuda, std::chrono::milliseconds stepTimeout)
+      : engine_(engine), cuda_(cuda), stepTimeout_(stepTimeout) {
+    for (CudaStream& stream : otherStreams_) stream = makeOrdinaryStream();
   }
   Rehearsal(const Rehearsal&) = delete;
   Rehearsal& operator=(const Rehearsal&) = delete;
 
-  // Whatever went wrong, everything can end now.
+  // Releases every kernel and waits for it, whichever step failed.
   ~Rehearsal() {
     for (uint32_t* flag : {&stage_.gate.released, &stage_.standIn.released, &stage_.end.ended}) set(*flag);
     if (ticket_) engine_.cancel(*ticket_);
@@ -53,7 +53,7 @@ class Rehearsal {
     await("the stand-in for NCCL's kernel does not start beside the worker",
           [&] { return isSet(stage_.standIn.started); });
     sealBeside();
-    runBystanders();
+    runOtherStreams();
     if (isSet(stage_.standIn.timedOut)) refuse("the GPU ran other kernels only after the stand-in for NCCL's gave up");
     set(stage_.standIn.released);
     await("the worker does not leave after NCCL's kernel", [&] {
@@ -74,27 +74,27 @@ class Rehearsal {
 
   template <class Condition>
   void await(const char* otherwise, Condition condition) const {
-    const auto deadline = std::chrono::steady_clock::now() + patience_;
+    const auto deadline = std::chrono::steady_clock::now() + stepTimeout_;
     for (bool late = false; !condition(); late = std::chrono::steady_clock::now() > deadline) {
       if (late) refuse(otherwise);
       std::this_thread::sleep_for(std::chrono::microseconds(100));
     }
   }
 
-  // Behind a gate, both kernels become ready at once, as they do behind an application's own work.
+  // A gate kernel makes both kernels ready at once, as they are when queued behind an application's work.
   void launchTogether() {
     const int device = engine_.device();
-    // A block to a multiprocessor, with no room for a worker's block beside it, but enough for a bystander.
+    // One block on each multiprocessor, leaving too little room for a worker's block but enough for a small kernel.
     const StandInShape filling = {std::min(kNcclBlocks, attribute(cudaDevAttrMultiProcessorCount, device)),
                                   kNcclThreads, attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device) - (8 << 10)};
     prepareStandIn(filling.sharedBytes);
-    launchStandIn(ncclStream_.get(), stage_.gate, {}, patience_);
-    // The worker does not time out, so this must be known before it is launched.
+    launchStandIn(ncclStream_.get(), stage_.gate, {}, stepTimeout_);
+    // The worker has no time-out, so check that launches are asynchronous before launching it.
     if (isSet(stage_.gate.timedOut)) refuse("a launch waits for its kernel, as under a debugger or a profiler");
 
     cuda_.order(ncclStream_.get(), workerStream_.get(), event_.get());
     cuda_.launchWorker(workerStream_.get(), stage_.end);
-    launchStandIn(ncclStream_.get(), stage_.standIn, filling, 2 * patience_);
+    launchStandIn(ncclStream_.get(), stage_.standIn, filling, 2 * stepTimeout_);
     cuda_.order(ncclStream_.get(), signalStream_.get(), event_.get());
     cuda_.callOnHost(signalStream_.get(), [](void* end) { set(static_cast<EndWord*>(end)->ended); }, &stage_.end);
     set(stage_.gate.released);
@@ -110,24 +110,23 @@ class Rehearsal {
     key_.reset();  // while there is a worker to wipe it
   }
 
-  void runBystanders() {
-    for (size_t i = 0; i < kBystanders; ++i) {
-      set(stage_.bystanders[i].released);
-      launchStandIn(bystanderStreams_[i].get(), stage_.bystanders[i], {}, patience_);
+  void runOtherStreams() {
+    for (size_t i = 0; i < kOtherStreams; ++i) {
+      set(stage_.others[i].released);
+      launchStandIn(otherStreams_[i].get(), stage_.others[i], {}, stepTimeout_);
     }
-    await("the worker's end signal holds up other streams (see CUDA_DEVICE_MAX_CONNECTIONS)", [&] {
-      return std::ranges::all_of(stage_.bystanders, [](StandInFlags& flags) { return isSet(flags.started); });
-    });
+    await("the worker's end signal holds up other streams (see CUDA_DEVICE_MAX_CONNECTIONS)",
+          [&] { return std::ranges::all_of(stage_.others, [](StandInFlags& flags) { return isSet(flags.started); }); });
   }
 
   DeviceEngine& engine_;
   CudaCalls& cuda_;
-  const std::chrono::milliseconds patience_;
+  const std::chrono::milliseconds stepTimeout_;
   const PinnedMemory<Stage> memory_ = allocatePinned<Stage>(1);
   Stage& stage_ = memory_[0];
   const CudaStream ncclStream_ = makeOrdinaryStream();
   const CudaStream workerStream_ = makeUrgentStream(), signalStream_ = makeUrgentStream();
-  std::array<CudaStream, kBystanders> bystanderStreams_;
+  std::array<CudaStream, kOtherStreams> otherStreams_;
   const CudaEvent event_ = makeEvent();
   std::unique_ptr<Engine::Key> key_;
   std::optional<Engine::Ticket> ticket_;
@@ -135,8 +134,8 @@ class Rehearsal {
 
 }  // namespace
 
-void rehearse(DeviceEngine& engine, CudaCalls& cuda, std::chrono::milliseconds patience) {
-  Rehearsal(engine, cuda, patience).run();
+void rehearse(DeviceEngine& engine, CudaCalls& cuda, std::chrono::milliseconds stepTimeout) {
+  Rehearsal(engine, cuda, stepTimeout).run();
 }
 
 }  // namespace hushring::escort

@@ -3,7 +3,7 @@
 namespace hushring::escort {
 namespace {
 
-// Through the runtime, so that the library loads where there is no driver.
+// Looked up through the CUDA runtime rather than linked, so that the library loads where there is no driver.
 PFN_cuStreamWriteValue32_v11070 findWriteValue() {
   constexpr const char* kName = "cuStreamWriteValue32";
   void* function = nullptr;

@@ -1,4 +1,4 @@
-// The escort's port on a real GPU.
+// The escort's CudaCalls on a real GPU.
 #pragma once
 
 #include <cudaTypedefs.h>

@@ -13,8 +13,8 @@ __device__ uint64_t nanoseconds() {
 }
 
 __global__ void standIn(volatile StandInFlags* flags, uint64_t timeout) {
-  // Never reached, like the printf in NCCL's kernels. The first kernel that could print starts only on an idle GPU,
-  // while the driver sets up its buffer. Were that NCCL's, it would wait for its own worker.
+  // Never reached, like the printf in NCCL's kernels. The first kernel that contains a printf starts only on an idle
+  // GPU, while the driver sets up its buffer. If NCCL's kernel were the first, it would wait for its own worker.
   if (!flags) printf("the stand-in has no flags\n");
   if (threadIdx.x == 0) {
     flags->started = 1;
@@ -25,7 +25,7 @@ __global__ void standIn(volatile StandInFlags* flags, uint64_t timeout) {
       __nanosleep(1000);
     }
   }
-  __syncthreads();  // the other threads keep their place meanwhile
+  __syncthreads();  // keeps the other threads resident meanwhile
 }
 
 }  // namespace

@@ -9,9 +9,9 @@ class Sweeper {
  public:
   explicit Sweeper(Escort& escort) : escort_(escort) {}
 
-  // Launches at once if no worker can be on its way, else when the last look found the same job untaken.
-  // The launch may block, and harmlessly: whoever holds the driver's lock waits for kernels that either end unaided
-  // or are NCCL's, whose escorts take the job.
+  // Launches at once if no worker is expected, else when the previous call saw the same job unclaimed. The launch may
+  // block, but cannot deadlock: a thread that holds the driver's lock waits either for kernels that end unaided or for
+  // NCCL's, whose own workers take the job.
   void look(const MailboxActivity& mailbox);
 
  private:

@@ -6,9 +6,9 @@
 
 namespace hushring::escort {
 
-// A job may have to wait for a rescue, so the shortest patience outlasts one.
+// A job may have to wait for a rescue, so the limit is at least twice as long as one takes.
 Watchdog::Watchdog(Escort& escort, std::chrono::milliseconds timeout)
-    : escort_(escort), timeout_(timeout), patience_(std::max<uint64_t>(timeout / kTick, 2 * Escort::kRescueTicks)) {}
+    : escort_(escort), timeout_(timeout), limitTicks_(std::max<uint64_t>(timeout / kTick, 2 * Escort::kRescueTicks)) {}
 
 bool Watchdog::tick() noexcept {
   const Escort::Inspection commStates = escort_.inspect();
@@ -19,9 +19,9 @@ bool Watchdog::tick() noexcept {
   stalledTicks_ = mailbox.idle() || progress != progress_ ? 0 : stalledTicks_ + 1;
   progress_ = progress;
 
-  if (commStates.exposedTicks >= patience_) {
+  if (commStates.exposedTicks >= limitTicks_) {
     report("another thread's CUDA call, such as cudaFree, waits for NCCL's kernel and keeps its worker from launching");
-  } else if (stalledTicks_ >= patience_) {
+  } else if (stalledTicks_ >= limitTicks_) {
     report(mailbox.claimed == mailbox.finished ? "jobs wait, and no worker runs on the GPU to take them"
                                                : "a worker has taken a job and not finished it");
   }

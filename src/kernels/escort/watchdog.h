@@ -22,7 +22,7 @@ class Watchdog {
 
   Escort& escort_;
   const std::chrono::milliseconds timeout_;
-  const uint64_t patience_;  // in ticks
+  const uint64_t limitTicks_;  // in ticks
   uint64_t progress_ = 0, stalledTicks_ = 0;
 };
 

@@ -7,7 +7,7 @@
 namespace hushring {
 namespace {
 
-// One call must not keep a caller with many connections from the others for long.
+// Bounds the work of one call, so that a caller with many connections can serve them all.
 constexpr int kMaxPasses = 4;
 
 StagingPool::Account openAccount(StagingPool& pool, Control& control) {
@@ -20,7 +20,8 @@ StagingPool::Account openAccount(StagingPool& pool, Control& control) {
 
 }  // namespace
 
-// Halting closes another plugin's connection, so it comes after the peer has been told why, even if that throws.
+// Halts the channel at the end of a scope, even on an exception. Halting closes an inner plugin's connection, so the
+// peer must be told the cause first.
 struct Channel::HaltOnExit {
   Channel& channel;
   ~HaltOnExit() { channel.halt(); }
@@ -123,7 +124,7 @@ void Channel::progress() {
       moving = advance();
       threadProgress += moving;
     }
-    // The caller would only spin, so it takes a share of what waits for the thread pool.
+    // The caller would otherwise only spin, so let it run work that is queued for the thread pool.
     if (!moving && !pieces_.empty()) workspace_.threadPool.help();
   } catch (...) {
     const HaltOnExit halting{*this};
@@ -144,7 +145,7 @@ Channel::Piece* Channel::cutPiece(unsigned segments, unsigned ways) {
   Piece& piece = pieces_[pieces_.size()];
   Chunk& chunk = piece.chunk;
   if (segments > 0 && !request.region->masked) {
-    // Rather wait for our own pieces' staging slots than go on in crumbs.
+    // If our own pieces will free staging slots soon, wait for them rather than cut a smaller piece.
     segments = stagingSlots_.take(std::span(chunk.stagingSlots).first(segments), pieces_.empty() ? 1 : segments);
     if (segments == 0) return nullptr;
   }

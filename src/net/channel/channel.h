@@ -64,7 +64,7 @@ class Channel {
   void abort(const Error& cause);
 
   Control& control() { return *control_; }
-  // From now on a pending request does not count as waiting for the peer. See Control::await.
+  // From now on a pending request does not count as waiting for the peer, so silence is no error. See Control::await.
   void standBy() { standsBy_ = true; }
 
   // In a forked child the channel is its parent's, and must be neither used nor destroyed.
@@ -113,7 +113,7 @@ class Channel {
     halt();
   }
 
-  // For a call on a data link: turns a broken socket into the best account of why.
+  // Runs a call on a data link, and replaces a socket error with the cause that the control socket knows.
   template <class Call>
   auto onSocket(Call call) {
     try {
@@ -134,7 +134,7 @@ class Channel {
 
   // One pass over the pipeline. Returns whether another might get further.
   virtual bool advance() = 0;
-  // After false, the staging slots of the pieces that are in a socket may still be written to.
+  // Returns false if the transport may still write to the staging slots of pieces in stage kInSocket.
   virtual bool stopDataLinks() noexcept = 0;
 
   void progress();

@@ -10,7 +10,7 @@
 namespace hushring {
 namespace {
 
-// Up to here, sealing on the spot is quicker than handing the work to another thread.
+// Up to this size, sealing inline is quicker than handing the work to another thread.
 constexpr uint64_t kInlineBytes = 64 << 10;
 // With this many messages waiting, they overlap each other, and splitting them would only add overhead.
 constexpr unsigned kManyQueued = 3;

@@ -21,17 +21,17 @@ class DataLink : private Task {
   [[nodiscard]] bool pump();
   // Returns once no helper works on this data link.
   void stop() noexcept { threadPool_.withdraw(*this); }
-  // Stops for good. After false the staging slots of its transfer may still be written to.
+  // Stops permanently. Returns false if the transport may still write to the transfer's staging slots.
   bool abandon() noexcept {
     stop();
     return socket_.stream->abandon();
   }
-  // Whether the transport has the transfer, and will itself say how that ended.
+  // Whether the transport has taken over the transfer, and will report its outcome itself.
   bool handedOver() const { return socket_.stream->held() > 0; }
 
   bool idle() const { return finished() && missing_ == 0 && !error_; }
-  // All that the transport has taken, or has given for records that have begun, as of the last time that no helper was
-  // at it.
+  // The bytes that the transport has accepted, or has delivered for records that have begun. It is updated only while
+  // no helper is working on this link.
   uint64_t bytesMoved() const { return settledBytes_; }
 
  protected:

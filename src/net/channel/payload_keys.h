@@ -20,7 +20,7 @@ class PayloadKeys {
 
   // Whether the current epoch would stay within `limit` bytes, and within the limit on segments.
   bool fits(uint64_t bytes, uint64_t limit) const;
-  // False while the epoch before the current one is in use, which takes a very small limit.
+  // Starts the next epoch. Returns false while the previous one is still in use, which needs a very small rekey limit.
   [[nodiscard]] bool advance();
 
   // Charges the bytes to the current epoch, and keeps its key until the release.

@@ -6,16 +6,17 @@ namespace hushring {
 
 Receiver::Receiver(Session session, Workspace& workspace, const Profile& profile, const LinkCost& link)
     : Channel(Engine::Operation::kOpen, session, workspace, profile, link) {
-  for (DataSocket& socket : session.sockets) dataLinks_.emplace_back(std::move(socket), workspace.threadPool);
+  for (DataSocket& socket : session.sockets) links_.emplace_back(std::move(socket), workspace.threadPool);
 }
 
 bool Receiver::stopDataLinks() noexcept {
   bool quiet = true;
-  for (ReceiveLink& dataLink : dataLinks_) quiet &= dataLink.abandon();
+  for (ReceiveLink& dataLink : links_) quiet &= dataLink.abandon();
   return quiet;
 }
 
-// A stream that has ended stays so, and what arrived before its end is delivered first.
+// Runs a read, but ignores its error while earlier pieces are pending, so that data from before the failure is
+// delivered first. An ended stream fails again on the next read.
 template <class Attempt>
 bool Receiver::read(size_t piecesBefore, Attempt attempt) {
   try {
@@ -34,9 +35,9 @@ bool Receiver::advance() {
   for (size_t i = 0; i < pieces_.size(); ++i) {
     Piece& piece = pieces_[i];
     if (piece.stage == kInSocket) {
-      if (!read(i, [&] { return dataLinks_[piece.dataLink].pump(); })) continue;
+      if (!read(i, [&] { return links_[piece.dataLink].pump(); })) continue;
       piece.stage = kForEngine;
-      busyDataLinks_ &= ~(1U << piece.dataLink);
+      busyLinks_ &= ~(1U << piece.dataLink);
       moved = true;
     }
     if (piece.stage != kDone) moved |= runEngine(piece);
@@ -47,8 +48,8 @@ bool Receiver::advance() {
 
 bool Receiver::cutNext() {
   Request* request = current();
-  if (!request || blocked_ || busyDataLinks_ >> dataLink_ & 1) return false;
-  ReceiveLink& dataLink = dataLinks_[dataLink_];
+  if (!request || blocked_ || busyLinks_ >> currentLink_ & 1) return false;
+  ReceiveLink& dataLink = links_[currentLink_];
   if (!record_) {
     if (!read(pieces_.size(), [&] { return dataLink.awaitHeader(); })) return false;
     const Header header = dataLink.takeHeader();
@@ -69,13 +70,13 @@ bool Receiver::cutNext() {
   if (!piece) return false;
   piece->trace.start("receive");
   piece->stage = Piece::Stage::kInSocket;
-  piece->dataLink = dataLink_;
-  busyDataLinks_ |= 1U << dataLink_;
+  piece->dataLink = currentLink_;
+  busyLinks_ |= 1U << currentLink_;
   dataLink.begin(request->region->recordKind(), piece->chunk, workspace_.pool);
   record.segments -= piece->chunk.segments();
   if (record.segments == 0) {
     record_.reset();
-    dataLink_ = (dataLink_ + 1) % dataLinks_.size();
+    currentLink_ = (currentLink_ + 1) % links_.size();
   }
   return true;
 }
@@ -103,8 +104,8 @@ void Receiver::accept(const Header& header, Request& request) {
   }
 }
 
-// While bytes lie unread, the sender's probes of our full window back off. If an outage then swallows the news that it
-// has opened, nothing comes before the next probe, or the one after that.
+// While received bytes lie unread, the sender's zero-window probes back off. If an outage then loses our window update,
+// no data comes until the next probe or the one after, so watchForLoss must wait that long.
 void Receiver::noteProgress(uint64_t received) {
   const auto now = std::chrono::steady_clock::now();
   const auto gap = std::chrono::round<Milliseconds>(now - std::exchange(progressedAt_, now));
@@ -117,8 +118,8 @@ void Receiver::noteProgress(uint64_t received) {
 // verified headers, so that a trickle cannot hold a receive for ever.
 void Receiver::watchForLoss() {
   // Only bytes that are due count, or junk on one socket could make up for what is withheld on another.
-  uint64_t received = busyDataLinks_ == 0 ? dataLinks_[dataLink_].bytesAhead() : 0;
-  for (const ReceiveLink& dataLink : dataLinks_) received += dataLink.bytesMoved();
+  uint64_t received = busyLinks_ == 0 ? links_[currentLink_].bytesAhead() : 0;
+  for (const ReceiveLink& dataLink : links_) received += dataLink.bytesMoved();
   const uint64_t progress = records_ + received / kSegmentBytes;
   const bool owed = starved_ && (control_->peerBytesSent() > received || control_->peerLeft());
   const bool progressed = std::exchange(lastProgress_, progress) != progress;

@@ -14,7 +14,8 @@ class Receiver final : public Channel {
   Receiver(Session session, Workspace& workspace, const Profile& profile, const LinkCost& link);
   ~Receiver() override { close(); }
 
-  // From now on a message with the wrong tag is no error, but blocks the channel: the owner can say better why.
+  // From now on a message with the wrong tag blocks the channel instead of failing it, so that the owner can report a
+  // more precise error.
   void blockOnWrongTag() { blockOnWrongTag_ = true; }
 
  private:
@@ -27,10 +28,10 @@ class Receiver final : public Channel {
   void watchForLoss();
   void noteProgress(uint64_t received);
 
-  std::deque<ReceiveLink> dataLinks_;
-  size_t dataLink_ = 0;           // where the current record is, or the next
+  std::deque<ReceiveLink> links_;
+  size_t currentLink_ = 0;        // where the current record is, or the next
   std::optional<Header> record_;  // with what is left of it
-  unsigned busyDataLinks_ = 0;    // a bit for each
+  unsigned busyLinks_ = 0;        // a bit for each
   bool starved_ = false;          // this pass wanted bytes that have not come
 
   bool blockOnWrongTag_ = false, blocked_ = false;

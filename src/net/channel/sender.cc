@@ -4,17 +4,17 @@ namespace hushring {
 
 Sender::Sender(Session session, Workspace& workspace, const Profile& profile, const LinkCost& link)
     : Channel(Engine::Operation::kSeal, session, workspace, profile, link), rekeyBytes_(session.rekeyBytes) {
-  for (DataSocket& socket : session.sockets) dataLinks_.emplace_back(std::move(socket), workspace.threadPool);
+  for (DataSocket& socket : session.sockets) links_.emplace_back(std::move(socket), workspace.threadPool);
 }
 
 bool Sender::stopDataLinks() noexcept {
   bool quiet = true;
-  for (SendLink& dataLink : dataLinks_) quiet &= dataLink.abandon();
+  for (SendLink& dataLink : links_) quiet &= dataLink.abandon();
   return quiet;
 }
 
 bool Sender::advance() {
-  // Work that is handed off is all started at once. What this thread seals itself, it writes while it is in the cache.
+  // Start all pieces for other threads at once. Stop after one that is sealed inline, to write it while it is cached.
   bool moved = false;
   while (cutNext()) {
     moved = true;
@@ -22,17 +22,17 @@ bool Sender::advance() {
   }
 
   using enum Piece::Stage;
-  unsigned busyDataLinks = 0;  // a bit for each
-  bool inOrder = true;         // every earlier record has begun
+  unsigned busyLinks = 0;  // a bit for each
+  bool inOrder = true;     // every earlier record has begun
   for (size_t i = 0; i < pieces_.size(); ++i) {
     Piece& piece = pieces_[i];
     if (piece.stage == kForEngine || piece.stage == kInEngine) moved |= runEngine(piece);
-    if (piece.stage == kForSocket && inOrder && !(busyDataLinks >> piece.dataLink & 1)) {
+    if (piece.stage == kForSocket && inOrder && !(busyLinks >> piece.dataLink & 1)) {
       piece.trace.start("send");
-      dataLinks_[piece.dataLink].begin(piece.header, piece.chunk, workspace_.pool);
+      links_[piece.dataLink].begin(piece.header, piece.chunk, workspace_.pool);
       piece.stage = kInSocket;
     }
-    if (piece.stage == kInSocket && !write(piece)) busyDataLinks |= 1U << piece.dataLink;
+    if (piece.stage == kInSocket && !write(piece)) busyLinks |= 1U << piece.dataLink;
     inOrder &= piece.stage == kInSocket || piece.stage == kDone;
   }
   return retire() || moved;
@@ -42,8 +42,8 @@ bool Sender::cutNext() {
   const Request* request = current();
   if (!request) return false;
   const Cut cut = chooseCut();
-  if (cut.ways == 0 && pieces_.size() > dataLinks_.size())
-    return false;  // sealing further ahead would only cool the cache
+  // Sealing further ahead would only evict data from the cache before it is written.
+  if (cut.ways == 0 && pieces_.size() > links_.size()) return false;
 
   const uint64_t segments = std::min(
       {divideRoundingUp<uint64_t>(bytesLeft(), kSegmentBytes), uint64_t{cut.segments}, rekeyBytes_ / kSegmentBytes});
@@ -55,12 +55,12 @@ bool Sender::cutNext() {
   if (!piece) return false;
   piece->header = {piece->region.recordKind(), std::exchange(announceKey_, false),
                    static_cast<uint16_t>(piece->chunk.segments()), request->tag, request->bytes};
-  piece->dataLink = std::exchange(nextDataLink_, (nextDataLink_ + 1) % dataLinks_.size());
+  piece->dataLink = std::exchange(nextLink_, (nextLink_ + 1) % links_.size());
   return true;
 }
 
 bool Sender::write(Piece& piece) {
-  SendLink& dataLink = dataLinks_[piece.dataLink];
+  SendLink& dataLink = links_[piece.dataLink];
   // A receiver may leave as soon as it has everything, so its leaving matters only with bytes still unwritten.
   if (control_->peerLeft() && !dataLink.handedOver()) {
     dataLink.stop();
@@ -68,7 +68,7 @@ bool Sender::write(Piece& piece) {
   }
   const bool written = onSocket([&] { return dataLink.pump(); });
   uint64_t total = 0;
-  for (const SendLink& each : dataLinks_) total += each.bytesMoved();
+  for (const SendLink& each : links_) total += each.bytesMoved();
   control_->setBytesSent(total);
   if (written) {
     piece.trace.end();

@@ -21,8 +21,8 @@ class Sender final : public Channel {
   bool cutNext();
   bool write(Piece& piece);
 
-  std::deque<SendLink> dataLinks_;
-  size_t nextDataLink_ = 0;
+  std::deque<SendLink> links_;
+  size_t nextLink_ = 0;
   uint64_t rekeyBytes_;
   bool announceKey_ = false;
 };

@@ -10,38 +10,37 @@
 namespace hushring {
 namespace {
 
-// A connection may hold this fraction of what is still free.
-constexpr size_t kLoanDivisor = 8;
+// A connection may hold at most this fraction of the number of free shared slots.
+constexpr size_t kSharedDivisor = 8;
 constexpr size_t kWordBits = 64;
 
-size_t stagingSlotsIn(Bytes memory) { return std::min<size_t>(memory.size() / kStagingSlotBytes, UINT16_MAX); }
+size_t slotsIn(Bytes memory) { return std::min<size_t>(memory.size() / kStagingSlotBytes, UINT16_MAX); }
 
 }  // namespace
 
-StagingPool::StagingPool(Bytes memory) : StagingPool(memory, 0, stagingSlotsIn(memory) / 4) {}
+StagingPool::StagingPool(Bytes memory) : StagingPool(memory, 0, slotsIn(memory) / 4) {}
 
-// The loans come first, and then the homes.
-StagingPool::StagingPool(Bytes memory, StagingSlot first, size_t homes)
-    : memory_(memory), first_(first), homeCount_(homes), freeLoans_(stagingSlotsIn(memory) - homeCount_) {
-  for (size_t stagingSlot = stagingSlotsIn(memory); stagingSlot-- > freeLoans_;) homes_.push_back(first_ + stagingSlot);
-  loans_.resize(divideRoundingUp(freeLoans_, kWordBits));
-  for (size_t stagingSlot = 0; stagingSlot < freeLoans_; ++stagingSlot)
-    loans_[stagingSlot / kWordBits] |= uint64_t{1} << stagingSlot % kWordBits;
+// The shared slots come first in memory, and then the reserved ones.
+StagingPool::StagingPool(Bytes memory, StagingSlot first, size_t reserved)
+    : memory_(memory), first_(first), reservedCount_(reserved), freeShared_(slotsIn(memory) - reservedCount_) {
+  for (size_t slot = slotsIn(memory); slot-- > freeShared_;) freeReserved_.push_back(first_ + slot);
+  sharedBitmap_.resize(divideRoundingUp(freeShared_, kWordBits));
+  for (size_t slot = 0; slot < freeShared_; ++slot) sharedBitmap_[slot / kWordBits] |= uint64_t{1} << slot % kWordBits;
 }
 
-size_t StagingPool::freeHomes() {
+size_t StagingPool::freeReservedSlots() {
   const std::lock_guard lock(mutex_);
-  return homes_.size();
+  return freeReserved_.size();
 }
 
-std::optional<StagingPool::StagingSlot> StagingPool::lend(size_t count) {
-  for (size_t word = 0; word < loans_.size(); ++word) {
-    uint64_t starts = loans_[word];
+std::optional<StagingPool::StagingSlot> StagingPool::takeShared(size_t count) {
+  for (size_t word = 0; word < sharedBitmap_.size(); ++word) {
+    uint64_t starts = sharedBitmap_[word];
     for (size_t length = 1; length < count && starts; ++length) starts &= starts >> 1;
     if (!starts) continue;
     const int first = std::countr_zero(starts);
-    loans_[word] &= ~(((uint64_t{1} << count) - 1) << first);
-    freeLoans_ -= count;
+    sharedBitmap_[word] &= ~(((uint64_t{1} << count) - 1) << first);
+    freeShared_ -= count;
     return first_ + word * kWordBits + first;
   }
   return std::nullopt;
@@ -49,52 +48,52 @@ std::optional<StagingPool::StagingSlot> StagingPool::lend(size_t count) {
 
 StagingPool::Account::Account(StagingPool& pool) : pool_(pool) {
   const std::lock_guard lock(pool.mutex_);
-  if (pool.homes_.empty()) {
-    throw Error(Error::kSystem, "the staging pool is at its limit of ", pool.homeCount_,
+  if (pool.freeReserved_.empty()) {
+    throw Error(Error::kSystem, "the staging pool is at its limit of ", pool.reservedCount_,
                 " connections; raise HUSHRING_POOL_BYTES");
   }
-  home_ = pool.homes_.back();
-  pool.homes_.pop_back();
+  reservedSlot_ = pool.freeReserved_.back();
+  pool.freeReserved_.pop_back();
 }
 
 StagingPool::Account::~Account() {
   const std::lock_guard lock(pool_.mutex_);
-  if (homeFree_) pool_.homes_.push_back(home_);
+  if (reservedSlotFree_) pool_.freeReserved_.push_back(reservedSlot_);
 }
 
-size_t StagingPool::Account::take(std::span<StagingSlot> stagingSlots, size_t least) {
-  const size_t own = homeFree_ ? 1 : 0;
-  if (stagingSlots.size() > own) {
+size_t StagingPool::Account::take(std::span<StagingSlot> slots, size_t least) {
+  const size_t own = reservedSlotFree_ ? 1 : 0;
+  if (slots.size() > own) {
     const std::lock_guard lock(pool_.mutex_);
-    const size_t limit = pool_.freeLoans_ / kLoanDivisor;
-    for (size_t loan = std::min(stagingSlots.size(), limit - std::min(limit, borrowed_)); loan > own && loan >= least;
-         loan /= 2) {
-      const std::optional<StagingSlot> first = pool_.lend(loan);
+    const size_t limit = pool_.freeShared_ / kSharedDivisor;
+    for (size_t run = std::min(slots.size(), limit - std::min(limit, sharedHeld_)); run > own && run >= least;
+         run /= 2) {
+      const std::optional<StagingSlot> first = pool_.takeShared(run);
       if (!first) continue;
-      std::iota(stagingSlots.begin(), stagingSlots.begin() + loan, *first);
-      borrowed_ += loan;
-      return loan;
+      std::iota(slots.begin(), slots.begin() + run, *first);
+      sharedHeld_ += run;
+      return run;
     }
   }
-  if (!homeFree_ || least > 1) return 0;
-  homeFree_ = false;
-  stagingSlots[0] = home_;
+  if (!reservedSlotFree_ || least > 1) return 0;
+  reservedSlotFree_ = false;
+  slots[0] = reservedSlot_;
   return 1;
 }
 
-void StagingPool::Account::give(std::span<const StagingSlot> stagingSlots) noexcept {
-  if (stagingSlots.empty()) return;
-  if (stagingSlots[0] == home_) {
-    homeFree_ = true;
+void StagingPool::Account::give(std::span<const StagingSlot> slots) noexcept {
+  if (slots.empty()) return;
+  if (slots[0] == reservedSlot_) {
+    reservedSlotFree_ = true;
     return;
   }
   const std::lock_guard lock(pool_.mutex_);
-  for (const StagingSlot stagingSlot : stagingSlots) {
-    const size_t loan = stagingSlot - pool_.first_;
-    pool_.loans_[loan / kWordBits] |= uint64_t{1} << loan % kWordBits;
+  for (const StagingSlot slot : slots) {
+    const size_t bit = slot - pool_.first_;
+    pool_.sharedBitmap_[bit / kWordBits] |= uint64_t{1} << bit % kWordBits;
   }
-  pool_.freeLoans_ += stagingSlots.size();
-  borrowed_ -= stagingSlots.size();
+  pool_.freeShared_ += slots.size();
+  sharedHeld_ -= slots.size();
 }
 
 }  // namespace hushring

@@ -1,4 +1,4 @@
-// Staging memory, in staging slots of one sealed segment, shared between connections.
+// Divides staging memory among connections, in slots of one sealed segment.
 #pragma once
 
 #include <mutex>
@@ -10,8 +10,8 @@
 
 namespace hushring {
 
-// A connection may sit on staging slots for minutes while its peer is late. So some of the staging slots are homes, one
-// for each connection, with which it can always move on; the rest are lent, and less readily the fewer are left.
+// A connection may hold slots for minutes while its peer is late. So each connection has one reserved slot, with which
+// it can always make progress. The other slots are shared, and a connection's quota shrinks as they run out.
 class StagingPool {
  public:
   using StagingSlot = uint16_t;
@@ -19,46 +19,46 @@ class StagingPool {
   // One connection's use of the pool.
   class Account {
    public:
-    // Throws if the pool has as many connections as homes.
+    // Throws if no reserved slot is free.
     explicit Account(StagingPool& pool);
     Account(const Account&) = delete;
     Account& operator=(const Account&) = delete;
     ~Account();
 
-    // Fills a prefix of `staging slots` and returns its length: as many as can be had, or none if that is under
-    // `least`. They are adjacent, so that a fabric can move them as one message.
-    size_t take(std::span<StagingSlot> stagingSlots, size_t least);
-    // Cells that are not given back stay out of use for good.
-    void give(std::span<const StagingSlot> stagingSlots) noexcept;
+    // Fills a prefix of `slots` and returns its length: as many as are available, or none if that is under `least`. The
+    // slots are adjacent, so that a fabric can move them as one message.
+    size_t take(std::span<StagingSlot> slots, size_t least);
+    // Slots that are not given back stay out of use permanently.
+    void give(std::span<const StagingSlot> slots) noexcept;
 
    private:
     StagingPool& pool_;
-    StagingSlot home_ = 0;
-    bool homeFree_ = true;
-    size_t borrowed_ = 0;
+    StagingSlot reservedSlot_ = 0;
+    bool reservedSlotFree_ = true;
+    size_t sharedHeld_ = 0;
   };
 
-  // A quarter of the staging slots are homes.
+  // A quarter of the slots are reserved slots.
   explicit StagingPool(Bytes memory);
-  // For a part of an engine's staging, which begins at its staging slot `first`.
-  StagingPool(Bytes memory, StagingSlot first, size_t homes);
+  // For a part of an engine's staging, which begins at the engine's slot `first`.
+  StagingPool(Bytes memory, StagingSlot first, size_t reserved);
 
-  uint8_t* address(StagingSlot stagingSlot) const { return &memory_[(stagingSlot - first_) * kStagingSlotBytes]; }
+  uint8_t* address(StagingSlot slot) const { return &memory_[(slot - first_) * kStagingSlotBytes]; }
   Bytes memory() const { return memory_; }
-  size_t homes() const { return homeCount_; }
-  size_t freeHomes();
+  size_t reservedSlots() const { return reservedCount_; }
+  size_t freeReservedSlots();
 
  private:
-  // The lowest run of free loans, so that the same few staging slots stay in the cache.
-  std::optional<StagingSlot> lend(size_t count);
+  // Takes the lowest run of free shared slots, so that the same few slots stay in the cache.
+  std::optional<StagingSlot> takeShared(size_t count);
 
   Bytes memory_;
   StagingSlot first_;
-  size_t homeCount_;
+  size_t reservedCount_;
   std::mutex mutex_;
-  std::vector<StagingSlot> homes_;
-  std::vector<uint64_t> loans_;  // a bit for each staging slot, set while it is free
-  size_t freeLoans_ = 0;
+  std::vector<StagingSlot> freeReserved_;
+  std::vector<uint64_t> sharedBitmap_;  // a bit for each shared slot, set while it is free
+  size_t freeShared_ = 0;
 };
 
 }  // namespace hushring

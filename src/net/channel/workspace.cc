@@ -8,9 +8,9 @@
 namespace hushring {
 namespace {
 
-// 64 MiB. Connections come in thousands only for an all-to-all, where few are busy at once, so most staging slots are
-// homes.
-constexpr size_t kExtensionStagingSlots = 2048, kExtensionHomes = kExtensionStagingSlots / 4 * 3;
+// An extension has 64 MiB. Thousands of connections occur only in an all-to-all, where few are busy at once, so most of
+// its slots are reserved slots.
+constexpr size_t kExtensionSlots = 2048, kExtensionReservedSlots = kExtensionSlots / 4 * 3;
 
 }  // namespace
 
@@ -24,33 +24,34 @@ Workspace::Workspace(Bytes staging, ThreadPool& helpers, Engine* deviceEngine, E
 Workspace::Workspace(const Workspace& first, Bytes staging, size_t stagingSlots, Pages pages)
     : threadPool(first.threadPool),
       pool(staging.last(stagingSlots * kStagingSlotBytes), staging.size() / kStagingSlotBytes - stagingSlots,
-           kExtensionHomes),
+           kExtensionReservedSlots),
       host(staging, threadPool, first.host.exposure()),
       device(first.device),
       pages_(std::move(pages)) {}
 
-// A home counts twice from when its connection takes it until the vacancy ends, so the promises are read first.
+// How many more connections fit. A new connection takes its slot before it drops its Reservation, so reading the
+// reservations first can count it twice but cannot miss it.
 size_t Workspace::room() {
-  const size_t promised = promised_, free = pool.freeHomes();
-  return free - std::min(free, promised);
+  const size_t reservations = reservations_, free = pool.freeReservedSlots();
+  return free - std::min(free, reservations);
 }
 
-Workspace::Vacancy Workspace::vacancy() {
+Workspace::Reservation Workspace::reserve() {
   do {
     const std::lock_guard lock(mutex_);
     for (Workspace* each = this; each; each = each->next_.get()) {
       if (each->room() == 0) continue;
-      ++each->promised_;
-      return Vacancy(each);
+      ++each->reservations_;
+      return Reservation(each);
     }
   } while (!growth_.onlyAhead && growTo(1));
-  ++promised_;
-  return Vacancy(this);
+  ++reservations_;
+  return Reservation(this);
 }
 
-void Workspace::keepRoom() { growTo(std::max<size_t>(pool.homes() / 4, 1)); }
+void Workspace::keepRoom() { growTo(std::max<size_t>(pool.reservedSlots() / 4, 1)); }
 
-bool Workspace::growTo(size_t homes) {
+bool Workspace::growTo(size_t connections) {
   if (device && !growth_.pin) return false;
   const std::lock_guard growing(growing_);
   for (;;) {
@@ -58,7 +59,7 @@ bool Workspace::growTo(size_t homes) {
     Workspace* last = this;
     size_t found = room();
     for (; last->next_; last = last->next_.get()) found += last->next_->room();
-    if (found >= homes) return true;
+    if (found >= connections) return true;
     lock.unlock();
     try {
       std::unique_ptr<Workspace> extension = makeExtension();
@@ -75,13 +76,13 @@ std::unique_ptr<Workspace> Workspace::makeExtension() {
   Pages pages;
   Bytes staging;
   if (device) {
-    const Bytes added = growth_.pin(kExtensionStagingSlots);
+    const Bytes added = growth_.pin(kExtensionSlots);
     staging = {pool.memory().data(), added.data() + added.size()};
   } else {
-    pages = mapPages(kExtensionStagingSlots * kStagingSlotBytes, "staging");
-    staging = bytesOf(pages).first(kExtensionStagingSlots * kStagingSlotBytes);
+    pages = mapPages(kExtensionSlots * kStagingSlotBytes, "staging");
+    staging = bytesOf(pages).first(kExtensionSlots * kStagingSlotBytes);
   }
-  return std::unique_ptr<Workspace>(new Workspace(*this, staging, kExtensionStagingSlots, std::move(pages)));
+  return std::unique_ptr<Workspace>(new Workspace(*this, staging, kExtensionSlots, std::move(pages)));
 }
 
 }  // namespace hushring

@@ -11,14 +11,14 @@
 namespace hushring {
 namespace {
 
-// Beyond the sockets that the listeners expect.
+// How many pending sockets a port keeps beyond those that its listeners expect.
 constexpr size_t kMaxStrangers = 64;
 constexpr int kMaxAcceptsAtOnce = 32;
 
-std::atomic<size_t> newcomersInProcess;
+std::atomic<size_t> pendingInProcess;
 
-// How the ids of the process's latest listeners to close began. A peer that gave up, or came a moment too late, may
-// still name one, at this port or at the next to have its number.
+// The first 8 bytes of the ids of recently closed listeners. A peer that gave up or came late may still name one, at
+// this port or a later one with the same number, and must not count as a stranger.
 std::array<std::atomic<uint64_t>, 4096> closedListeners;
 std::atomic<size_t> closings;
 
@@ -36,12 +36,12 @@ bool wasReset(const Socket& socket) {
   return poll(&entry, 1, 0) > 0;
 }
 
-void tell(Socket& socket, Verdict verdict) noexcept {
+void sendVerdict(Socket& socket, Verdict verdict) noexcept {
   try {
     const auto byte = static_cast<uint8_t>(verdict);
     socket.write(ConstBytes(&byte, 1));
   } catch (...) {
-    return;  // it has gone already
+    return;  // the peer has already gone
   }
 }
 
@@ -50,8 +50,8 @@ size_t openingBytes(const Preamble& preamble) {
   return Preamble::kBytes + (preamble.socket == 0 ? kHandshakeMessageBytes : kJoinBytes);
 }
 
-// An opening that an outage swallows comes again up to two time-outs later, and the kernel forgets a half-open
-// connection after its last SYN-ACK. The first six take 127 s, and each further one 120 s.
+// Raises the SYN-ACK retries so that a half-open connection survives an outage: a lost opening is retransmitted up to
+// two time-outs later. The first six retries take 127 s, and each further one 120 s.
 void outlastOutages(const ListeningSocket& socket, Milliseconds timeout) {
   const int retries = static_cast<int>(std::min<int64_t>(6 + timeout / std::chrono::minutes(1), 127));
   setsockopt(socket.descriptor(), IPPROTO_TCP, TCP_SYNCNT, &retries, sizeof retries);
@@ -59,8 +59,8 @@ void outlastOutages(const ListeningSocket& socket, Milliseconds timeout) {
 
 }  // namespace
 
-Acceptor::Newcomer::Newcomer() { ++newcomersInProcess; }
-Acceptor::Newcomer::~Newcomer() { --newcomersInProcess; }
+Acceptor::PendingSocket::PendingSocket() { ++pendingInProcess; }
+Acceptor::PendingSocket::~PendingSocket() { --pendingInProcess; }
 
 Acceptor::Acceptor(Reactor& reactor, const Address& host, const Settings& settings)
     : reactor_(reactor),
@@ -77,7 +77,7 @@ Acceptor::Acceptor(Reactor& reactor, const Address& host, const Settings& settin
 Acceptor::~Acceptor() {
   const auto lock = reactor_.lock();
   watch_.reset();
-  newcomers_.clear();
+  pendingSockets_.clear();
 }
 
 void Acceptor::add(const ListenerId& id, Client& client) {
@@ -90,9 +90,9 @@ void Acceptor::remove(const ListenerId& id) noexcept {
   if (clients_.erase(id) > 0) rememberClosed(id);
 }
 
-void Acceptor::addFamily(const ListenerPrefix& prefix, std::function<void(const ListenerId&)> summon) {
+void Acceptor::addFamily(const ListenerPrefix& prefix, std::function<void(const ListenerId&)> createOnDemand) {
   const auto lock = reactor_.lock();
-  if (!families_.emplace(prefix, std::move(summon)).second) {
+  if (!families_.emplace(prefix, std::move(createOnDemand)).second) {
     throw Error(Error::kUsage, "a communicator of this name and number is already being made at ", address().text());
   }
 }
@@ -113,7 +113,7 @@ void Acceptor::withdraw(const ListenerPrefix& prefix) noexcept {
   rememberClosed(prefix);
 }
 
-void Acceptor::refuse(Socket& socket, Verdict verdict) noexcept { tell(socket, verdict); }
+void Acceptor::refuse(Socket& socket, Verdict verdict) noexcept { sendVerdict(socket, verdict); }
 
 void Acceptor::acceptSome() {
   for (int i = 0; i < kMaxAcceptsAtOnce; ++i) {
@@ -121,60 +121,60 @@ void Acceptor::acceptSome() {
     try {
       socket = socket_.accept();
     } catch (const Error& error) {
-      if (!newcomers_.empty()) return evict();
+      if (!pendingSockets_.empty()) return evict();
       // Linux reports the lack of a descriptor even when nobody is left to accept.
       if (i > 0) return;
       if (watch_) watch_->mute();  // until the next tick
       while (!clients_.empty()) clients_.begin()->second->onFailure(error);
     }
     if (!socket) return;
-    newcomers_.emplace_back().socket = std::move(socket);
-    listenTo(std::prev(newcomers_.end()));
-    while (crowded()) evict();
+    pendingSockets_.emplace_back().socket = std::move(socket);
+    readPending(std::prev(pendingSockets_.end()));
+    while (overLimit()) evict();
   }
 }
 
-void Acceptor::listenTo(Newcomers::iterator newcomer) {
+void Acceptor::readPending(PendingSockets::iterator pending) {
   std::optional<Preamble> preamble;
   try {
-    preamble = readOpening(*newcomer);
-    if (!preamble && !newcomer->watch) {
-      newcomer->watch.emplace(reactor_, newcomer->socket->descriptor(),
-                              Reactor::Handlers{[this, newcomer] { listenTo(newcomer); }});
+    preamble = readOpening(*pending);
+    if (!preamble && !pending->watch) {
+      pending->watch.emplace(reactor_, pending->socket->descriptor(),
+                             Reactor::Handlers{[this, pending] { readPending(pending); }});
     }
   } catch (const Error&) {
-    if (newcomer->received > 0 || !wasReset(*newcomer->socket)) return dismiss(newcomer);
-    newcomers_.erase(newcomer);  // abandoned by a Dialer
+    if (pending->received > 0 || !wasReset(*pending->socket)) return dropStranger(pending);
+    pendingSockets_.erase(pending);  // abandoned by a Dialer
     return;
   }
   if (!preamble) return;
-  newcomer->watch.reset();
-  Newcomers leaving;
-  leaving.splice(leaving.end(), newcomers_, newcomer);
-  route(*newcomer, *preamble);
+  pending->watch.reset();
+  PendingSockets leaving;
+  leaving.splice(leaving.end(), pendingSockets_, pending);
+  route(*pending, *preamble);
 }
 
 // Takes no byte beyond the opening, since records may follow at once.
-std::optional<Preamble> Acceptor::readOpening(Newcomer& newcomer) {
+std::optional<Preamble> Acceptor::readOpening(PendingSocket& pending) {
   const auto have = [&](size_t bytes) {
-    if (newcomer.received < bytes) {
-      newcomer.received += newcomer.socket->read(Bytes(newcomer.bytes).first(bytes).subspan(newcomer.received));
+    if (pending.received < bytes) {
+      pending.received += pending.socket->read(Bytes(pending.bytes).first(bytes).subspan(pending.received));
     }
-    return newcomer.received >= bytes;
+    return pending.received >= bytes;
   };
   if (!have(Preamble::kBytes)) return std::nullopt;
-  const std::optional<Preamble> preamble = Preamble::decode(newcomer.bytes);
+  const std::optional<Preamble> preamble = Preamble::decode(pending.bytes);
   if (!preamble) throw Error(Error::kRemote, "not our protocol");
   return have(openingBytes(*preamble)) ? preamble : std::nullopt;
 }
 
-void Acceptor::route(Newcomer& newcomer, const Preamble& preamble) {
+void Acceptor::route(PendingSocket& pending, const Preamble& preamble) {
   ListenerPrefix prefix;
   Reader(preamble.listener).bytes(prefix);
   const auto family = families_.find(prefix);
   if (preamble.socket == Preamble::kProbe) {
     const bool here = clients_.contains(preamble.listener) || family != families_.end() || announced_.contains(prefix);
-    return tell(*newcomer.socket, here ? Verdict::kContinue : Verdict::kUnknownListener);
+    return sendVerdict(*pending.socket, here ? Verdict::kContinue : Verdict::kUnknownListener);
   }
   if (family != families_.end()) family->second(preamble.listener);
   const auto entry = clients_.find(preamble.listener);
@@ -182,38 +182,38 @@ void Acceptor::route(Newcomer& newcomer, const Preamble& preamble) {
     const bool mistimed =
         (wellKnown_ && !families_.empty()) || announced_.contains(prefix) || wasClosed(preamble.listener);
     if (!mistimed) count(Counter::kStrangers);
-    return tell(*newcomer.socket, Verdict::kUnknownListener);
+    return sendVerdict(*pending.socket, Verdict::kUnknownListener);
   }
   Client& client = *entry->second;
-  const Bytes body = Bytes(newcomer.bytes).first(newcomer.received).subspan(Preamble::kBytes);
+  const Bytes body = Bytes(pending.bytes).first(pending.received).subspan(Preamble::kBytes);
   try {
-    if (preamble.socket == 0) return client.onHandshake(std::move(newcomer.socket), body);
-    client.onJoin(std::move(newcomer.socket), preamble.socket, body);
+    if (preamble.socket == 0) return client.onHandshake(std::move(pending.socket), body);
+    client.onJoin(std::move(pending.socket), preamble.socket, body);
   } catch (...) {
     client.onFailure(currentError());
   }
 }
 
-// Whatever goes on at the other ports, this one has room for the sockets of one connection.
-bool Acceptor::crowded() const {
-  return newcomers_.size() > kMaxStrangers + clients_.size() * kMaxSockets ||
-         (newcomers_.size() > kMaxSockets && newcomersInProcess > descriptorsForStrangers());
+// Whether a pending socket must be dropped. The process-wide limit always leaves a port room for one connection.
+bool Acceptor::overLimit() const {
+  return pendingSockets_.size() > kMaxStrangers + clients_.size() * kMaxSockets ||
+         (pendingSockets_.size() > kMaxSockets && pendingInProcess > descriptorsForStrangers());
 }
 
-// A silent one's opening may have come since we last looked.
+// Drops the likeliest stranger. If it has been silent and is now readable, reads it instead: it may be a real peer.
 void Acceptor::evict() {
-  const auto suspect = likeliestStranger(newcomers_);
-  suspect->received == 0 && suspect->socket->readable() ? listenTo(suspect) : dismiss(suspect);
+  const auto victim = likeliestStranger(pendingSockets_);
+  victim->received == 0 && victim->socket->readable() ? readPending(victim) : dropStranger(victim);
 }
 
-void Acceptor::dismiss(Newcomers::iterator stranger) {
+void Acceptor::dropStranger(PendingSockets::iterator stranger) {
   count(Counter::kStrangers);
-  newcomers_.erase(stranger);
+  pendingSockets_.erase(stranger);
 }
 
 void Acceptor::tick(Milliseconds elapsed) {
-  for (Newcomer& newcomer : newcomers_) newcomer.age += elapsed;
-  while (!newcomers_.empty() && newcomers_.front().age > 2 * timeout_) dismiss(newcomers_.begin());
+  for (PendingSocket& pending : pendingSockets_) pending.age += elapsed;
+  while (!pendingSockets_.empty() && pendingSockets_.front().age > 2 * timeout_) dropStranger(pendingSockets_.begin());
   for (auto entry = clients_.begin(); entry != clients_.end();) (entry++)->second->onTick(elapsed);
   if (watch_) watch_->unmute();
 }

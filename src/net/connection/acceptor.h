@@ -1,5 +1,5 @@
 // One listening port, shared by all of an interface's listeners. It reads each new socket's opening bytes and hands the
-// socket to the listener that they name. Strangers get a bounded share of descriptors and none of anyone's time.
+// socket to the listener that they name. Strangers can hold only a bounded number of descriptors, and block nobody.
 #pragma once
 
 #include <list>
@@ -15,13 +15,13 @@ namespace hushring {
 
 class Acceptor {
  public:
-  // Called under the reactor's lock. What one of the first two throws comes back to it through onFailure.
+  // Called under the reactor's lock. An exception from onHandshake or onJoin is passed to onFailure.
   class Client {
    public:
     virtual void onHandshake(std::unique_ptr<Socket> socket, ConstBytes message) = 0;
     virtual void onJoin(std::unique_ptr<Socket> socket, unsigned number, Bytes join) = 0;
     virtual void onTick(Milliseconds elapsed) = 0;
-    // It must remove itself.
+    // The client must call remove() from here.
     virtual void onFailure(const Error& error) = 0;
 
    protected:
@@ -37,21 +37,21 @@ class Acceptor {
   void add(const ListenerId& id, Client& client);
   void remove(const ListenerId& id) noexcept;
 
-  // `summon` is called for each id with this prefix, and may add a client for it.
-  void addFamily(const ListenerPrefix& prefix, std::function<void(const ListenerId&)> summon);
+  // `createOnDemand` is called for each id with this prefix, and may add a client for it.
+  void addFamily(const ListenerPrefix& prefix, std::function<void(const ListenerId&)> createOnDemand);
   void removeFamily(const ListenerPrefix& prefix) noexcept;
 
-  // Listeners with this prefix are to come, so a probe finds them and an early caller is no stranger.
+  // Declares that listeners with this prefix will be added, so that a probe succeeds and an early peer is no stranger.
   void announce(const ListenerPrefix& prefix);
   void withdraw(const ListenerPrefix& prefix) noexcept;
 
   static void refuse(Socket& socket, Verdict verdict) noexcept;
 
  private:
-  // A socket whose opening is not yet whole.
-  struct Newcomer {
-    Newcomer();
-    ~Newcomer();
+  // An accepted socket whose opening bytes have not all arrived.
+  struct PendingSocket {
+    PendingSocket();
+    ~PendingSocket();
 
     std::unique_ptr<Socket> socket;
     std::array<uint8_t, Preamble::kBytes + std::max(kHandshakeMessageBytes, kJoinBytes)> bytes{};
@@ -59,25 +59,25 @@ class Acceptor {
     Milliseconds age{};
     std::optional<Reactor::Watch> watch;
   };
-  using Newcomers = std::list<Newcomer>;
+  using PendingSockets = std::list<PendingSocket>;
 
   void acceptSome();
-  void listenTo(Newcomers::iterator newcomer);
-  std::optional<Preamble> readOpening(Newcomer& newcomer);
-  void route(Newcomer& newcomer, const Preamble& preamble);
-  bool crowded() const;
+  void readPending(PendingSockets::iterator pending);
+  std::optional<Preamble> readOpening(PendingSocket& pending);
+  void route(PendingSocket& pending, const Preamble& preamble);
+  bool overLimit() const;
   void evict();
-  void dismiss(Newcomers::iterator stranger);
+  void dropStranger(PendingSockets::iterator stranger);
   void tick(Milliseconds elapsed);
 
   Reactor& reactor_;
   Milliseconds timeout_;
-  bool wellKnown_;  // ranks knock at such a port for communicators that are yet to be made
+  bool wellKnown_;  // a fixed port, which ranks may dial before their communicator exists here
   ListeningSocket socket_;
   std::map<ListenerId, Client*> clients_;
   std::map<ListenerPrefix, std::function<void(const ListenerId&)>> families_;
   std::set<ListenerPrefix> announced_;
-  Newcomers newcomers_;  // oldest first
+  PendingSockets pendingSockets_;  // oldest first
   std::optional<Reactor::Watch> watch_;
 };
 

@@ -11,11 +11,12 @@ using namespace std::chrono_literals;
 
 // A listener that is flooded with strangers may drop a real peer among them.
 constexpr unsigned kMaxHangUps = 5;
-// With the wrong key we still knock, so that the listener does not wait for ever, but we do not try for long.
-constexpr auto kKnockTime = 1s;
+// With the wrong key we still attempt the handshake, briefly, so that the listener fails too instead of waiting.
+constexpr auto kWrongKeyTimeout = 1s;
 constexpr std::string_view kUnexpected = "what listens there does not expect this connection";
 
-// A BMC's link or a container bridge has the same address on every node.
+// A hint for the error if this machine has the peer's address too. A BMC's link or a container bridge has the same
+// address on every node.
 std::string noteIfOwn(const Address& address) {
   for (const Interface& each : systemAddresses()) {
     if (address.loopback() || !each.address.sameHost(address)) continue;
@@ -40,15 +41,15 @@ Connector::Connector(const Endpoint& endpoint, const Handle& handle, Binding bin
       hello_(endpoint.hello(binding_, sockets)),
       listening_(listening),
       sameKey_(handle.key == endpoint.key.fingerprint()),
-      patience_(
-          std::min<Milliseconds>(stepLimit(endpoint.settings.timeout), sameKey_ ? Milliseconds::max() : kKnockTime)),
+      stepTimer_(std::min<Milliseconds>(stepLimit(endpoint.settings.timeout),
+                                        sameKey_ ? Milliseconds::max() : kWrongKeyTimeout)),
       lateListener_(backOffAfter(endpoint.settings.timeout)),
       unanswered_(endpoint.settings.timeout * 3 / 4),
       probesMissed_(Socket::probeInterval(endpoint.settings.timeout) * 5 / 2),
       machineLost_(stepLimit(endpoint.settings.timeout) + 2 * Socket::probeInterval(endpoint.settings.timeout)) {
   const std::vector<Address> places = onEachLink(handle_.address);
   if (places.size() > 1) {
-    // A frozen peer would answer no probe, though its machine accepts a connection.
+    // Under NCCL any accepted connection will do, since a frozen peer's kernel accepts but a probe gets no answer.
     links_.emplace(endpoint_.underNccl ? std::nullopt : std::optional(handle_.listener), endpoint_.settings.timeout)
         .add(handle_.address);
   } else {
@@ -59,7 +60,7 @@ Connector::Connector(const Endpoint& endpoint, const Handle& handle, Binding bin
 std::optional<Session> Connector::poll() {
   try {
     std::optional<Session> session = advance();
-    if (!session && (patience_.expired() || (waitingOn_ && machineLost_.expired()))) runOutOfPatience();
+    if (!session && (stepTimer_.expired() || (waitingOn_ && machineLost_.expired()))) onStepTimeout();
     return session;
   } catch (const Error& error) {
     const Error cause = sameKey_ ? error : keyMismatch();
@@ -69,10 +70,10 @@ std::optional<Session> Connector::poll() {
   }
 }
 
-void Connector::runOutOfPatience() {
+void Connector::onStepTimeout() {
   const Milliseconds timeout = endpoint_.settings.timeout;
-  if (obstacle_ == kUnexpected && !lateListener_.expired() && ownerIsThere()) return;
-  // A frozen process writes no part of a reply, and hangs up on nobody.
+  if (obstacle_ == kUnexpected && !lateListener_.expired() && peerRankIsUp()) return;
+  // The peer may be frozen only if it has neither sent part of a reply nor hung up.
   const bool mute = control_ && control_->socket && control_->written > 0 && replyBytes_ == 0 && hangUps_ == 0;
   if (!mute || machineLost_.expired()) {
     throw Error(Error::kRemote, "unreachable for ", describeTimeout(timeout), ": ",
@@ -84,20 +85,20 @@ void Connector::runOutOfPatience() {
                 ": the port accepted a connection and nothing answers on it; the peer may be frozen or cut off");
   }
   waitingOn_ = true;
-  patience_ = AwakeTimer(stepLimit(endpoint_.settings.timeout));
+  stepTimer_ = AwakeTimer(stepLimit(endpoint_.settings.timeout));
   if (!probesMissed_.expired() && !redialling_ && !std::exchange(warned_, true)) {
     logWarning("the peer at ", handle_.address.text(), " has not answered a handshake for ", describeTimeout(timeout),
                "; still waiting while its machine answers, since it may only be frozen");
   }
 }
 
-// A rank that is there without its listener may be waiting for its member table, which TCP's back-off can hold up.
-// True also while the probe is under way.
-bool Connector::ownerIsThere() {
-  if (!owner_) owner_.emplace(handle_.listener, endpoint_.settings.timeout).add(handle_.address);
-  if (!owner_->poll()) return !owner_->exhausted();
-  owner_.reset();
-  patience_ = AwakeTimer(redialPeriod(endpoint_.settings.timeout) / 2);
+// Probes whether the peer's rank is up, and returns true also while the probe is under way. A rank that is up without
+// its listener may be waiting for its member table, which TCP's back-off can delay.
+bool Connector::peerRankIsUp() {
+  if (!rankProbe_) rankProbe_.emplace(handle_.listener, endpoint_.settings.timeout).add(handle_.address);
+  if (!rankProbe_->poll()) return !rankProbe_->exhausted();
+  rankProbe_.reset();
+  stepTimer_ = AwakeTimer(redialPeriod(endpoint_.settings.timeout) / 2);
   return true;
 }
 
@@ -167,9 +168,9 @@ void Connector::beginHandshake() {
       .write(hello_.encode(), prepare(*control_, 0, kHandshakeMessageBytes));
 }
 
-// A message that an outage swallowed would come again only after TCP's back-off, and a new socket has none. Until the
-// data sockets join, the listener takes whichever attempt gets that far. A frozen one is not sent a stream of them,
-// which would fill its queue.
+// Redials, because TCP would retransmit a handshake lost in an outage only after its back-off, and a new socket has
+// none. The listener accepts whichever attempt joins its data sockets first. A frozen peer is not redialled repeatedly,
+// which would fill its accept queue.
 void Connector::beginAgainIfStalled() {
   if (!control_->socket) return;
   const uint32_t segments = control_->socket->segmentsReceived().value_or(segments_);
@@ -206,7 +207,7 @@ bool Connector::deliver(Opening& opening) {
     }
     if (!opening.socket) return false;
   }
-  // A crowded listener drops a socket that is slow to speak, and a Join has no reply that would show its loss.
+  // An overloaded listener drops a socket that is slow to send. Check first, since a Join has no reply to show that.
   const bool isControl = &opening == &*control_;
   if (opening.written == 0 && !(joining_ && isControl) && opening.socket->hungUp()) {
     note(describeErrno(ECONNRESET));
@@ -233,7 +234,7 @@ bool Connector::readReply() {
     beginHandshake();
   }
   if (replyBytes_ == 0) return false;
-  if (std::exchange(waitingOn_, false)) patience_ = AwakeTimer(stepLimit(endpoint_.settings.timeout));
+  if (std::exchange(waitingOn_, false)) stepTimer_ = AwakeTimer(stepLimit(endpoint_.settings.timeout));
   switch (static_cast<Verdict>(reply_[0])) {
     case Verdict::kContinue:
       return replyBytes_ == reply_.size();
@@ -298,7 +299,7 @@ void Connector::openFabricSockets(const SessionKeys& keys, const Routes& routes)
 
 void Connector::beginJoining(const SessionKeys& keys) {
   joining_ = true;
-  patience_ = AwakeTimer(stepLimit(endpoint_.settings.timeout));
+  stepTimer_ = AwakeTimer(stepLimit(endpoint_.settings.timeout));
   superseded_.reset();
   obstacle_ = "no answer";
   const Routes routes = keys.openRoutes(routes_);

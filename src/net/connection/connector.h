@@ -44,8 +44,8 @@ class Connector {
   void beginJoining(const SessionKeys& keys);
   void beginJoins(const SessionKeys& keys, const std::vector<Address>& addresses);
   void openFabricSockets(const SessionKeys& keys, const Routes& routes);
-  void runOutOfPatience();
-  bool ownerIsThere();
+  void onStepTimeout();
+  bool peerRankIsUp();
   Bytes prepare(Opening& opening, uint8_t socket, size_t bodyBytes) const;
   Error keyMismatch() const;
 
@@ -56,17 +56,17 @@ class Connector {
   Hello hello_;
   Listening listening_;
   bool sameKey_;
-  AwakeTimer patience_, lateListener_;  // the second runs once the first has expired
+  AwakeTimer stepTimer_, lateListener_;  // lateListener_ runs once stepTimer_ has expired
   TraceRange trace_{"handshake"};
   std::string obstacle_ = "no answer";
   unsigned hangUps_ = 0;
   bool waitingOn_ = false, warned_ = false;  // for a frozen peer
 
-  std::optional<Search> links_;  // for a link-local address, until it is known which link it is on
-  std::optional<Search> owner_;  // for the member whose listener is late
+  std::optional<Search> links_;      // for a link-local address, until it is known which link it is on
+  std::optional<Search> rankProbe_;  // probes for the rank whose listener is late
   std::optional<Opening> control_;
   AwakeTimer unanswered_;
-  uint32_t segments_ = 0;                  // from the peer's machine, on the control socket
+  uint32_t segments_ = 0;                  // TCP segments received on the control socket
   AwakeTimer probesMissed_, machineLost_;  // both since that number last grew
   bool redialling_ = false, redialled_ = false;
   std::unique_ptr<Socket> superseded_;  // kept open, or the listener might give up before the next attempt reaches it

@@ -18,7 +18,7 @@ std::string describeTimeout(Milliseconds timeout) {
   return concat(std::chrono::duration<double>(timeout).count(), " s (HUSHRING_TIMEOUT)");
 }
 
-// It may destroy this object.
+// Runs a step on the reactor's thread. The call may destroy this object.
 template <class Step>
 void Control::inBackground(Step step) {
   std::unique_lock lock(mutex_);
@@ -56,7 +56,7 @@ Control::Control(Reactor& reactor, std::unique_ptr<Socket> socket, DataSockets d
   socket_->keepAlive(shorter);
   for (const auto& each : data_.all) {
     each->keepAlive(shorter);
-    liveness_.addWitness(*each);
+    liveness_.addOneWaySocket(*each);
   }
 }
 
@@ -83,20 +83,21 @@ void Control::leave() noexcept {
   for (const auto& each : data_.all) each->endWriting();
 }
 
-// The peer hangs up once it has all, or if it leaves too. A frozen one cannot, but its machine acknowledges what fits.
+// Lingers until the peer hangs up, which it does once it has everything or when it leaves too, or until all bytes are
+// acknowledged. A frozen peer cannot hang up, but its kernel acknowledges what fits in its buffer.
 bool Control::lingers() noexcept {
   const std::lock_guard lock(mutex_);
   return watch_ && !settled_ && !peerLeft_ && (socket_->unacknowledged() > 0 || dataUndelivered());
 }
 
-// The end of a stream counts as a byte.
+// The FIN counts as one unacknowledged byte, hence "> 1".
 bool Control::dataUndelivered() const {
   return std::ranges::any_of(data_.all, [](const auto& each) { return each->unacknowledged() > 1; });
 }
 
 Error Control::fail(const Error& cause) {
   const std::lock_guard lock(mutex_);
-  // At the process's exit, a transfer that another thread still tries must not cost those that have completed.
+  // After leave(), as at exit, only record the error: an Abort would make the peer drop transfers that completed.
   left_ ? record(cause) : settle(cause, true);
   return failure_.value_or(cause);
 }
@@ -140,7 +141,8 @@ void Control::settle(const Error& cause, bool tellPeer) {
   if (!quiet_ || !peerClosed_) Lingering::noteFailure();  // else the owner decides, and then fails other connections
 }
 
-// A socket that does not take these few bytes is broken. The peer then finds silence, and we find it by reading.
+// A socket that does not take a whole record is broken, so sending stops. The peer notices the silence, and we notice
+// when reading.
 void Control::send(RecordKind kind, std::string_view text) noexcept {
   if (!canSend_) return;
   try {
@@ -200,7 +202,8 @@ void Control::tick(Milliseconds elapsed) {
   if (peerLeft_ || liveness_.sinceHeard() <= 2 * timeouts_.ours / kKeepAlivesPerTimeout) {
     age_.store(age() + elapsed, std::memory_order_relaxed);
   }
-  // The receiver finds a lost rail only with a receive posted, and may first wait for us to end.
+  // After our Close, time out undelivered data here: the receiver notices a lost rail only with a receive posted, and
+  // may wait for us to exit before it posts one.
   if (!left_ || liveness_.allAnswer() || !dataUndelivered()) {
     undelivered_ = {};
   } else if (undelivered_.outlasts(elapsed, outageLimit(timeout()), {})) {
@@ -226,7 +229,8 @@ void Control::judge(Liveness::Verdict verdict) {
   }
 }
 
-// Until its bytes are here the peer lingers, and needs keep-alives. Our hanging up tells it that it may go.
+// Reads a closing peer's remaining data into memory, and then hangs up to tell it that it may exit. Until then the peer
+// lingers, and needs our keep-alives.
 void Control::spool() {
   if (spooled_) return;
   bool complete = true;

@@ -1,7 +1,7 @@
 // A connection's control socket: keep-alives, the clean close, and the cause of a failure, in both directions.
 //
-// It is apart from the data sockets so that it is heard while they are full, and so that they carry bytes one way
-// only: TCP would answer a keep-alive to a closed sender with a reset, and drop the data still in its buffer.
+// It is separate from the data sockets so that it gets through while they are full, and so that they carry bytes one
+// way only: TCP would answer a keep-alive to a closed sender with a reset, and drop the data still in its buffer.
 #pragma once
 
 #include <atomic>
@@ -22,7 +22,7 @@ class Control final : public Lingering::Connection {
   struct Timeouts {
     Milliseconds ours, peers;
   };
-  // Over a fabric there are none.
+  // Empty over a fabric.
   struct DataSockets {
     std::vector<std::shared_ptr<Socket>> all;
     std::vector<std::shared_ptr<Spool>> spools;  // the same sockets, at the receiving end
@@ -37,7 +37,7 @@ class Control final : public Lingering::Connection {
   // `description` begins every error message, as in "connection to node7 pid 42 (10.0.0.7)".
   Control(Reactor& reactor, std::unique_ptr<Socket> socket, DataSockets data, HeaderStream out, HeaderStream in,
           Timeouts timeouts, std::string description);
-  // Hands it to its reactor, which from now on serves it.
+  // Hands the control to its reactor, which serves it from now on.
   static Handle start(std::unique_ptr<Control> control, const void* owner);
 
   // A failure that is found in the background is logged at once, unless the owner says that it watches for itself.
@@ -54,11 +54,11 @@ class Control final : public Lingering::Connection {
 
   // The peer has closed or gone. That is no failure until something is needed of it: what it sent may still arrive.
   bool peerLeft() const { return peerLeft_.load(std::memory_order_acquire); }
-  // It left without a clean close. A reset on the way looks the same.
+  // Whether the peer left without a clean close. A reset by the network looks the same.
   bool peerDied();
-  // The peer's own words, if its abort is the failure.
+  // The peer's error message, if the failure is its Abort.
   std::optional<std::string> peerReport();
-  // To be called when a data socket broke with `symptom`, or the peer has left: the best account of why.
+  // Returns the most specific known cause, after a data socket broke with `symptom` or the peer has left.
   Error explain(const Error& symptom);
 
   // Keep-alives say how much has been written to the data sockets, which lets the receiver tell loss from idleness.

@@ -40,7 +40,7 @@ Process& beginProcess() {
   }
 }
 
-// An acknowledgement wakes nobody, so it is polled for.
+// Polls with back-off, because no event signals a TCP acknowledgement.
 template <class Pending>
 void pollWhile(Pending pending) {
   for (std::chrono::microseconds nap = 50us; pending(); nap = std::min<decltype(nap)>(nap + nap / 4, 10ms)) {

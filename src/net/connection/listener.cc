@@ -11,10 +11,10 @@
 namespace hushring {
 namespace {
 
-// Only replays of a real peer's first message can add to its own.
+// Bounds the handshakes in progress. Besides the real peer's own, only replays of its first message can get this far.
 constexpr size_t kMaxCandidates = 16;
 
-// A new socket has room for all that a handshake sends.
+// Writes once and does not retry, since a new socket's buffer has room for all that a handshake sends.
 bool answer(Socket& socket, ConstBytes bytes) {
   try {
     return socket.write(bytes) == bytes.size();
@@ -88,9 +88,9 @@ void Listener::onHandshake(std::unique_ptr<Socket> socket, ConstBytes message) {
     noise.read(message, encoded);
   } catch (const Error&) {
     count(Counter::kAuthFailures);
-    suspicion_.emplace(Error::kAuthentication, "a handshake from ", host,
-                       " failed authentication: the keys differ (ours has ", "fingerprint ", hex(handle_.key),
-                       "), it is another communicator's, or bytes were changed");
+    handshakeError_.emplace(Error::kAuthentication, "a handshake from ", host,
+                            " failed authentication: the keys differ (ours has ", "fingerprint ", hex(handle_.key),
+                            "), it is another communicator's, or bytes were changed");
     return Acceptor::refuse(*socket, Verdict::kBadHandshake);
   }
 
@@ -100,16 +100,16 @@ void Listener::onHandshake(std::unique_ptr<Socket> socket, ConstBytes message) {
   reply[0] = static_cast<uint8_t>(Verdict::kContinue);
   noise.write(own.encode(), Bytes(reply).subspan(1));
   const SessionKeys keys(endpoint_, Role::kResponder, noise.split(), own, peer);
-  suspicion_.emplace(Error::kRemote, peer.name, " (", host, ") began a handshake and did not finish it within ",
-                     describeTimeout(endpoint_.settings.timeout));
+  handshakeError_.emplace(Error::kRemote, peer.name, " (", host, ") began a handshake and did not finish it within ",
+                          describeTimeout(endpoint_.settings.timeout));
   const bool answered = answer(*socket, reply);
   keys.requireAgreement();  // after the answer, so that the peer can name both values too
   if (!answered) return;
 
-  const Digest greeting = sha256({message});
+  const Digest firstMessageHash = sha256({message});
   makeRoom();
   const auto candidate = candidates_.emplace(candidates_.end(), std::move(socket), keys);
-  candidate->greeting = greeting;
+  candidate->firstMessageHash = firstMessageHash;
   candidate->control->keepAlive(endpoint_.settings.timeout);
   if (!keys.routed()) return;
   Routes routes;
@@ -128,13 +128,15 @@ void Listener::onHandshake(std::unique_ptr<Socket> socket, ConstBytes message) {
   }
 }
 
-// The latest copy of an earlier message gives way, so replays push the real one out only by filling the list ahead of
-// it and following it too. Without copies the oldest does, which may be from an earlier job with this key.
+// Evicts the newest candidate that repeats an earlier one's first message. Replays can then displace the real peer only
+// by both filling the list before it and following it. With no duplicate, evicts the oldest, which may be a replay from
+// an earlier job with this key.
 void Listener::makeRoom() {
   if (candidates_.size() < kMaxCandidates) return;
   auto leaving = candidates_.begin();
   for (auto each = candidates_.begin(); each != candidates_.end(); ++each) {
-    if (std::ranges::find(candidates_.begin(), each, each->greeting, &Candidate::greeting) != each) leaving = each;
+    if (std::ranges::find(candidates_.begin(), each, each->firstMessageHash, &Candidate::firstMessageHash) != each)
+      leaving = each;
   }
   candidates_.erase(leaving);
 }
@@ -175,7 +177,7 @@ void Listener::readRoutes(Candidates::iterator candidate) {
   } catch (...) {
     const Error error = currentError();
     if (error.kind() != Error::kAuthentication) return onFailure(error);
-    suspicion_ = error;  // the real peer may still come
+    handshakeError_ = error;  // the real peer may still come
     candidates_.erase(candidate);
   }
 }
@@ -192,7 +194,7 @@ void Listener::onJoin(std::unique_ptr<Socket> socket, unsigned number, Bytes joi
   try {
     if (headers.open(join.subspan(sizeof(Digest))).kind != RecordKind::kJoin) return;
   } catch (const Error& error) {
-    suspicion_ = error;
+    handshakeError_ = error;
     return;  // the real socket may still come
   }
   candidate->data[number - 1] = DataSocket{std::move(socket), std::move(headers)};
@@ -206,10 +208,10 @@ void Listener::onJoin(std::unique_ptr<Socket> socket, unsigned number, Bytes joi
   conclude();
 }
 
-// An initiator writes to its control socket only once it has written its Joins. What arrives there shows that the path
-// is up, and after an outage of less than the time-out, TCP's next retransmission of a Join is less than that away.
-// A rail has a path of its own, of which that shows nothing.
-bool Listener::outlived(Candidate& candidate, Milliseconds elapsed) {
+// Whether a candidate has timed out. An initiator writes to its control socket only after its Joins, so bytes there
+// show that the path is up. After an outage shorter than the time-out, TCP then retransmits a Join within one time-out.
+// A rail has its own path, about which those bytes say nothing, so it gets the longer limit.
+bool Listener::timedOut(Candidate& candidate, Milliseconds elapsed) {
   const Milliseconds timeout = endpoint_.settings.timeout;
   candidate.age += elapsed;
   uint8_t byte = 0;
@@ -233,11 +235,11 @@ bool Listener::outlived(Candidate& candidate, Milliseconds elapsed) {
 
 void Listener::onTick(Milliseconds elapsed) {
   const Milliseconds timeout = endpoint_.settings.timeout;
-  candidates_.remove_if([&](Candidate& candidate) { return outlived(candidate, elapsed); });
-  if (patient_) return;
-  if (suspicion_) {
-    suspectedFor_ += elapsed;
-    if (suspectedFor_ >= timeout && candidates_.empty()) onFailure(*suspicion_);
+  candidates_.remove_if([&](Candidate& candidate) { return timedOut(candidate, elapsed); });
+  if (waitsForEver_) return;
+  if (handshakeError_) {
+    sinceHandshakeError_ += elapsed;
+    if (sinceHandshakeError_ >= timeout && candidates_.empty()) onFailure(*handshakeError_);
   } else if (awaited_ && awaitedFor_ < timeout) {
     awaitedFor_ += elapsed;
     if (awaitedFor_ < timeout) return;

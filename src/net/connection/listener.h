@@ -26,13 +26,13 @@ class Listener final : private Acceptor::Client {
   // A peer that has not been heard from may just be late, so that is never an error. One that has tried and failed
   // becomes an error after the time-out, unless the real peer arrives first or is on its way.
   std::optional<Session> poll();
-  // For an owner who has other ways to tell a dead peer: no warning, and no error for a handshake that went wrong.
-  void waitForEver() { patient_ = true; }
+  // For an owner that detects dead peers by other means: disables the warning, and the error after a failed handshake.
+  void waitForEver() { waitsForEver_ = true; }
   // Fails a connection that has been made and not yet collected.
   void abort(const Error& cause);
-  // The peer's own words, if it has aborted such a connection.
+  // The peer's error message, if it has aborted such a connection.
   std::optional<std::string> peerReport();
-  // Whether it would be no loss, since no peer has got anywhere with it. Under the reactor's lock.
+  // True with no handshake in progress and no result, so the listener can be dropped. Under the reactor's lock.
   bool idle() const { return !concluded_ && candidates_.empty(); }
 
  private:
@@ -45,7 +45,7 @@ class Listener final : private Acceptor::Client {
     std::unique_ptr<Socket> control;
     SessionKeys keys;
     std::vector<std::optional<DataSocket>> data;
-    Digest greeting{};  // the hash of its first message
+    Digest firstMessageHash{};  // the hash of its first message
     Milliseconds age{};
     std::optional<Milliseconds> spokeAt;  // its age when the initiator first wrote more than the handshake
     uint32_t segments = 0;                // from the initiator's machine
@@ -60,7 +60,7 @@ class Listener final : private Acceptor::Client {
   };
   using Candidates = std::list<Candidate>;
 
-  // The listener as the port of a further rail knows it. Only data sockets come there.
+  // Registers the listener at the port of an additional rail. Only data sockets connect there.
   struct Rail final : Acceptor::Client {
     Rail(Listener& of, std::shared_ptr<Acceptor> at) : listener(of), acceptor(std::move(at)) {}
 
@@ -77,7 +77,7 @@ class Listener final : private Acceptor::Client {
     std::shared_ptr<Acceptor> acceptor;
   };
 
-  bool outlived(Candidate& candidate, Milliseconds elapsed);
+  bool timedOut(Candidate& candidate, Milliseconds elapsed);
   void makeRoom();
   std::unique_ptr<FabricSocket> takeFabricSocket(unsigned rail);
   Routes prepareRoutes(Candidate& candidate);
@@ -98,10 +98,10 @@ class Listener final : private Acceptor::Client {
   std::list<Rail> rails_;
   std::multimap<unsigned, std::unique_ptr<FabricSocket>> opened_;  // by rail
   Candidates candidates_;
-  std::optional<Error> suspicion_, failure_;
+  std::optional<Error> handshakeError_, failure_;
   std::optional<Session> session_;
-  Milliseconds suspectedFor_{}, awaitedFor_{};
-  std::atomic<bool> patient_ = false, awaited_ = false, concluded_ = false;
+  Milliseconds sinceHandshakeError_{}, awaitedFor_{};
+  std::atomic<bool> waitsForEver_ = false, awaited_ = false, concluded_ = false;
 };
 
 }  // namespace hushring

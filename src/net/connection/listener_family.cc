@@ -13,7 +13,7 @@ ListenerFamily::ListenerFamily(const Endpoint& endpoint, std::shared_ptr<Accepto
     : endpoint_(endpoint), acceptor_(std::move(acceptor)), prefix_(prefix), binder_(std::move(binder)) {
   acceptor_->addFamily(prefix_, [this](const ListenerId& id) {
     Reader reader(ConstBytes(id).subspan(prefix_.size()));
-    summon({.peer = reader.number<uint32_t>(), .lane = reader.number<uint16_t>()});
+    createOnDemand({.peer = reader.number<uint32_t>(), .lane = reader.number<uint16_t>()});
   });
 }
 
@@ -24,11 +24,12 @@ ListenerFamily::~ListenerFamily() {
   acceptor_.reset();
 }
 
-// Anyone can name a route, and there may be millions. So a listener stays only if its caller had the key.
-void ListenerFamily::summon(Route route) {
-  if (onTrial_ && listeners_.at(*onTrial_).idle()) listeners_.erase(*onTrial_);
-  onTrial_.reset();
-  if (!listeners_.contains(route) && find(route)) onTrial_ = route;
+// An unauthenticated peer can request any (rank, lane), and there may be millions. To bound memory, drop the previous
+// on-demand listener unless a handshake with it has authenticated.
+void ListenerFamily::createOnDemand(Route route) {
+  if (provisional_ && listeners_.at(*provisional_).idle()) listeners_.erase(*provisional_);
+  provisional_.reset();
+  if (!listeners_.contains(route) && find(route)) provisional_ = route;
 }
 
 Listener* ListenerFamily::find(Route route) {
@@ -43,7 +44,7 @@ Listener* ListenerFamily::find(Route route) {
 
 Listener& ListenerFamily::listener(Route route) {
   const auto lock = endpoint_.reactor.lock();
-  if (onTrial_ == route) onTrial_.reset();
+  if (provisional_ == route) provisional_.reset();
   Listener* found = find(route);
   if (!found) throw Error(Error::kInternal, "there is no lane ", route.lane, " from rank ", route.peer);
   return *found;

@@ -28,11 +28,11 @@ class ListenerFamily {
   Listener& listener(Route route);
   // Fails the connections that have not been collected.
   void abort(const Error& cause);
-  // A peer that has aborted one of those, and its own words.
+  // The rank of a peer that has aborted such a connection, and its error message.
   std::optional<std::pair<uint32_t, std::string>> peerReport();
 
  private:
-  void summon(Route route);
+  void createOnDemand(Route route);
   Listener* find(Route route);
 
   Endpoint endpoint_;
@@ -42,7 +42,7 @@ class ListenerFamily {
 
   // Under the reactor's lock.
   std::map<Route, Listener> listeners_;
-  std::optional<Route> onTrial_;  // the latest that was made for a caller, unless the owner has asked for it since
+  std::optional<Route> provisional_;  // the latest on-demand listener, unless the owner has asked for it since
 };
 
 }  // namespace hushring

@@ -42,7 +42,7 @@ bool Liveness::allAnswer() const {
 
 bool Liveness::observe(Milliseconds elapsed) {
   backOff_ -= std::min(backOff_, elapsed);
-  bool witnessed = false;
+  bool oneWayOpen = false;
   for (Flow& flow : flows_) {
     const std::optional<uint32_t> segments = flow.socket->segmentsReceived();
     if (!segments) {
@@ -50,7 +50,7 @@ bool Liveness::observe(Milliseconds elapsed) {
       continue;
     }
     const bool first = &flow == flows_.data();
-    witnessed |= !first && *segments > 0;
+    oneWayOpen |= !first && *segments > 0;
     flow.quiet += elapsed;
     if (std::exchange(flow.segments, *segments) != *segments) {
       flow.quiet = {};
@@ -59,11 +59,11 @@ bool Liveness::observe(Milliseconds elapsed) {
     }
     if (flow.quiet > flow.usualGap) backOff_ = std::max(backOff_, backOffAfter(flow.quiet + elapsed));
   }
-  return witnessed;
+  return oneWayOpen;
 }
 
 Liveness::Verdict Liveness::tick(Milliseconds elapsed, bool waiting) {
-  const bool witnessed = observe(elapsed);
+  const bool oneWayOpen = observe(elapsed);
   sinceHeard_ += elapsed;
   // Waits that follow each other closely count as one, so that a stream of short sends finds a lost peer too.
   sinceWaiting_ = waiting ? Milliseconds() : sinceWaiting_ + elapsed;
@@ -72,7 +72,7 @@ Liveness::Verdict Liveness::tick(Milliseconds elapsed, bool waiting) {
     return Verdict::kWait;
   }
   const Milliseconds limit = silenceLimit(timeout_);
-  const bool cut = allUnanswered_.outlasts(elapsed, limit, probes_ + kNeighbourRetry) && witnessed;
+  const bool cut = allUnanswered_.outlasts(elapsed, limit, probes_ + kNeighbourRetry) && oneWayOpen;
   const bool blocked = firstUnanswered_.outlasts(elapsed, limit, backOff_);
   const bool silent = unheard_.outlasts(elapsed, limit, backOff_);
   if (!waiting) return Verdict::kWait;

@@ -18,7 +18,7 @@ Milliseconds backOffAfter(Milliseconds outage);
 // How long to wait where an outage cannot be told from any other silence.
 inline Milliseconds outageLimit(Milliseconds timeout) { return timeout + backOffAfter(timeout); }
 
-// A wait whose limit is extended once, by what is offered when the limit is reached.
+// A time limit that is extended once, by the `extension` that is passed when the limit is first reached.
 class Stall {
  public:
   // Adds to the wait, and returns whether it has lasted too long.
@@ -44,10 +44,11 @@ class Liveness {
   // The sockets must outlive this, and have been given Socket::keepAlive with `probeTimeout`.
   Liveness(const Socket& socket, Milliseconds timeout, Milliseconds probeTimeout,
            std::optional<Milliseconds> keepAlives = std::nullopt);
-  // A socket that carries bytes one way only. Its reading end always probes, which shows at once when an outage ends.
-  void addWitness(const Socket& socket) { flows_.push_back({&socket, betweenProbes()}); }
+  // Also watches a socket that carries bytes one way. Its reading end is always sending keep-alive probes, which show
+  // at once when an outage ends.
+  void addOneWaySocket(const Socket& socket) { flows_.push_back({&socket, betweenProbes()}); }
 
-  // Something authentic has come from the peer's process.
+  // Notes that an authenticated record has come from the peer's process.
   void heard();
   // `waiting` is whether anything has waited for the peer since the last tick. Without that the verdict is kWait.
   Verdict tick(Milliseconds elapsed, bool waiting);
@@ -68,7 +69,7 @@ class Liveness {
   };
 
   Milliseconds betweenProbes() const;
-  // Returns whether a witness is open.
+  // Updates each socket's quiet time. Returns whether a one-way socket is open and has received anything.
   bool observe(Milliseconds elapsed);
 
   const Milliseconds timeout_, probes_;

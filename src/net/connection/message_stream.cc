@@ -11,7 +11,7 @@ using namespace std::chrono_literals;
 constexpr size_t kPrefixBytes = sizeof(uint32_t);
 constexpr size_t kSealedBytes = kTagBytes + kSegmentBytes, kGapBytes = kStagingSlotBytes - kSealedBytes;
 
-// Where a body holds the stream's byte of this number.
+// The offset in a body of the stream's byte number `byte`, allowing for the gaps between staging slots.
 constexpr size_t placeOf(size_t byte) { return byte + byte / kSealedBytes * kGapBytes; }
 constexpr size_t bodySize(size_t streamBytes) { return placeOf(streamBytes - 1) + 1; }
 static_assert(bodySize(kMaxChunkSegments * kSealedBytes) == FabricSocket::kMaxBodyBytes);
@@ -98,7 +98,7 @@ Bytes MessageStream::bodyInStaging(std::span<const iovec> parts, size_t skip) co
   return cursor.pair(body, 0, bodyBytes_, compare) == bodyBytes_ && inPlace ? body : Bytes();
 }
 
-// For masked records, and for a receiver that is short of staging slots.
+// A bounce buffer, for masked records and for a receiver that is short of staging slots.
 Bytes MessageStream::spare() {
   if (spare_.empty()) spare_ = fabricSocket_->allocate(FabricSocket::kMaxBodyBytes);
   return spare_;
@@ -106,8 +106,8 @@ Bytes MessageStream::spare() {
 
 Bytes MessageStream::bodyInSpare() { return spare().first(bodySize(bodyBytes_)); }
 
-// What the peer sent before it left may still be on its way. Only time in which we were looking counts, and none
-// in which the fabric may be backing off from an outage.
+// Reports that no bytes moved, or throws once the peer has left and a grace period for its last messages is over. The
+// period counts only time spent polling, and not time in which the fabric may be backing off after an outage.
 size_t MessageStream::wait() {
   if (!control_.peerLeft() || control_.backOff() > 0ms) return 0;
   if (!sincePeerLeft_) sincePeerLeft_.emplace(graceFor(control_.timeout()), 10ms);
@@ -147,7 +147,7 @@ size_t MessageStream::write(std::span<const iovec> parts) {
   return std::exchange(held_, 0);
 }
 
-// The receiver asks again after an error, while it delivers what came before.
+// Errors are sticky, because the receiver reads again after one while it delivers earlier messages.
 size_t MessageStream::read(std::span<const iovec> parts) {
   if (error_) throw Error(*error_);
   try {
@@ -215,7 +215,8 @@ bool MessageStream::takeBody(std::span<const iovec> parts) {
   return true;
 }
 
-// Early where it may be, since some fabrics send only to a posted receive. An error must not spoil what has arrived.
+// Posts the receive for the next head, early if possible, since some fabrics send only to a posted receive. An error is
+// deferred, so that what has already arrived is still delivered.
 void MessageStream::askForNextHead() noexcept {
   if (laterError_) return;
   try {

@@ -1,6 +1,5 @@
 // Records over a fabric socket. A short record is one head. A longer one has its header in a head, and its segments in
-// a body that is laid out as in staging, so that it goes from the sender's staging slots to the receiver's with no
-// copy.
+// a body that is laid out as in staging, so that it moves between the two ends' slots without a copy.
 #pragma once
 
 #include "base/awake_timer.h"
@@ -13,8 +12,7 @@ namespace hushring {
 // Each write must offer one whole record.
 class MessageStream final : public Stream {
  public:
-  // A fabric socket has no end of stream, so `control` says when the peer has gone. It must outlast every read and
-  // write.
+  // A fabric socket has no end of stream, so `control` says when the peer has gone. It must outlive all transfers.
   MessageStream(std::unique_ptr<FabricSocket> fabricSocket, const Control& control);
 
   size_t write(std::span<const iovec> parts) override;

@@ -9,8 +9,8 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-constexpr Milliseconds kLongestWait(3000);  // a lost SYN or two should not cost a rail
-constexpr int kTimeoutsRemembered = 10;     // nor an outage cost it for good
+constexpr Milliseconds kLongestWait(3000);  // long enough to survive a lost SYN or two
+constexpr int kTimeoutsRemembered = 10;     // an unreachable rail is retried after this many time-outs
 
 }  // namespace
 
@@ -18,7 +18,7 @@ RailSurvey::RailSurvey(const Endpoint& endpoint, const Handle& handle, std::vect
     : endpoint_(endpoint),
       primary_(handle.address),
       offered_(std::move(offered)),
-      patience_(std::min(endpoint.settings.timeout / 4, kLongestWait)) {
+      timer_(std::min(endpoint.settings.timeout / 4, kLongestWait)) {
   const Milliseconds timeout = endpoint.settings.timeout;
   for (const Address& address : offered_) {
     if (std::ranges::count(rails_, address, &Rail::offered) > 0) continue;
@@ -36,7 +36,7 @@ RailSurvey::RailSurvey(const Endpoint& endpoint, const Handle& handle, std::vect
 }
 
 std::optional<std::vector<Address>> RailSurvey::poll() {
-  const bool late = patience_.expired();
+  const bool late = timer_.expired();
   bool settled = true;
   std::vector<Address> reachable;
   for (Rail& rail : rails_) {

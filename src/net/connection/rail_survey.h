@@ -29,7 +29,7 @@ class RailSurvey {
   const Address primary_;
   const std::vector<Address> offered_;
   std::list<Rail> rails_;
-  AwakeTimer patience_;
+  AwakeTimer timer_;
 };
 
 }  // namespace hushring

@@ -1,4 +1,4 @@
-// The ways that a connection's data can take, and how its two ends tell each other of them.
+// The rails that a connection's data can be striped over.
 #pragma once
 
 #include <functional>

@@ -15,7 +15,7 @@ namespace {
 
 constexpr uint64_t kWakeupId = 0;
 
-// One connection's trouble must not end the thread that serves them all.
+// Logs a handler's exception, so that one connection's error does not end the thread that serves them all.
 template <class Handler, class... Arguments>
 void call(const Handler& handler, Arguments... arguments) noexcept {
   try {
@@ -106,7 +106,7 @@ void Reactor::run() {
 
 void Reactor::tick() {
   const auto now = Clock::now();
-  // A tick that is a whole period late means that the process was stopped, and then it counts as a punctual one.
+  // A tick that is over a period late means that the process was stopped, so it counts as one period.
   const auto gap = std::chrono::round<Milliseconds>(now - lastTick_);
   const auto elapsed = gap > 2 * period_ ? period_ : gap;
   lastTick_ = now;

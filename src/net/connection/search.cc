@@ -17,14 +17,14 @@ using namespace std::chrono_literals;
 constexpr auto kLongestHeadStart = 250ms;  // that of an address over the next, as in RFC 8305
 constexpr auto kPollPeriod = 1ms;
 
-// `refresh` adds addresses, and gives the reason if it has none.
+// Polls the search until it succeeds or times out. `refresh` adds addresses, and returns the reason if it has none.
 Address complete(Search& search, const std::string& goal, Milliseconds timeout,
                  const std::function<std::string()>& refresh) {
   std::string failure = refresh();
-  AwakeTimer patience(stepLimit(timeout)), fresh(redialPeriod(timeout));
+  AwakeTimer timer(stepLimit(timeout)), fresh(redialPeriod(timeout));
   for (;; std::this_thread::sleep_for(kPollPeriod)) {
     if (const std::optional<Address> found = search.poll()) return *found;
-    if (patience.expired()) break;
+    if (timer.expired()) break;
     if (!fresh.expired()) continue;
     failure = refresh();
     fresh.restart();
@@ -52,7 +52,7 @@ std::optional<Address> Search::poll() {
   for (Trial& trial : trials_) {
     if (!trial.begun) trial.begun = Clock::now();
     if (!trial.succeeded) advance(trial);
-    // A listener that has only just come up may be at the better addresses too, so they get one more try.
+    // A listener that has just started may now be up at the preferred addresses too, so those get one more try.
     if (trial.succeeded) {
       const bool best = oldestFailure >= *trial.succeeded || Clock::now() - *trial.succeeded >= headStart;
       return best ? std::optional(trial.dialer.address()) : std::nullopt;

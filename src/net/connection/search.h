@@ -22,7 +22,7 @@ class Search {
 
   // Whether each address has failed at least once.
   bool exhausted() const;
-  // What stands in the way of each.
+  // Each address with the reason why it failed, for an error message.
   std::string obstacles() const;
 
  private:

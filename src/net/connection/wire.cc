@@ -13,7 +13,7 @@ namespace {
 constexpr std::string_view kMagic = "hushring";
 constexpr size_t kChecksumBytes = 8;
 
-// Against accidents only: it turns a garbled address into an error rather than a connection to some other host.
+// Detects accidental corruption only, so that a garbled address is an error rather than a connection to another host.
 Digest checksum(const Handle::Encoded& bytes) {
   return sha256({ConstBytes(bytes).first(bytes.size() - kChecksumBytes)});
 }

@@ -1,4 +1,4 @@
-// The layout of all that precedes a connection's records. docs/protocol.md is the specification.
+// The layout of all that precedes a connection's records. docs/reference/protocol.md is the specification.
 #pragma once
 
 #include <chrono>
@@ -25,9 +25,9 @@ struct Binding {
   Purpose purpose = Purpose::kNcclNet;
   uint64_t communicator = 0;     // NCCL's commId, where its ABI has one, or the C API's creation number
   std::vector<uint8_t> context;  // what else a group's connections bind
-  // With it the endpoint's key is this party's own, rather than one that both ends share.
+  // If set, the handshake is Noise KK with this peer, and the endpoint's key is this party's own rather than shared.
   std::optional<PublicKey> pinnedPeer;
-  // For the library's own short messages, which are not worth a fabric's resources: one rail of TCP.
+  // Forces one rail of TCP, for the library's own short messages, which are not worth a fabric's resources.
   bool light = false;
 
   NoiseHandshake handshake(Role role, const JobKey& key, const ListenerId& listener) const;

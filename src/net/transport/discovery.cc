@@ -22,7 +22,7 @@ std::vector<fs::path> entries(const fs::path& folder) {
   return found;
 }
 
-// As in "400 Gb/sec (4X NDR)" and "4: ACTIVE". Zero if there is none, or it is too large for an integer's thousands.
+// Parses the number in "400 Gb/sec (4X NDR)" or "4: ACTIVE". Zero if there is none, or if 1000 times it might overflow.
 double leadingNumber(std::string_view text) {
   double number = 0;
   std::from_chars(text.begin(), text.end(), number, std::chars_format::fixed);
@@ -37,7 +37,7 @@ uint64_t hexWithColons(std::string text) {
   return number;
 }
 
-// A virtio NIC is a child of its PCI device, and Hyper-V's has none.
+// Finds the NIC's PCI device by walking up sysfs: a virtio NIC is a child of it, and Hyper-V's NIC has none.
 void locate(Interface& nic, const fs::path& device, const std::string& root) {
   const auto isPciAddress = [](const std::string& name) {  // 0000:3b:00.1
     return name.size() >= 12 && name.end()[-2] == '.' && name.end()[-5] == ':' && name.end()[-8] == ':';

@@ -27,16 +27,16 @@ class FabricSocket {
   // Gives what has been sent a bounded time to leave.
   virtual ~FabricSocket() = default;
 
-  // The ends swap these before anything else. They need not be connected by then.
+  // The two ends exchange addresses before anything else, and need not be connected by then.
   virtual std::vector<uint8_t> address() const = 0;
   virtual void meet(ConstBytes address) = 0;
 
-  // A message lies in memory that was admitted, and outlives the fabric, or in memory that belongs to the fabric
-  // socket. Neither shares a page with anything else.
+  // A message must lie in memory that was passed to admit(), which must outlive the fabric, or that came from
+  // allocate(). Neither may share a page with anything else.
   virtual void admit(Bytes memory) = 0;
   virtual Bytes allocate(size_t bytes) = 0;
 
-  // Whether there is work, of connecting and registering, that start() does unless setUp() has returned true before.
+  // Whether connecting and registering are deferred. If so, start() does them unless setUp() has returned true.
   virtual bool needsSetUp() const { return false; }
   virtual bool setUp() { return true; }
   // Whether a receive may be started that no message will answer.
@@ -47,7 +47,7 @@ class FabricSocket {
   // The message's size, once it is done.
   virtual std::optional<size_t> finish(Part part) = 0;
 
-  // Ends the fabric socket within a bounded time. After false a body may still be written to its buffer.
+  // Stops all transfers within a bounded time. Returns false if a body may still be written to its buffer.
   virtual bool stop() noexcept = 0;
 };
 
@@ -56,8 +56,8 @@ class Fabric {
  public:
   virtual ~Fabric() = default;
 
-  // A fabric socket has one record under way at a time, and further ones hide its round trips.
-  virtual unsigned fabricSocketsPerRail() const { return 2; }
+  // A fabric socket has one record in flight at a time, so several sockets are needed to hide the round trips.
+  virtual unsigned socketsPerRail() const { return 2; }
 
   // `nic` counts the transport's NICs.
   virtual std::unique_ptr<FabricSocket> open(size_t nic, bool sending) = 0;

@@ -29,12 +29,12 @@ class Stream {
   virtual bool copies() const { return true; }
   // Names the memory that most parts will lie in. It outlives the network.
   virtual void attach(Bytes /*staging*/) {}
-  // Connects and registers what the first transfers otherwise would. Returns whether that is done; the peer must call
+  // Connects and registers now, rather than in the first transfers. Returns whether that is done. The peer must call it
   // too.
   virtual bool setUp() { return true; }
   // How many bytes a write has taken on and not yet reported as moved.
   virtual size_t held() const { return 0; }
-  // Gives up any transfer, for good, within a bounded time. After false its staging slots may still be written to.
+  // Cancels any transfer for good, within a bounded time. Returns false if its staging slots may still be written to.
   virtual bool abandon() noexcept { return true; }
 };
 

@@ -30,7 +30,7 @@ std::vector<Interface> reachedThrough(const Interface& first, std::vector<Interf
   return nics;
 }
 
-// UCX's own TCP, which only `ucx` asks for.
+// The interfaces for UCX over TCP, which is used only with HUSHRING_TRANSPORT=ucx.
 std::vector<Interface> ucxInterfaces(std::vector<Interface> chosen, const Transport::Machine& machine) {
   const auto unlisted = [&](const Interface& each) { return !matchesUcxList(each, machine.ucxDevices); };
   const Interface first = chosen.at(0);

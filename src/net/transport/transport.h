@@ -1,4 +1,4 @@
-// Which transport a process uses, and on which NICs. docs/networks.md has the rules.
+// Which transport a process uses, and on which NICs. docs/guide/networks.md has the rules.
 #pragma once
 
 #include "base/settings.h"

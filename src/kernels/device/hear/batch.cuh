@@ -1,4 +1,4 @@
-// One thread's share of 1,024 consecutive vectors, and its way in and out of memory.
+// Loads and stores one thread's part of 1,024 consecutive vectors.
 #pragma once
 
 #include "kernels/device/group.cuh"
@@ -117,7 +117,7 @@ class Batch {
   }
 
  private:
-  // Those that one instruction can move.
+  // The rows that a single instruction can load or store.
   __device__ unsigned quickRows(const uint8_t* buffer, unsigned width) const {
     return width >= 4 && (reinterpret_cast<uintptr_t>(buffer) & (width - 1)) == 0 ? whole_ : 0;
   }

@@ -85,7 +85,7 @@ class GroupHear {
     }
   }
 
-  // Once the group has synchronised after run. No key stays in shared memory between jobs.
+  // Clears the keys from shared memory, so that none stays there between jobs. Synchronise the group after run() first.
   __device__ void wipe(PackedFormat format) {
     wipeShared(schedule_);
     if (format.verified()) wipeShared(tags_);
@@ -98,7 +98,7 @@ class GroupHear {
     __device__ Batch batch() const { return {start, format().lgVectorElements(), job.bytes}; }
     __device__ uint32_t* fault() const { return &memory.faults[job.ticket]; }
 
-    // Of the batch's first vector, in the operation's whole.
+    // The index of the batch's first vector within the whole operation.
     __device__ uint64_t index() const {
       return (uint64_t{job.position} * hear::kBlockCodewords >> format().lgVectorElements()) + start;
     }
@@ -109,7 +109,7 @@ class GroupHear {
               {swapBytes(job.message >> 32), swapBytes(job.message),
                swapBytes(stream << 16 | static_cast<uint32_t>(index() >> 32)), swapBytes(index() + Group::thread())}};
     }
-    // In HFP's first sum all have the same noise, which is stream 0.
+    // In HFP's sum v1 all contributors use the same noise, stream 0, so their masks are not chained.
     __device__ bool chained() const { return format().scheme() != hear::Scheme::kHfpSumV1; }
     __device__ unsigned ownStream() const { return chained() ? job.pass.contributor : 0; }
     __device__ bool hasNext() const { return chained() && job.pass.contributor + 1U < format().contributors(); }
@@ -122,7 +122,7 @@ class GroupHear {
     int start;        // counts vectors from the job's first
     unsigned byte14;  // of the first row's counter
   };
-  // Each row's own codes, or else this thread's word of the shared ones, in the first.
+  // Each row's per-element codes. With shared exponents, codes[0].x is this thread's word of the shared codes.
   struct Exponents {
     Rows codes;
   };
@@ -154,7 +154,7 @@ class GroupHear {
     }
   }
 
-  // The hash key's 8 KiB of keystream lie where the two slots would have the powers of H.
+  // The hash key's 8 KiB of keystream are cached in the `powers` of the two key slots, which only GCM needs.
   __device__ static uint4* hashKeyAt(const Job& job, const WorkerMemory& memory, unsigned vector) {
     static_assert(GroupTags<Ghash>::kKeyVectors == 2 * kGroupThreads);
     return &memory.keys[vector < kGroupThreads ? job.key : job.pass.hashKey].powers[vector % kGroupThreads];
@@ -204,7 +204,7 @@ class GroupHear {
     }
   }
 
-  // These schemes need the registers themselves, so they take a row at a time.
+  // For the schemes whose masks multiply. They need so many registers that they take one row at a time.
   template <bool kMasks>
   __device__ static void multiplyRows(const Step& step, Rows& rows, const Aes::Keystream& own) {
 #pragma unroll 1
@@ -217,7 +217,7 @@ class GroupHear {
     }
   }
 
-  // Here and in unmask, all loads go out first, and the keystream is made while they fly.
+  // Here and in unmask, all loads are issued first, so that making the keystream hides their latency.
   __device__ void mask(const Step& step, const Aes::Keystream& own) {
     const PackedFormat format = step.format();
     const Batch batch = step.batch();

@@ -34,7 +34,7 @@ class GroupTags {
                                                     : nullptr;
   }
 
-  // Lanes outside the job must be zeros. Consecutive batches differ in `parity`.
+  // Codewords outside the job must be zeros. Consecutive batches differ in `parity`.
   __device__ void write(PackedFormat format, const Rows& codewords, unsigned parity, uint4* tag) {
     hashRows(format, codewords, parity);
     Group::sync();
@@ -104,7 +104,7 @@ class GroupTags {
     return fromHalves(low, high);
   }
 
-  // In pieces that leave room for the carries.
+  // Sums x over the warp. The instruction adds 32 bits, so x goes in 24-bit pieces that leave room for the carries.
   __device__ static Uint128 addWarp(uint64_t x) {
     constexpr uint32_t kPiece = (1 << 24) - 1;
     const uint64_t low = __reduce_add_sync(~0U, static_cast<uint32_t>(x) & kPiece) +

@@ -12,7 +12,7 @@
 namespace hushring::inner {
 namespace {
 
-// A plugin's two ends both need calls to connect, and a receiver may be late. So that is left to setUp() or start().
+// Connecting is deferred to setUp() or start(), since a plugin needs calls at both ends and the receiver may be late.
 class InnerSocket final : public FabricSocket {
  public:
   InnerSocket(NetPlugin& plugin, std::mutex& mutex, int device, bool sending)
@@ -127,7 +127,7 @@ class InnerSocket final : public FabricSocket {
   std::array<Transfer, 2> transfers_;  // by part
 };
 
-// Our callers' threads are not NCCL's two, so one of them at a time works on a device.
+// A plugin expects only NCCL's two threads, but any thread may call us, so calls are serialised for each device.
 class InnerFabric final : public Fabric {
  public:
   InnerFabric(std::unique_ptr<NetPlugin> plugin, size_t devices) : plugin_(std::move(plugin)), mutexes_(devices) {}

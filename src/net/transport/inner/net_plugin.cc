@@ -36,7 +36,7 @@ class Table final : public NetPlugin {
  public:
   explicit Table(const nccl::NetTable<kVersion>& table) : table_(table), name_(table.name ? table.name : "") {
     if (name_ == "hushring") throw Error(Error::kUsage, "the library is Hushring's own; name the vendor's plugin");
-    // We set this to keep plaintext off NCCL's own InfiniBand code. Plugins that derive from that code obey it too.
+    // We set this to keep plaintext off NCCL's own InfiniBand code. Plugins derived from that obey it too, so undo it.
     const ScopedVariable infiniBand("NCCL_IB_DISABLE", "0", ScopedVariable::kIfSet);
     [[maybe_unused]] void* const profiler = reinterpret_cast<void*>(ignoreEvent);
     if constexpr (kVersion >= 11) {
@@ -151,7 +151,7 @@ class Table final : public NetPlugin {
  private:
   using Size = typename nccl::NetTable<kVersion>::Size;
 
-  // Plugins report a dead peer as a system error too, and the control socket knows better.
+  // Plugins report a dead peer as a system error too, so both map to kRemote, which the control socket then explains.
   void check(Result result, const char* call) const {
     if (result == Result::kSuccess) return;
     throw Error(result == Result::kRemoteError || result == Result::kSystemError ? Error::kRemote : Error::kSystem,
@@ -161,7 +161,7 @@ class Table final : public NetPlugin {
   const nccl::NetTable<kVersion>& table_;
   const std::string name_;
   void* context_ = nullptr;
-  int trafficClass_ = -1;  // all that NCCL's configuration holds; undefined
+  int trafficClass_ = -1;  // the only field of NCCL's net configuration; -1 is "undefined"
 };
 
 template <int kVersion>

@@ -48,7 +48,7 @@ void Dialer::pause() {
   notBefore_ = Clock::now() + pause_;
 }
 
-// SO_LINGER would not do, since a Socket's destructor sends a FIN first.
+// Resets by connecting to AF_UNSPEC. SO_LINGER would not do, since a Socket's destructor sends a FIN first.
 void abandon(std::unique_ptr<Socket> socket) noexcept {
   const sockaddr nowhere{.sa_family = AF_UNSPEC};
   if (socket) std::ignore = connect(socket->descriptor(), &nowhere, sizeof nowhere);

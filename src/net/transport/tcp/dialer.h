@@ -45,7 +45,7 @@ class Dialer {
   int failure_ = 0;
 };
 
-// Closes a socket on which nothing was written. It is reset, which tells a listener that it was no stranger's.
+// Closes a socket on which nothing was written, with a reset, so that the listener does not count it as a stranger.
 void abandon(std::unique_ptr<Socket> socket) noexcept;
 
 }  // namespace hushring

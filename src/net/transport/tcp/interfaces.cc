@@ -16,7 +16,7 @@ namespace {
 
 constexpr size_t kMaxInterfaces = 16;  // NCCL's limit, on those that it uses and on the items of a list
 
-// NCCL takes a value of one character for none.
+// NCCL treats a one-character value as unset.
 bool isSet(std::string_view value) { return value.size() > 1; }
 
 // Nothing is trimmed, and a list without items names every interface.
@@ -33,7 +33,7 @@ bool matches(std::string_view name, std::string_view list) {
   return (items == 0) != exclude;
 }
 
-// Any other spelling leaves both.
+// As in NCCL, any value but AF_INET and AF_INET6 allows both families.
 bool inFamily(const Address& address, std::string_view family) {
   return family != (address.ipv6 ? "AF_INET" : "AF_INET6");
 }

@@ -34,13 +34,13 @@ std::vector<Interface> systemAddresses();
 std::vector<Interface> systemInterfaces();
 
 // The first address of each interface that matches. The last three are NCCL_SOCKET_IFNAME, NCCL_SOCKET_FAMILY and
-// NCCL_COMM_ID, and docs/networks.md has their rules. Throws if nothing is left.
+// NCCL_COMM_ID, and docs/guide/networks.md has their rules. Throws if nothing is left.
 std::vector<Interface> chooseInterfaces(const std::vector<Interface>& all, std::string_view names,
                                         std::string_view family, std::string_view commId = {});
 
 // The same for this machine, by the environment and nccl.conf.
 std::vector<Interface> configuredInterfaces();
-// Whether NCCL_SOCKET_IFNAME has a say in that.
+// Whether NCCL_SOCKET_IFNAME is set.
 bool interfacesAreNamed();
 
 // The interface and address from which the kernel would reach `peer`. Nothing if there is no route, or if NCCL's

@@ -14,7 +14,7 @@ struct Resolution {
 };
 
 Resolution lookUp(const HostAndPort& where);
-// Nothing for a name.
+// The address if the host is a numeric one, else nothing.
 std::optional<Address> literalAddress(const HostAndPort& where);
 
 // The address, with no port, that a connection to `peer` would come from. Nothing is sent.
@@ -22,7 +22,7 @@ std::optional<Address> sourceToward(const Address& peer);
 // Whether a connection to it would stay on this machine.
 bool isOwnAddress(const Address& address);
 
-// To listen on it is to listen on every address, of both families where the kernel has both.
+// The wildcard address, which covers both families where the kernel has both.
 Address everyAddress();
 
 }  // namespace hushring

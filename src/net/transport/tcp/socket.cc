@@ -15,15 +15,15 @@
 namespace hushring {
 namespace {
 
-// How long the kernel keeps a connection that has sent nothing from taking a descriptor.
+// For TCP_DEFER_ACCEPT: how long the kernel holds back a silent connection, so that it takes no descriptor.
 constexpr int kSilentSeconds = 30;
 // Firewalls forget a connection after some minutes without a packet.
 constexpr std::chrono::seconds kShortestProbeInterval(1), kLongestProbeInterval(60);
 constexpr int kMostProbes = 127;
-// The kernel also ends a connection whose window has been full for this long, so it is near the largest that it takes.
+// TCP_USER_TIMEOUT also ends a connection whose window stays full for this long, so it is set near its maximum.
 constexpr Milliseconds kUserTimeout = std::chrono::days(20);
 
-// Of tcpi_state. The C library's header names these, but lacks the later fields of tcp_info.
+// The values of tcpi_state. The C library's header names them, but lacks the later fields of tcp_info.
 enum TcpState : uint8_t { kEstablished = 1, kFinWait1 = 4, kFinWait2 = 5, kClosed = 7 };
 
 Descriptor openSocket(const Address& address) {

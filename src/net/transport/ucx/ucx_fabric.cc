@@ -38,7 +38,7 @@ void onOurThread(const NumaNode& node, const std::function<void()>& body) {
   if (failure) throw Error(*failure);
 }
 
-// The fronts never destroy their network, and its threads must not be inside UCX when that is torn down at exit.
+// The plugin and the C API never destroy their network, so its threads must be kept out of UCX's teardown at exit.
 class RetiredAtExit {
  public:
   static RetiredAtExit& get() {
@@ -101,7 +101,7 @@ class UcxFabric final : public Fabric {
 
   const std::string& version() const { return library_->version; }
 
-  unsigned fabricSocketsPerRail() const override { return 4; }  // they share an endpoint, and so cost little
+  unsigned socketsPerRail() const override { return 4; }  // they share an endpoint, and so cost little
   std::unique_ptr<FabricSocket> open(size_t nic, bool sending) override {
     return openFabricSocket(workerOn(nic), sending);
   }

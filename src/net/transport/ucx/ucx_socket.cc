@@ -11,10 +11,10 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// Heads are sent at once, so a sender may be only this many ahead. A body waits at its sender until it is asked for.
+// Heads are sent eagerly, so a sender may be only this many ahead. A body waits at its sender until it is asked for.
 constexpr uint32_t kWindow = 8;
-// For a peer that lives to finish what is under way, when a fabric socket ends.
-constexpr auto kPatience = 250ms;
+// How long a closing socket waits for a live peer to finish the transfers in flight.
+constexpr auto kCloseTimeout = 250ms;
 
 enum Kind : uint8_t { kHeadMessage = FabricSocket::kHead, kBodyMessage = FabricSocket::kBody, kCredit };
 
@@ -252,9 +252,9 @@ class UcxSocket final : public FabricSocket {
 
   // UCX can take back a transfer only by closing the endpoint, which other fabric sockets share.
   bool await(State::Operation& operation, std::unique_lock<std::mutex>& lock) noexcept {
-    AwakeTimer patience(kPatience);
+    AwakeTimer timer(kCloseTimeout);
     while (state_->check(operation) == UCS_INPROGRESS) {
-      peer_->unresponsive |= patience.expired();
+      peer_->unresponsive |= timer.expired();
       if (peer_->unresponsive) return false;
       worker_.progress();
       lock.unlock();

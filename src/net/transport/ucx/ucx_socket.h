@@ -1,4 +1,4 @@
-// A fabric socket made of UCX's active messages. docs/protocol.md has their format.
+// A fabric socket made of UCX's active messages. docs/reference/protocol.md has their format.
 #pragma once
 
 #include "net/transport/fabric.h"

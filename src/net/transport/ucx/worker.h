@@ -21,7 +21,7 @@ namespace hushring::ucx {
 struct Peer {
   ucp_ep_h endpoint = nullptr;
   ucs_status_t status = UCS_OK;
-  bool unresponsive = false;  // it let a wait run out, so that the next need not
+  bool unresponsive = false;  // a wait for it has timed out, so later ones are skipped
 };
 
 // Where active messages arrive. Their header begins with a mailbox's id.
