@@ -11,6 +11,7 @@ set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/lib)
 
 set(SOFTGPU_TESTS ON)
 add_subdirectory(softgpu)
+set_property(DIRECTORY softgpu softgpu/tests softgpu/tests/ptx PROPERTY LABELS softgpu)
 if(HUSHRING_PRECOMPILE)
   target_precompile_headers(softgpu_ptx PRIVATE softgpu/ptx/warp.h softgpu/ptx/decoder.h)
   target_precompile_headers(softgpu_runtime PRIVATE ${PROJECT_SOURCE_DIR}/cmake/common.h)
@@ -31,5 +32,7 @@ foreach(folder harness/native
     security/tampering security/nonces security/strangers security/fuzz
     failures/peers failures/process failures/soak)
   add_subdirectory(${folder})
+  set_property(DIRECTORY ${folder} APPEND PROPERTY LABELS ${folder}) # as in: ctest -L unit, or -L fronts/cli
 endforeach()
 add_subdirectory(${PROJECT_SOURCE_DIR}/examples/demo demo)
+set_property(DIRECTORY ${PROJECT_SOURCE_DIR}/examples/demo PROPERTY LABELS examples/demo)

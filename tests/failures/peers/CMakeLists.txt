@@ -1,6 +1,3 @@
-add_library(tripwire MODULE tripwire.c)
-target_compile_definitions(tripwire PRIVATE _GNU_SOURCE)
-target_link_libraries(tripwire PRIVATE hushring_options ${CMAKE_DL_LIBS})
-
-include(suite.cmake)
-waiting_suite(peers)
+foreach(topic lateness loss nccl outages)
+  add_pytest(peers.${topic} test_${topic}.py SOAK_TIMEOUT 3600 PROPERTIES COST 30)
+endforeach()

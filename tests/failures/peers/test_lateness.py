@@ -2,8 +2,12 @@
 
 import time
 
-from driver import PATIENCE
-from job import HEAR, SOAK, Job, Setup, side_by_side
+from harness.waiting import PATIENCE
+from harness.job import HEAR
+from harness.environment import SOAK
+from harness.job import Job
+from harness.job import Setup
+from harness.processes import side_by_side
 
 TIMEOUT, DELAY = (None, 150) if SOAK else (2, 8)
 

@@ -4,7 +4,11 @@ import random
 
 import pytest
 from blows import BLOWS, campaign, possible, report
-from job import AGGREGATOR, HEAR, SOAK, Setup, side_by_side
+from harness.job import AGGREGATOR
+from harness.job import HEAR
+from harness.environment import SOAK
+from harness.job import Setup
+from harness.processes import side_by_side
 
 # A setup, its victim, and the long form's stride through the steps. With 3, each step still gets one of the blows.
 ON_THE_HOST = [

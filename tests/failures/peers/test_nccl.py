@@ -2,7 +2,8 @@
 
 import pytest
 from blows import BLOWS, campaign, possible
-from job import SOAK, Setup
+from harness.environment import SOAK
+from harness.job import Setup
 
 BLOCKING, NON_BLOCKING = (Setup(front, "ab", engine="device") for front in ("nccl", "non-blocking nccl"))
 CONNECTING_STEPS = 9  # the call, and then two sockets to open and two to accept, each with its first write

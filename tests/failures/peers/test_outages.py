@@ -5,8 +5,16 @@ import time
 from contextlib import closing, contextmanager
 
 import pytest
-from island import Island, obstacle
-from job import AGGREGATOR, HEAR, MARGIN, SOAK, Job, Setup, side_by_side, wait_for
+from harness.namespaces import Island
+from harness.namespaces import obstacle
+from harness.job import AGGREGATOR
+from harness.job import HEAR
+from harness.job import MARGIN
+from harness.environment import SOAK
+from harness.job import Job
+from harness.job import Setup
+from harness.processes import side_by_side
+from harness.waiting import wait_for
 
 NET, COLLNET, API = Setup("net", "ab"), Setup("collnet", "ab"), Setup("api", "ab")
 AGGREGATED, AGGREGATED_COLLNET = (Setup(front, "ab", HEAR, aggregated=True) for front in ("api", "collnet"))

@@ -1,2 +1,3 @@
-include(../peers/suite.cmake)
-waiting_suite(process)
+foreach(topic delivery kernel_fault lifetime shortages signals)
+  add_pytest(process.${topic} test_${topic}.py SOAK_TIMEOUT 3600 PROPERTIES COST 15)
+endforeach()

@@ -4,10 +4,9 @@ from pathlib import Path
 
 import pytest
 
-sys.path += [str(Path(__file__).parents[1] / folder) for folder in ("peers", "plugin")]
 pytest.register_assert_rewrite("job")
 
-from job import Job  # noqa: E402
+from harness.job import Job
 
 
 @pytest.fixture

@@ -11,9 +11,13 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-from driver import Failed
-from island import Island, obstacle
-from job import MARGIN, Setup, side_by_side, wait_for
+from harness.drivers.base import Failed
+from harness.namespaces import Island
+from harness.namespaces import obstacle
+from harness.job import MARGIN
+from harness.job import Setup
+from harness.processes import side_by_side
+from harness.waiting import wait_for
 
 NET, API = Setup("net", "ab"), Setup("api", "ab")
 TIMEOUT = 2
@@ -58,7 +62,7 @@ def an_exit(new_job, setup, status):
 def a_destroy_and_then_a_kill(new_job):
     with sent(new_job, API) as job:
         job.release([0])
-        job.nodes[0].doom(signal.SIGKILL)
+        job.nodes[0].kill_or_stop(signal.SIGKILL)
         arrives(job)
 
 
@@ -93,7 +97,7 @@ def an_ending_with_only_the_data_socket_cut(new_job):
 def a_frozen_receiver(new_job):
     """It holds up neither closeSend nor a forked child, but the exit."""
     with sent(new_job, NET) as job:
-        job.nodes[1].doom(signal.SIGSTOP)
+        job.nodes[1].kill_or_stop(signal.SIGSTOP)
         job.release([0])
         child = job.nodes[0].fork("exit")
         assert wait_for(lambda: ") Z" in Path(f"/proc/{child}/stat").read_text(), MARGIN)
@@ -105,7 +109,7 @@ def a_frozen_receiver(new_job):
 
 def a_frozen_receiver_after_a_failure(new_job, status):
     with sent(new_job, NET) as job:
-        job.nodes[1].doom(signal.SIGSTOP)
+        job.nodes[1].kill_or_stop(signal.SIGSTOP)
         if status == 0:
             job.nodes[0].abandon_a_transfer()
         assert exits(job, status, TIMEOUT + MARGIN) and job.nodes[0].lines("exiting after a failure")

@@ -1,7 +1,10 @@
 """A kernel meets a buffer that has been freed. That is the end of the process's GPU, but not of its peer."""
 
 import pytest
-from job import MARGIN, SOAK, Setup, wait_for
+from harness.job import MARGIN
+from harness.environment import SOAK
+from harness.job import Setup
+from harness.waiting import wait_for
 
 
 @pytest.mark.parametrize("front", ["collnet"] + ["net", "api", "nccl"] * SOAK)

@@ -5,7 +5,12 @@ import os
 import signal
 from itertools import chain
 
-from job import HEAR, MARGIN, SOAK, Setup, side_by_side, wait_for
+from harness.job import HEAR
+from harness.job import MARGIN
+from harness.environment import SOAK
+from harness.job import Setup
+from harness.processes import side_by_side
+from harness.waiting import wait_for
 
 SETUPS = [Setup("net", "ab"), Setup("api", "aab")]
 SETUPS += [Setup("collnet", "ab"), Setup("api", "ab", HEAR, aggregated=True)] * SOAK
@@ -35,7 +40,7 @@ def test_a_child_that_outlives_its_parent_does_not_hide_the_death(new_job):
             job.complete(1)
             orphan = job.nodes[0].fork("linger")
             try:
-                job.nodes[0].doom(signal.SIGKILL)
+                job.nodes[0].kill_or_stop(signal.SIGKILL)
                 job.carry_on(job.ranks[1:])
                 job.expect_failures(0, MARGIN)
                 job.start(0)

@@ -5,8 +5,12 @@ import resource
 from pathlib import Path
 
 import pytest
-from driver import PATIENCE
-from job import HEAR, SOAK, Setup, side_by_side, wait_for
+from harness.waiting import PATIENCE
+from harness.job import HEAR
+from harness.environment import SOAK
+from harness.job import Setup
+from harness.processes import side_by_side
+from harness.waiting import wait_for
 
 TIMEOUT = 2
 ADVICE = "Too many open files (raise the limit with `ulimit -n`)"

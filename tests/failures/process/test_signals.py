@@ -5,8 +5,14 @@ import signal
 import time
 
 import pytest
-from job import HEAR, MARGIN, SOAK, Setup, side_by_side, wait_for
-from node import KEY, encoded
+from harness.job import HEAR
+from harness.job import MARGIN
+from harness.environment import SOAK
+from harness.job import Setup
+from harness.processes import side_by_side
+from harness.waiting import wait_for
+from harness.keys import KEY
+from harness.keys import encoded
 
 PERIOD = 0.0005
 
@@ -31,7 +37,7 @@ def test_a_storm_without_sa_restart(new_job, tmp_path):
             side_by_side(lambda each: each(), [trickle, lambda: job.succeed(200 if SOAK else 3, delays)])
             job.prepare()
             job.complete(1)
-            job.nodes[1].doom(signal.SIGSTOP)
+            job.nodes[1].kill_or_stop(signal.SIGSTOP)
             job.carry_on(rank for rank in job.ranks if rank != 1)
             if setup.under_nccl():
                 assert wait_for(lambda: job.waits_for_frozen(0, 1), job.timeout + MARGIN), str(setup)

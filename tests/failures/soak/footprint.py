@@ -3,7 +3,11 @@
 import time
 from pathlib import Path
 
-from processes import KIB, MIB, descriptors, status, until
+from harness.processes import KIB
+from harness.processes import MIB
+from harness.processes import descriptors
+from harness.processes import status
+from harness.waiting import until
 
 # How much each may grow, however long the run. The allocators' caches are the noise.
 ALLOWANCES = {"descriptors": 0, "threads": 0, "mappings": 8, "resident bytes": 4 * MIB, "heap bytes": 48 * KIB}

@@ -1,16 +1,20 @@
 """Nothing grows or wears out, however much one connection carries and however many come and go."""
 
 import pytest
-import transports
+from harness import transports
 from footprint import stays_flat
-from node import COMM_ID
-from processes import KIB, LONG, MIB, free_port, together
+from harness.node import COMM_ID
+from harness.processes import KIB
+from harness.environment import SOAK
+from harness.processes import MIB
+from harness.processes import free_port
+from harness.node import together
 
 
 def test_one_connection(node):
-    total, rekey_bytes = (1 << 40, 100 * MIB) if LONG else (1 << 29, 50 * KIB)
+    total, rekey_bytes = (1 << 40, 100 * MIB) if SOAK else (1 << 29, 50 * KIB)
     both_ends = node(HUSHRING_REKEY_BYTES=rekey_bytes, HUSHRING_SOCKETS=2, HUSHRING_POOL_BYTES="32M")
-    ends, parts = both_ends.connect_to_self(), 64 if LONG else 4
+    ends, parts = both_ends.connect_to_self(), 64 if SOAK else 4
 
     def carry(part):
         both_ends.pump(*ends, total // parts, part)
@@ -26,10 +30,10 @@ def test_one_connection(node):
 @pytest.mark.parametrize(
     "engine, transport, cycles",
     [
-        ("host", "tcp", 10_000 if LONG else 200),
-        ("host", "ucx", 500 if LONG else 20),
-        ("host", "plugin", 500 if LONG else 20),
-        ("device", "tcp", 100 if LONG else 10),
+        ("host", "tcp", 10_000 if SOAK else 200),
+        ("host", "ucx", 500 if SOAK else 20),
+        ("host", "plugin", 500 if SOAK else 20),
+        ("device", "tcp", 100 if SOAK else 10),
     ],
 )
 def test_connections_of_the_plugin(node, engine, transport, cycles):
@@ -45,9 +49,9 @@ def test_connections_of_the_plugin(node, engine, transport, cycles):
 @pytest.mark.parametrize(
     "engine, hosts, masked, cycles",
     [
-        ("host", "aab", False, 10_000 if LONG else 25),
-        ("host", "ab", True, 1000 if LONG else 10),
-        ("device", "ab", False, 100 if LONG else 5),
+        ("host", "aab", False, 10_000 if SOAK else 25),
+        ("host", "ab", True, 1000 if SOAK else 10),
+        ("device", "ab", False, 100 if SOAK else 5),
     ],
 )
 def test_communicators_of_the_c_api(rank, aggregator, engine, hosts, masked, cycles):

@@ -8,9 +8,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from abi import SYSTEM_ERROR
-from driver import Failed
-from processes import LONG, descriptors, in_own_network, join_all, limit_descriptors, together, until
+from harness.abi import SYSTEM_ERROR
+from harness.drivers.base import Failed
+from harness.environment import SOAK
+from harness.processes import descriptors
+from harness.namespaces import in_own_network
+from harness.node import join_all
+from harness.processes import limit_descriptors
+from harness.node import together
+from harness.waiting import until
 
 ALGORITHMS = ["auto", "rd", "rs", "ring", "sl-rd", "sl-rs", "sl-a", "ml-rd", "ml-rs", "ml-ring", "bruck"]
 CLONE_NEWNET = 0x40000000
@@ -46,9 +52,9 @@ def bytes_sent_by(rank):
 
 
 @in_own_network
-@pytest.mark.parametrize("mode", ["gcm", "hear"] if LONG else ["gcm"])
+@pytest.mark.parametrize("mode", ["gcm", "hear"] if SOAK else ["gcm"])
 def test_an_allreduce_between_namespaces(rank, mode):
-    machines, each = (16, 4) if LONG else (3, 2)
+    machines, each = (16, 4) if SOAK else (3, 2)
     variables = {
         "NCCL_SOCKET_IFNAME": "=nic",
         "HUSHRING_ALLREDUCE": mode,

@@ -13,7 +13,7 @@ target_compile_definitions(api_tests PRIVATE
   STRICT_PLUGIN="$<TARGET_FILE:nccl-net-strict12>" BUILT_WITH_UCX=$<BOOL:${BUILT_WITH_UCX}>)
 target_link_libraries(api_tests PRIVATE api_test_support)
 add_dependencies(api_tests nccl-net-strict12)
-gtest_discover_tests(api_tests TEST_PREFIX api. DISCOVERY_MODE PRE_TEST PROPERTIES LABELS host)
+gtest_discover_tests(api_tests TEST_PREFIX api. DISCOVERY_MODE PRE_TEST)
 
 add_executable(api_device_tests device_test.cc)
 target_compile_options(api_device_tests PRIVATE -O0)
@@ -22,7 +22,7 @@ add_dependencies(api_device_tests softgpu)
 foreach(suite Pairs Device)
   add_test(NAME api.device.${suite}
     COMMAND ${ON_GPU} --fatal-stall -- $<TARGET_FILE:api_device_tests> --gtest_filter=*${suite}.*)
-  set_tests_properties(api.device.${suite} PROPERTIES LABELS api FAIL_REGULAR_EXPRESSION "Running 0 tests")
+  set_tests_properties(api.device.${suite} PROPERTIES FAIL_REGULAR_EXPRESSION "Running 0 tests")
 endforeach()
 
 add_executable(api_large_tests EXCLUDE_FROM_ALL large_test.cc)
@@ -35,12 +35,8 @@ target_compile_options(api_header_check PRIVATE -pedantic-errors)
 target_link_libraries(api_header_check PRIVATE hushring_options hushring::hushring)
 set_target_properties(api_header_check PROPERTIES CXX_STANDARD 14)
 
-pytest_each(api test_launchers.py)
-pytest_each(api test_protocol.py)
-foreach(topic aggregator masked_wire)
-  add_test(NAME api.${topic} COMMAND ${PYTEST} ${CMAKE_CURRENT_SOURCE_DIR}/test_${topic}.py)
-  set_tests_properties(api.${topic} PROPERTIES LABELS api)
-endforeach()
-add_test(NAME api.ten_thousand_lies CONFIGURATIONS full
-  COMMAND ${PYTEST} ${CMAKE_CURRENT_SOURCE_DIR}/test_masked_wire.py -k lying)
-set_tests_properties(api.ten_thousand_lies PROPERTIES LABELS api ENVIRONMENT LIES=10000 TIMEOUT 3600)
+add_pytest(api test_launchers.py test_protocol.py EACH_FUNCTION)
+add_pytest(api.aggregator test_aggregator.py)
+add_pytest(api.masked_wire test_masked_wire.py)
+add_pytest(api.ten_thousand_lies test_masked_wire.py CONFIGURATION full
+  ARGS -k lying ENVIRONMENT LIES=10000 PROPERTIES TIMEOUT 3600)

@@ -13,8 +13,18 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from frames import FRAME_BYTES, JOIN, KEEP_ALIVE, MASKED, PREAMBLE, UINT32_SUM, Aborted, Client, team
-from peer import ACCEPTED, NOT_AUTHENTIC, read
+from harness.protocol.frames import FRAME_BYTES
+from harness.protocol.frames import JOIN
+from harness.protocol.frames import KEEP_ALIVE
+from harness.protocol.frames import MASKED
+from harness.protocol.frames import PREAMBLE
+from harness.protocol.frames import UINT32_SUM
+from harness.protocol.frames import Aborted
+from harness.protocol.frames import Client
+from harness.protocol.frames import team
+from harness.protocol.peer import ACCEPTED
+from harness.protocol.peer import NOT_AUTHENTIC
+from harness.protocol.peer import read
 
 INT32, SUM, HFP_FLOAT32 = 2, 0, 13
 

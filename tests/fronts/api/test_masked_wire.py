@@ -9,9 +9,13 @@ from contextlib import suppress
 
 import numpy as np
 import pytest
-from frames import ABORT, FRAME_BYTES, KEEP_ALIVE, MASKED, welcome
-from masked_job import UNTOUCHED
-from peer import server
+from harness.protocol.frames import ABORT
+from harness.protocol.frames import FRAME_BYTES
+from harness.protocol.frames import KEEP_ALIVE
+from harness.protocol.frames import MASKED
+from harness.protocol.frames import welcome
+from harness.drivers.masked_job import UNTOUCHED
+from harness.protocol.peer import server
 
 INT8, INT32, INT64, FLOAT16, FLOAT32, FLOAT64 = 0, 2, 4, 6, 7, 8
 SUM, XOR = 0, 7

@@ -5,11 +5,5 @@ add_dependencies(nccl_rank softgpu)
 add_library(nccl_hiding_environment MODULE hiding_environment.c)
 target_link_libraries(nccl_hiding_environment PRIVATE hushring_options)
 
-pytest_each(nccl test_collectives.py)
-pytest_each(nccl test_collnet.py)
-pytest_each(nccl test_hear.py)
-pytest_each(nccl test_ll128.py)
-pytest_each(nccl test_loading.py)
-pytest_each(nccl test_mixed_engines.py)
-pytest_each(nccl test_special_values.py)
-pytest_each(nccl test_transports.py)
+add_pytest(nccl test_collectives.py test_collnet.py test_hear.py test_ll128.py test_loading.py
+  test_mixed_engines.py test_special_values.py test_transports.py EACH_FUNCTION)

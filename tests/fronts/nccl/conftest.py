@@ -2,7 +2,7 @@ import pytest
 
 pytest.register_assert_rewrite("job")
 
-from job import keygen  # noqa: E402
+from harness.keys import keygen
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import pytest
-from job import run
+from harness.nccl_job import run
 
 MIB = 1 << 20
 SUMS = ["allreduce", "reduce", "reducescatter"]

@@ -3,7 +3,8 @@
 import json
 import re
 
-from job import HUSHRING, run
+from harness.paths import HUSHRING
+from harness.nccl_job import run
 
 MIB = 1 << 20
 SIZES = [4, 70_004, 600_000]

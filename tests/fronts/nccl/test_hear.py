@@ -4,7 +4,8 @@ import json
 import socket
 import subprocess
 
-from job import HUSHRING, run
+from harness.paths import HUSHRING
+from harness.nccl_job import run
 
 SIZE = 20_004
 WORK = [f"{name}:{SIZE}" for name in ("floats", "bfloats", "ints")]

@@ -4,7 +4,11 @@ import base64
 import hmac
 from pathlib import Path
 
-from job import BY_HAND, NCCL_ERROR, keygen, launch, run
+from harness.nccl_job import BY_HAND
+from harness.nccl_job import NCCL_ERROR
+from harness.keys import keygen
+from harness.nccl_job import launch
+from harness.nccl_job import run
 
 WORK = ["create", "allreduce:40000", "destroy"]
 CLOSED = {"NCCL_MNNVL_ENABLE": "0", "NCCL_GIN_PLUGIN": "none", "NCCL_RMA_PLUGIN": "none"}

@@ -1,6 +1,14 @@
 """Ranks on different engines, between nodes and within one. nccl_rank checks every byte of every result."""
 
-from job import BUILD, BY_HAND, COLLECTIVES, FROM_2_28, GROUPS, HUSHRING, NCCL_ERROR, launch, run
+from harness.paths import BUILD
+from harness.nccl_job import BY_HAND
+from harness.nccl_job import COLLECTIVES
+from harness.nccl_job import FROM_2_28
+from harness.nccl_job import GROUPS
+from harness.paths import HUSHRING
+from harness.nccl_job import NCCL_ERROR
+from harness.nccl_job import launch
+from harness.nccl_job import run
 
 SIZE = 70_004
 # From NCCL 2.29, broadcasts of these sizes have another schedule in a group.

@@ -4,7 +4,15 @@ import os
 import re
 
 import pytest
-from job import BUILD, BY_HAND, COLLECTIVES, FROM_2_28, GROUPS, HUSHRING, NCCL_ERROR, launch, run
+from harness.paths import BUILD
+from harness.nccl_job import BY_HAND
+from harness.nccl_job import COLLECTIVES
+from harness.nccl_job import FROM_2_28
+from harness.nccl_job import GROUPS
+from harness.paths import HUSHRING
+from harness.nccl_job import NCCL_ERROR
+from harness.nccl_job import launch
+from harness.nccl_job import run
 
 RELEASE = os.environ.get("EXPECTED_NCCL") or pytest.skip("`make compat` names the release", allow_module_level=True)
 MINOR = int(RELEASE.split(".")[1])

@@ -6,7 +6,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-from job import BASE, BUILD, HUSHRING, TIME_LIMIT
+from harness.nccl_job import BASE
+from harness.paths import BUILD
+from harness.paths import HUSHRING
+from harness.nccl_job import TIME_LIMIT
 
 CALLS = 4 * 5
 

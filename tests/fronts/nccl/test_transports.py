@@ -3,7 +3,8 @@
 import os
 
 import pytest
-from job import BUILD, run
+from harness.paths import BUILD
+from harness.nccl_job import run
 from test_collectives import Phase, each, run_phases
 from test_collnet import allreduces, check_leaders, collnet, forced
 

@@ -1,12 +1,7 @@
 # Hosts of many shapes, in namespaces.
-set(variables LIBNCCL=${NCCL_LIBRARY} TORCH_PYTHON=${PROJECT_SOURCE_DIR}/.deps/torch/bin/python)
 foreach(topic choice handshakes meetings)
-  set(command ${PYTEST} ${CMAKE_CURRENT_SOURCE_DIR}/test_${topic}.py)
-  add_test(NAME networks.${topic} COMMAND ${command})
-  set_tests_properties(networks.${topic} PROPERTIES LABELS networks ENVIRONMENT "${variables}")
-  if(NOT topic STREQUAL handshakes)
-    add_test(NAME networks.${topic}.full CONFIGURATIONS full COMMAND ${command})
-    set_tests_properties(networks.${topic}.full PROPERTIES LABELS networks ENVIRONMENT "FULL=1;${variables}")
-  endif()
+  add_pytest(networks.${topic} test_${topic}.py PROPERTIES COST 30)
 endforeach()
-set_tests_properties(networks.meetings.full PROPERTIES FIXTURES_REQUIRED torch)
+add_pytest(networks.choice.full test_choice.py CONFIGURATION full ENVIRONMENT FULL=1)
+add_pytest(networks.meetings.full test_meetings.py CONFIGURATION full
+  ENVIRONMENT FULL=1 TORCH_PYTHON=${PROJECT_SOURCE_DIR}/.deps/torch/bin/python PROPERTIES FIXTURES_REQUIRED torch)

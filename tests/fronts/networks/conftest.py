@@ -3,7 +3,6 @@ from pathlib import Path
 
 import pytest
 
-sys.path += [str(Path(__file__).parents[1] / folder) for folder in ("plugin", "api", "soak", "peers")]
 pytest.register_assert_rewrite("cluster")
 
 

@@ -5,9 +5,12 @@ import re
 import subprocess
 import sys
 
-from cluster import FULL, Cluster
-from job import side_by_side
-from node import BUILD, COMM_ID, environment
+from harness.environment import FULL
+from harness.namespaces import Cluster
+from harness.processes import side_by_side
+from harness.paths import BUILD
+from harness.node import COMM_ID
+from harness.environment import environment
 
 HOST = (
     "usb0 169.254.3.1/24",

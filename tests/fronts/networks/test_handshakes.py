@@ -3,10 +3,13 @@
 import signal
 import time
 
-from cluster import Cluster
-from driver import Failed, poll
-from job import side_by_side
-from node import COMM_ID, connect, payload
+from harness.namespaces import Cluster
+from harness.drivers.base import Failed
+from harness.waiting import poll
+from harness.processes import side_by_side
+from harness.node import COMM_ID
+from harness.node import connect
+from harness.node import payload
 
 LAN = "eth0 10.0.0.{n}/24 lan"
 SENDER, RECEIVER = 0, 1
@@ -27,13 +30,13 @@ class Pair:
 
     def greet(self):
         """Leaves message 1 unread at a stopped receiver."""
-        self.receiver.doom(signal.SIGSTOP)
+        self.receiver.kill_or_stop(signal.SIGSTOP)
         poll(lambda: self.step() or "139 " in self.cluster.run(RECEIVER, "ss -Htn") or None)
 
     def get_reply(self):
         """Leaves message 2 unread at a stopped sender."""
         self.greet()
-        self.sender.doom(signal.SIGSTOP)
+        self.sender.kill_or_stop(signal.SIGSTOP)
         self.thaw(self.receiver)
         self.await_socket(SENDER, "113 ")
 
@@ -42,7 +45,7 @@ class Pair:
         self.cluster.cut(SENDER)
         self.thaw(self.sender)
         self.step()
-        self.sender.doom(signal.SIGSTOP)
+        self.sender.kill_or_stop(signal.SIGSTOP)
         self.cluster.mend(SENDER)
         poll(lambda: not self.cluster.run(SENDER, "ss -Htn state syn-sent") or None)
 

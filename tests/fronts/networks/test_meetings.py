@@ -7,12 +7,15 @@ import subprocess
 import time
 
 import pytest
-from cluster import FULL, Cluster
-from driver import PATIENCE, Failed
-from job import side_by_side
-from node import BUILD, environment
-from processes import together
-from soak_driver import words
+from harness.environment import FULL
+from harness.namespaces import Cluster
+from harness.waiting import PATIENCE
+from harness.drivers.base import Failed
+from harness.processes import side_by_side
+from harness.paths import BUILD
+from harness.environment import environment
+from harness.node import together
+from harness.drivers.soak import words
 
 LAN = "eth0 10.0.0.{n}/24 lan"
 SECOND = "eth1 10.0.1.{n}/24 second"

@@ -6,7 +6,6 @@ import sys
 import pytest
 from programs import BUILD, ROOT, run
 
-sys.path.insert(0, str(ROOT / "perf"))
 from bench.comparisons.proxy_calls import ITERATIONS, calls_during_transfers
 from bench.comparisons.selection import FORCED
 from bench.comparisons.selection import rows as selection_rows

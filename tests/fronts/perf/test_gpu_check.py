@@ -7,7 +7,6 @@ import tarfile
 
 from programs import BUILD, ROOT, run
 
-sys.path.insert(0, str(ROOT / "perf/gpu"))
 from bundle import FATBIN_HEADER, FATBIN_MAGIC, prune_section
 
 CHECK = ROOT / "perf/gpu/gpu-check.sh"

@@ -4,14 +4,29 @@ import os
 from contextlib import suppress
 from dataclasses import replace
 
-import peer
+from harness.protocol import peer
 import pytest
-from abi import INVALID_USAGE, REMOTE_ERROR
-from driver import FILL
-from node import COMM_ID, KEY, OTHER_KEY, accepted_from_peer, connected_to_peer, payload
-from peer import ABORT, CLOSE, DATA, JOIN, KEEP_ALIVE, SEGMENT_BYTES, Handle, Hello, Initiator, Responder
+from harness.abi import INVALID_USAGE
+from harness.abi import REMOTE_ERROR
+from harness.drivers.net import FILL
+from harness.node import COMM_ID
+from harness.keys import KEY
+from harness.keys import OTHER_KEY
+from harness.protocol.connections import accepted_from_peer
+from harness.protocol.connections import connected_to_peer
+from harness.node import payload
+from harness.protocol.peer import ABORT
+from harness.protocol.peer import CLOSE
+from harness.protocol.peer import DATA
+from harness.protocol.peer import JOIN
+from harness.protocol.peer import KEEP_ALIVE
+from harness.protocol.peer import SEGMENT_BYTES
+from harness.protocol.peer import Handle
+from harness.protocol.peer import Hello
+from harness.protocol.peer import Initiator
+from harness.protocol.peer import Responder
 
-SHORT, LONG = payload(100), payload(17 * SEGMENT_BYTES)
+SHORT, SOAK = payload(100), payload(17 * SEGMENT_BYTES)
 
 # The arguments of send_record for each record, and how many bytes are delivered at most.
 RECORDS = {
@@ -20,16 +35,16 @@ RECORDS = {
     "a second Join": ([(b"", 0, 0, {"kind": JOIN})], 0),
     "a Close on a data socket": ([(b"", 0, 0, {"kind": CLOSE})], 0),
     "an unknown flag": ([(SHORT, 0, 1, {"flags": 0x04})], 0),
-    "17 segments": ([(LONG, 0, 17, {})], 0),
-    "65535 segments": ([(LONG, 0, 0, {"segments": 65535})], 0),
+    "17 segments": ([(SOAK, 0, 17, {})], 0),
+    "65535 segments": ([(SOAK, 0, 0, {"segments": 65535})], 0),
     "more segments than the message has": ([(SHORT, 0, 2, {})], 0),
-    "more segments than are left": ([(LONG, 0, 2, {}), (LONG, 2, 0, {"segments": 16})], 2 * SEGMENT_BYTES),
+    "more segments than are left": ([(SOAK, 0, 2, {}), (SOAK, 2, 0, {"segments": 16})], 2 * SEGMENT_BYTES),
     "no segments": ([(SHORT, 0, 0, {})], 0),
     "a segment in an empty message": ([(b"", 0, 1, {})], 0),
-    "a size that grows": ([(LONG[:-1], 0, 1, {}), (LONG, 1, 1, {})], SEGMENT_BYTES),
-    "a size that shrinks": ([(LONG, 0, 1, {}), (LONG[: SEGMENT_BYTES + 1], 1, 1, {})], SEGMENT_BYTES),
-    "a size of 2^64 - 1": ([(LONG, 0, 1, {"size": 2**64 - 1})], 0),
-    "a tag that changes": ([(LONG, 0, 1, {}), (LONG, 1, 1, {"tag": 1})], SEGMENT_BYTES),
+    "a size that grows": ([(SOAK[:-1], 0, 1, {}), (SOAK, 1, 1, {})], SEGMENT_BYTES),
+    "a size that shrinks": ([(SOAK, 0, 1, {}), (SOAK[: SEGMENT_BYTES + 1], 1, 1, {})], SEGMENT_BYTES),
+    "a size of 2^64 - 1": ([(SOAK, 0, 1, {"size": 2**64 - 1})], 0),
+    "a tag that changes": ([(SOAK, 0, 1, {}), (SOAK, 1, 1, {"tag": 1})], SEGMENT_BYTES),
 }
 
 
@@ -37,7 +52,7 @@ RECORDS = {
 def test_a_data_record_with(start, fault):
     node = start()
     comm, other = accepted_from_peer(node)
-    buffer = node.blank(comm, len(LONG))
+    buffer = node.blank(comm, len(SOAK))
     received = node.begin("wait", node.irecv(comm, *buffer))
     records, valid = RECORDS[fault]
     with suppress(ConnectionError):
@@ -47,7 +62,7 @@ def test_a_data_record_with(start, fault):
     assert farewell.kind == ABORT and farewell.text
     with node.fails(INVALID_USAGE if "2^64" in fault else REMOTE_ERROR, "the Python peer", farewell.text.decode()):
         received.result()
-    assert node.read(buffer)[valid:] == FILL * (len(LONG) - valid)
+    assert node.read(buffer)[valid:] == FILL * (len(SOAK) - valid)
     assert node.stats()["messages_received"] == 0
 
 
@@ -67,12 +82,12 @@ def test_a_bad_control_record(start, meet, kind, flags):
 def test_half_a_message(start, clean):
     node = start()
     comm, other = accepted_from_peer(node)
-    other.send_record(LONG, 0, 1)
+    other.send_record(SOAK, 0, 1)
     if clean:
         other.send_control(CLOSE)
     other.hang_up()
     with node.fails(REMOTE_ERROR, "the Python peer"):
-        node.receive(comm, len(LONG))
+        node.receive(comm, len(SOAK))
 
 
 BAD_HELLOS = {

@@ -1,58 +1,34 @@
 """The CollNet tables, driven as NCCL drives them, with a process for each member."""
 
+from harness.collnet import ALL, check_allreduces, join, noise, reduced
+from harness.node import together
 import math
 import random
 import struct
 import time
 from array import array
 
-import abi
+from harness import abi
 import pytest
-from abi import FLOAT32, INVALID_USAGE, MAX, MIN, PROD, REMOTE_ERROR, SUM, UINT32
-from driver import Failed
-from node import COMM_ID, OTHER_KEY, encoded
+from harness.abi import FLOAT32
+from harness.abi import INVALID_USAGE
+from harness.abi import MAX
+from harness.abi import MIN
+from harness.abi import PROD
+from harness.abi import REMOTE_ERROR
+from harness.abi import SUM
+from harness.abi import UINT32
+from harness.drivers.base import Failed
+from harness.node import COMM_ID
+from harness.keys import OTHER_KEY
+from harness.keys import encoded
 
-ALL = {(kind, op) for kind in range(10) for op in (SUM, PROD, MAX, MIN)}
-INTEGERS = dict(zip(range(6), "bBiIqQ", strict=True))
 ALGORITHMS = ["auto", "rd", "rs", "ring", "sl-rd", "sl-rs", "sl-a", "ml-rd", "ml-rs", "ml-ring", "bruck"]
 
 
 @pytest.fixture
 def member(start):
-    return lambda **options: start(driver="collnet_driver.py", **{"NCCL_COLLNET_ENABLE": 1} | options)
-
-
-def together(nodes, method, arguments):
-    futures = [node.begin(method, *each) for node, each in zip(nodes, arguments, strict=True)]
-    return [future.result() for future in futures]
-
-
-def join(nodes):
-    """As under an interleaved placement, NCCL's rank is not the place of a member's own handle."""
-    handles, listeners = zip(*(node.listen() for node in nodes), strict=True)
-    return together(nodes, "join", [(handles[::-1], listener, rank) for rank, listener in enumerate(listeners)])
-
-
-def noise(*seed, size):
-    return random.Random(str(seed)).randbytes(size)
-
-
-def reduced(contents, kind, op):
-    bits, code = 8 * abi.TYPE_BYTES[kind], INTEGERS[kind]
-    combine = {SUM: sum, PROD: math.prod, MAX: max, MIN: min}[op]
-    columns = zip(*(array(code, content) for content in contents), strict=True)
-    return array(code.upper(), [combine(column) % (1 << bits) for column in columns]).tobytes()
-
-
-def check_allreduces(nodes, groups, shapes, in_place=False):
-    """Each shape is a size, an integer type and an operation."""
-    calls = [
-        [(noise(rank, index, size=size), kind, op) for index, (size, kind, op) in enumerate(shapes)]
-        for rank in range(len(nodes))
-    ]
-    expected = [reduced([each[index][0] for each in calls], *shape[1:]) for index, shape in enumerate(shapes)]
-    results = together(nodes, "allreduces", [(group, own, in_place) for group, own in zip(groups, calls, strict=True)])
-    assert all(result == expected for result in results)
+    return lambda **options: start(driver="collnet", **{"NCCL_COLLNET_ENABLE": 1} | options)
 
 
 @pytest.mark.parametrize("version", abi.VERSIONS)

@@ -5,13 +5,14 @@ import signal
 import time
 
 import pytest
-import transports
-from abi import INVALID_USAGE, REMOTE_ERROR
-from driver import poll
-from node import connect
+from harness import transports
+from harness.abi import INVALID_USAGE
+from harness.abi import REMOTE_ERROR
+from harness.waiting import poll
+from harness.node import connect
 
 MIB = 1 << 20
-LONG = 48 * MIB  # more than any transport buffers
+SOAK = 48 * MIB  # more than any transport buffers
 # Around the ends of a head, a segment and a record.
 SIZES = [0, 1, 0, 4095, 4096, 4097, 32767, 32768, 32769, 524287, 524288, 524289, 3 * MIB + 5]
 
@@ -24,7 +25,7 @@ def transport(request):
 @pytest.fixture
 def node(start, transport):
     defaults = {"HUSHRING_SOCKETS": None, "HUSHRING_POOL_BYTES": "32M"} | transports.variables(transport)
-    return lambda **variables: start(driver="transport_driver.py", **defaults | variables)
+    return lambda **variables: start(driver="transport", **defaults | variables)
 
 
 def stream(sender, sending, receiver, receiving, sizes):
@@ -38,8 +39,8 @@ class Midway:
 
     def __init__(self, sender, receiver):
         self.sending, self.receiving = connect(sender, receiver)
-        self.source, self.send = sender.post_zeros(self.sending, True, LONG)
-        self.target, self.receive = receiver.post_zeros(self.receiving, False, LONG)
+        self.source, self.send = sender.post_zeros(self.sending, True, SOAK)
+        self.target, self.receive = receiver.post_zeros(self.receiving, False, SOAK)
 
         def advance():
             assert sender.test(self.send) is None and receiver.test(self.receive) is None
@@ -83,7 +84,7 @@ def test_a_late_receiver_pushes_back_and_never_times_out(node, size):
     sender, receiver = node(HUSHRING_TIMEOUT=2), node(HUSHRING_TIMEOUT=2)
     sending, receiving = connect(sender, receiver)
     done, request = sender.send_until_stuck(sending, size)
-    assert done * size < LONG
+    assert done * size < SOAK
     time.sleep(2 if size == 4000 else 0)
     finished = sender.begin("wait", request)
     assert set(receiver.receive(receiving, *[size] * (done + 1))) == {bytes(size)}
@@ -141,7 +142,7 @@ def test_a_peer_that_is_lost_in_mid_message(node, victim, blow):
     sender, receiver = node(HUSHRING_TIMEOUT=2), node(HUSHRING_TIMEOUT=2)
     midway = Midway(sender, receiver)
     lost, left, request = (sender, receiver, midway.receive) if victim == "sender" else (receiver, sender, midway.send)
-    lost.doom(blow)
+    lost.kill_or_stop(blow)
     if blow == signal.SIGKILL:
         with left.fails(REMOTE_ERROR, "without a clean close"):
             left.wait(request)

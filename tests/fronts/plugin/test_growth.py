@@ -1,7 +1,7 @@
 """More connections than the pool admits at first, and than the GPU has slots for keys."""
 
 import pytest
-import transports
+from harness import transports
 
 CONNECTIONS = 40  # a pool of 1M has 7 homes, and comes with 30 slots
 
@@ -11,7 +11,7 @@ CONNECTIONS = 40  # a pool of 1M has 7 homes, and comes with 30 slots
 )
 def test_every_connection_carries_its_messages(start, transport, engine):
     variables = {"HUSHRING_POOL_BYTES": "1M"} | transports.variables(transport)
-    sender, receiver = (start(driver="transport_driver.py", engine=engine, **variables) for _ in range(2))
+    sender, receiver = (start(driver="transport", engine=engine, **variables) for _ in range(2))
     handles, listeners = zip(*receiver.listen_many(CONNECTIONS), strict=True)
     accepted = receiver.begin("accept_many", listeners)
     sending, receiving = sender.connect_many(handles), accepted.result()

@@ -4,9 +4,15 @@ import zlib
 
 import numpy as np
 import pytest
-from abi import FLOAT32, MAX, PROD, REMOTE_ERROR, SUM, UINT32
-from driver import Failed
-from node import BUILD, PLUGIN
+from harness.abi import FLOAT32
+from harness.abi import MAX
+from harness.abi import PROD
+from harness.abi import REMOTE_ERROR
+from harness.abi import SUM
+from harness.abi import UINT32
+from harness.drivers.base import Failed
+from harness.paths import BUILD
+from harness.paths import PLUGIN
 from test_collnet import ALL, check_allreduces, join, noise, together
 
 UINT8, UINT64, FLOAT16, BFLOAT16 = 1, 5, 6, 9
@@ -15,7 +21,7 @@ UINT8, UINT64, FLOAT16, BFLOAT16 = 1, 5, 6, 9
 @pytest.fixture
 def member(start):
     ours = {"NCCL_COLLNET_ENABLE": 1, "HUSHRING_ALLREDUCE": "hear"}
-    return lambda **options: start(driver="collnet_driver.py", **ours | options)
+    return lambda **options: start(driver="collnet", **ours | options)
 
 
 @pytest.fixture

@@ -4,9 +4,12 @@ import re
 import shutil
 import subprocess
 
-import abi
+from harness import abi
 import pytest
-from node import BUILD, PLUGIN, environment, payload
+from harness.paths import BUILD
+from harness.paths import PLUGIN
+from harness.environment import environment
+from harness.node import payload
 
 
 def output(*command, **options):

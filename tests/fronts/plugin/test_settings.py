@@ -4,9 +4,17 @@ import json
 import socket
 
 import pytest
-from abi import CUDA, HOST, INVALID_USAGE, SYSTEM_ERROR
-from node import COMM_ID, KEY, connect, encoded
-from peer import Handle, fingerprint, server
+from harness.abi import CUDA
+from harness.abi import HOST
+from harness.abi import INVALID_USAGE
+from harness.abi import SYSTEM_ERROR
+from harness.node import COMM_ID
+from harness.keys import KEY
+from harness.node import connect
+from harness.keys import encoded
+from harness.protocol.peer import Handle
+from harness.protocol.peer import fingerprint
+from harness.protocol.peer import server
 
 
 def has_ipv6_loopback():

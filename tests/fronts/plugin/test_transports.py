@@ -5,18 +5,29 @@ import socket
 import time
 
 import pytest
-import transports
-from abi import INVALID_USAGE, REMOTE_ERROR, SYSTEM_ERROR
-from driver import poll
-from node import COMM_ID, KEY, PLUGIN, connect
-from peer import ABORT, TCP, UCX, Handle, Hello, Initiator, Responder
-from peer import PLUGIN as INNER
-from transports import strict_plugin
+from harness import transports
+from harness.abi import INVALID_USAGE
+from harness.abi import REMOTE_ERROR
+from harness.abi import SYSTEM_ERROR
+from harness.waiting import poll
+from harness.node import COMM_ID
+from harness.keys import KEY
+from harness.paths import PLUGIN
+from harness.node import connect
+from harness.protocol.peer import ABORT
+from harness.protocol.peer import TCP
+from harness.protocol.peer import UCX
+from harness.protocol.peer import Handle
+from harness.protocol.peer import Hello
+from harness.protocol.peer import Initiator
+from harness.protocol.peer import Responder
+from harness.protocol.peer import PLUGIN as INNER
+from harness.transports import strict_plugin
 
 
 @pytest.fixture
 def node(start):
-    return lambda transport, **more: start(driver="transport_driver.py", **transports.variables(transport) | more)
+    return lambda transport, **more: start(driver="transport", **transports.variables(transport) | more)
 
 
 def exchange(sender, receiver):
@@ -139,10 +150,10 @@ def test_connect_waits_for_the_inner_plugin_and_for_a_frozen_peer(node):
     for _ in range(50):
         assert sender.try_connect(handle) is None  # the plugin waits for an accept
         time.sleep(0.01)
-    receiver.doom(signal.SIGSTOP)
+    receiver.kill_or_stop(signal.SIGSTOP)
     poll(lambda: sender.try_connect(handle) or sender.lines("still waiting", "frozen") or None)
     assert sender.try_connect(handle) is None
-    receiver.doom(signal.SIGKILL)
+    receiver.kill_or_stop(signal.SIGKILL)
     with sender.fails(REMOTE_ERROR):
         sender.connect(handle)
 
@@ -152,7 +163,7 @@ def test_other_handshakes_go_on_while_the_inner_plugin_holds_one_up(node):
     receivers = _, second = [node("plugin", HUSHRING_TIMEOUT=2) for _ in range(2)]
     handles, listeners = zip(*(receiver.listen() for receiver in receivers), strict=True)
     accepted = [receiver.begin("accept", listener) for receiver, listener in zip(receivers, listeners, strict=True)]
-    second.doom(signal.SIGSTOP)  # so that it answers only once the sender is held up
+    second.kill_or_stop(signal.SIGSTOP)  # so that it answers only once the sender is held up
     assert sender.try_connect(handles[1]) is None
     connected = sender.begin("connect", handles[0])
     poll(lambda: sender.lines("held up") or None)

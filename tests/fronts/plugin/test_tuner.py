@@ -4,9 +4,9 @@ import ctypes
 import random
 from ctypes import byref, c_float, c_int, c_void_p
 
-import abi
+from harness import abi
 import pytest
-from node import PLUGIN
+from harness.paths import PLUGIN
 
 TREE, RING, DIRECT, CHAIN, NVLS, NVLS_TREE, PAT = range(7)
 LL, LL128, SIMPLE = range(3)

@@ -1,20 +1,16 @@
-# One process imports PyTorch and forks every rank, so these are one case. They run in PyTorch's own environment.
-set(deps ${PROJECT_SOURCE_DIR}/.deps)
-set(in_package ${CMAKE_COMMAND} -E env BUILD_DIR=${PROJECT_BINARY_DIR} PYTHONPATH=${PROJECT_BINARY_DIR}/python
-  PYTHONPYCACHEPREFIX=${CMAKE_CURRENT_BINARY_DIR}/pycache)
-set(pytest -m pytest -q -rs -p no:cacheprovider)
-set(here ${CMAKE_CURRENT_SOURCE_DIR})
+# These tests load the libraries through the package, so they import the build's copy of it, which has bin/ and lib/.
+set(package ${PROJECT_BINARY_DIR}/python)
+set(in_package ENVIRONMENT PYTHONPATH=${package} ARGS -o "pythonpath=tests '${package}' examples/ddp")
 
+# One process imports PyTorch and forks every rank, so two files are one test. It runs in PyTorch's own environment.
 add_test(NAME torch.install COMMAND ${PROJECT_SOURCE_DIR}/scripts/setup-torch.sh)
-add_test(NAME torch.cpu COMMAND ${in_package} ${deps}/torch/bin/python ${pytest}
-  ${here}/test_backend.py ${here}/test_training.py)
 set_tests_properties(torch.install PROPERTIES FIXTURES_SETUP torch TIMEOUT 1200)
-set_tests_properties(torch.cpu PROPERTIES FIXTURES_REQUIRED torch)
+add_pytest(torch.cpu test_backend.py test_training.py PYTHON ${PROJECT_SOURCE_DIR}/.deps/torch/bin/python ${in_package}
+  PROPERTIES FIXTURES_REQUIRED torch COST 60)
 
-add_test(NAME torch.package COMMAND ${in_package} ${Python3_EXECUTABLE} ${pytest} ${here}/test_package.py)
+add_pytest(torch.package test_package.py ${in_package})
 
 # `make test-torch`
 add_test(NAME torch.install_cuda CONFIGURATIONS torch COMMAND ${PROJECT_SOURCE_DIR}/scripts/setup-torch.sh cuda)
-add_test(NAME torch.cuda CONFIGURATIONS torch COMMAND ${in_package} ${Python3_EXECUTABLE} ${pytest} ${here}/test_cuda.py)
 set_tests_properties(torch.install_cuda PROPERTIES FIXTURES_SETUP torch_cuda TIMEOUT 3600)
-set_tests_properties(torch.cuda PROPERTIES FIXTURES_REQUIRED torch_cuda TIMEOUT 3600)
+add_pytest(torch.cuda test_cuda.py CONFIGURATION torch ${in_package} PROPERTIES FIXTURES_REQUIRED torch_cuda TIMEOUT 3600)

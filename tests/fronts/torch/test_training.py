@@ -18,7 +18,6 @@ import hushring
 from hushring.torch import HearState, Masking, hear_hook
 
 EXAMPLE = Path(__file__).parents[2] / "examples/ddp"
-sys.path.insert(0, str(EXAMPLE))
 from train import build_model, train  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")

@@ -25,7 +25,7 @@ function(add_kernel_test name program form filter)
   add_test(NAME kernels.${name}
     COMMAND ${ON_GPU} --fatal-stall ${ARGN} -- $<TARGET_FILE:${program}> --gtest_filter=${filter})
   set_tests_properties(kernels.${name} PROPERTIES
-    LABELS kernels ENVIRONMENT EXPECTED_GHASH=${form} FAIL_REGULAR_EXPRESSION "Running 0 tests")
+    ENVIRONMENT EXPECTED_GHASH=${form} FAIL_REGULAR_EXPRESSION "Running 0 tests")
 endfunction()
 
 set(shipped_form clmad)
@@ -56,18 +56,16 @@ add_seeded_soak(hear 3 kernel_tests ${shipped_form} DeviceHear.*)
 add_seeded_soak(api 3 api_device_tests ${shipped_form} *)
 
 add_test(NAME kernels.bench COMMAND ${ON_GPU} --fatal-stall -- $<TARGET_FILE:kernel-bench> --quick)
-set_tests_properties(kernels.bench PROPERTIES LABELS kernels PASS_REGULAR_EXPRESSION "\"staging\": \"pageable\"")
+set_tests_properties(kernels.bench PROPERTIES PASS_REGULAR_EXPRESSION "\"staging\": \"pageable\"")
 
 # One architecture of `make kernel-report`. Its counts are exact, so they can be a test.
 if(shipped_form STREQUAL clmad)
   add_dependencies(kernel_tests workload_clmad_90)
   add_test(NAME kernels.budgets COMMAND ${Python3_EXECUTABLE} ${PROJECT_SOURCE_DIR}/perf/kernels/kernel_report.py
     --build ${PROJECT_BINARY_DIR} --tools ${CUDAToolkit_BIN_DIR} --ghash clmad --arch 90)
-  set_tests_properties(kernels.budgets PROPERTIES LABELS kernels)
 endif()
 
 set(check_order ${Python3_EXECUTABLE} ${CMAKE_CURRENT_SOURCE_DIR}/check_order.py ${CUDAToolkit_BIN_DIR}/cuobjdump)
 add_test(NAME kernels.order COMMAND ${check_order} $<TARGET_FILE:hushring_kernels>)
-set_tests_properties(kernels.order PROPERTIES LABELS kernels)
 add_test(NAME kernels.order_table.soak CONFIGURATIONS soak COMMAND ${check_order} $<TARGET_FILE:kernel_tests_table>)
 set_tests_properties(kernels.order_table.soak PROPERTIES LABELS soak TIMEOUT 600)

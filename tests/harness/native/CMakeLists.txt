@@ -14,7 +14,14 @@ target_link_libraries(host_link PUBLIC hushring_plugin_core hushring_test_suppor
 add_library(schedule_checker STATIC schedule_checker.cc)
 target_link_libraries(schedule_checker PUBLIC hushring_schedule)
 
-# What the tests of the transports stand on.
+add_library(plugin_logger SHARED logger.c)
+target_link_libraries(plugin_logger PRIVATE hushring_options)
+
+add_library(step_counter MODULE step_counter.c)
+target_compile_definitions(step_counter PRIVATE _GNU_SOURCE)
+target_link_libraries(step_counter PRIVATE hushring_options ${CMAKE_DL_LIBS})
+
+# For the tests of the transports: another vendor's plugin, and a preload that records what is sent.
 add_library(strict_plugin_code OBJECT strict_plugin.cc)
 target_link_libraries(strict_plugin_code PRIVATE hushring_options)
 add_library(wiretap MODULE wiretap.c)

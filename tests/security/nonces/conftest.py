@@ -5,12 +5,11 @@ from pathlib import Path
 import pytest
 
 PLUGIN_TESTS = Path(__file__).parents[1] / "plugin"
-sys.path.append(str(PLUGIN_TESTS))
 pytest.register_assert_rewrite("journal")
 start = runpy.run_path(str(PLUGIN_TESTS / "conftest.py"))["start"]
 
 from journal import Journal  # noqa: E402
-from node import BUILD  # noqa: E402
+from harness.paths import BUILD
 
 # Each library with one of the ciphers.
 LIBRARIES = {"fastest": {}, "libgcrypt": {"RECORDER_WITHOUT_IPSEC_MB": 1, "HUSHRING_CIPHER": "aes256-gcm"}}

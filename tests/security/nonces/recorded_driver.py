@@ -7,11 +7,14 @@ import time
 from ctypes import byref, c_char_p, c_uint64, c_void_p
 from pathlib import Path
 
-sys.path += [str(Path(__file__).parents[1] / folder) for folder in ("plugin", "api")]
-from collnet_driver import CollNetDriver
-from driver import Failed, poll
-from masked_job import GET, SET, Config, Store
-from transport_driver import TransportDriver
+from harness.drivers.collnet import CollNetDriver
+from harness.drivers.base import Failed
+from harness.waiting import poll
+from harness.drivers.masked_job import GET
+from harness.drivers.masked_job import SET
+from harness.drivers.masked_job import Config
+from harness.drivers.masked_job import Store
+from harness.drivers.transport import TransportDriver
 
 UINT32, SUM = 3, 0
 

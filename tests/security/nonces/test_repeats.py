@@ -8,12 +8,25 @@ from itertools import cycle
 from pathlib import Path
 
 import pytest
-import transports
-from abi import MAX, SUM, UINT32
-from driver import Failed
+from harness import transports
+from harness.abi import MAX
+from harness.abi import SUM
+from harness.abi import UINT32
+from harness.drivers.base import Failed
 from journal import MASK, PAYLOAD
-from node import BUILD, COMM_ID, KEY, connect, connected_to_peer, encoded, environment
-from peer import ACCEPTED, Handle, Hello, Initiator, Responder, read
+from harness.paths import BUILD
+from harness.node import COMM_ID
+from harness.keys import KEY
+from harness.node import connect
+from harness.protocol.connections import connected_to_peer
+from harness.keys import encoded
+from harness.environment import environment
+from harness.protocol.peer import ACCEPTED
+from harness.protocol.peer import Handle
+from harness.protocol.peer import Hello
+from harness.protocol.peer import Initiator
+from harness.protocol.peer import Responder
+from harness.protocol.peer import read
 from test_collnet import check_allreduces, join, together
 
 SOAK = os.environ.get("SOAK") == "1"

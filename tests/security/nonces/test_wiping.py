@@ -6,7 +6,7 @@ import subprocess
 
 import numpy as np
 import pytest
-from node import BUILD
+from harness.paths import BUILD
 from test_repeats import HEAR, create, together
 
 # Lazy binding, in libraries other than ours, saves every register on the stack. Nothing wipes those.

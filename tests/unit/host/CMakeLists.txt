@@ -7,7 +7,7 @@ target_sources(host_tests PRIVATE
   channel_ending_test.cc discovery_test.cc group_test.cc inner_fabric_test.cc rails_test.cc)
 target_compile_options(host_tests PRIVATE -O0) # a third of the compile time
 target_link_libraries(host_tests PRIVATE host_link hushring_coll OpenSSL::Crypto)
-gtest_discover_tests(host_tests TEST_PREFIX host. DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES PROPERTIES LABELS host)
+gtest_discover_tests(host_tests TEST_PREFIX host. DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
 target_compile_definitions(host_tests PRIVATE SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 set_source_files_properties(inner_fabric_test.cc PROPERTIES
   COMPILE_DEFINITIONS STRICT_PLUGIN="$<TARGET_FILE:nccl-net-strict12>")
@@ -16,4 +16,4 @@ add_dependencies(host_tests nccl-net-strict12)
 add_executable(heap_test heap_test.cc)
 target_compile_options(heap_test PRIVATE -O0)
 target_link_libraries(heap_test PRIVATE counted_allocations host_link hushring_coll)
-gtest_discover_tests(heap_test TEST_PREFIX host. DISCOVERY_MODE PRE_TEST PROPERTIES LABELS host)
+gtest_discover_tests(heap_test TEST_PREFIX host. DISCOVERY_MODE PRE_TEST)

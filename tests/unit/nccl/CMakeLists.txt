@@ -4,4 +4,4 @@ gtest_discover_tests(nccl_environment_test TEST_PREFIX nccl.)
 
 add_executable(plugin_size_classes_test size_classes_test.cc)
 target_link_libraries(plugin_size_classes_test PRIVATE hushring_plugin_core GTest::gtest_main)
-gtest_discover_tests(plugin_size_classes_test TEST_PREFIX plugin. PROPERTIES LABELS plugin)
+gtest_discover_tests(plugin_size_classes_test TEST_PREFIX plugin.)

@@ -7,8 +7,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
-from island import Island, obstacle
-from job import AGGREGATOR, MARGIN, SOAK, Job, wait_for
+from harness.namespaces import Island
+from harness.namespaces import obstacle
+from harness.job import AGGREGATOR
+from harness.job import MARGIN
+from harness.environment import SOAK
+from harness.job import Job
+from harness.waiting import wait_for
 
 BLOWS = ("kill", "freeze", "partition")
 # They must outlast the pauses of a busy machine, which an emulated kernel and a long run make longer.

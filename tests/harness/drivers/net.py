@@ -1,4 +1,4 @@
-"""driver.py PLUGIN LOGGER VERSION [CUDART]: calls the plugin as NCCL would, on behalf of a Node (see node.py).
+"""net.py PLUGIN LOGGER VERSION [CUDART]: calls the plugin as NCCL would.
 
 With CUDART, buffers are device memory. Pointers travel as integers.
 """
@@ -8,70 +8,20 @@ import os
 import pickle
 import sys
 import time
-from ctypes import byref, c_int, c_size_t, c_void_p
+from ctypes import byref, c_int, c_void_p
 
-import abi
+from harness import abi
+from harness.drivers.base import DeviceMemory, Failed, HostMemory, Server
+from harness.waiting import poll
 
-PATIENCE = 60  # seconds, after which something has hung
 JUNK = 0x5A5A5A5A  # in every output on entry, since NCCL does not clear them
 FILL = b"\xa5"  # in every receive buffer on entry
 GUARD = 64  # bytes of FILL behind it
 
 
-# What the plugin has handed out and not taken back, kept as pointers so that LeakSanitizer sees it as ours.
+# The plugin's objects that are still open. LeakSanitizer must find pointers to them, or it reports them as leaks.
 HELD = {}
-ENDS = ("closeListen", "closeSend", "closeRecv", "closeColl", "deregMr", "finalize")
-
-
-class Failed(Exception):
-    """The name of a table entry and the result that it gave."""
-
-
-def poll(attempt):
-    """Repeats an attempt until it gives something other than None."""
-    deadline = time.monotonic() + PATIENCE
-    while (outcome := attempt()) is None:
-        assert time.monotonic() < deadline, "no progress"
-        time.sleep(0.0005)
-    return outcome
-
-
-class HostMemory:
-    kind = abi.HOST
-
-    def __init__(self):
-        self.blocks = []
-
-    def allocate(self, content):
-        self.blocks.append(ctypes.create_string_buffer(content))
-        return ctypes.addressof(self.blocks[-1])
-
-    def read(self, address, size):
-        return ctypes.string_at(address, size)
-
-
-class DeviceMemory:
-    kind = abi.CUDA
-
-    def __init__(self, cudart):
-        self.cuda = ctypes.CDLL(cudart)
-        assert self.cuda.cudaSetDevice(0) == 0
-
-    def allocate(self, content):
-        address = c_void_p()
-        assert self.cuda.cudaMalloc(byref(address), c_size_t(len(content) + 1)) == 0
-        self.copy(address, content, len(content))
-        return address.value
-
-    def read(self, address, size):
-        content = ctypes.create_string_buffer(size)
-        self.copy(content, c_void_p(address), size)
-        return content.raw
-
-    def copy(self, to, source, size):
-        infer_direction = 4
-        assert self.cuda.cudaMemcpy(to, source, c_size_t(size), infer_direction) == 0
-        assert self.cuda.cudaStreamSynchronize(None) == 0
+CLOSERS = ("closeListen", "closeSend", "closeRecv", "closeColl", "deregMr", "finalize")
 
 
 class Tables:
@@ -90,7 +40,7 @@ class Tables:
         return arguments if self.version >= version else ()
 
     def call(self, entry, *arguments):
-        if entry in ENDS:
+        if entry in CLOSERS:
             HELD.pop(arguments[-1], None)
         if result := getattr(self.table, entry)(*arguments):
             raise Failed(entry, result)
@@ -177,7 +127,7 @@ class Tables:
         return sizes[0] if done.value else None
 
 
-class Driver(Tables):
+class Driver(Tables, Server):
     """Adds buffers, and the loops that NCCL's proxy runs."""
 
     def __init__(self, plugin, logger, version, cudart=None):
@@ -280,17 +230,6 @@ class Driver(Tables):
             outcomes = pickle.load(pipe)
         assert os.waitpid(child, 0)[1] == 0
         return outcomes
-
-    def outcome(self, method, arguments, options):
-        try:
-            return "returned", getattr(self, method)(*arguments, **options)
-        except Failed as failure:
-            return "failed", failure.args
-
-    def serve(self):
-        while sys.stdin.buffer.peek():
-            pickle.dump(self.outcome(*pickle.load(sys.stdin.buffer)), sys.stdout.buffer)
-            sys.stdout.buffer.flush()
 
 
 if __name__ == "__main__":

@@ -1,17 +1,19 @@
-"""One rank's life on each of Hushring's fronts: it joins, runs rounds that it checks, and lets go. See rank.py."""
+"""What one rank does through each way of using Hushring: it joins, runs rounds that it checks, and closes."""
 
 import ctypes
 import os
 import struct
 import threading
 import time
-from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from contextlib import suppress
+from ctypes import byref, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from pathlib import Path
 
-from abi import SUM, UINT32
-from collnet_driver import CollNetDriver
-from driver import DeviceMemory, Driver, Failed, HostMemory
-from masked_job import GET, SET, Config, Store
+from harness.abi import SUM, UINT32
+from harness.c_api import Library, file_store
+from harness.drivers.base import DeviceMemory, Failed, HostMemory
+from harness.drivers.collnet import CollNetDriver
+from harness.drivers.net import Driver
 
 COMM_ID = 7
 
@@ -20,13 +22,13 @@ class GaveUp(Exception):
     """The test has ended a wait, as a framework's own time-out would."""
 
 
-class Front:
-    """`plan` is a what Job.prepare sends, as a namespace. An error of the library's is a Failed."""
+class Workload:
+    """`plan` holds what Job.prepare sends. An error of the product's is raised as a Failed."""
 
     def __init__(self, plugin, logger, version, cudart=None):
         self.memory = DeviceMemory(cudart) if cudart else HostMemory()
         self.on_gpu = bool(cudart)
-        self.step = ctypes.CDLL(None).tripwire_step
+        self.step = ctypes.CDLL(None).step_counter_step
 
     def begin(self, plan):
         self.plan, self.size = plan, plan.words * 4
@@ -60,7 +62,7 @@ class Front:
         self.expect(number, *range(self.plan.ranks))
 
 
-class Table(Front):
+class Table(Workload):
     """What the plugin's two tables have in common. It ends as NCCL does in an abort."""
 
     def __init__(self, *arguments):
@@ -72,7 +74,7 @@ class Table(Front):
         self.reach("creation")
         try:
             self.tables.init(COMM_ID)
-        except AssertionError:  # it takes no device memory, and says why at the next step
+        except AssertionError:  # the plugin takes no device memory, and its next call says why
             self.tables.memory = HostMemory()
             self.tables.init(COMM_ID)
         if not self.listens():
@@ -150,22 +152,16 @@ class CollNet(Table):
         self.expect_total(number)
 
 
-class Api(Front):
+class Api(Workload):
     """A round passes a message round the ring, and then is an allreduce."""
 
-    def __init__(self, plugin, *arguments):
-        super().__init__(plugin, *arguments)
-        self.library = ctypes.CDLL(Path(plugin).with_name("libhushring.so"))
-        self.library.hushring_last_error.restype = c_char_p
-
-    def call(self, name, *arguments):
-        if status := getattr(self.library, "hushring_" + name)(*arguments):
-            raise Failed(self.library.hushring_last_error().decode(), status)
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.library = Library()
+        self.call = self.library.call
 
     def start(self, name, *arguments):
-        request = c_void_p()
-        self.call(name, self.comm, *arguments, None, byref(request))
-        self.requests.append(request)
+        self.requests.append(self.library.start(name, self.comm, *arguments))
 
     def finish(self):
         self.step()
@@ -174,42 +170,20 @@ class Api(Front):
 
     def prepare(self):
         self.comm, self.requests = c_void_p(), []
-        if self.on_gpu:  # an emulated engine can take a time-out to start, so it does that with nobody waiting
-            alone = Config(ctypes.sizeof(Config), 0, 1, 0, None, -1)
-            self.library.hushring_comm_create(byref(alone), byref(self.comm))  # a failure comes again in joining
+        # An emulated engine can take longer than the time-out to start, so start it while no peer waits.
+        if self.on_gpu:
+            with suppress(Failed):  # joining fails in the same way, and reports it
+                self.comm = self.library.create(0, 1, device=0, creation=-1)
             self.call("comm_destroy", self.comm)
             self.comm = c_void_p()
 
-    def store_in(self, folder):
-        def file_of(key):
-            return folder / key.hex()
-
-        def put(_, key, value, size):
-            (draft := file_of(key).with_suffix(".draft")).write_bytes(ctypes.string_at(value, size))
-            draft.rename(file_of(key))
-            self.step()
-            return 0
-
-        def get(_, key, value, size, milliseconds):
-            if not file_of(key).exists():
-                return 1
-            ctypes.memmove(value, file_of(key).read_bytes(), size)
-            self.step()
-            return 0
-
-        self.store = Store(None, SET(put), GET(get))
-        return self.store
-
     def join(self, _):
-        plan, address = self.plan, ctypes.create_string_buffer(self.plan.address.encode())
-        config = Config(ctypes.sizeof(Config), plan.rank, plan.ranks, 0 if self.on_gpu else -1, b"job", plan.creation)
-        config.host_id = plan.node.encode()
-        if plan.store:
-            config.store = ctypes.addressof(self.store_in(Path(plan.store)))
-        else:
-            config.address = ctypes.addressof(address)
+        plan = self.plan
+        self.store = plan.store and file_store(Path(plan.store), self.step)
+        fields = {"device": 0 if self.on_gpu else -1, "name": "job", "creation": plan.creation, "host_id": plan.node}
+        fields |= {"store": self.store} if plan.store else {"address": plan.address}
         self.reach("creation")
-        self.call("comm_create", byref(config), byref(self.comm))
+        self.comm = self.library.create(plan.rank, plan.ranks, **fields)
 
     def round(self, number):
         plan, source, target = self.plan, c_void_p(self.source), c_void_p(self.target)
@@ -234,7 +208,7 @@ class Api(Front):
             self.call("request_free", byref(request))
 
 
-class Nccl(Front):
+class Nccl(Workload):
     """Real NCCL, which loads the plugin itself. A round is an allreduce."""
 
     blocking = True
@@ -316,4 +290,4 @@ class NonBlockingNccl(Nccl):
     blocking = False
 
 
-FRONTS = {"net": Net, "collnet": CollNet, "api": Api, "nccl": Nccl, "non-blocking nccl": NonBlockingNccl}
+WORKLOADS = {"net": Net, "collnet": CollNet, "api": Api, "nccl": Nccl, "non-blocking nccl": NonBlockingNccl}

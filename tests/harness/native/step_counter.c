@@ -1,6 +1,6 @@
 /* For LD_PRELOAD: counts a process's steps, and stops it after a chosen one. A step is a call of Hushring's that
- * connects or accepts a socket or writes to one, or a call of tripwire_step. TRIPWIRE names a file that holds a struct
- * Wire. */
+ * connects or accepts a socket or writes to one, or a call of step_counter_step. STEP_COUNTER_FILE names a file that
+ * holds a struct Counter. */
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -16,28 +16,28 @@
 /* Keep-alives come with time and not with progress, so they are no steps. */
 enum { kControlRecordBytes = 256 };
 
-static struct Wire {
+static struct Counter {
   atomic_long steps, stopAfter;
-}* wire;
+}* counter;
 
 __attribute__((constructor)) static void load(void) {
-  const char* path = getenv("TRIPWIRE");
+  const char* path = getenv("STEP_COUNTER_FILE");
   const int file = path ? open(path, O_RDWR) : -1;
-  wire = mmap(NULL, sizeof *wire, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
-  if (wire == MAP_FAILED) abort();
+  counter = mmap(NULL, sizeof *counter, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+  if (counter == MAP_FAILED) abort();
   close(file);
 }
 
 #pragma GCC visibility push(default)
 
-void tripwire_step(void) {
-  if (++wire->steps == wire->stopAfter) raise(SIGSTOP);
+void step_counter_step(void) {
+  if (++counter->steps == counter->stopAfter) raise(SIGSTOP);
 }
 
 static long noted(long result, int isStep, const void* caller) {
   const int number = errno;
   Dl_info object;
-  if (isStep && dladdr(caller, &object) && strstr(basename(object.dli_fname), "hushring")) tripwire_step();
+  if (isStep && dladdr(caller, &object) && strstr(basename(object.dli_fname), "hushring")) step_counter_step();
   errno = number;
   return result;
 }

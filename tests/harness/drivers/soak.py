@@ -1,21 +1,18 @@
-"""As transport_driver.py, with loops that run for long, and with the C API."""
+"""As transport.py, with loops that run for long, and with the C API."""
 
 import ctypes
 import itertools
 import random
 import sys
 from collections import deque
-from ctypes import byref, c_char_p, c_size_t, c_uint64, c_void_p
+from ctypes import byref, c_size_t, c_uint64, c_void_p
 from functools import cached_property
-from pathlib import Path
 
-sys.path += [str(Path(__file__).parents[1] / folder) for folder in ("plugin", "api")]
-import abi
-from driver import Failed
-from masked_job import Config
-from transport_driver import DEPTH, TransportDriver, content
+from harness import abi
+from harness.abi import INT32, SUM
+from harness.c_api import Library
+from harness.drivers.transport import DEPTH, TransportDriver, content
 
-INT32, SUM = 2, 0
 LONGEST = 4 << 20
 libc = ctypes.CDLL(None)
 
@@ -35,10 +32,9 @@ def words(value, count):
 
 
 class SoakDriver(TransportDriver):
-    def __init__(self, plugin, *arguments):
-        super().__init__(plugin, *arguments)
-        self.api = ctypes.CDLL(str(Path(plugin).with_name("libhushring.so")))
-        self.api.hushring_last_error.restype = c_char_p
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.api = Library()
         self.addresses = {}
 
     def heap(self):
@@ -86,7 +82,7 @@ class SoakDriver(TransportDriver):
             self.wait(request)
 
     def cycle_connections(self, count, comm_id, size, abandon_connects):
-        """Each cycle is a communicator's life. Every fourth ends as an abort does, with work under way."""
+        """Each cycle makes, uses and ends a communicator. Every fourth ends as an abort does, with work under way."""
         message, blank = content(1, size), bytes(size)
         source, target = self.resident(message), self.resident(blank)
         for cycle in range(count):
@@ -117,31 +113,25 @@ class SoakDriver(TransportDriver):
 
     # The C API
 
-    def use(self, name, *arguments):
-        if status := getattr(self.api, f"hushring_{name}")(*arguments):
-            raise Failed(name, status, self.api.hushring_last_error().decode())
-
     def join(self, address, rank, hosts, creation=0, name=b"soak"):
         """`hosts` has a letter for each rank, which names its node."""
         device = 0 if self.memory.kind == abi.CUDA else -1
-        config = Config(ctypes.sizeof(Config), rank, len(hosts), device, name, creation, host_id=hosts[rank].encode())
-        where, self.comm = ctypes.create_string_buffer(address.encode()), c_void_p()
-        config.address = ctypes.addressof(where)
-        self.use("comm_create", byref(config), byref(self.comm))
-        return self.api.hushring_comm_nodes(self.comm)
+        texts = {"name": name, "address": address, "host_id": hosts[rank]}
+        self.comm = self.api.create(rank, len(hosts), device=device, creation=creation, **texts)
+        return self.api.functions.hushring_comm_nodes(self.comm)
 
     def leave(self):
-        self.use("comm_destroy", self.comm)
+        self.api.call("comm_destroy", self.comm)
 
     def allreduce(self, numbers, algorithm="auto"):
         """Gives the sum of every rank's 32-bit numbers."""
         source, target = (c_void_p(self.resident(each)) for each in (numbers, bytes(len(numbers))))
-        self.use("comm_set_algorithm", self.comm, algorithm.encode())
+        self.api.call("comm_set_algorithm", self.comm, algorithm.encode())
         if self.memory.kind == abi.CUDA:
             self.memory.copy(target, bytes(len(numbers)), len(numbers))
         else:
             ctypes.memset(target, 0, len(numbers))
-        self.use("allreduce", self.comm, source, target, c_uint64(len(numbers) // 4), INT32, SUM, None)
+        self.api.call("allreduce", self.comm, source, target, c_uint64(len(numbers) // 4), INT32, SUM, None)
         return self.memory.read(target.value, len(numbers))
 
     def cycle_communicators(self, address, rank, hosts, creations):
@@ -157,15 +147,14 @@ class SoakDriver(TransportDriver):
             inboxes[peer, lane] = ctypes.create_string_buffer(100)
             outbox = c_void_p(self.resident(content(f"{rank} {peer} {lane}", 100)))
             for name, box in (("isend", outbox), ("irecv", inboxes[peer, lane])):
-                requests.append(c_void_p())
-                self.use(name, self.comm, box, c_uint64(100), peer, lane, None, byref(requests[-1]))
+                requests.append(self.api.start(name, self.comm, box, c_uint64(100), peer, lane))
         for request in requests:
-            self.use("wait", byref(request), None)
+            self.api.call("wait", byref(request), None)
         assert all(box.raw == content(f"{peer} {rank} {lane}", 100) for (peer, lane), box in inboxes.items())
 
     def receive_from(self, peer, lane, capacity):
         inbox, size = ctypes.create_string_buffer(capacity), c_uint64()
-        self.use("recv", self.comm, inbox, c_uint64(capacity), peer, lane, None, byref(size))
+        self.api.call("recv", self.comm, inbox, c_uint64(capacity), peer, lane, None, byref(size))
         return inbox.raw[: size.value]
 
 

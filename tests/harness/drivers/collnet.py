@@ -1,11 +1,12 @@
-"""As driver.py, for the CollNet table."""
+"""As net.py, for the CollNet table."""
 
 import ctypes
 import sys
 from ctypes import byref, c_int, c_void_p
 
-import abi
-from driver import FILL, GUARD, JUNK, Driver, poll
+from harness import abi
+from harness.drivers.net import FILL, GUARD, JUNK, Driver
+from harness.waiting import poll
 
 
 class CollNetDriver(Driver):
@@ -60,7 +61,7 @@ class CollNetDriver(Driver):
         return self.create("iflush", [group, address, size, region])
 
     def allreduces(self, group, calls, in_place=False):
-        """Has all of the calls (content, type, operation) in flight as far as it can, and gives their results."""
+        """Posts the calls (content, type, operation), as many at once as the plugin takes, and gives their results."""
         sources = [self.buffer(group, content) for content, _, _ in calls]
         targets = sources if in_place else [self.blank(group, len(content)) for content, _, _ in calls]
         requests, sizes = [], []

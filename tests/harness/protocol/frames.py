@@ -3,13 +3,22 @@
 import os
 import socket
 import struct
-import sys
-from pathlib import Path
 
 from noise.connection import NoiseConnection
 
-sys.path.append(str(Path(__file__).parents[1] / "plugin"))
-from peer import ABORT, ACCEPTED, HEADER_BYTES, JOIN, KEEP_ALIVE, MAGIC, NOISE_BYTES, PATIENCE, Header, Stream, read
+from harness.protocol.peer import (
+    ABORT,
+    ACCEPTED,
+    HEADER_BYTES,
+    JOIN,
+    KEEP_ALIVE,
+    MAGIC,
+    NOISE_BYTES,
+    PATIENCE,
+    Header,
+    Stream,
+    read,
+)
 
 MASKED, FRAME_BYTES = 6, 65536
 NO_KEY, PREAMBLE = b"\xff" * 32, MAGIC + bytes(17)

@@ -10,9 +10,9 @@ import threading
 import time
 from pathlib import Path
 
-sys.path.append(str(Path(__file__).parents[1] / "peers"))
 
-from rank import Rank, serve
+from harness.drivers.rank import Rank
+from harness.drivers.rank import serve
 
 LIBC = ctypes.CDLL(None)
 

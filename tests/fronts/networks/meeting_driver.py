@@ -10,10 +10,9 @@ from pathlib import Path
 from threading import Thread
 from types import SimpleNamespace
 
-sys.path += [str(Path(__file__).parents[1] / folder) for folder in ("plugin", "api", "soak", "peers")]
 import masked_job
 from fronts import Api
-from soak_driver import SoakDriver
+from harness.drivers.soak import SoakDriver
 
 
 class Config(masked_job.Config):

@@ -1,6 +1,5 @@
 """A process that has loaded the plugin. Settings are read once a process, so each configuration needs its own."""
 
-import base64
 import json
 import os
 import pickle
@@ -13,57 +12,39 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-from driver import PATIENCE, Failed, poll
-from peer import Handle, Hello, Initiator, Responder
 
-BUILD = Path(os.environ.get("BUILD_DIR", Path(__file__).parents[2] / "build"))
-PLUGIN = BUILD / "lib/libnccl-net-hushring.so"
-LOGGER = BUILD / "tests/lib/libplugin_logger.so"
+from harness.drivers.base import Failed
+from harness.environment import environment
+from harness.paths import LOGGER, ON_GPU, PLUGIN
+from harness.processes import descriptors, free_address, lines_with
+from harness.waiting import PATIENCE, poll
+
 COMM_ID = 0x0123456789ABCDEF
-KEY = random.Random("key").randbytes(32)
-OTHER_KEY = random.Random("other key").randbytes(32)
-
-
-def encoded(key):
-    return base64.b64encode(key).decode()
 
 
 def payload(size):
     return random.Random(size).randbytes(size)
 
 
-def environment(**variables):
-    """The variables of a process that uses the host engine on loopback. None unsets one."""
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("NCCL_", "HUSHRING_"))}
-    defaults = {
-        "NCCL_SOCKET_IFNAME": "lo",
-        "NCCL_CONF_FILE": os.devnull,
-        "NCCL_NET": "hushring",
-        "NCCL_NET_PLUGIN": PLUGIN,
-        "HUSHRING_KEY": encoded(KEY),
-        "HUSHRING_ENGINE": "host",
-        "HUSHRING_POOL_BYTES": "8M",
-        "HUSHRING_SOCKETS": "1",
-    }
-    return {name: str(value) for name, value in (inherited | defaults | variables).items() if value is not None}
+def driver_command(driver):
+    """A driver is a module of harness.drivers by its name, or a test folder's own script by its path."""
+    return [sys.executable, "-S", *([driver] if isinstance(driver, Path) else ["-m", f"harness.drivers.{driver}"])]
 
 
 class Node:
-    """Has the methods of driver.Driver, which run in the other process."""
+    """Has the methods of its driver, which run in the other process. `within` goes in front of the command."""
 
-    def __init__(
-        self, folder, *, version=12, comm_id=COMM_ID, engine="host", driver="driver.py", within=(), **variables
-    ):
+    def __init__(self, folder, *, version=12, comm_id=COMM_ID, engine="host", driver="net", within=(), **variables):
         folder.mkdir()
         self.log_file, self.stats_file = folder / "log", folder / "stats.json"
-        command = [sys.executable, "-BS", Path(__file__).parent / driver, PLUGIN, LOGGER, str(version)]
+        command = [*driver_command(driver), PLUGIN, LOGGER, str(version)]
         if engine == "device":
-            command = [BUILD / "tests/bin/on-gpu", "--", *command, os.environ["CUDART"]]
+            command = [ON_GPU, "--", *command, os.environ["CUDART"]]
         variables = environment(**{"HUSHRING_ENGINE": engine, "HUSHRING_STATS_FILE": self.stats_file} | variables)
         with open(self.log_file, "wb") as log:
             pipe = subprocess.PIPE
             self.process = subprocess.Popen([*within, *command], env=variables, stdin=pipe, stdout=pipe, stderr=log)
-        self.doomed = False
+        self.signalled = False
         self.background = ThreadPoolExecutor(1)
         self.context = None if comm_id is None else self.init(comm_id)
 
@@ -95,9 +76,9 @@ class Node:
         self.process.stdin.close()
         assert self.process.wait(PATIENCE) == 0, self.log()
 
-    def doom(self, signal):
-        """Kills or stops the process on purpose."""
-        self.doomed = True
+    def kill_or_stop(self, signal):
+        """Sends SIGKILL or SIGSTOP, and waits until it has taken effect."""
+        self.signalled = True
         self.process.send_signal(signal)
         os.waitid(os.P_PID, self.process.pid, os.WEXITED | os.WSTOPPED | os.WNOWAIT)
 
@@ -118,13 +99,14 @@ class Node:
         return self.log_file.read_text(errors="replace")
 
     def lines(self, *words):
-        return [line for line in self.log().splitlines() if all(word in line for word in words)]
+        return lines_with(self.log(), *words)
 
     def descriptors(self):
-        return len(os.listdir(f"/proc/{self.process.pid}/fd"))
+        return descriptors(self.process)
 
-    def settles_at(self, descriptors):
-        return poll(lambda: self.descriptors() <= descriptors or None)
+    def settles_at(self, most):
+        """Waits until the process has no more than so many descriptors."""
+        return poll(lambda: self.descriptors() <= most or None)
 
     @contextmanager
     def fails(self, result, *words):
@@ -143,18 +125,14 @@ def connect(sender, receiver, reroute=lambda handle: handle):
     return sender.connect(reroute(handle)), accepted.result()
 
 
-def connected_to_peer(node, hello=None):
-    """Gives the node's end of a new connection and the independent peer, which receives."""
-    other = Responder(KEY, COMM_ID, hello or Hello())
-    connected = node.begin("connect", bytes(other.handle))
-    other.accept()
-    return connected.result(), other
+def together(nodes, method, arguments=lambda number: ()):
+    """Calls a method on all nodes at once. `arguments` has a tuple for each node, or makes one from its number."""
+    each = map(arguments, range(len(nodes))) if callable(arguments) else arguments
+    calls = [node.begin(method, *own) for node, own in zip(nodes, each, strict=True)]
+    return [call.result() for call in calls]
 
 
-def accepted_from_peer(node, hello=None, comm_id=COMM_ID):
-    """Gives the node's end of a new connection and the independent peer, which sends."""
-    handle, listener = node.listen()
-    other = Initiator(KEY, Handle.parse(handle), comm_id, hello or Hello())
-    accepted = node.begin("accept", listener)
-    other.connect()
-    return accepted.result(), other
+def join_all(nodes, hosts=None):
+    """Makes a communicator of the C API from soak drivers. Each is on a host of its own, unless `hosts` is given."""
+    address, hosts = free_address(), hosts or [str(rank) for rank in range(len(nodes))]
+    return together(nodes, "join", lambda rank: (address, rank, hosts))

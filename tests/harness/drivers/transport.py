@@ -1,4 +1,4 @@
-"""As driver.py, with the loops that the transports' tests need."""
+"""As net.py, with the loops that the transports' tests need."""
 
 import ctypes
 import os
@@ -8,7 +8,9 @@ import sys
 import time
 from collections import deque
 
-from driver import Driver, poll
+from harness.drivers.base import divert_stdout
+from harness.drivers.net import Driver
+from harness.waiting import poll
 
 DEPTH = 8  # requests in flight on a connection, as under NCCL
 
@@ -94,7 +96,7 @@ class TransportDriver(Driver):
         return self.memory.read(buffer[0], 1)
 
     def footprint(self):
-        """What a library might do to its host: signal handlers, patched system calls and variables."""
+        """What a library might change in its process: signal handlers, patched system calls and variables."""
         libc = ctypes.CDLL(None)
         with open("/proc/self/status") as status:
             caught = next(int(line.split()[1], 16) for line in status if line.startswith("SigCgt")) & 0x7FFFFFFF
@@ -119,10 +121,7 @@ class TransportDriver(Driver):
             return {os.path.basename(line.split()[-1]) for line in maps}
 
     def serve(self):
-        # UCX logs to standard output, which carries our answers.
-        answers = os.dup(1)
-        os.dup2(2, 1)
-        sys.stdout = open(answers, "w")  # noqa: SIM115
+        divert_stdout()
         super().serve()
 
 

@@ -1,6 +1,5 @@
 """Runs one scenario of the hazards program through the plugin, and gathers its log and each rank's counters."""
 
-import base64
 import json
 import os
 import signal
@@ -9,6 +8,10 @@ import tempfile
 import threading
 from dataclasses import dataclass
 from pathlib import Path
+
+from harness.environment import scrubbed
+from harness.keys import new_key
+from harness.paths import BUILD, ON_GPU, TEST_BIN
 
 TIMEOUT_SECONDS = 120
 
@@ -27,23 +30,21 @@ class Outcome:
         return sum(rank[counter] for rank in self.ranks)
 
 
-def run(build, scenario, variables, switches=(), until=None):
+def run(scenario, variables, switches=(), until=None):
     """A variable whose value is None is unset. `until` is a text in the log at which to end a job that would hang."""
     with tempfile.TemporaryDirectory() as folder:
-        inherited = {name: value for name, value in os.environ.items() if not name.startswith(("NCCL_", "HUSHRING_"))}
-        environment = inherited | {
-            "LD_LIBRARY_PATH": os.pathsep.join(filter(None, [f"{build}/lib", os.environ.get("LD_LIBRARY_PATH")])),
+        defaults = {
+            "LD_LIBRARY_PATH": os.pathsep.join(filter(None, [f"{BUILD}/lib", os.environ.get("LD_LIBRARY_PATH")])),
             "NCCL_NET": "hushring",
             "NCCL_NET_PLUGIN": "hushring",
             "NCCL_DEBUG": "INFO",
             "NCCL_DEBUG_SUBSYS": "INIT,NET",
-            "HUSHRING_KEY": base64.b64encode(os.urandom(32)).decode(),
+            "HUSHRING_KEY": new_key(),
             "HUSHRING_STATS_FILE": f"{folder}/%p.json",
             "HUSHRING_POOL_BYTES": "32M",
         }
-        environment = {name: value for name, value in (environment | variables).items() if value is not None}
-        command = [f"{build}/tests/bin/on-gpu", *switches, "--", f"{build}/tests/bin/hazards", scenario]
-        status, log = _watch(command, environment, until)
+        command = [ON_GPU, *switches, "--", TEST_BIN / "hazards", scenario]
+        status, log = _watch(command, scrubbed(defaults | variables), until)
         return Outcome(status, log, [json.loads(path.read_text()) for path in Path(folder).glob("*.json")])
 
 

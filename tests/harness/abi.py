@@ -15,7 +15,8 @@ TABLE_BYTES = {6: 136, 7: 152, 8: 152, 9: 160, 10: 160, 11: 176, 12: 176}
 COLLNET_TABLE_BYTES = {6: 120, 7: 120, 8: 136, 9: 144, 10: 144, 11: 152, 12: 152}
 TUNER_TABLE_BYTES = {3: 32, 4: 32, 5: 32, 6: 40}
 
-UINT32, FLOAT32 = 3, 7
+# hushring.h numbers the types and these operations as NCCL does.
+INT8, UINT8, INT32, UINT32, INT64, UINT64, FLOAT16, FLOAT32, FLOAT64, BFLOAT16 = range(10)
 TYPE_BYTES = [1, 1, 4, 4, 8, 8, 2, 4, 8, 2]
 SUM, PROD, MAX, MIN = range(4)
 
