@@ -1,5 +1,5 @@
 # Short names for the CMake presets. Each target first installs what is missing.
-.PHONY: build setup configure test test-escort test-schedules test-torch test-large soak sanitize fuzz wheel compat demo bench bench-docs gpu-check gpu-bundle kernel-report lint format clean
+.PHONY: build setup configure check test test-escort test-schedules test-torch test-large soak sanitize fuzz wheel compat demo bench bench-docs gpu-check gpu-bundle kernel-report lint format clean
 
 build: configure
 	cmake --build --preset default
@@ -9,6 +9,14 @@ setup:
 
 configure: setup
 	cmake --preset default --log-level=WARNING
+
+# The edit loop. Ninja configures again by itself when a CMake file changes.
+check: build-dev/build.ninja
+	cmake --build --preset dev
+	ctest --preset dev --progress $(ARGS)
+
+build-dev/build.ninja: CMakePresets.json | setup
+	cmake --preset dev --log-level=WARNING
 
 test: build
 	ctest --preset default
@@ -27,7 +35,7 @@ test-large: configure
 	build/tests/bin/api_large_tests
 
 soak: build
-	ctest --preset default -C soak -L soak -j1 --verbose $(ARGS)
+	ctest --preset default -C soak -L '^soak$$' -j1 --verbose $(ARGS)
 	$(MAKE) sanitize
 	scripts/fuzz.sh
 
@@ -57,7 +65,7 @@ bench: configure
 	$(BENCH) $(ARGS)
 
 bench-docs: setup
-	$(BENCH) --publish docs/performance.md
+	$(BENCH) --publish docs/results/performance.md
 
 gpu-check: configure
 	cmake --build --preset default --target gpu_check_programs
@@ -78,4 +86,4 @@ format: setup
 	scripts/lint.sh --format
 
 clean:
-	rm -rf build build-asan build-tsan build-fuzz build-wheel dist
+	rm -rf build build-dev build-asan build-tsan build-fuzz build-wheel dist

@@ -25,8 +25,8 @@ set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS harness/on-gpu.sh
 
 include(harness/pytest.cmake)
 include_directories(${CMAKE_CURRENT_SOURCE_DIR})
-foreach(folder harness/native
-    unit/host unit/schedule unit/escort unit/nccl
+set(unit_folders unit/host unit/schedule unit/escort unit/nccl)
+foreach(folder harness/native ${unit_folders}
     gpu/kernels gpu/escort
     fronts/plugin fronts/nccl fronts/api fronts/networks fronts/cli fronts/perf fronts/torch fronts/mpc
     security/tampering security/nonces security/strangers security/fuzz
@@ -36,3 +36,15 @@ foreach(folder harness/native
 endforeach()
 add_subdirectory(${PROJECT_SOURCE_DIR}/examples/demo demo)
 set_property(DIRECTORY ${PROJECT_SOURCE_DIR}/examples/demo PROPERTY LABELS examples/demo)
+
+# What `make check` builds.
+add_custom_target(unit_tests)
+foreach(folder IN LISTS unit_folders)
+  get_directory_property(targets DIRECTORY ${folder} BUILDSYSTEM_TARGETS)
+  foreach(target IN LISTS targets)
+    get_target_property(type ${target} TYPE)
+    if(type STREQUAL EXECUTABLE)
+      add_dependencies(unit_tests ${target})
+    endif()
+  endforeach()
+endforeach()

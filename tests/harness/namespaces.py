@@ -48,7 +48,8 @@ class Cluster:
     """An interface is "NAME ADDRESS[,ADDRESS...] [NETWORK]", where {n} is the node's number from 1. With no network it
     leads nowhere. It has a link-local address only if one is listed. `script` then runs on each node."""
 
-    def __init__(self, folder, count, *interfaces, script=":"):
+    def __init__(self, folder, count, *interfaces, script=":", driver="soak"):
+        self.driver = driver
         self.folder = folder / f"cluster{next(_numbers)}"
         self.folder.mkdir()
         self.holders, self.processes, self.ports = {}, [], {node: [] for node in range(count)}
@@ -104,11 +105,13 @@ class Cluster:
         """Sets the node's /etc/hosts."""
         (self.folder / f"hosts{node}").write_text(f"127.0.0.1 localhost\n::1 localhost\n{lines}\n")
 
-    def start(self, node, comm_id=None, driver="soak", **variables):
+    def start(self, node, comm_id=None, **variables):
         """Starts a driver on the node. No interface is named to it, unless the variables do so."""
         variables = {"NCCL_SOCKET_IFNAME": None, "HUSHRING_THREADS": 1, "HUSHRING_TRANSPORT": "tcp"} | variables
         home = self.folder / f"process{next(_numbers)}"
-        self.processes.append(new := Node(home, comm_id=comm_id, driver=driver, within=self.within(node), **variables))
+        self.processes.append(
+            new := Node(home, comm_id=comm_id, driver=self.driver, within=self.within(node), **variables)
+        )
         return new
 
     def cut(self, *nodes):

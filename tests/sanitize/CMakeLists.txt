@@ -1,4 +1,4 @@
-# What the asan and tsan presets add to the suites that need no GPU. See docs/sanitizers.md.
+# What the asan and tsan presets add to the suites that need no GPU. See docs/internals/sanitizers.md.
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
 set(reports ${PROJECT_BINARY_DIR}/sanitizer-reports)
 

@@ -8,7 +8,12 @@ from pathlib import Path
 
 import pytest
 
-PYTHON = str(Path(os.environ["BUILD_DIR"]) / "tests/bin/sanitized_python")
+pytest.register_assert_rewrite("harness")  # a plugin is loaded before conftest.py
+
+from harness.paths import TEST_BIN  # noqa: E402
+from harness.processes import state  # noqa: E402
+
+PYTHON = str(TEST_BIN / "sanitized_python")
 IN_PROCESS = ("test_tuner.py",)  # these load a library themselves
 drivers = []
 
@@ -30,14 +35,10 @@ def pytest_configure(config):
     sys.executable, subprocess.Popen = PYTHON, Popen
 
 
-def stopped(process):
-    return Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()[0] == "T"
-
-
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_teardown():
     """Fixtures kill their drivers. One whose input ends first exits by itself, unless its test left it in a call."""
-    leaving = [driver for driver in drivers if driver.poll() is None and not stopped(driver)]
+    leaving = [driver for driver in drivers if driver.poll() is None and state(driver.pid) != "T"]
     drivers.clear()
     for driver in leaving:
         with suppress(BrokenPipeError):

@@ -2,12 +2,10 @@
 
 import time
 
-from harness.waiting import PATIENCE
-from harness.job import HEAR
 from harness.environment import SOAK
-from harness.job import Job
-from harness.job import Setup
+from harness.job import HEAR, Job, Setup
 from harness.processes import side_by_side
+from harness.waiting import PATIENCE
 
 TIMEOUT, DELAY = (None, 150) if SOAK else (2, 8)
 

@@ -3,14 +3,13 @@
 import random
 
 import pytest
-from blows import BLOWS, campaign, possible, report
-from harness.job import AGGREGATOR
-from harness.job import HEAR
+from faults import FAULTS, inject_faults, possible, report
+
 from harness.environment import SOAK
-from harness.job import Setup
+from harness.job import AGGREGATOR, HEAR, Setup
 from harness.processes import side_by_side
 
-# A setup, its victim, and the long form's stride through the steps. With 3, each step still gets one of the blows.
+# A setup, its victim, and the long form's stride through the steps. With 3, each step still gets one of the faults.
 ON_THE_HOST = [
     (Setup("api", "aabc"), 1, 3),
     (Setup("collnet", "abcd"), 1, 12),
@@ -31,31 +30,31 @@ ON_THE_GPU = [
 ]
 
 
-def sweep(folder, rows, blows, at_once, sample):
-    """The long form has a job for each row and blow. The quick form has one blow at one step for some rows."""
-    cases = [(*row, blow) for row in rows for blow in blows]
+def sweep(folder, rows, faults, at_once, sample):
+    """The long form has a job for each row and fault. The quick form has one fault at one step for some rows."""
+    cases = [(*row, fault) for row in rows for fault in faults]
     cases = [case for case in cases if (case[0].transport, case[3]) != ("plugin", "partition")]  # it keeps to loopback
     if not SOAK:
         cases = random.Random(1).sample([case for case in cases if case[0].transport == "tcp"], sample)
 
     def run(case):
-        setup, victim, stride, blow = case
+        setup, victim, stride, fault = case
 
         def choose(steps):
             return (
-                steps[BLOWS.index(blow) * stride // 3 :: stride] if SOAK else [random.Random(str(case)).choice(steps)]
+                steps[FAULTS.index(fault) * stride // 3 :: stride] if SOAK else [random.Random(str(case)).choice(steps)]
             )
 
-        return campaign(folder, setup, victim, blow, choose)
+        return inject_faults(folder, setup, victim, fault, choose)
 
     report(rows[0][0].engine, [finding for findings in side_by_side(run, cases, at_once) for finding in findings])
 
 
-@pytest.mark.parametrize("blows", [BLOWS[:2], BLOWS[2:]], ids="-".join)
-def test_on_the_host(tmp_path, blows):
-    sweep(tmp_path, ON_THE_HOST, possible(blows), at_once=10, sample=3 * len(blows))
+@pytest.mark.parametrize("faults", [FAULTS[:2], FAULTS[2:]], ids="-".join)
+def test_on_the_host(tmp_path, faults):
+    sweep(tmp_path, ON_THE_HOST, possible(faults), at_once=10, sample=3 * len(faults))
 
 
-@pytest.mark.parametrize("blow", BLOWS if SOAK else BLOWS[:1])
-def test_on_the_gpu(tmp_path, blow):
-    sweep(tmp_path, ON_THE_GPU, possible([blow]), at_once=3, sample=1)
+@pytest.mark.parametrize("fault", FAULTS if SOAK else FAULTS[:1])
+def test_on_the_gpu(tmp_path, fault):
+    sweep(tmp_path, ON_THE_GPU, possible([fault]), at_once=3, sample=1)

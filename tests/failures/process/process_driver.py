@@ -1,4 +1,4 @@
-"""As ../peers/rank.py, with what a program or its machine may do to a process."""
+"""As harness/drivers/rank.py, with what a program or its machine may do to a process."""
 
 import ctypes
 import itertools
@@ -10,9 +10,8 @@ import threading
 import time
 from pathlib import Path
 
-
-from harness.drivers.rank import Rank
-from harness.drivers.rank import serve
+from harness.drivers.rank import Rank, serve
+from harness.processes import state
 
 LIBC = ctypes.CDLL(None)
 
@@ -25,7 +24,7 @@ def is_open(descriptor):
     return True
 
 
-class Mischief(Rank):
+class ProcessDriver(Rank):
     def __init__(self, *arguments):
         if os.environ.get("CALL_AT_EXIT"):  # registered before CUDA's exit handlers, and so run after them
             self.handler = ctypes.CFUNCTYPE(None)(self.call_at_exit)
@@ -33,7 +32,7 @@ class Mischief(Rank):
         super().__init__(*arguments)
 
     def call_at_exit(self):
-        self.front.fill = lambda _: None
+        self.workload.fill = lambda _: None
         print("at exit:", self.work(None, None)[0], file=sys.stderr)
 
     def after_a_round(self, action):
@@ -57,58 +56,58 @@ class Mischief(Rank):
         self.limit(resource.RLIMIT_NOFILE, next(itertools.islice(unused, count, None)))
 
     def spare_pinnings(self, count):
-        """Gives whether this GPU can be told."""
+        """Makes pinning fail after so many more calls. Gives False on a real GPU, which cannot be made to."""
         if told := hasattr(LIBC, "softgpu_spare_pinnings"):
             LIBC.softgpu_spare_pinnings(count)
         return told
 
     def free_buffers(self, once_posted):
         """The C API looks at a buffer when it is posted, so there the target goes just before the send."""
-        front = self.front
+        workload = self.workload
 
         def free(address):
-            assert front.memory.cuda.cudaFree(ctypes.c_void_p(address)) == 0
+            assert workload.memory.cuda.cudaFree(ctypes.c_void_p(address)) == 0
             print("freed", file=sys.stderr)
 
         if once_posted:
-            front.reach = lambda phase: phase == "send" and free(front.target)
+            workload.reach = lambda phase: phase == "send" and free(workload.target)
         else:
-            free(front.source)
-            front.fill = lambda _: None
+            free(workload.source)
+            workload.fill = lambda _: None
 
     def exit_now(self, status=0):
         LIBC.exit(status)
 
     def join(self, handles):
-        self.front.join(handles)
+        self.workload.join(handles)
 
     def send_to(self, peer):
         """One message, outside any round."""
-        front = self.front
-        if os.environ["FRONT"] == "net":
-            return front.round(0)
-        front.fill(0)
-        front.start("isend", ctypes.c_void_p(front.source), ctypes.c_uint64(front.size), peer, 0)
-        front.finish()
+        workload = self.workload
+        if os.environ["WORKLOAD"] == "net":
+            return workload.round(0)
+        workload.fill(0)
+        workload.start("isend", ctypes.c_void_p(workload.source), ctypes.c_uint64(workload.size), peer, 0)
+        workload.finish()
 
     def receive_from(self, peer):
-        front = self.front
-        if os.environ["FRONT"] == "net":
-            return front.round(0)
-        front.start("irecv", ctypes.c_void_p(front.target), ctypes.c_uint64(front.size), peer, 0)
-        front.finish()
-        front.expect(0, peer)
+        workload = self.workload
+        if os.environ["WORKLOAD"] == "net":
+            return workload.round(0)
+        workload.start("irecv", ctypes.c_void_p(workload.target), ctypes.c_uint64(workload.size), peer, 0)
+        workload.finish()
+        workload.expect(0, peer)
 
     def abandon_a_transfer(self):
         """As NCCL does in an abort, on a connection of its own."""
-        tables = self.front.tables
+        tables = self.workload.tables
         _, receiving = tables.connect_to_self()
         buffer = tables.blank(receiving, 1)
         tables.irecv(receiving, *buffer)
         tables.call("deregMr", receiving, buffer[2])
 
     def reset_connections(self):
-        """As a firewall might."""
+        """Resets every TCP connection, as a firewall might."""
         for descriptor in map(int, os.listdir("/proc/self/fd")):
             if LIBC.getpeername(descriptor, ctypes.create_string_buffer(128), ctypes.byref(ctypes.c_int(128))) == 0:
                 LIBC.connect(descriptor, bytes(16), 16)  # to AF_UNSPEC
@@ -137,7 +136,7 @@ class Mischief(Rank):
         for fate, child in self.children:
             held = []
             if fate != "exit":
-                while Path(f"/proc/{child}/stat").read_text().rpartition(") ")[2][0] not in "SZ" or (
+                while state(child) not in "SZ" or (
                     fate == "exec" and Path(f"/proc/{child}/comm").read_text() != "sleep\n"
                 ):
                     time.sleep(0.005)
@@ -147,7 +146,7 @@ class Mischief(Rank):
         return found
 
     def storm(self, period):
-        """Python's handlers are installed without SA_RESTART. Gives how many have run so far."""
+        """Raises SIGALRM at this period, and gives how many came so far. Python's handlers lack SA_RESTART."""
 
         def note(*_):
             self.signals += 1
@@ -158,7 +157,7 @@ class Mischief(Rank):
         return self.signals
 
     def limit_files(self, size):
-        """All but the log, which goes through a pipe from now on."""
+        """Limits the size of files. The log is exempt, since it goes through a pipe from now on."""
         reader, writer = os.pipe()
         os.posix_spawnp("cat", ["cat"], {}, file_actions=[(os.POSIX_SPAWN_DUP2, reader, 0)])
         for descriptor in (1, 2):
@@ -172,4 +171,4 @@ class Mischief(Rank):
 
 
 if __name__ == "__main__":
-    serve(Mischief)
+    serve(ProcessDriver)

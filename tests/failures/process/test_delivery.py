@@ -6,17 +6,15 @@ The link is cut for good once the sender has ended, so that its kernel cannot be
 import re
 import signal
 import time
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 
 import pytest
+
 from harness.drivers.base import Failed
-from harness.namespaces import Island
-from harness.namespaces import obstacle
-from harness.job import MARGIN
-from harness.job import Setup
-from harness.processes import side_by_side
+from harness.job import MARGIN, Setup
+from harness.namespaces import require_namespaces
+from harness.processes import side_by_side, state
 from harness.waiting import wait_for
 
 NET, API = Setup("net", "ab"), Setup("api", "ab")
@@ -26,15 +24,13 @@ TIMEOUT = 2
 @contextmanager
 def sent(new_job, setup, *, before=lambda job: None):
     """Rank 0 has sent rank 1 more than its socket takes in. On the plugin's table, rank 1 has not even accepted."""
-    with closing(Island()) as island:
-        island.size_buffers(rmem=65536, wmem=4 << 20)
-        with new_job(setup, timeout=TIMEOUT, island=island, islander=1) as job:
-            job.prepare()
-            job.everywhere("join", lambda _: [job.handles], ranks=[0] if setup is NET else None)
-            before(job)
-            job.nodes[0].send_to(1)
-            assert max(each.unacknowledged for each in island.sockets(0).values()) > 500_000
-            yield job
+    with new_job(setup, timeout=TIMEOUT, isolated=1, buffers={"rmem": 65536, "wmem": 4 << 20}) as job:
+        job.prepare()
+        job.everywhere("join", lambda _: [job.handles], ranks=[0] if setup is NET else None)
+        before(job)
+        job.nodes[0].send_to(1)
+        assert max(each.unacknowledged for each in job.cluster.sockets(0).values()) > 500_000
+        yield job
 
 
 def exits(job, status, seconds=MARGIN):
@@ -43,7 +39,7 @@ def exits(job, status, seconds=MARGIN):
 
 
 def arrives(job):
-    job.island.cut()
+    job.cut()
     time.sleep(TIMEOUT)  # beyond any grace
     if job.setup is NET:
         job.nodes[1].join(job.handles)
@@ -68,17 +64,17 @@ def a_destroy_and_then_a_kill(new_job):
 
 def an_ending_during_an_outage(new_job, setup):
     with sent(new_job, setup) as job:
-        job.island.cut()
+        job.cut()
         job.nodes[0].begin("release")
         assert not exits(job, 0, 0.75 * TIMEOUT)
-        job.island.mend()
+        job.mend()
         assert job.process(0).wait(MARGIN) == 0
         arrives(job)
 
 
 def an_ending_during_a_lasting_cut(new_job, setup):
     with sent(new_job, setup) as job:
-        job.island.cut()
+        job.cut()
         job.release([0])
         assert exits(job, 0) and job.nodes[0].lines("may not arrive")
 
@@ -86,21 +82,21 @@ def an_ending_during_a_lasting_cut(new_job, setup):
 def an_ending_with_only_the_data_socket_cut(new_job):
     """As when a second rail fails. Keep-alives pass, and no receive is posted that would find the loss."""
     with sent(new_job, NET) as job:
-        sockets = job.island.sockets(0)
+        sockets = job.cluster.sockets(0)
         ours, _ = max(sockets, key=lambda ends: sockets[ends].unacknowledged)
         port = ours.rpartition(":")[2]
         for side, end in enumerate(("sport", "dport")):
-            job.island.run(side, f"ip rule add ipproto tcp {end} {port} blackhole")
+            job.cluster.run(side, f"ip rule add ipproto tcp {end} {port} blackhole")
         assert exits(job, 0, 3 * TIMEOUT + MARGIN) and job.nodes[0].lines("a data socket has had no answer")
 
 
 def a_frozen_receiver(new_job):
-    """It holds up neither closeSend nor a forked child, but the exit."""
+    """A frozen receiver delays the sender's exit, but neither its closeSend nor a forked child's exit."""
     with sent(new_job, NET) as job:
         job.nodes[1].kill_or_stop(signal.SIGSTOP)
         job.release([0])
         child = job.nodes[0].fork("exit")
-        assert wait_for(lambda: ") Z" in Path(f"/proc/{child}/stat").read_text(), MARGIN)
+        assert wait_for(lambda: state(child) == "Z", MARGIN)
         assert not exits(job, 0, 2 * TIMEOUT) and wait_for(lambda: job.waits_for_frozen(0, 1), MARGIN)
         job.process(1).send_signal(signal.SIGCONT)
         assert job.process(0).wait(MARGIN) == 0
@@ -121,8 +117,7 @@ def two_that_destroy_with_unread_sends(new_job):
 
 
 def test_each(new_job):
-    if obstacle():
-        pytest.skip(obstacle())
+    require_namespaces()
     cases = [
         *(partial(an_exit, setup=setup, status=status) for setup, status in ((NET, 0), (API, 0), (API, 3))),
         a_destroy_and_then_a_kill,
@@ -150,4 +145,4 @@ def test_a_reset_is_not_called_a_death(new_job):
         job.nodes[1].reset_connections()
         job.carry_on(job.ranks)
         for rank in job.ranks:
-            assert job.outcome(rank).error and not re.search("died|dead", job.said(rank)), job.said(rank)
+            assert job.outcome(rank).error and not re.search("died|dead", job.report(rank)), job.report(rank)

@@ -5,10 +5,8 @@ import os
 import signal
 from itertools import chain
 
-from harness.job import HEAR
-from harness.job import MARGIN
 from harness.environment import SOAK
-from harness.job import Setup
+from harness.job import HEAR, MARGIN, Setup
 from harness.processes import side_by_side
 from harness.waiting import wait_for
 
@@ -68,7 +66,7 @@ def test_an_exit_in_mid_transfer(new_job):
 
 
 def test_a_call_after_cuda_has_shut_down_does_not_take_device_memory_for_the_hosts(new_job):
-    with new_job(Setup("api", "a", engine="device"), timeout=None, odd={0: {"CALL_AT_EXIT": 1}}) as job:
+    with new_job(Setup("api", "a", engine="device"), timeout=None, overrides={0: {"CALL_AT_EXIT": 1}}) as job:
         job.prepare()
         job.complete(1)
         job.nodes[0].begin("exit_now")

@@ -5,29 +5,28 @@ import resource
 from pathlib import Path
 
 import pytest
-from harness.waiting import PATIENCE
-from harness.job import HEAR
+
 from harness.environment import SOAK
-from harness.job import Setup
+from harness.job import HEAR, Setup
 from harness.processes import side_by_side
-from harness.waiting import wait_for
+from harness.waiting import PATIENCE, wait_for
 
 TIMEOUT = 2
 ADVICE = "Too many open files (raise the limit with `ulimit -n`)"
 
 
 def attempt(job, victim, *causes):
-    """Gives whether a communicator's life went well. If it did not, the victim has named one of the causes."""
+    """Gives whether a new communicator worked. If it did not, the victim has named one of the causes."""
     job.prepare()
     job.work(1)
 
     def ended(rank):
-        return job.futures[rank].done() or job.waits_unheard(rank)
+        return job.futures[rank].done() or job.waits_for_connection(rank)
 
     assert wait_for(lambda: all(map(ended, job.ranks)), 2 * job.timeout + PATIENCE), f"{job.setup} hangs"
     job.give_up.touch()
     errors = [job.outcome(rank).error for rank in job.ranks]
-    assert not any(errors) or any(cause in job.said(victim) for cause in causes), (str(job.setup), errors)
+    assert not any(errors) or any(cause in job.report(victim) for cause in causes), (str(job.setup), errors)
     job.release()
     return not any(errors)
 
@@ -71,9 +70,9 @@ def test_descriptors(new_job):
     assert all(needs)
 
 
-@pytest.mark.parametrize("front, nodes", [("api", "ab")] + [("api", "aa"), ("net", "ab"), ("collnet", "ab")] * SOAK)
-def test_pinned_memory(new_job, front, nodes):
-    setup = Setup(front, nodes, HEAR if front != "net" else {}, engine="device")
+@pytest.mark.parametrize("workload, nodes", [("api", "ab")] + [("api", "aa"), ("net", "ab"), ("collnet", "ab")] * SOAK)
+def test_pinned_memory(new_job, workload, nodes):
+    setup = Setup(workload, nodes, HEAR if workload != "net" else {}, engine="device")
 
     def starve(spare):
         with new_job(setup, timeout=2 * TIMEOUT) as job:

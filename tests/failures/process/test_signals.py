@@ -5,14 +5,12 @@ import signal
 import time
 
 import pytest
-from harness.job import HEAR
-from harness.job import MARGIN
+
 from harness.environment import SOAK
-from harness.job import Setup
+from harness.job import HEAR, MARGIN, Setup
+from harness.keys import KEY, encoded
 from harness.processes import side_by_side
 from harness.waiting import wait_for
-from harness.keys import KEY
-from harness.keys import encoded
 
 PERIOD = 0.0005
 
@@ -23,8 +21,8 @@ def test_a_storm_without_sa_restart(new_job, tmp_path):
     def check(numbered):
         number, setup = numbered
         os.mkfifo(pipe := tmp_path / f"key{number}")
-        odd = {0: {"HUSHRING_KEY": None, "HUSHRING_KEY_FILE": pipe}}
-        with new_job(setup, timeout=3, odd=odd) as job:
+        overrides = {0: {"HUSHRING_KEY": None, "HUSHRING_KEY_FILE": pipe}}
+        with new_job(setup, timeout=3, overrides=overrides) as job:
             job.everywhere("storm", lambda _: [PERIOD])
 
             def trickle():
@@ -66,12 +64,12 @@ def test_an_unwritable_stats_file_is_only_a_warning(new_job, tmp_path, setup):
     }
 
     def check(cause):
-        path, mischief = cases[cause]
-        with new_job(setup, timeout=None, odd={0: {"HUSHRING_STATS_FILE": path}}) as job:
+        path, disturbance = cases[cause]
+        with new_job(setup, timeout=None, overrides={0: {"HUSHRING_STATS_FILE": path}}) as job:
             job.prepare()
             job.complete(1)
-            if mischief:
-                job.nodes[0].ask(*mischief)
+            if disturbance:
+                job.nodes[0].ask(*disturbance)
             job.release()
             job.nodes[0].exit()
             assert wait_for(lambda: job.nodes[0].lines("HUSHRING_STATS_FILE", cause))

@@ -3,10 +3,7 @@
 import time
 from pathlib import Path
 
-from harness.processes import KIB
-from harness.processes import MIB
-from harness.processes import descriptors
-from harness.processes import status
+from harness.processes import KIB, MIB, descriptors, status
 from harness.waiting import until
 
 # How much each may grow, however long the run. The allocators' caches are the noise.

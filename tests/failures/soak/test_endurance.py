@@ -1,14 +1,12 @@
 """Nothing grows or wears out, however much one connection carries and however many come and go."""
 
 import pytest
-from harness import transports
 from footprint import stays_flat
-from harness.node import COMM_ID
-from harness.processes import KIB
+
+from harness import transports
 from harness.environment import SOAK
-from harness.processes import MIB
-from harness.processes import free_port
-from harness.node import together
+from harness.node import COMM_ID, together
+from harness.processes import KIB, MIB, free_address
 
 
 def test_one_connection(node):
@@ -57,7 +55,7 @@ def test_connections_of_the_plugin(node, engine, transport, cycles):
 def test_communicators_of_the_c_api(rank, aggregator, engine, hosts, masked, cycles):
     servers = [aggregator()] if masked else []
     ranks = [rank(engine=engine, **servers[0].clients if masked else {}) for _ in hosts]
-    address, each = f"127.0.0.1:{free_port()}", cycles // 5
+    address, each = free_address(), cycles // 5
 
     def cycle(part):
         together(ranks, "cycle_communicators", lambda i: (address, i, hosts, range(part * each, (part + 1) * each)))

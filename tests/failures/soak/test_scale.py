@@ -1,49 +1,19 @@
 """Many ranks, and many connections under the usual limit on descriptors."""
 
-import ctypes
-import os
-import subprocess
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
+
 from harness.abi import SYSTEM_ERROR
 from harness.drivers.base import Failed
 from harness.environment import SOAK
-from harness.processes import descriptors
-from harness.namespaces import in_own_network
-from harness.node import join_all
-from harness.processes import limit_descriptors
-from harness.node import together
-from harness.waiting import until
+from harness.namespaces import Cluster, require_namespaces
+from harness.node import join_all, together
+from harness.processes import descriptors, limit_descriptors
 
 ALGORITHMS = ["auto", "rd", "rs", "ring", "sl-rd", "sl-rs", "sl-a", "ml-rd", "ml-rs", "ml-ring", "bruck"]
-CLONE_NEWNET = 0x40000000
 CONNECTIONS, LIMIT, ADVICE = 400, 1024, "ulimit -n"
-
-
-def ip(*commands):
-    subprocess.run(["ip", "-batch", "-"], input="\n".join(commands), text=True, check=True)
-
-
-def machine(number, start_ranks):
-    """Starts the ranks in a new network namespace on the switch. It lasts as long as they do."""
-
-    def on_a_thread_of_its_own():
-        assert ctypes.CDLL(None).unshare(CLONE_NEWNET) == 0
-        ip(
-            f"link add nic type veth peer name port{number} netns {os.getpid()}",
-            f"address add 192.0.2.{number + 1}/24 dev nic",
-            "link set nic up",
-            "link set lo up",
-        )
-        return start_ranks()
-
-    with ThreadPoolExecutor(1) as thread:
-        ranks = thread.submit(on_a_thread_of_its_own).result()
-    ip(f"link set port{number} master switch up")
-    return ranks
 
 
 def bytes_sent_by(rank):
@@ -51,9 +21,9 @@ def bytes_sent_by(rank):
     return next(int(line.split()[9]) for line in table if line.split()[0] == "nic:")
 
 
-@in_own_network
 @pytest.mark.parametrize("mode", ["gcm", "hear"] if SOAK else ["gcm"])
-def test_an_allreduce_between_namespaces(rank, mode):
+def test_an_allreduce_between_namespaces(rank, tmp_path, mode):
+    require_namespaces()
     machines, each = (16, 4) if SOAK else (3, 2)
     variables = {
         "NCCL_SOCKET_IFNAME": "=nic",
@@ -61,15 +31,8 @@ def test_an_allreduce_between_namespaces(rank, mode):
         "HUSHRING_POOL_BYTES": "32M",
         "HUSHRING_TIMEOUT": 300,
     }
-    ip("link add switch type bridge", "link set switch up")
-    try:
-        ranks = [
-            one
-            for number in range(machines)
-            for one in machine(number, lambda: [rank(**variables) for _ in range(each)])
-        ]
-        # The kernel takes up to a second to mark a new link as running.
-        until(lambda: subprocess.check_output(["bridge", "link"], text=True).count("state forwarding") == machines)
+    with Cluster(tmp_path, machines, "nic 192.0.2.{n}/24 lan") as cluster:
+        ranks = [rank(within=cluster.within(number), **variables) for number in range(machines) for _ in range(each)]
         for one in ranks:
             one.heap()
             limit_descriptors(one.process, LIMIT)
@@ -85,12 +48,10 @@ def test_an_allreduce_between_namespaces(rank, mode):
                 assert [i for i, total in enumerate(sums) if total != expected] == [], algorithm
         assert min(map(bytes_sent_by, ranks)) > 4 * sum(counts) * len(ALGORITHMS)
         most = max(descriptors(one.process) for one in ranks)
-        together(ranks, "leave", lambda _: ())
+        together(ranks, "leave")
         assert (ranks[0].stats()["masked_bytes"] > 0) == (mode == "hear")
         print(f"{len(ranks)} ranks in {machines} namespaces, {mode}:", end=" ")
         print(f"{len(counts) * len(ALGORITHMS)} allreduces, {most} descriptors at most")
-    finally:
-        ip(*(f"link delete {port}" for port in ["switch", *(f"port{number}" for number in range(machines))]))
 
 
 def plugin_pair(node, sockets, limited):

@@ -1,6 +1,5 @@
 """`hushring aggregate`, with clients of the test's own and with the library's."""
 
-import base64
 import os
 import random
 import re
@@ -9,34 +8,29 @@ import signal
 import socket
 import time
 from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
 import pytest
-from harness.protocol.frames import FRAME_BYTES
-from harness.protocol.frames import JOIN
-from harness.protocol.frames import KEEP_ALIVE
-from harness.protocol.frames import MASKED
-from harness.protocol.frames import PREAMBLE
-from harness.protocol.frames import UINT32_SUM
-from harness.protocol.frames import Aborted
-from harness.protocol.frames import Client
-from harness.protocol.frames import team
-from harness.protocol.peer import ACCEPTED
-from harness.protocol.peer import NOT_AUTHENTIC
-from harness.protocol.peer import read
 
-INT32, SUM, HFP_FLOAT32 = 2, 0, 13
+from harness.abi import INT32, SUM
+from harness.keys import keygen, read_key
+from harness.paths import HUSHRING
+from harness.processes import descriptors, status
+from harness.protocol.frames import FRAME_BYTES, JOIN, KEEP_ALIVE, MASKED, PREAMBLE, UINT32_SUM, Aborted, Client, team
+from harness.protocol.peer import ACCEPTED, NOT_AUTHENTIC, read
+from harness.waiting import wait_for
+
+HFP_FLOAT32 = 13
 
 
 @pytest.fixture
-def aggregate(build, start, port):
+def aggregate(start_program, port):
     """Starts the server at `port`. Whatever a test does to it, it must end cleanly at a signal."""
     servers = []
 
     def call(*arguments, **variables):
-        command = [build / "bin/hushring", "aggregate", "--listen", f"127.0.0.1:{port}", *arguments]
-        servers.append(start(*command, HUSHRING_KEY_FILE="", **variables))
+        command = [HUSHRING, "aggregate", "--listen", f"127.0.0.1:{port}", *arguments]
+        servers.append(start_program(*command, HUSHRING_KEY_FILE="", **variables))
         assert f"aggregating on 127.0.0.1:{port}" in servers[-1].stdout.readline()
         return servers[-1]
 
@@ -57,17 +51,13 @@ def check_it_adds(clients):
     assert [client.total() for client in clients] == [words(count * (count - 1) // 2, 2**32 - count)] * count
 
 
-def peak_memory(process):
-    return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]) << 10
-
-
 def test_it_listens_on_loopback_unless_told_otherwise(hushring):
     assert re.search(r"--listen HOST:PORT.*127\.0\.0\.1:29700", hushring("aggregate", "--help"))
 
 
 @pytest.mark.parametrize("flag, value", [("--listen", "7"), ("--memory", "lots"), ("--memory", "1M")])
-def test_bad_arguments_are_named(build, start, flag, value):
-    process = start(build / "bin/hushring", "aggregate", flag, value)
+def test_bad_arguments_are_named(start_program, flag, value):
+    process = start_program(HUSHRING, "aggregate", flag, value)
     assert f'{flag} is "{value}"' in process.communicate(timeout=60)[0] and process.returncode == 1
 
 
@@ -100,7 +90,7 @@ def test_what_rounds_is_added_in_one_order_whoever_comes_first(aggregate, port):
 def test_a_member_that_runs_ahead_is_held_back(aggregate, port):
     server = aggregate()
     fast, slow = team(port, 2, timeout_ms=800)
-    before, unsent, frames = peak_memory(server), b"", 0
+    before, unsent, frames = status(server, "VmHWM"), b"", 0
     fast.socket.setblocking(False)
     while select.select([], [fast.socket], [], 0.3)[1]:
         if not unsent:
@@ -109,7 +99,7 @@ def test_a_member_that_runs_ahead_is_held_back(aggregate, port):
         assert frames < 2000
         with suppress(BlockingIOError):
             unsent = unsent[fast.socket.send(unsent) :]
-    assert peak_memory(server) - before < 4 << 20
+    assert status(server, "VmHWM") - before < 4 << 20
     fast.socket.settimeout(60)
     assert fast.next_frame()[0].kind == KEEP_ALIVE
     for frame in range(frames - 1):
@@ -212,10 +202,9 @@ def test_memory_is_bounded_and_comes_back(aggregate, port):
     check_it_adds(team(port, 2))
 
 
-def test_a_key_keeps_strangers_and_replays_out(aggregate, port, hushring, masked_job, tmp_path):
-    hushring("keygen", tmp_path / "door.key")
-    key = base64.b64decode((tmp_path / "door.key").read_text())
-    aggregate(HUSHRING_AGGREGATOR_KEY_FILE=tmp_path / "door.key")
+def test_a_key_keeps_strangers_and_replays_out(aggregate, port, masked_job, tmp_path):
+    key = read_key(keygen(tmp_path / "aggregator.key"))
+    aggregate(HUSHRING_AGGREGATOR_KEY_FILE=tmp_path / "aggregator.key")
     assert Client(port, bytes(16), 0, 2).verdict == NOT_AUTHENTIC
 
     first = Client(port, bytes(16), 0, 2, key=key, join=False)
@@ -228,32 +217,28 @@ def test_a_key_keeps_strangers_and_replays_out(aggregate, port, hushring, masked
         assert [client.receive()[0].kind for client in clients] == [JOIN] * 2
         check_it_adds(clients)
 
-    stranger, member = masked_job(port), masked_job(port, HUSHRING_AGGREGATOR_KEY_FILE=tmp_path / "door.key")
+    stranger, member = masked_job(port), masked_job(port, HUSHRING_AGGREGATOR_KEY_FILE=tmp_path / "aggregator.key")
     for job in (stranger, member):
         job.begin((INT32, SUM, 1, [words(1), words(2)]))
-    assert all(status and "HUSHRING_AGGREGATOR_KEY_FILE" in text for ((status, text, _),) in stranger.answers())
+    assert all(code and "HUSHRING_AGGREGATOR_KEY_FILE" in text for ((code, text, _),) in stranger.answers())
     assert member.answers() == [[(0, "", words(3))]] * 2
 
 
 def test_jobs_share_it_and_one_that_is_killed_harms_no_other(aggregate, port, masked_job):
     server = aggregate()
-    descriptors = len(os.listdir(f"/proc/{server.pid}/fd"))
+    before = descriptors(server)
     count = 100_000
-    doomed, *jobs = (masked_job(port) for _ in range(3))
-    doomed.begin(*[(INT32, SUM, count, [words(1) * count] * 2)] * 2000)
+    killed, *jobs = (masked_job(port) for _ in range(3))
+    killed.begin(*[(INT32, SUM, count, [words(1) * count] * 2)] * 2000)
     while len(os.listdir(f"/proc/{server.pid}/task")) < 3:  # until it has a team
-        assert doomed.process.poll() is None
+        assert killed.process.poll() is None
         time.sleep(0.005)
     for value, job in enumerate(jobs):
         job.begin(*[(INT32, SUM, count, [words(value) * count] * 3)] * 5)
-    doomed.process.send_signal(signal.SIGKILL)
+    killed.process.send_signal(signal.SIGKILL)
     for value, job in enumerate(jobs):
         assert job.answers() == [[(0, "", words(3 * value) * count)] * 5] * 3
-    for _ in range(3000):
-        if len(os.listdir(f"/proc/{server.pid}/fd")) == descriptors:
-            return
-        time.sleep(0.01)
-    raise AssertionError("it has kept sockets")
+    assert wait_for(lambda: descriptors(server) == before, 30), "it has kept sockets"
 
 
 def test_an_absent_server_is_named(port, masked_job):

@@ -4,24 +4,23 @@ import os
 import re
 import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 
+from harness.paths import LIBRARY, ROOT, TEST_BIN
+
+EXAMPLE = TEST_BIN / "c_api_example"
 EXPECTED = [f"rank {rank} of 3 heard from {(rank + 2) % 3}, and the average is 1 10" for rank in range(3)]
 
 
 @pytest.fixture
-def example(build):
-    return build / "tests/bin/c_api_example"
-
-
-@pytest.fixture
-def job(start, example):
+def job(start_program):
     """Runs three ranks on two nodes, and gives what each printed."""
 
     def call(rank_variable, **variables):
-        ranks = [start(example, HUSHRING_HOSTID=rank // 2, **variables, **{rank_variable: rank}) for rank in range(3)]
+        ranks = [
+            start_program(EXAMPLE, HUSHRING_HOSTID=rank // 2, **variables, **{rank_variable: rank}) for rank in range(3)
+        ]
         return [rank.communicate(timeout=100)[0].strip() for rank in ranks]
 
     return call
@@ -47,14 +46,14 @@ def test_mpich_with_an_address(job, port):
 
 
 @pytest.mark.skipif(not shutil.which("orterun"), reason="Open MPI 4 is not installed (openmpi-bin)")
-def test_real_mpirun(start, example, tmp_path):
+def test_real_mpirun(start_program, tmp_path):
     switches = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--mca", "oob_tcp_if_include", "lo"]
-    mpirun = start("orterun", *switches, "--mca", "plm", "isolated", "-n", "3", example, HOME=tmp_path)
+    mpirun = start_program("orterun", *switches, "--mca", "plm", "isolated", "-n", "3", EXAMPLE, HOME=tmp_path)
     assert sorted(mpirun.communicate(timeout=100)[0].splitlines()) == EXPECTED
     assert mpirun.returncode == 0
 
 
-def test_what_a_launcher_left_out_is_named(start, example):
+def test_what_a_launcher_left_out_is_named(start_program):
     for variables, phrase in [
         ({}, "no rank was given"),
         ({"RANK": "first", "WORLD_SIZE": 2}, 'RANK is "first"'),
@@ -62,15 +61,15 @@ def test_what_a_launcher_left_out_is_named(start, example):
         ({"PMI_RANK": 0, "PMI_SIZE": 2}, "set HUSHRING_RENDEZVOUS"),
         ({"RANK": 0, "WORLD_SIZE": 2, "MASTER_ADDR": "localhost", "MASTER_PORT": 65535}, "MASTER_PORT"),
     ]:
-        process = start(example, **variables)
+        process = start_program(EXAMPLE, **variables)
         assert phrase in process.communicate(timeout=60)[0]
         assert process.returncode == 1
 
 
-def test_the_library_exports_the_headers_functions_and_no_more(build):
-    header = (Path(__file__).parents[2] / "include/hushring/hushring.h").read_text()
+def test_the_library_exports_the_headers_functions_and_no_more():
+    header = (ROOT / "include/hushring/hushring.h").read_text()
     declared = set(re.findall(r"^\w.* (hushring_\w+)\(", header, re.MULTILINE))
-    symbols = subprocess.check_output(["nm", "-DP", "--defined-only", build / "lib/libhushring.so"], text=True)
+    symbols = subprocess.check_output(["nm", "-DP", "--defined-only", LIBRARY], text=True)
     assert set(re.findall(r"^\w[\w.]*", symbols, re.MULTILINE)) == declared | {"HUSHRING_0.1", "hushring_private_stats"}
-    dynamic = subprocess.check_output(["readelf", "-d", build / "lib/libhushring.so"], text=True)
+    dynamic = subprocess.check_output(["readelf", "-d", LIBRARY], text=True)
     assert not re.search(r"NEEDED.*\[lib(cu|nv|nccl)", dynamic)

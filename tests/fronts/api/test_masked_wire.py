@@ -9,20 +9,16 @@ from contextlib import suppress
 
 import numpy as np
 import pytest
-from harness.protocol.frames import ABORT
-from harness.protocol.frames import FRAME_BYTES
-from harness.protocol.frames import KEEP_ALIVE
-from harness.protocol.frames import MASKED
-from harness.protocol.frames import welcome
+
+from harness.abi import FLOAT16, FLOAT32, FLOAT64, INT8, INT32, INT64, SUM
+from harness.c_api import AUTHENTICATION, PEER
 from harness.drivers.masked_job import UNTOUCHED
+from harness.protocol.frames import ABORT, FRAME_BYTES, KEEP_ALIVE, MASKED, welcome
 from harness.protocol.peer import server
 
-INT8, INT32, INT64, FLOAT16, FLOAT32, FLOAT64 = 0, 2, 4, 6, 7, 8
-SUM, XOR = 0, 7
-FIXED_POINT = 2
-PEER, AUTHENTICATION = 3, 4
+XOR, FIXED_POINT = 7, 2
 TYPES = {INT8: "i1", INT32: "i4", INT64: "i8", FLOAT16: "f2", FLOAT32: "f4", FLOAT64: "f8"}
-LANES = {0: "u1", 1: "u1", 2: "u4", 3: "u4", 4: "u8", 5: "u8", 10: "u2"}
+CODEWORDS = {0: "u1", 1: "u1", 2: "u4", 3: "u4", 4: "u8", 5: "u8", 10: "u2"}
 
 
 @pytest.fixture
@@ -36,14 +32,14 @@ def call(kind, op, vectors):
 
 
 def gather(guests):
-    """Gives a frame's header, each member's lanes, and how they are combined."""
+    """Gives a frame's header, each member's codewords, and how they are combined."""
     headers, bodies = zip(*(guest.receive() for guest in guests), strict=True)
     assert len({(header.kind, header.segments, header.tag, header.size) for header in headers}) == 1
     assert headers[0].kind == MASKED and headers[0].size <= FRAME_BYTES
     kind, op = divmod(headers[0].segments, 256)
     combine = {SUM: np.add, XOR: np.bitwise_xor}[op]
-    lanes = np.array([np.frombuffer(body, LANES[kind]) for body in bodies])
-    return headers[0], lanes, lambda rows: combine.reduce(rows, dtype=lanes.dtype)
+    codewords = np.array([np.frombuffer(body, CODEWORDS[kind]) for body in bodies])
+    return headers[0], codewords, lambda rows: combine.reduce(rows, dtype=codewords.dtype)
 
 
 def answer(guest, header, total):
@@ -55,16 +51,16 @@ def serve_honestly(guests, frames):
     """Gives what each member sent, and then the totals, in one row each."""
     seen = []
     for _ in range(frames):
-        header, lanes, combine = gather(guests)
+        header, codewords, combine = gather(guests)
         for guest in guests:
-            answer(guest, header, combine(lanes))
-        seen.append(np.vstack([lanes, combine(lanes)]).view("u1"))
+            answer(guest, header, combine(codewords))
+        seen.append(np.vstack([codewords, combine(codewords)]).view("u1"))
     return np.hstack(seen)
 
 
 def assert_uniform(data):
     """Each of these fails for random bytes less than once in 10^9 times."""
-    for place in range(4):  # within a lane
+    for place in range(4):  # within a codeword
         counts = np.bincount(data[place::4], minlength=256)
         assert 130 < ((counts - counts.mean()) ** 2 / counts.mean()).sum() < 440
     assert len(zlib.compress(data.tobytes(), 1)) > len(data)
@@ -106,9 +102,9 @@ def test_a_frames_tag_does_not_betray_the_fixed_points_exponent(masked_job, list
     for _communicator in range(3):
         job.begin((*call(FLOAT32, SUM, [[1.0], [2.0]]), FIXED_POINT, 4))
         guests = welcome(listening, 2)
-        header, lanes, combine = gather(guests)
+        header, codewords, combine = gather(guests)
         for guest in guests:
-            answer(guest, header, combine(lanes))
+            answer(guest, header, combine(codewords))
         assert job.answers() == [[(0, "", np.float32(3).tobytes())]] * 2
         tags.add(header.tag)
     assert len(tags) == 3  # so it is no function of the call that a reducer could try out
@@ -132,11 +128,11 @@ def test_masking_runs_ahead_of_a_total_and_unmasking_behind(masked_job, listenin
     assert json.loads((tmp_path / "stats").read_text())["masked_bytes"] == 2 * 5 * FRAME_BYTES  # the first, and four
 
 
-def forge(lie, chance, lanes, earlier, combine):
-    """Gives a wrong total. `earlier` holds the lanes of the operation before, which had the same inputs."""
-    total, bits = combine(lanes), 8 * lanes.itemsize
-    member, place = chance.randrange(len(lanes)), chance.randrange(len(total))
-    word, others = lanes.dtype.type, np.delete(lanes, member, 0)
+def forge(lie, chance, codewords, earlier, combine):
+    """Gives a wrong total. `earlier` holds the codewords of the operation before, which had the same inputs."""
+    total, bits = combine(codewords), 8 * codewords.itemsize
+    member, place = chance.randrange(len(codewords)), chance.randrange(len(total))
+    word, others = codewords.dtype.type, np.delete(codewords, member, 0)
     if lie == "top bit":
         total[place] ^= word(1 << bits - 1)
     elif lie == "every top bit":
@@ -150,7 +146,7 @@ def forge(lie, chance, lanes, earlier, combine):
     elif lie == "dropped":
         total = combine(others)
     elif lie == "doubled":
-        total = combine(np.vstack([lanes, lanes[member]]))
+        total = combine(np.vstack([codewords, codewords[member]]))
     elif lie == "impersonated":
         total = combine(np.vstack([others, others[0]]))
     elif lie == "replayed contribution":
@@ -158,7 +154,7 @@ def forge(lie, chance, lanes, earlier, combine):
     elif lie == "replayed total":
         total = combine(earlier)
     elif lie == "swapped":
-        total = combine(np.vstack([others, np.roll(lanes[member], len(total) // 2)]))
+        total = combine(np.vstack([others, np.roll(codewords[member], len(total) // 2)]))
     return total
 
 
@@ -181,11 +177,11 @@ def test_a_lying_aggregator_is_always_caught(masked_job, listening):
         header, earlier, combine = gather(guests)
         for guest in guests:
             answer(guest, header, combine(earlier))
-        header, lanes, combine = gather(guests)
-        forged = forge(lie, chance, lanes, earlier, combine)
-        assert (forged != combine(lanes)).any()
+        header, codewords, combine = gather(guests)
+        forged = forge(lie, chance, codewords, earlier, combine)
+        assert (forged != combine(codewords)).any()
         for rank, guest in enumerate(guests):
-            answer(guest, header, forged if rank in victims else combine(lanes))
+            answer(guest, header, forged if rank in victims else combine(codewords))
 
         answers = job.answers()
         assert any(second[0] == AUTHENTICATION for _, second in answers), (seed, lie)
@@ -201,9 +197,9 @@ def test_without_verification_a_lie_passes(masked_job, listening):
     job = masked_job(listening.getsockname()[1], HUSHRING_VERIFY="off")
     job.begin(call(INT32, SUM, [[1, 5], [3, 8]]))
     guests = welcome(listening, 2)
-    header, lanes, combine = gather(guests)
+    header, codewords, combine = gather(guests)
     for guest in guests:
-        answer(guest, header, combine(lanes) + np.uint32(100))
+        answer(guest, header, combine(codewords) + np.uint32(100))
     assert job.answers() == [[(0, "", np.array([104, 113], "i4").tobytes())]] * 2
 
 

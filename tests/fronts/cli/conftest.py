@@ -1,29 +1,21 @@
 import os
 import subprocess
-from pathlib import Path
 
 import pytest
 
-
-@pytest.fixture
-def build():
-    return Path(os.environ.get("BUILD_DIR", Path(__file__).parents[2] / "build")).resolve()
+from harness.paths import HUSHRING
 
 
 @pytest.fixture(autouse=True)
-def clean_slate(tmp_path, monkeypatch):
-    """An empty working directory, and none of the caller's settings."""
+def empty_working_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name in list(os.environ):
-        if name.startswith(("NCCL_", "HUSHRING_")):
-            monkeypatch.delenv(name)
 
 
 @pytest.fixture
-def hushring(build):
+def hushring():
     """Runs the command. Keywords in capitals are variables, and the rest go to subprocess.run."""
 
-    def call(*arguments, program=build / "bin/hushring", **keywords):
+    def call(*arguments, program=HUSHRING, **keywords):
         variables = {name: str(value) for name, value in keywords.items() if name.isupper()}
         options = {"stdout": subprocess.PIPE} | {name: value for name, value in keywords.items() if not name.isupper()}
         return subprocess.run(
@@ -31,12 +23,6 @@ def hushring(build):
         )
 
     return call
-
-
-@pytest.fixture
-def key(hushring, tmp_path):
-    assert hushring("keygen", "job.key").returncode == 0
-    return tmp_path / "job.key"
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 """What docker/ would do in an image or under a scheduler, done on this machine."""
 
 import os
-import socket
 import subprocess
 from pathlib import Path
 
@@ -9,12 +8,15 @@ import kubernetes_validate
 import pytest
 import yaml
 
-DOCKER = Path(__file__).parents[2] / "docker"
+from harness.paths import BUILD, ROOT
+from harness.processes import free_address
+
+DOCKER = ROOT / "docker"
 
 
 @pytest.fixture
-def staged(build, tmp_path, monkeypatch):
-    subprocess.run([DOCKER / "stage.sh", build, tmp_path / "first"], check=True)
+def staged(tmp_path, monkeypatch):
+    subprocess.run([DOCKER / "stage.sh", BUILD, tmp_path / "first"], check=True)
     prefix = (tmp_path / "first").rename(tmp_path / "copied")
     monkeypatch.setenv("PATH", f"{prefix}/bin:{os.environ['PATH']}")
     return prefix
@@ -39,9 +41,7 @@ def test_the_plugin_finds_its_libraries_by_the_path_that_nccl_takes(staged, key)
 
 
 def test_the_compose_files_nodes_complete_an_allreduce(staged, key):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    here = {"HUSHRING_KEY_FILE": str(key), "HUSHRING_RENDEZVOUS": f"127.0.0.1:{port}", "NCCL_SOCKET_IFNAME": "lo"}
+    here = {"HUSHRING_KEY_FILE": str(key), "HUSHRING_RENDEZVOUS": free_address(), "NCCL_SOCKET_IFNAME": "lo"}
     nodes = []
     for node in yaml.safe_load((DOCKER / "compose.yaml").read_text())["services"].values():
         assert here.keys() <= node["environment"].keys()
@@ -51,10 +51,10 @@ def test_the_compose_files_nodes_complete_an_allreduce(staged, key):
     assert all(yaml.safe_load(Path(f"{node.pid}.json").read_text())["sealed_bytes_host"] > 0 for node in nodes)
 
 
-def test_the_slurm_script_lends_the_job_a_key_and_removes_it(build, tmp_path):
+def test_the_slurm_script_lends_the_job_a_key_and_removes_it(tmp_path):
     (tmp_path / "srun").write_text('#!/bin/sh\nexec "$@"\n')
     (tmp_path / "srun").chmod(0o755)
-    path = f"{tmp_path}:{build}/bin:{os.environ['PATH']}"
+    path = f"{tmp_path}:{BUILD}/bin:{os.environ['PATH']}"
     environment = os.environ | {"PATH": path, "HOME": str(tmp_path), "SLURM_JOB_ID": "7"}
     job = ["sh", "-c", 'echo "$NCCL_NET" && stat -c %a "$HUSHRING_KEY_FILE"']
     assert subprocess.check_output([DOCKER / "slurm.sh", *job], env=environment, text=True) == "hushring\n600\n"

@@ -5,14 +5,19 @@ import os
 import re
 import shutil
 import socket
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
-LOOPBACK = {"NCCL_SOCKET_IFNAME": "lo", "UCX_NET_DEVICES": "lo", "UCX_TLS": "tcp", "HUSHRING_POOL_BYTES": "16M"}
+from harness import transports
+from harness.environment import scrubbed
+from harness.namespaces import Cluster, require_namespaces
+from harness.paths import BUILD, HUSHRING, ON_GPU, TEST_LIB
+from harness.processes import free_address, side_by_side
+
+LOOPBACK = {"NCCL_SOCKET_IFNAME": "lo", "HUSHRING_POOL_BYTES": "16M"} | transports.UCX_LOOPBACK
 # These spare most tests UCX's start, and make them alike on machines with a GPU.
 PLAIN = {"HUSHRING_TRANSPORT": "tcp", "CUDA_VISIBLE_DEVICES": "-1", "NCCL_CONF_FILE": "nccl.conf"}
 
@@ -34,13 +39,13 @@ class Report:
 
 
 @pytest.fixture
-def doctor(hushring, key, build):
-    def call(*arguments, nccl=build / "tests/lib/libversioned_nccl.so", softgpu=None, **keywords):
+def doctor(hushring, key):
+    def call(*arguments, nccl=TEST_LIB / "libversioned_nccl.so", softgpu=None, **keywords):
         words = ["doctor", "--json", *(["--nccl", nccl] if nccl else []), *arguments]
         keywords = LOOPBACK | PLAIN | {"HUSHRING_KEY_FILE": key} | keywords
         if softgpu is not None:
-            words = [*softgpu, "--", build / "bin/hushring", *words]
-            keywords |= {"program": build / "tests/bin/on-gpu", "ON_GPU": "softgpu", "CUDA_VISIBLE_DEVICES": "0,1"}
+            words = [*softgpu, "--", HUSHRING, *words]
+            keywords |= {"program": ON_GPU, "ON_GPU": "softgpu", "CUDA_VISIBLE_DEVICES": "0,1"}
         return Report(hushring(*words, **keywords))
 
     return call
@@ -48,8 +53,7 @@ def doctor(hushring, key, build):
 
 @pytest.fixture
 def address():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return f"127.0.0.1:{probe.getsockname()[1]}"
+    return free_address()
 
 
 @pytest.fixture
@@ -65,16 +69,16 @@ def pair(doctor, address):
     return call
 
 
-def test_a_node_with_no_gpu_is_healthy(doctor, hushring, build):
+def test_a_node_with_no_gpu_is_healthy(doctor, hushring):
     fingerprint = hushring("keygen", 'other "key"').stderr.split()[-1]
     report = doctor(HUSHRING_KEY_FILE='other "key"', HUSHRING_TRANSPORT="auto")
     assert report.ok
     assert report.says("key", "ok", f'fingerprint {fingerprint}, from other "key"')
-    assert report.says("plugin", "ok", str(build / "lib/libnccl-net-hushring.so"))
+    assert report.says("plugin", "ok", str(BUILD / "lib/libnccl-net-hushring.so"))
     assert report.says("network", "ok", "transport tcp (lo=127.0.0.1")
     assert report.says("network", "warning", "reaches no other machine")
     assert report.says("engine", "note", "no usable GPU")
-    assert report.says("ucx", "ok", "UCX 1.") != ("ucx/absent.cc" in (build / "build.ninja").read_text())
+    assert report.says("ucx", "ok", "UCX 1.") == transports.built_with_ucx()
 
 
 def test_the_text_gives_each_fix_and_a_verdict(hushring):
@@ -128,7 +132,7 @@ def test_only_what_stops_a_job_is_a_failure(doctor, variables, check, status, te
     assert report.ok == (status != "failure")
 
 
-def test_files_and_ports_of_this_node(doctor, key, build, tmp_path):
+def test_files_and_ports_of_this_node(doctor, key, tmp_path):
     key.chmod(0o644)
     Path("nccl.conf").write_text("# NCCL_PROTO=LL\nNCCL_PROTO=LL128\nNCCL_SOCKET_IFNAME==absent0\n")
     report = doctor()
@@ -137,12 +141,12 @@ def test_files_and_ports_of_this_node(doctor, key, build, tmp_path):
     assert report.says("bypasses", "warning", "LL128")
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert doctor(HUSHRING_PORTS=taken.getsockname()[1]).says("network", "failure", "HUSHRING_PORTS")
-    alone = shutil.copy(build / "bin/hushring", tmp_path)
+    alone = shutil.copy(HUSHRING, tmp_path)
     assert doctor(program=alone).says("plugin", "failure", "cannot find the plugin")
 
 
-def test_it_finds_the_real_nccl_that_python_would_load(doctor, build, tmp_path):
-    real = Path(re.search(r"^NCCL_LIBRARY:\w+=(.*)", (build / "CMakeCache.txt").read_text(), re.M)[1])
+def test_it_finds_the_real_nccl_that_python_would_load(doctor, tmp_path):
+    real = Path(re.search(r"^NCCL_LIBRARY:\w+=(.*)", (BUILD / "CMakeCache.txt").read_text(), re.M)[1])
     header = (real.parents[1] / "include/nccl.h").read_text()
     release = ".".join(re.search(rf"define NCCL_{part} (\d+)", header)[1] for part in ("MAJOR", "MINOR", "PATCH"))
     (tmp_path / "nvidia/nccl").mkdir(parents=True)
@@ -151,27 +155,24 @@ def test_it_finds_the_real_nccl_that_python_would_load(doctor, build, tmp_path):
     assert report.says("nccl", "ok", f"NCCL {release} in {tmp_path}/nvidia/nccl/lib/libnccl.so.2, net ABI v")
 
 
-def test_the_aggregator_must_accept_a_handshake_with_a_key_of_its_own(doctor, hushring, key, address, build):
+def test_the_aggregator_must_accept_a_handshake_with_a_key_of_its_own(doctor, hushring, key, address, processes):
     hear = {"HUSHRING_ALLREDUCE": "hear", "HUSHRING_AGGREGATOR": address}
     brief = hear | {"HUSHRING_TIMEOUT": 1}
     assert doctor(**brief).says("hear", "failure", f"cannot reach {address}")
     assert doctor(**hear, HUSHRING_AGGREGATOR_KEY_FILE=key).says("hear", "failure", "the job's key")
     with socket.create_server(("127.0.0.1", int(address.split(":")[1]))):
         assert doctor(**brief).says("hear", "failure", "no answer")
-    hushring("keygen", "door.key")
-    door = {"HUSHRING_AGGREGATOR_KEY_FILE": "door.key"}
-    with subprocess.Popen([build / "bin/hushring", "aggregate", "--listen", address], env=os.environ | door) as server:
-        try:
-            assert doctor(**hear, **door).says("hear", "ok", "accepts the handshake")
-            assert doctor(**hear).says("hear", "failure", "its key is not that of HUSHRING_AGGREGATOR_KEY_FILE")
-        finally:
-            server.terminate()
+    hushring("keygen", "aggregator.key")
+    keyed = {"HUSHRING_AGGREGATOR_KEY_FILE": "aggregator.key"}
+    processes.start([HUSHRING, "aggregate", "--listen", address], scrubbed(keyed))
+    assert doctor(**hear, **keyed).says("hear", "ok", "accepts the handshake")
+    assert doctor(**hear).says("hear", "failure", "its key is not that of HUSHRING_AGGREGATOR_KEY_FILE")
 
 
-def test_another_release_of_ipsec_mb_gives_way_to_libgcrypt(doctor, build):
-    if "HUSHRING_HAVE_IPSEC_MB" not in (build / "build.ninja").read_text():
+def test_another_release_of_ipsec_mb_gives_way_to_libgcrypt(doctor):
+    if "HUSHRING_HAVE_IPSEC_MB" not in (BUILD / "build.ninja").read_text():
         pytest.skip("the build found no ipsec-mb")
-    report = doctor(LD_PRELOAD=build / "tests/lib/liblater_ipsec_mb.so", HUSHRING_ENGINE="host")
+    report = doctor(LD_PRELOAD=TEST_LIB / "liblater_ipsec_mb.so", HUSHRING_ENGINE="host")
     assert report.says("network", "ok", "a handshake with itself passes")
     assert report.says("engine", "ok", "host, with libgcrypt")
     assert any("ipsec-mb 1.99.0 is loaded" in each["detail"] for each in report.findings)
@@ -191,49 +192,38 @@ def test_each_gpu_gets_the_plugins_decision_and_the_self_test(doctor):
 
 
 @pytest.mark.parametrize("transport", ["tcp", "ucx"])
-def test_peers_with_one_key_pass_sealed_messages(pair, build, transport):
-    if transport == "ucx" and "ucx/absent.cc" in (build / "build.ninja").read_text():
-        pytest.skip("the build found no headers of UCX")
+def test_peers_with_one_key_pass_sealed_messages(pair, transport):
+    transports.require(transport)
     for report in pair({"HUSHRING_TRANSPORT": transport}, TEST_NCCL_VERSION=22907):
         assert report.ok
         assert report.says("peer", "ok", "sealed messages pass both ways")
         assert report.says("peer", "warning", "NCCL's release is")
 
 
-# Two nodes share eth0. The first argument gives each a second interface, and the rest is the doctor's command.
-TWO_NODES = """
-mount -t tmpfs none /run
-for i in 1 2; do ip netns add n$i; ip -n n$i link set lo up; done
-ip link add eth0 netns n1 type veth peer name eth0 netns n2
-eval "$0"
-for i in 1 2; do ip -n n$i addr add 10.0.0.$i/24 dev eth0; ip -n n$i link set eth0 up; ip -n n$i link set eth1 up; done
-for i in 1 2; do for try in $(seq 200); do
-  [ $(ip -n n$i -o link | grep -c "eth.*state UP") -lt 2 ] || break; sleep 0.05
-done; done
-ip netns exec n1 "$@" --listen 10.0.0.1:29500 >1.json &
-ip netns exec n2 "$@" --connect 10.0.0.1:29500 >2.json || true
-wait
-"""
-LINKED = "ip link add eth1 netns n1 type veth peer name eth1 netns n2;"
-UNLINKED = "for i in 1 2; do ip -n n$i link add up name tap type veth peer name eth1; done;"
-ADDRESSES = "for i in 1 2; do ip -n n$i addr add {} dev eth1; done;"
+# Two nodes share eth0, and each has this second interface.
 SECOND_NICS = {
-    "linked": (LINKED + ADDRESSES.format("10.1.0.$i/24"), None),
-    "bridge": (UNLINKED + ADDRESSES.format("10.244.$i.1/24"), "eth1 at 10.244."),
-    "same address": (UNLINKED + ADDRESSES.format("172.17.0.1/16"), "eth1 at 172.17.0.1"),
+    "linked": ("eth1 10.1.0.{n}/24 second", None),
+    "bridge": ("eth1 10.244.{n}.1/24", "eth1 at 10.244."),
+    "same address": ("eth1 172.17.0.1/16", "eth1 at 172.17.0.1"),
 }
 
 
-@pytest.mark.parametrize(("script", "unreachable"), SECOND_NICS.values(), ids=SECOND_NICS)
-def test_peers_try_every_interface(build, key, script, unreachable):
-    if subprocess.run(["unshare", "-rnm", "true"], capture_output=True).returncode:
-        pytest.skip("this user cannot make namespaces")
-    variables = PLAIN | {"HUSHRING_KEY_FILE": str(key), "HUSHRING_TIMEOUT": "3", "NCCL_SOCKET_IFNAME": "eth"}
-    command = [build / "bin/hushring", "doctor", "--json", "--nccl", build / "tests/lib/libversioned_nccl.so"]
-    environment = os.environ | variables | {"PATH": os.environ["PATH"] + ":/usr/sbin:/sbin"}
-    subprocess.run(["unshare", "-rnm", "sh", "-ec", TWO_NODES, script, *command], env=environment, check=True)
-    for name in ("1.json", "2.json"):
-        report = Report(subprocess.CompletedProcess([], int(bool(unreachable)), Path(name).read_text(), ""))
+@pytest.mark.parametrize(("second", "unreachable"), SECOND_NICS.values(), ids=SECOND_NICS)
+def test_peers_try_every_interface(hushring, key, tmp_path, second, unreachable):
+    require_namespaces()
+    variables = PLAIN | {"HUSHRING_KEY_FILE": key, "HUSHRING_TIMEOUT": 3, "NCCL_SOCKET_IFNAME": "eth"}
+    variables["NCCL_CONF_FILE"] = os.devnull  # a command in a namespace starts in the root folder
+    command = [HUSHRING, "doctor", "--json", "--nccl", TEST_LIB / "libversioned_nccl.so"]
+
+    def run(node):
+        program, *words = cluster.within(node)
+        return hushring(
+            *words, *command, ("--listen", "--connect")[node], "10.0.0.1:29500", program=program, **variables
+        )
+
+    with Cluster(tmp_path, 2, "eth0 10.0.0.{n}/24 lan", second) as cluster:
+        results = side_by_side(run, range(2))
+    for report in map(Report, results):
         failures = [each["detail"] for each in report.findings if each["status"] == "failure"]
         assert len(failures) == (2 if unreachable else 0) and all(unreachable in each for each in failures)
         assert report.says("peer", "ok", "on every NIC") == (not unreachable)

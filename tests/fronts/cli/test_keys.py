@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from harness.paths import HUSHRING
+
 GOOD = base64.b64encode(random.Random(1).randbytes(32))
 
 
@@ -178,7 +180,7 @@ PIPES = {
 
 
 @pytest.mark.parametrize("script", PIPES.values(), ids=PIPES)
-def test_every_rank_can_read_a_key_that_came_from_a_pipe(build, key, script):
-    command = ["bash", "-c", script, "bash", build / "bin/hushring", "run", "--", sys.executable, "-c", LAUNCHER]
+def test_every_rank_can_read_a_key_that_came_from_a_pipe(key, script):
+    command = ["bash", "-c", script, "bash", HUSHRING, "run", "--", sys.executable, "-c", LAUNCHER]
     result = subprocess.run(command, capture_output=True, timeout=60)
     assert (result.returncode, result.stderr, result.stdout) == (0, b"", key.read_bytes() * 3)

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from harness.paths import TEST_LIB
+
 
 @pytest.fixture(autouse=True)
 def with_key(clean_slate, key, monkeypatch):
@@ -41,20 +43,20 @@ def test_env_only_warns_of_a_folder_that_may_come_later(hushring):
     assert result.returncode == 0 and "warning: HUSHRING_STATS_FILE: cannot write later/stats.json" in result.stderr
 
 
-def test_a_library_may_need_one_that_only_the_job_loads(hushring, build):
-    library = shutil.copy(build / "tests/lib/libnccl-net-strict12.so", "vendor.so")
+def test_a_library_may_need_one_that_only_the_job_loads(hushring):
+    library = shutil.copy(TEST_LIB / "libnccl-net-strict12.so", "vendor.so")
     subprocess.run(["patchelf", "--add-needed", "libcudart.so.99", library], check=True)
     result = hushring("run", "--", "echo", "started", HUSHRING_TRANSPORT="plugin:./vendor.so")
     assert result.stdout == "started\n" and "libcudart.so.99" in result.stderr
 
 
-def test_every_path_holds_after_the_job_changes_its_folder(hushring, job_environment, build, monkeypatch):
+def test_every_path_holds_after_the_job_changes_its_folder(hushring, job_environment, monkeypatch):
     Path("100%home").mkdir()
     monkeypatch.chdir("100%home")
     here = Path.cwd()
     Path("profile.json").write_text('{"version": 1}')
     hushring("keygen", "door.key")
-    shutil.copy(build / "tests/lib/libnccl-net-strict12.so", "vendor.so")
+    shutil.copy(TEST_LIB / "libnccl-net-strict12.so", "vendor.so")
     given = {
         "HUSHRING_PROFILE": "profile.json",
         "HUSHRING_STATS_FILE": "%h.json",
@@ -75,7 +77,7 @@ def test_every_path_holds_after_the_job_changes_its_folder(hushring, job_environ
     assert {f"export {name}='{value}'" for name, value in expected.items()} <= set(
         hushring("env", **given).stdout.splitlines()
     )
-    searched = {"HUSHRING_TRANSPORT": "plugin:strict12", "LD_LIBRARY_PATH": build / "tests/lib"}
+    searched = {"HUSHRING_TRANSPORT": "plugin:strict12", "LD_LIBRARY_PATH": TEST_LIB}
     assert job_environment(**searched)[0]["HUSHRING_TRANSPORT"] == "plugin:strict12"
 
 

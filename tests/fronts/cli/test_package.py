@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from harness.paths import BUILD, ROOT
+
 CMAKE = os.environ.get("CMAKE_COMMAND", "cmake")
 
 PROJECT = """
@@ -38,15 +40,15 @@ def cmake(*arguments):
     return result.stdout
 
 
-def test_a_moved_installation_is_found_and_runs(build, tmp_path):
-    cmake("--install", build, "--prefix", tmp_path / "first")
+def test_a_moved_installation_is_found_and_runs(tmp_path):
+    cmake("--install", BUILD, "--prefix", tmp_path / "first")
     prefix = (tmp_path / "first").rename(tmp_path / "moved prefix")
     assert sorted(path.name for path in (prefix / "bin").iterdir()) == ["hushring", "hushring-perf"]
     assert not [path for path in prefix.rglob("*") if "softgpu" in path.name or path.suffix == ".a"]
 
     Path("CMakeLists.txt").write_text(PROJECT)
     Path("job.py").write_text(JOB)
-    example = Path(__file__).parents[2] / "examples/c-api/average.c"
+    example = ROOT / "examples/c-api/average.c"
     variables = f"-DCMAKE_PREFIX_PATH={prefix}", f"-DPYTHON={sys.executable}", f"-DEXAMPLE={example}"
     cmake("-S", ".", "-B", "consumer", *variables)
     output = cmake("--build", "consumer")

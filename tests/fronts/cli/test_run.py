@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from harness.paths import BUILD, HUSHRING, TEST_LIB
+
 EXPECTED = {
     "NCCL_NET": "hushring",
     "NCCL_NET_PLUGIN": "hushring",
@@ -35,12 +37,12 @@ def with_key(clean_slate, key, monkeypatch):
 
 
 @pytest.fixture
-def after_eval(hushring, build):
+def after_eval(hushring):
     """The status of `eval "$(hushring env)"`, the variables afterwards, and what the command said."""
 
     def call(**variables):
         script = 'eval "$("$0" env)"; status=$?; env -0; exit $status'
-        result = hushring("-c", script, build / "bin/hushring", program="sh", **variables)
+        result = hushring("-c", script, HUSHRING, program="sh", **variables)
         exported = dict(entry.split("=", 1) for entry in result.stdout.split("\0") if entry)
         return result.returncode, exported, result.stderr
 
@@ -51,10 +53,10 @@ def nccl_part(variables):
     return {name: value for name, value in variables.items() if name.startswith("NCCL_")}
 
 
-def copy_of_command(build, prefix):
+def copy_of_command(prefix):
     (prefix / "bin").mkdir(parents=True)
     (prefix / "lib").mkdir()
-    return shutil.copy(build / "bin/hushring", prefix / "bin")
+    return shutil.copy(HUSHRING, prefix / "bin")
 
 
 def test_version_and_help(hushring):
@@ -139,15 +141,15 @@ def test_ll128_is_on_only_by_name(job_environment, given, result, note):
     assert note in notes and bool(note) == bool(notes)
 
 
-def test_the_plugins_folder_leads_the_library_path(job_environment, build):
-    lib = build / "lib"
+def test_the_plugins_folder_leads_the_library_path(job_environment):
+    lib = BUILD / "lib"
     for old, new in [("", f"{lib}"), ("/a:/b", f"{lib}:/a:/b"), (f"{lib}:/a",) * 2, (f"{lib}64", f"{lib}:{lib}64")]:
         assert job_environment(LD_LIBRARY_PATH=old)[0]["LD_LIBRARY_PATH"] == new
 
 
-def test_the_command_works_through_a_link(job_environment, build):
-    Path("alias").symlink_to(build / "bin/hushring")
-    assert job_environment(program="./alias", LD_LIBRARY_PATH="")[0]["LD_LIBRARY_PATH"] == str(build / "lib")
+def test_the_command_works_through_a_link(job_environment):
+    Path("alias").symlink_to(HUSHRING)
+    assert job_environment(program="./alias", LD_LIBRARY_PATH="")[0]["LD_LIBRARY_PATH"] == str(BUILD / "lib")
 
 
 def test_settings_are_checked_first(hushring):
@@ -156,8 +158,8 @@ def test_settings_are_checked_first(hushring):
     assert unknown.returncode == 0 and "warning: HUSHRING_CYPHER is not a setting" in unknown.stderr
 
 
-def test_run_refuses_without_a_plugin_that_loads(hushring, build, tmp_path):
-    program = copy_of_command(build, tmp_path / "prefix")
+def test_run_refuses_without_a_plugin_that_loads(hushring, tmp_path):
+    program = copy_of_command(BUILD, tmp_path / "prefix")
     plugin = tmp_path / "prefix/lib" / PLUGIN
 
     def refusal():
@@ -168,13 +170,13 @@ def test_run_refuses_without_a_plugin_that_loads(hushring, build, tmp_path):
     assert "cannot find the plugin" in refusal() and str(plugin.parent) in refusal()
     plugin.write_text("not a library")
     assert f"cannot load the plugin: {plugin}" in refusal()
-    shutil.copy(build / "tests/lib/libdemo_tap.so", plugin)
+    shutil.copy(TEST_LIB / "libdemo_tap.so", plugin)
     assert "undefined symbol: ncclNetPlugin_v6" in refusal()
 
 
-def test_run_refuses_a_folder_that_the_library_path_would_split(hushring, build, tmp_path):
-    program = copy_of_command(build, tmp_path / "a:b")
-    shutil.copy(build / "lib" / PLUGIN, tmp_path / "a:b/lib")
+def test_run_refuses_a_folder_that_the_library_path_would_split(hushring, tmp_path):
+    program = copy_of_command(BUILD, tmp_path / "a:b")
+    shutil.copy(BUILD / "lib" / PLUGIN, tmp_path / "a:b/lib")
     result = hushring("run", "--", "echo", "started", program=program)
     assert (result.returncode, result.stdout) == (1, "") and "LD_LIBRARY_PATH cannot hold" in result.stderr
 
@@ -187,13 +189,13 @@ def test_env_gives_a_shell_what_run_gives_a_job(job_environment, after_eval):
     assert all(exported[name] == variables[name] for name in EXPECTED | given)
 
 
-def test_env_quotes_any_value(after_eval, build):
+def test_env_quotes_any_value(after_eval):
     pieces = ["'", '"', "\\", "$(touch ran)", "`touch ran`", "$HOME", "\n", " ", ";", "*", "!", "é", "#", "x"]
     generator = random.Random(2)
     for _ in range(25):
         value = "".join(generator.choices(pieces, k=12))
         status, exported, _ = after_eval(LD_LIBRARY_PATH=value)
-        assert (status, exported["LD_LIBRARY_PATH"]) == (0, f"{build}/lib:{value}")
+        assert (status, exported["LD_LIBRARY_PATH"]) == (0, f"{BUILD}/lib:{value}")
     assert not Path("ran").exists()
 
 
@@ -218,12 +220,12 @@ def test_a_failed_env_fails_the_eval_and_still_forbids_plaintext(after_eval, fau
     assert (status, nccl_part(exported)) == (1, EXPECTED) and "hushring: error: " in notes
 
 
-def test_a_vendors_plugin_that_is_displaced_is_pointed_out(job_environment, after_eval, build, tmp_path):
+def test_a_vendors_plugin_that_is_displaced_is_pointed_out(job_environment, after_eval, tmp_path):
     advice = "set HUSHRING_TRANSPORT=plugin:"
     assert advice + "ofi" in job_environment(NCCL_NET_PLUGIN="ofi")[1]
     assert advice + "ofi" in after_eval(NCCL_NET_PLUGIN="ofi")[2]
     assert advice not in job_environment()[1]
-    vendor = shutil.copy(build / "tests/lib/libnccl-net-strict12.so", tmp_path / "libnccl-net.so")
+    vendor = shutil.copy(TEST_LIB / "libnccl-net-strict12.so", tmp_path / "libnccl-net.so")
     assert f"{advice}{vendor}" in job_environment(LD_LIBRARY_PATH=tmp_path)[1]
     for decided in ({"HUSHRING_TRANSPORT": "tcp"}, {"NCCL_NET_PLUGIN": "none"}, {"NCCL_NET_PLUGIN": "hushring"}):
         assert advice not in job_environment(LD_LIBRARY_PATH=tmp_path, **decided)[1]

@@ -1,14 +1,10 @@
 import pytest
 
-pytest.register_assert_rewrite("job")
-
-from harness.keys import keygen
-
 
 @pytest.fixture
-def keyed(tmp_path):
+def keyed(key):
     """A node's variables, with the job's key."""
-    return {"HUSHRING_KEY_FILE": keygen(tmp_path / "job.key")}
+    return {"HUSHRING_KEY_FILE": str(key)}
 
 
 @pytest.fixture

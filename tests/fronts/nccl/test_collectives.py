@@ -1,12 +1,13 @@
 """Real NCCL through the plugin. nccl_rank checks every byte of every result, and the counters show who sealed what."""
 
 import re
-import socket
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import pytest
+
 from harness.nccl_job import run
+from harness.processes import has_ipv6_loopback
 
 MIB = 1 << 20
 SUMS = ["allreduce", "reduce", "reducescatter"]
@@ -179,10 +180,8 @@ def test_one_node_whose_gpus_talk_through_their_nics_is_escorted(tmp_path, devic
 
 
 def test_ipv6(tmp_path, device, host):
-    try:
-        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
-    except OSError as error:
-        pytest.skip(f"this machine has no IPv6 loopback: {error}")
+    if not has_ipv6_loopback():
+        pytest.skip("this machine has no IPv6 loopback")
     # NCCL's own sockets refuse ::1, so they settle on IPv4 before the plugin reads the variable.
     steps = ["bootstrap", "set:NCCL_SOCKET_FAMILY=AF_INET6", "create", "allreduce:70000", "destroy"]
     for rank, engine in zip(run(tmp_path, [device, host], steps), ["device", "host"], strict=True):

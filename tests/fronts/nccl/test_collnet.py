@@ -3,8 +3,8 @@
 import json
 import re
 
-from harness.paths import HUSHRING
 from harness.nccl_job import run
+from harness.paths import HUSHRING
 
 MIB = 1 << 20
 SIZES = [4, 70_004, 600_000]
@@ -107,7 +107,7 @@ def test_the_tuner_declines_what_nccl_would_take(tmp_path, host):
 
 def test_one_leader_that_cannot_join_turns_it_off_everywhere(tmp_path, host):
     steps = ["create", f"allreduce:{2 * MIB}", "destroy"]
-    ranks = collnet(tmp_path, [host] * 2, steps, odd={3: {"HUSHRING_ALGO": "ring"}}, **NVSWITCH)
+    ranks = collnet(tmp_path, [host] * 2, steps, overrides={3: {"HUSHRING_ALGO": "ring"}}, **NVSWITCH)
     assert [bool(rank.lines("NCCL WARN", "CollNet is off", "HUSHRING_ALGO")) for rank in ranks] == [False, True] * 2
     assert not any(rank.stats()["collnet_allreduces"] for rank in ranks)
     assert sum(rank.stats()["sealed_bytes_host"] for rank in ranks) >= 2 * 2 * MIB

@@ -1,11 +1,9 @@
 """Real NCCL with HUSHRING_ALLREDUCE=hear. The setting alone must turn CollNet on and make the tuner choose it."""
 
 import json
-import socket
-import subprocess
 
-from harness.paths import HUSHRING
 from harness.nccl_job import run
+from harness.waiting import PATIENCE
 
 SIZE = 20_004
 WORK = [f"{name}:{SIZE}" for name in ("floats", "bfloats", "ints")]
@@ -27,14 +25,10 @@ def test_masked_with_the_ranks_reducing(tmp_path, device, host):
     three_nodes(tmp_path, [device, device, host])
 
 
-def test_masked_through_an_aggregator(tmp_path, device):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    variables = {"HUSHRING_STATS_FILE": str(tmp_path / "aggregator")}
-    with subprocess.Popen([HUSHRING, "aggregate", "--listen", address], env=variables) as server:
-        try:
-            ranks = three_nodes(tmp_path, [device] * 3, HUSHRING_AGGREGATOR=address)
-        finally:
-            server.terminate()
+def test_masked_through_an_aggregator(tmp_path, device, aggregator):
+    server = aggregator(HUSHRING_STATS_FILE=tmp_path / "aggregator")
+    ranks = three_nodes(tmp_path, [device] * 3, **server.clients)
+    server.terminate()
+    server.wait(PATIENCE)
     received = json.loads((tmp_path / "aggregator").read_text())["wire_bytes_received"]
     assert received > sum(stats["masked_bytes"] for stats in ranks)

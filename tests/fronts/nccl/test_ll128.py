@@ -3,9 +3,7 @@
 import re
 from pathlib import Path
 
-from harness.nccl_job import NCCL_ERROR
-from harness.nccl_job import launch
-from harness.nccl_job import run
+from harness.nccl_job import NCCL_ERROR, launch, run
 
 REFUSAL = "LL128 in host memory"
 GRACE = {"NCCL_TOPO_FILE": str(Path(__file__).with_name("grace.xml")), "ON_GPU": "softgpu"}

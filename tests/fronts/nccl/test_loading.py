@@ -4,11 +4,8 @@ import base64
 import hmac
 from pathlib import Path
 
-from harness.nccl_job import BY_HAND
-from harness.nccl_job import NCCL_ERROR
 from harness.keys import keygen
-from harness.nccl_job import launch
-from harness.nccl_job import run
+from harness.nccl_job import BY_HAND, NCCL_ERROR, launch, run
 
 WORK = ["create", "allreduce:40000", "destroy"]
 CLOSED = {"NCCL_MNNVL_ENABLE": "0", "NCCL_GIN_PLUGIN": "none", "NCCL_RMA_PLUGIN": "none"}
@@ -71,7 +68,7 @@ def test_the_stack_limit_is_only_ever_raised(tmp_path, device):
 def test_nccl_bootstraps_through_the_interface_that_is_named(tmp_path, host):
     forms = ["=absent0,lo", "^=l"]
     nodes = [host | {"NCCL_OOB_NET_ENABLE": "1", "NCCL_DEBUG_SUBSYS": "BOOTSTRAP"}] * 2
-    for rank in run(tmp_path, nodes, WORK, odd={rank: {"NCCL_OOB_NET_IFNAME": forms[rank]} for rank in range(2)}):
+    for rank in run(tmp_path, nodes, WORK, overrides={rank: {"NCCL_OOB_NET_IFNAME": forms[rank]} for rank in range(2)}):
         assert rank.lines("Bootstrap: Using hushring-lo:0")
     (tmp_path / "excluded").mkdir()
     (rank,) = launch(tmp_path / "excluded", [nodes[0] | {"NCCL_OOB_NET_IFNAME": "^l"}], ["create"])
@@ -113,7 +110,7 @@ def test_a_bad_setting_fails_closed(tmp_path, keyed):
 
 
 def test_two_keys_fail_closed(tmp_path, host):
-    keys = [host["HUSHRING_KEY_FILE"], keygen(tmp_path / "other.key")]
+    keys = [host["HUSHRING_KEY_FILE"], str(keygen(tmp_path / "other.key"))]
     for rank in refused(tmp_path, [host | {"HUSHRING_KEY_FILE": key} for key in keys]):
         assert rank.lines("NCCL WARN", *map(fingerprint, keys))
 

@@ -1,14 +1,7 @@
 """Ranks on different engines, between nodes and within one. nccl_rank checks every byte of every result."""
 
-from harness.paths import BUILD
-from harness.nccl_job import BY_HAND
-from harness.nccl_job import COLLECTIVES
-from harness.nccl_job import FROM_2_28
-from harness.nccl_job import GROUPS
-from harness.paths import HUSHRING
-from harness.nccl_job import NCCL_ERROR
-from harness.nccl_job import launch
-from harness.nccl_job import run
+from harness.nccl_job import BY_HAND, COLLECTIVES, FROM_2_28, GROUPS, NCCL_ERROR, launch, run
+from harness.paths import HUSHRING, TEST_LIB
 
 SIZE = 70_004
 # From NCCL 2.29, broadcasts of these sizes have another schedule in a group.
@@ -35,8 +28,8 @@ def test_within_a_node(tmp_path, device):
     registered = ["register", *(f"{name}:{SIZE}" for name in ("allreduce", "alltoallv"))]
     children = ["split:0101", "medley:1001", "destroy", "share:0000", "medley:1001", "destroy"]
     steps = ["create", *EVERYTHING, *registered, *children, "destroy"]
-    odd = {1: {"HUSHRING_ENGINE": "host"}}
-    ranks = run(tmp_path, [device | NEAR_NIC] * 2, steps, gpus=2, switches=["--nvlink"], odd=odd)
+    overrides = {1: {"HUSHRING_ENGINE": "host"}}
+    ranks = run(tmp_path, [device | NEAR_NIC] * 2, steps, gpus=2, switches=["--nvlink"], overrides=overrides)
     assert [opened_by(rank) for rank in ranks] == [{"host"}, {"host"}, {"device"}, {"device"}]
     assert [len(rank.lines("NCCL WARN", FALLS_BACK, "another rank of this node")) for rank in ranks] == [1, 0, 0, 0]
 
@@ -44,7 +37,7 @@ def test_within_a_node(tmp_path, device):
 def test_within_a_node_through_collnet(tmp_path, device):
     work = ["create", "allreduce:4", f"floats:{SIZE}", "destroy"]
     steps = [step for name in ("direct", "chain") for step in (f"set:NCCL_ALGO=allreduce:collnet{name}", *work)]
-    options = {"gpus": 2, "switches": ["--nvlink"], "odd": {1: {"HUSHRING_ENGINE": "host"}}}
+    options = {"gpus": 2, "switches": ["--nvlink"], "overrides": {1: {"HUSHRING_ENGINE": "host"}}}
     ranks = run(tmp_path, [device | NEAR_NIC] * 2, steps, launcher=COLLNET, **options)
     assert all(rank.stats()["collnet_allreduces"] for rank in ranks)
     assert [opened_by(rank) for rank in ranks] == [{"host"}, {"host"}, {"device"}, {"device"}]
@@ -67,7 +60,7 @@ def test_within_a_process(tmp_path, keyed):
 
 
 def test_a_rank_whose_environment_plugin_hides_a_schedule_is_refused(tmp_path, keyed):
-    hiding = BY_HAND | keyed | {"NCCL_ENV_PLUGIN": str(BUILD / "tests/lib/libnccl_hiding_environment.so")}
+    hiding = BY_HAND | keyed | {"NCCL_ENV_PLUGIN": str(TEST_LIB / "libnccl_hiding_environment.so")}
     steps = ["create", "broadcasts:400000", "destroy"]
     for folder in ("alike", "unlike"):
         (tmp_path / folder).mkdir()

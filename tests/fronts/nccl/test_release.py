@@ -4,15 +4,9 @@ import os
 import re
 
 import pytest
-from harness.paths import BUILD
-from harness.nccl_job import BY_HAND
-from harness.nccl_job import COLLECTIVES
-from harness.nccl_job import FROM_2_28
-from harness.nccl_job import GROUPS
-from harness.paths import HUSHRING
-from harness.nccl_job import NCCL_ERROR
-from harness.nccl_job import launch
-from harness.nccl_job import run
+
+from harness.nccl_job import BY_HAND, COLLECTIVES, FROM_2_28, GROUPS, NCCL_ERROR, launch, run
+from harness.paths import HUSHRING, TEST_LIB
 
 RELEASE = os.environ.get("EXPECTED_NCCL") or pytest.skip("`make compat` names the release", allow_module_level=True)
 MINOR = int(RELEASE.split(".")[1])
@@ -30,7 +24,7 @@ CHANCE = 2  # times that it may occur in ciphertext
 def tapped(folder, nodes, steps, **options):
     """Runs a job on this release. Gives its ranks, and all that they wrote to TCP sockets."""
     (folder / "wire").mkdir()
-    tap = {"LD_PRELOAD": str(BUILD / "tests/lib/libdemo_tap.so"), "TAP_FOLDER": str(folder / "wire")}
+    tap = {"LD_PRELOAD": str(TEST_LIB / "libdemo_tap.so"), "TAP_FOLDER": str(folder / "wire")}
     ranks = run(folder, [node | tap for node in nodes], steps, switches=GPU, **options)
     assert ranks[0].lines(f"NCCL version {RELEASE}+cuda{os.environ.get('EXPECTED_NCCL_CUDA', '')}")
     return ranks, b"".join(stream.read_bytes() for stream in (folder / "wire").iterdir())
@@ -92,7 +86,7 @@ def test_mixed_engines_between_nodes_with_the_plugin_alone(tmp_path, keyed):
 def test_mixed_engines_within_a_node(tmp_path, keyed):
     steps = ["create", *every_operation(SIZE), "share:0000", "medley:1001", "destroy", "destroy"]
     node = keyed | {"NCCL_NET_GDR_LEVEL": "SYS"}
-    ranks, _ = tapped(tmp_path, [node, node], steps, gpus=2, odd={1: {"HUSHRING_ENGINE": "host"}})
+    ranks, _ = tapped(tmp_path, [node, node], steps, gpus=2, overrides={1: {"HUSHRING_ENGINE": "host"}})
     assert [rank.stats()["engine"] for rank in ranks] == ["device", "host", "device", "device"]
     assert [rank.stats()["opened_bytes_device"] > 0 for rank in ranks] == [False, False, True, True]
 

@@ -1,37 +1,26 @@
 """NaN, infinities, signed zeros and the ends of the range: CollNet must give what NCCL's own kernels give."""
 
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
 
-from harness.nccl_job import BASE
-from harness.paths import BUILD
-from harness.paths import HUSHRING
-from harness.nccl_job import TIME_LIMIT
+from harness.nccl_job import run_commands
+from harness.paths import HUSHRING, ON_GPU, TEST_BIN
 
 CALLS = 4 * 5
 
 
 def compare(folder, nodes):
     """With two ranks there is one order of operations, so all bits must agree but a NaN's. Gives their counters."""
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("NCCL_", "HUSHRING_"))}
-    linked = subprocess.check_output(["ldd", BUILD / "tests/bin/nccl_rank"], text=True).split()
-    inherited["NCCL_LIBRARY"] = next(word for word in linked if "/libnccl.so" in word)
-    command = [HUSHRING, "run", "--collnet", "--", BUILD / "tests/bin/on-gpu", "--", sys.executable, "-B"]
+    linked = subprocess.check_output(["ldd", TEST_BIN / "nccl_rank"], text=True).split()
+    shared = {"NCCL_LIBRARY": next(word for word in linked if "/libnccl.so" in word), "NCCL_DEBUG": "WARN"}
+    command = [HUSHRING, "run", "--collnet", "--", ON_GPU, "--", sys.executable, "-B"]
     command += [Path(__file__).with_name("special_values.py"), folder]
-    processes = []
-    try:
-        for rank, node in enumerate(nodes):
-            own = {"NCCL_HOSTID": f"node{rank}", "HUSHRING_STATS_FILE": str(folder / f"stats{rank}")}
-            variables = inherited | BASE | {"NCCL_DEBUG": "WARN"} | own | node
-            processes.append(subprocess.Popen([*command, str(rank), "2"], env=variables))
-        assert [process.wait(TIME_LIMIT) for process in processes] == [0, 0]
-    finally:
-        for process in processes:
-            process.kill()
-    counters = [json.loads((folder / f"stats{rank}").read_text()) for rank in range(2)]
+    commands = {n: ([*command, n, 2], shared | {"NCCL_HOSTID": f"node{n}"} | node) for n, node in enumerate(nodes)}
+    ranks = run_commands(folder, commands)
+    assert [rank.status for rank in ranks] == [0, 0]
+    counters = [rank.stats() for rank in ranks]
     for rank, node in enumerate(nodes):
         results = json.loads((folder / f"results{rank}").read_text())
         assert len(results["ring"]) == counters[rank]["collnet_allreduces"] == CALLS

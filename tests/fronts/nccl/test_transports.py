@@ -1,19 +1,13 @@
 """Real NCCL over UCX and over an inner plugin. The other files run it over TCP."""
 
-import os
-
-import pytest
-from harness.paths import BUILD
-from harness.nccl_job import run
 from test_collectives import Phase, each, run_phases
 from test_collnet import allreduces, check_leaders, collnet, forced
 
-STRICT = BUILD / "tests/lib/libnccl-net-strict12.so"
-UCX = {
-    "HUSHRING_TRANSPORT": ":".join(filter(None, ["ucx", os.environ.get("TEST_UCX_LIBRARY")])),
-    "UCX_NET_DEVICES": "lo",
-    "UCX_TLS": "tcp",
-}
+from harness import transports
+from harness.nccl_job import run
+
+STRICT = transports.strict_plugin()
+UCX = {"HUSHRING_TRANSPORT": transports.UCX} | transports.UCX_LOOPBACK
 RULES = {"STRICT_PLUGIN_RULES": "clean_closes whole_pages one_caller two_threads"}
 INNER = {"HUSHRING_TRANSPORT": f"plugin:{STRICT}"} | RULES
 PHASES = [
@@ -22,13 +16,8 @@ PHASES = [
 ]
 
 
-def require_ucx():
-    if "ucx/absent.cc" in (BUILD / "build.ninja").read_text():
-        pytest.skip("the build found no headers of UCX")
-
-
 def test_over_ucx(tmp_path, device, host):
-    require_ucx()
+    transports.require("ucx")
     ranks = run_phases(tmp_path, [device | UCX, host | UCX], PHASES)
     assert [rank.stats()["transport"] for rank in ranks] == ["ucx", "ucx"]
 
@@ -40,7 +29,7 @@ def test_over_an_inner_plugin(tmp_path, device, host):
 
 
 def test_collnet_over_ucx(tmp_path, host):
-    require_ucx()
+    transports.require("ucx")
     ranks = collnet(tmp_path, [host | UCX] * 2, forced("collnetchain", *allreduces([4, 70_004])))
     check_leaders(ranks, "collnetchain", ["host", "host"])
 

@@ -1,14 +1,8 @@
-import sys
-from pathlib import Path
-
 import pytest
 
-pytest.register_assert_rewrite("cluster")
+from harness.namespaces import require_namespaces
 
 
 @pytest.fixture(autouse=True)
 def namespaces():
-    from island import obstacle
-
-    if obstacle():
-        pytest.skip(obstacle())
+    require_namespaces()

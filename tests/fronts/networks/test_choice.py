@@ -5,12 +5,11 @@ import re
 import subprocess
 import sys
 
-from harness.environment import FULL
+from harness.environment import FULL, REAL_NCCL, environment
 from harness.namespaces import Cluster
-from harness.processes import side_by_side
-from harness.paths import BUILD
 from harness.node import COMM_ID
-from harness.environment import environment
+from harness.paths import ON_GPU
+from harness.processes import side_by_side
 
 HOST = (
     "usb0 169.254.3.1/24",
@@ -52,9 +51,9 @@ def random_case(seed):
 
 
 def nccls_choice(cluster, variables):
-    own = {"NCCL_NET": "Socket", "NCCL_NET_PLUGIN": "none", "NCCL_IB_DISABLE": 1, "NCCL_RAS_ENABLE": 0}
+    own = {"NCCL_NET": "Socket", "NCCL_NET_PLUGIN": "none"} | REAL_NCCL
     variables = environment(**{"NCCL_SOCKET_IFNAME": None, "NCCL_DEBUG": "INFO"} | own | variables)
-    command = [*cluster.within(0), BUILD / "tests/bin/on-gpu", "--", "timeout", "200", sys.executable, "-uc", PROGRAM]
+    command = [*cluster.within(0), ON_GPU, "--", "timeout", "200", sys.executable, "-uc", PROGRAM]
     log = ""
     with subprocess.Popen(command, env=variables, stdout=subprocess.PIPE, text=True) as process:
         for line in process.stdout:

@@ -3,13 +3,11 @@
 import signal
 import time
 
-from harness.namespaces import Cluster
 from harness.drivers.base import Failed
-from harness.waiting import poll
+from harness.namespaces import Cluster
+from harness.node import COMM_ID, connect, payload
 from harness.processes import side_by_side
-from harness.node import COMM_ID
-from harness.node import connect
-from harness.node import payload
+from harness.waiting import poll
 
 LAN = "eth0 10.0.0.{n}/24 lan"
 SENDER, RECEIVER = 0, 1

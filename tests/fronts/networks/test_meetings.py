@@ -3,19 +3,21 @@
 import json
 import os
 import signal
-import subprocess
 import time
+from functools import partial
+from pathlib import Path
 
 import pytest
-from harness.environment import FULL
-from harness.namespaces import Cluster
-from harness.waiting import PATIENCE
+
 from harness.drivers.base import Failed
-from harness.processes import side_by_side
-from harness.paths import BUILD
-from harness.environment import environment
-from harness.node import together
 from harness.drivers.soak import words
+from harness.environment import FULL, environment
+from harness.keys import keygen, pubkey
+from harness.namespaces import Cluster
+from harness.node import together
+from harness.paths import BUILD, HUSHRING, PERF
+from harness.processes import side_by_side
+from harness.waiting import PATIENCE
 
 LAN = "eth0 10.0.0.{n}/24 lan"
 SECOND = "eth1 10.0.1.{n}/24 second"
@@ -24,14 +26,15 @@ BRIDGE = "cni0 10.244.{n}.1/24"
 CLUTTERED = BMC, BRIDGE, "ib0 10.9.{n}.1/24", LAN  # NCCL would take ib0
 NODES = 0, 0, 1, 1  # of the ranks
 MEGABYTE = words(1, 250_000)
-HUSHRING = BUILD / "bin/hushring"
+
+new_cluster = partial(Cluster, driver=Path(__file__).with_name("meeting_driver.py"))
 
 
 def exchange(ranks):
     """Every pair trades messages, and then all leave. No socket of a healthy job is a stranger's."""
     together(ranks, "trade", lambda rank: (rank, [each for each in range(len(ranks)) if each != rank], [0]))
     assert together(ranks, "allreduce", lambda _: (MEGABYTE,)) == [words(len(ranks), 250_000)] * len(ranks)
-    together(ranks, "leave", lambda _: ())
+    together(ranks, "leave")
     assert [rank.stats()["strangers"] for rank in ranks] == [0] * len(ranks)
 
 
@@ -52,7 +55,7 @@ def at(first, others=None):
 def test_ranks_find_each_other_with_no_interface_named(tmp_path):
     def job(case):
         interfaces, way, hosts, script = case
-        with Cluster(tmp_path, 2, *interfaces, script=script) as cluster:
+        with new_cluster(tmp_path, 2, *interfaces, script=script) as cluster:
             for node, lines in enumerate(hosts):
                 cluster.name(node, lines)
             ranks = [cluster.start(node) for node in NODES]
@@ -79,14 +82,12 @@ def test_ranks_find_each_other_with_no_interface_named(tmp_path):
 
 
 def test_parties_find_each_other(tmp_path):
-    keys = [tmp_path / f"{party}.key" for party in range(3)]
-    for key in keys:
-        subprocess.run([HUSHRING, "keygen", key], check=True, capture_output=True)
-    listed = [{"public_key": subprocess.check_output([HUSHRING, "pubkey", key], text=True).strip()} for key in keys]
+    keys = [keygen(tmp_path / f"{party}.key") for party in range(3)]
+    listed = [{"public_key": pubkey(key)} for key in keys]
     (file := tmp_path / "parties.json").write_text(
         json.dumps({"version": 1, "address": "head:29400", "parties": listed})
     )
-    with Cluster(tmp_path, 3, *CLUTTERED) as cluster:
+    with new_cluster(tmp_path, 3, *CLUTTERED) as cluster:
         for node in range(3):
             cluster.name(node, "10.0.0.1 head" if node else "127.0.1.1 head")
         ranks = [cluster.start(node, HUSHRING_KEY=None, HUSHRING_KEY_FILE=key) for node, key in enumerate(keys)]
@@ -95,7 +96,7 @@ def test_parties_find_each_other(tmp_path):
 
 
 def test_a_rank_that_finds_rank_0_through_a_tunnel_takes_its_default_route(tmp_path):
-    with Cluster(tmp_path, 2, BMC, LAN, script="ip route add default via 10.0.0.254") as cluster:
+    with new_cluster(tmp_path, 2, BMC, LAN, script="ip route add default via 10.0.0.254") as cluster:
         ranks = [cluster.start(node) for node in range(2)]
         cluster.start(1).begin("forward", 29400, "10.0.0.1")
         meet(ranks, at("localhost"))
@@ -103,7 +104,7 @@ def test_a_rank_that_finds_rank_0_through_a_tunnel_takes_its_default_route(tmp_p
 
 
 def test_each_communicator_takes_its_own_interface_even_with_one_port(tmp_path):
-    with Cluster(tmp_path, 2, LAN, SECOND) as cluster:
+    with new_cluster(tmp_path, 2, LAN, SECOND) as cluster:
         ranks = [cluster.start(node, HUSHRING_PORTS=29000) for node in range(2)]
         for interface, host in (("eth1", "10.0.1.1"), ("eth0", "10.0.0.1")):
             assert cluster.received(1, interface) < len(MEGABYTE) / 4
@@ -115,7 +116,7 @@ def test_each_communicator_takes_its_own_interface_even_with_one_port(tmp_path):
 @pytest.mark.parametrize("told", ["nccl.conf", "MASTER_ADDR"])
 def test_of_two_good_interfaces_it_takes_the_one_that_it_is_told(tmp_path, told):
     (configuration := tmp_path / "nccl.conf").write_text("# eth0\r\nNCCL_SOCKET_IFNAME=eth1\r\n")
-    with Cluster(tmp_path, 2, LAN, SECOND) as cluster:
+    with new_cluster(tmp_path, 2, LAN, SECOND) as cluster:
         variables = {"NCCL_CONF_FILE": configuration} if told == "nccl.conf" else {"MASTER_ADDR": "10.0.1.1"}
         ranks = [cluster.start(node, **variables) for node in range(2)]
         meet(ranks, at("10.0.0.1") if told == "nccl.conf" else lambda _: {"store": tmp_path})
@@ -125,7 +126,7 @@ def test_of_two_good_interfaces_it_takes_the_one_that_it_is_told(tmp_path, told)
 
 def test_only_rails_that_lead_to_the_peer_carry_data(tmp_path):
     """Of the others one leads back to the sender, one has no route, and one leads to silence."""
-    with Cluster(tmp_path, 2, BMC, BRIDGE, "eth2 10.0.2.{n}/24", LAN, SECOND) as cluster:
+    with new_cluster(tmp_path, 2, BMC, BRIDGE, "eth2 10.0.2.{n}/24", LAN, SECOND) as cluster:
         variables = {"NCCL_SOCKET_IFNAME": "^lo", "HUSHRING_SOCKETS": 5, "HUSHRING_PORTS": 29000, "HUSHRING_TIMEOUT": 6}
         ranks = [cluster.start(node, **variables) for node in range(2)]
         meet(ranks, at("10.0.0.1"))
@@ -137,7 +138,7 @@ def test_only_rails_that_lead_to_the_peer_carry_data(tmp_path):
 
 
 def test_a_late_name_a_changed_name_and_late_ranks_are_waited_for(tmp_path):
-    with Cluster(tmp_path, 2, BMC, LAN) as cluster:
+    with new_cluster(tmp_path, 2, BMC, LAN) as cluster:
         ranks = [cluster.start(node) for node in NODES]
         calls = []
         for rank, lines in ((3, ""), (1, "10.0.0.99 head"), (0, "10.0.0.99 head"), (2, "10.0.0.1 head")):
@@ -155,12 +156,12 @@ def test_an_outage_or_a_stop_of_the_whole_job_does_not_end_a_meeting(tmp_path):
 
     def job(case):
         stored, stopped = case
-        with Cluster(tmp_path, 2, BMC, LAN, script="sysctl -qew net.ipv4.tcp_syn_linear_timeouts=0") as cluster:
+        with new_cluster(tmp_path, 2, BMC, LAN, script="sysctl -qew net.ipv4.tcp_syn_linear_timeouts=0") as cluster:
             for node in range(2):  # or the outage would show as a failure of ARP, and TCP would not back off
                 address = cluster.run(1 - node, "cat /sys/class/net/eth0/address").strip()
                 cluster.run(node, f"ip neighbour add 10.0.0.{2 - node} lladdr {address} dev eth0")
             ranks = [cluster.start(node, HUSHRING_TIMEOUT=timeout) for node in range(2)]
-            together(ranks, "heap", lambda _: ())
+            together(ranks, "heap")
             cluster.cut(0, 1)
             calls = begin(ranks, lambda _: {"store": cluster.folder} if stored else {"address": "10.0.0.1:29400"})
             time.sleep(0.5 if stopped else timeout - 0.7)
@@ -180,9 +181,9 @@ def test_a_rank_whose_store_is_held_up_by_tcps_back_off_is_waited_for(tmp_path):
     """Rank 0 waits for the row of one that is slow to write, and for the listeners of one that is slow to read."""
 
     def job(slow):
-        with Cluster(tmp_path, 2, LAN) as cluster:
+        with new_cluster(tmp_path, 2, LAN) as cluster:
             ranks = [cluster.start(node, HUSHRING_TIMEOUT=2, NCCL_SOCKET_IFNAME="eth0") for node in range(2)]
-            together(ranks, "heap", lambda _: ())
+            together(ranks, "heap")
             meet(ranks, lambda rank: {"store": cluster.folder, "delays": {slow: 3.5} if rank else {}})
             exchange(ranks)
 
@@ -192,9 +193,9 @@ def test_a_rank_whose_store_is_held_up_by_tcps_back_off_is_waited_for(tmp_path):
 def test_a_job_that_cannot_run_names_the_cause(tmp_path):
     def job(case):
         host, named, rank, phrase = case
-        with Cluster(tmp_path, 2, BMC, LAN) as cluster:
+        with new_cluster(tmp_path, 2, BMC, LAN) as cluster:
             ranks = [cluster.start(node, HUSHRING_TIMEOUT=2, NCCL_SOCKET_IFNAME=named) for node in range(2)]
-            together(ranks, "heap", lambda _: ())
+            together(ranks, "heap")
             calls = begin(ranks, at(host))
             assert all(isinstance(call.exception(), Failed) for call in calls)
             assert phrase in str(calls[rank].exception())
@@ -216,30 +217,23 @@ for group in (None, dist.new_group([1, 2, 3])):
 dist.destroy_process_group()
 """
 PROGRAMS = {
-    "pingpong": [BUILD / "bin/hushring-perf", "pingpong", "-b", "8", "-e", "8", "-n", "1", "-w", "0"],
-    "allreduce": [BUILD / "bin/hushring-perf", "allreduce", "-b", "8", "-e", "8", "-n", "1", "-w", "0"],
+    "pingpong": [PERF, "pingpong", "-b", "8", "-e", "8", "-n", "1", "-w", "0"],
+    "allreduce": [PERF, "allreduce", "-b", "8", "-e", "8", "-n", "1", "-w", "0"],
     "tune": [HUSHRING, "tune", "--collectives", "--quick", "-o"],
-    "pytorch": [os.environ.get("TORCH_PYTHON"), "-Bc", TRAINING],
+    "pytorch": [os.environ.get("TORCH_PYTHON"), "-c", TRAINING],
 }
 
 
 @pytest.mark.parametrize("program", list(PROGRAMS)[: None if FULL else 2])
-def test_programs_under_a_launcher(tmp_path, program):
+def test_programs_under_a_launcher(tmp_path, processes, program):
     command = PROGRAMS[program] + [tmp_path / "profile.json"] * (program == "tune")
     variables = {"NCCL_SOCKET_IFNAME": None, "HUSHRING_TRANSPORT": "tcp", "PYTHONPATH": BUILD / "python"}
     variables |= {"WORLD_SIZE": len(NODES), "MASTER_ADDR": "head", "MASTER_PORT": 29400}
-    with Cluster(tmp_path, 2, *CLUTTERED) as cluster:
+    with new_cluster(tmp_path, 2, *CLUTTERED) as cluster:
         cluster.name(0, "127.0.1.1 head")
-        ranks = [
-            subprocess.Popen(
-                [*cluster.within(node), *command], env=environment(**variables, RANK=rank, NCCL_HOSTID=f"node{node}")
-            )
-            for rank, node in enumerate(NODES)
-        ]
-        try:
-            time.sleep(0.5)
-            cluster.name(1, "169.254.3.1 head\n10.0.0.1 head")
-            assert [rank.wait(4 * PATIENCE) for rank in ranks] == [0] * len(ranks)
-        finally:
-            for rank in ranks:
-                rank.kill()
+        for rank, node in enumerate(NODES):
+            own = environment(**variables, RANK=rank, NCCL_HOSTID=f"node{node}")
+            processes.start([*cluster.within(node), *command], own)
+        time.sleep(0.5)
+        cluster.name(1, "169.254.3.1 head\n10.0.0.1 head")
+        assert [rank.wait(4 * PATIENCE) for rank in processes] == [0] * len(NODES)

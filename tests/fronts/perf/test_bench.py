@@ -4,7 +4,7 @@ import json
 import sys
 
 import pytest
-from programs import BUILD, ROOT, run
+from programs import run
 
 from bench.comparisons.proxy_calls import ITERATIONS, calls_during_transfers
 from bench.comparisons.selection import FORCED
@@ -12,6 +12,7 @@ from bench.comparisons.selection import rows as selection_rows
 from bench.harness import MIB, Measurement
 from bench.results import Results, Row, Target
 from bench.two_nodes import require_fair_paths
+from harness.paths import BUILD, ROOT
 
 
 def bench(folder, *words, status=0):

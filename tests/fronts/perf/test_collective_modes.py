@@ -1,10 +1,14 @@
 import json
 
 import pytest
-from programs import BUILD, ON_GPU, free_port, new_key, run, together
-from test_hushring_perf import FEW, PERF, SMALL_POOL, counters, rows
+from programs import run, run_together
+from test_hushring_perf import FEW, SMALL_POOL, counters, rows
 
-TUNE = [BUILD / "bin/hushring", "tune", "--collectives", "--quick"]
+from harness.keys import new_key
+from harness.paths import HUSHRING, ON_GPU, PERF
+from harness.processes import free_port
+
+TUNE = [HUSHRING, "tune", "--collectives", "--quick"]
 
 
 @pytest.mark.parametrize(
@@ -49,7 +53,7 @@ def test_all_algorithms_stand_side_by_side():
 
 def test_collectives_take_device_buffers(tmp_path):
     stats = {"HUSHRING_STATS_FILE": f"{tmp_path}/%p.stats"}
-    [row] = rows(run(*ON_GPU, PERF, "reduce_scatter", "--device", "-e", 4000, *FEW, **stats, **SMALL_POOL))
+    [row] = rows(run(ON_GPU, "--", PERF, "reduce_scatter", "--device", "-e", 4000, *FEW, **stats, **SMALL_POOL))
     assert row[8] == row[12] == "0"
     assert [rank["sealed_bytes_device"] for rank in counters(tmp_path)] == [4 * 2000] * 2
 
@@ -75,7 +79,7 @@ def test_tune_adds_to_a_profile_and_auto_follows_it(tmp_path):
 
 def test_tune_runs_as_the_ranks_of_a_job_and_only_the_first_writes(tmp_path):
     job = {"WORLD_SIZE": "3", "HUSHRING_RENDEZVOUS": f"127.0.0.1:{free_port()}", "HUSHRING_KEY": new_key()}
-    ranks = together(*(([*TUNE, "-o", tmp_path / r], job | {"RANK": r, "HUSHRING_HOSTID": r}) for r in "012"))
+    ranks = run_together(*(([*TUNE, "-o", tmp_path / r], job | {"RANK": r, "HUSHRING_HOSTID": r}) for r in "012"))
     assert [(rank.returncode, bool(rank.stdout)) for rank in ranks] == [(0, True), (0, False), (0, False)]
     [file] = tmp_path.iterdir()
     assert {row["peers"] for row in json.loads(file.read_text())["exchanges"]} == {1, 2}
@@ -83,6 +87,6 @@ def test_tune_runs_as_the_ranks_of_a_job_and_only_the_first_writes(tmp_path):
 
 def test_tune_takes_device_buffers(tmp_path):
     stats = {"HUSHRING_STATS_FILE": f"{tmp_path}/%p.stats"}
-    result = run(*ON_GPU, *TUNE, "--device", "-o", tmp_path / "profile.json", **stats, **SMALL_POOL)
+    result = run(ON_GPU, "--", *TUNE, "--device", "-o", tmp_path / "profile.json", **stats, **SMALL_POOL)
     assert result.returncode == 0
     assert [rank["sealed_bytes_device"] > rank["sealed_bytes_host"] for rank in counters(tmp_path)] == [True, True]

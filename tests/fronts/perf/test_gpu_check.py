@@ -5,9 +5,10 @@ import struct
 import sys
 import tarfile
 
-from programs import BUILD, ROOT, run
-
 from bundle import FATBIN_HEADER, FATBIN_MAGIC, prune_section
+from programs import run
+
+from harness.paths import BUILD, ROOT
 
 CHECK = ROOT / "perf/gpu/gpu-check.sh"
 

@@ -1,9 +1,12 @@
 import json
 
 import pytest
-from programs import BUILD, ON_GPU, free_port, new_key, run, together
+from programs import run, run_together
 
-PERF = BUILD / "bin/hushring-perf"
+from harness.keys import new_key
+from harness.paths import ON_GPU, PERF, TEST_LIB
+from harness.processes import free_port
+
 FEW = ["-n", 1, "-w", 0]
 SMALL_POOL = {"HUSHRING_POOL_BYTES": "16M"}
 
@@ -50,7 +53,7 @@ def test_unchecked_results_are_not_called_right():
 @pytest.mark.parametrize("mode", ["pingpong", "bandwidth"])
 def test_device_buffers_are_sealed_by_the_kernel(mode, tmp_path):
     stats = {"HUSHRING_STATS_FILE": f"{tmp_path}/%p.stats"}
-    result = run(*ON_GPU, PERF, mode, "--device", "-b", 40, "-e", 40_000, "-f", 1000, *FEW, **stats, **SMALL_POOL)
+    result = run(ON_GPU, "--", PERF, mode, "--device", "-b", 40, "-e", 40_000, "-f", 1000, *FEW, **stats, **SMALL_POOL)
     assert [row[8] for row in rows(result)] == ["0", "0"]
     ranks = counters(tmp_path)
     assert max(rank["sealed_bytes_device"] for rank in ranks) == 2 * 40_040
@@ -60,7 +63,7 @@ def test_device_buffers_are_sealed_by_the_kernel(mode, tmp_path):
 def test_nccl_runs_socket_beside_the_plugin(tmp_path):
     stats = {"HUSHRING_STATS_FILE": f"{tmp_path}/%p.stats"}
     options = ["-e", "4K", "-d", "bfloat16", "-o", "avg", "-J", tmp_path / "out.json"]
-    [row] = rows(run(*ON_GPU, PERF, "nccl", *options, *FEW, **stats, **SMALL_POOL))
+    [row] = rows(run(ON_GPU, "--", PERF, "nccl", *options, *FEW, **stats, **SMALL_POOL))
     assert row[:4] == ["4096", "2048", "bfloat16", "avg"]
     assert row[8] == row[12] == "0"
     assert set(json.loads((tmp_path / "out.json").read_text())["average_bus_bandwidth"]) == {"socket", "hushring"}
@@ -70,8 +73,10 @@ def test_nccl_runs_socket_beside_the_plugin(tmp_path):
 
 
 def test_wrong_results_are_counted_and_fail_the_run():
-    faulty = BUILD / "tests/lib/libshort_nccl.so"
-    result = run(*ON_GPU, PERF, "nccl", "--nccl", faulty, "--net", "hushring", "-e", 256, *FEW, HUSHRING_ENGINE="host")
+    faulty = TEST_LIB / "libshort_nccl.so"
+    result = run(
+        ON_GPU, "--", PERF, "nccl", "--nccl", faulty, "--net", "hushring", "-e", 256, *FEW, HUSHRING_ENGINE="host"
+    )
     [row] = rows(result, status=1)
     assert row[8] == row[12] == "6"  # three at each of two ranks, out of place and in place
     assert "Out of bounds values : 12 FAILED" in result.stdout
@@ -94,7 +99,7 @@ def launch(launcher, options=((), ()), keys=None):
         own |= {"MASTER_PORT": str(port - 2)} if "MASTER_ADDR" in own else {"HUSHRING_RENDEZVOUS": f"127.0.0.1:{port}"}
         return own | {"HUSHRING_KEY": keys[rank], "HUSHRING_TIMEOUT": "20"}
 
-    return together(*(([PERF, "pingpong", "-e", 64, *options[rank]], variables(rank)) for rank in (0, 1)))
+    return run_together(*(([PERF, "pingpong", "-e", 64, *options[rank]], variables(rank)) for rank in (0, 1)))
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)

@@ -1,9 +1,13 @@
 import json
 
 import pytest
-from programs import BUILD, ON_GPU, free_port, new_key, run, together
+from programs import run, run_together
 
-TUNE = [BUILD / "bin/hushring", "tune", "--quick"]
+from harness.keys import new_key
+from harness.paths import HUSHRING, ON_GPU, PERF, TEST_LIB
+from harness.processes import free_port
+
+TUNE = [HUSHRING, "tune", "--quick"]
 HOST = {"HUSHRING_ENGINE": "host"}
 DEFAULT_DEVICE_SET_UP = 13
 
@@ -18,14 +22,14 @@ def test_alone_it_leaves_the_link_out_and_the_library_loads_the_profile(tmp_path
     assert all(cost["setup_us"] > 0 and cost["first_gb_per_s"] != 12 for cost in profile["host"].values())
     assert profile["device"]["small"]["setup_us"] == DEFAULT_DEVICE_SET_UP
 
-    user = run(BUILD / "bin/hushring-perf", "pingpong", "-e", "1M", HUSHRING_PROFILE=str(file))
+    user = run(PERF, "pingpong", "-e", "1M", HUSHRING_PROFILE=str(file))
     assert (user.returncode, user.stderr) == (0, "")
 
 
 def pair(folder, keys, **variables):
     address = f"127.0.0.1:{free_port()}"
     roles = zip(("--listen", "--connect"), keys, strict=True)
-    return together(
+    return run_together(
         *(
             ([*TUNE, role, address, "-o", folder / role[2:]], HOST | variables | {"HUSHRING_KEY": k})
             for role, k in roles
@@ -42,7 +46,7 @@ def test_two_peers_measure_one_link(tmp_path):
 
 
 def test_a_fabrics_link_is_not_taken_for_tcps(tmp_path):
-    inner = f"plugin:{BUILD}/tests/lib/libnccl-net-strict12.so"  # whose sends wait for their receives
+    inner = f"plugin:{TEST_LIB}/libnccl-net-strict12.so"  # whose sends wait for their receives
     assert [result.returncode for result in pair(tmp_path, [new_key()] * 2, HUSHRING_TRANSPORT=inner)] == [0, 0]
     assert "link" not in json.loads((tmp_path / "listen").read_text())
 
@@ -55,7 +59,7 @@ def test_peers_with_different_keys_write_nothing(tmp_path):
 
 
 def test_the_device_engine_is_measured_where_there_is_a_gpu(tmp_path):
-    result = run(*ON_GPU, *TUNE, "--gpu", 0, "-o", tmp_path / "profile.json")
+    result = run(ON_GPU, "--", *TUNE, "--gpu", 0, "-o", tmp_path / "profile.json")
     assert result.returncode == 0
     assert "Device engine: aes128-gcm on " in result.stdout
     assert json.loads((tmp_path / "profile.json").read_text())["device"]["small"]["setup_us"] != DEFAULT_DEVICE_SET_UP

@@ -4,24 +4,15 @@ import random
 import socket
 from dataclasses import replace
 
-from harness import abi
 import pytest
-from harness.abi import CUDA_ERROR
-from harness.abi import INVALID_USAGE
-from harness.abi import REMOTE_ERROR
-from harness.drivers.net import FILL
+
+from harness import abi
+from harness.abi import CUDA_ERROR, INVALID_USAGE, REMOTE_ERROR
 from harness.drivers.base import Failed
-from harness.node import COMM_ID
-from harness.keys import KEY
-from harness.keys import OTHER_KEY
-from harness.node import connect
-from harness.keys import encoded
-from harness.node import payload
-from harness.protocol.peer import Handle
-from harness.protocol.peer import Hello
-from harness.protocol.peer import Responder
-from harness.protocol.peer import fingerprint
-from harness.protocol.peer import server
+from harness.drivers.net import FILL
+from harness.keys import KEY, OTHER_KEY, encoded
+from harness.node import COMM_ID, connect, payload
+from harness.protocol.peer import Handle, Hello, Responder, fingerprint, server
 
 GOOD = encoded(KEY)
 BAD_KEYS = {

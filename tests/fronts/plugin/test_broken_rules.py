@@ -1,30 +1,29 @@
-"""The plugin against an independent peer that has the key, and breaks the rules of docs/protocol.md."""
+"""The plugin against an independent peer that has the key, and breaks the rules of docs/reference/protocol.md."""
 
 import os
 from contextlib import suppress
 from dataclasses import replace
 
-from harness.protocol import peer
 import pytest
-from harness.abi import INVALID_USAGE
-from harness.abi import REMOTE_ERROR
+
+from harness.abi import INVALID_USAGE, REMOTE_ERROR
 from harness.drivers.net import FILL
-from harness.node import COMM_ID
-from harness.keys import KEY
-from harness.keys import OTHER_KEY
-from harness.protocol.connections import accepted_from_peer
-from harness.protocol.connections import connected_to_peer
-from harness.node import payload
-from harness.protocol.peer import ABORT
-from harness.protocol.peer import CLOSE
-from harness.protocol.peer import DATA
-from harness.protocol.peer import JOIN
-from harness.protocol.peer import KEEP_ALIVE
-from harness.protocol.peer import SEGMENT_BYTES
-from harness.protocol.peer import Handle
-from harness.protocol.peer import Hello
-from harness.protocol.peer import Initiator
-from harness.protocol.peer import Responder
+from harness.keys import KEY, OTHER_KEY
+from harness.node import COMM_ID, payload
+from harness.protocol import peer
+from harness.protocol.connections import accepted_from_peer, connected_to_peer
+from harness.protocol.peer import (
+    ABORT,
+    CLOSE,
+    DATA,
+    JOIN,
+    KEEP_ALIVE,
+    SEGMENT_BYTES,
+    Handle,
+    Hello,
+    Initiator,
+    Responder,
+)
 
 SHORT, SOAK = payload(100), payload(17 * SEGMENT_BYTES)
 

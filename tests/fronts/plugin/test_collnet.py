@@ -1,27 +1,19 @@
 """The CollNet tables, driven as NCCL drives them, with a process for each member."""
 
-from harness.collnet import ALL, check_allreduces, join, noise, reduced
-from harness.node import together
 import math
 import random
 import struct
 import time
 from array import array
 
-from harness import abi
 import pytest
-from harness.abi import FLOAT32
-from harness.abi import INVALID_USAGE
-from harness.abi import MAX
-from harness.abi import MIN
-from harness.abi import PROD
-from harness.abi import REMOTE_ERROR
-from harness.abi import SUM
-from harness.abi import UINT32
+
+from harness import abi
+from harness.abi import FLOAT32, INVALID_USAGE, MAX, MIN, PROD, REMOTE_ERROR, SUM, UINT32
+from harness.collnet import ALL, INTEGERS, check_allreduces, join, noise, reduced
 from harness.drivers.base import Failed
-from harness.node import COMM_ID
-from harness.keys import OTHER_KEY
-from harness.keys import encoded
+from harness.keys import OTHER_KEY, encoded
+from harness.node import COMM_ID, together
 
 ALGORITHMS = ["auto", "rd", "rs", "ring", "sl-rd", "sl-rs", "sl-a", "ml-rd", "ml-rs", "ml-ring", "bruck"]
 

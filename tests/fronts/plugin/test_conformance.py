@@ -5,11 +5,11 @@ import signal
 import time
 
 import pytest
+
 from harness import transports
-from harness.abi import INVALID_USAGE
-from harness.abi import REMOTE_ERROR
-from harness.waiting import poll
+from harness.abi import INVALID_USAGE, REMOTE_ERROR
 from harness.node import connect
+from harness.waiting import poll
 
 MIB = 1 << 20
 SOAK = 48 * MIB  # more than any transport buffers

@@ -1,9 +1,10 @@
 """More connections than the pool admits at first, and than the GPU has slots for keys."""
 
 import pytest
+
 from harness import transports
 
-CONNECTIONS = 40  # a pool of 1M has 7 homes, and comes with 30 slots
+CONNECTIONS = 40  # a pool of 1M has 7 reserved staging slots, and comes with 30 key slots
 
 
 @pytest.mark.parametrize(

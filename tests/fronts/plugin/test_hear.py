@@ -4,18 +4,12 @@ import zlib
 
 import numpy as np
 import pytest
-from harness.abi import FLOAT32
-from harness.abi import MAX
-from harness.abi import PROD
-from harness.abi import REMOTE_ERROR
-from harness.abi import SUM
-from harness.abi import UINT32
-from harness.drivers.base import Failed
-from harness.paths import BUILD
-from harness.paths import PLUGIN
-from test_collnet import ALL, check_allreduces, join, noise, together
 
-UINT8, UINT64, FLOAT16, BFLOAT16 = 1, 5, 6, 9
+from harness.abi import BFLOAT16, FLOAT16, FLOAT32, MAX, PROD, REMOTE_ERROR, SUM, UINT8, UINT32, UINT64
+from harness.collnet import ALL, check_allreduces, join, noise
+from harness.drivers.base import Failed
+from harness.node import together
+from harness.paths import PLUGIN, TEST_LIB
 
 
 @pytest.fixture
@@ -27,7 +21,7 @@ def member(start):
 @pytest.fixture
 def inner(tmp_path):
     return lambda version=12: {
-        "HUSHRING_INNER_COLLNET": BUILD / f"tests/lib/libplain_collnet_v{version}.so",
+        "HUSHRING_INNER_COLLNET": TEST_LIB / f"libplain_collnet_v{version}.so",
         "PLAIN_COLLNET_FOLDER": tmp_path,
     }
 
@@ -84,7 +78,7 @@ def test_an_inner_collnet_adds_lanes_that_it_cannot_read(member, inner, tmp_path
         node.call("closeColl", group)
     records = [path.read_bytes() for path in tmp_path.glob("*.seen")]
     assert len(records) == 3 and all(len(zlib.compress(seen, 1)) > len(seen) > 2 * 4 * count for seen in records)
-    # Its own connections carried exponents, tags and the maxima, but no lanes.
+    # Its own connections carried exponents, tags and the maxima, but no codewords.
     stats = nodes[0].stats()
     assert stats["wire_bytes_sent"] - len(records[0]) < 1.02 * stats["sealed_bytes_host"] + 20_000
 

@@ -4,12 +4,12 @@ import re
 import shutil
 import subprocess
 
-from harness import abi
 import pytest
-from harness.paths import BUILD
-from harness.paths import PLUGIN
+
+from harness import abi
 from harness.environment import environment
 from harness.node import payload
+from harness.paths import PLUGIN, TEST_BIN, TEST_LIB
 
 
 def output(*command, **options):
@@ -34,7 +34,7 @@ def test_it_needs_no_cuda_library_and_is_never_unmapped():
 
 def test_a_c_program_loads_it_without_a_gpu():
     variables = environment(HUSHRING_ENGINE=None, CUDA_VISIBLE_DEVICES="")
-    log = output(BUILD / "tests/bin/plugin_load", PLUGIN, env=variables, stderr=subprocess.STDOUT)
+    log = output(TEST_BIN / "plugin_load", PLUGIN, env=variables, stderr=subprocess.STDOUT)
     assert log.count("hushring has 1 device") == 2 and "engine host" in log and "WARN" not in log
 
 
@@ -51,13 +51,13 @@ def test_a_c_program_loads_it_without_a_gpu():
 def test_it_answers_to_the_name_that_nccl_falls_back_on(tmp_path, release, references, alone, found):
     plugin = shutil.copy(PLUGIN, tmp_path) if alone else PLUGIN
     variables = environment(NCCL_NET_PLUGIN_REF_COUNT=references)
-    log = output(BUILD / "tests/bin/plugin_forgetful", plugin, str(release), env=variables, stderr=subprocess.STDOUT)
+    log = output(TEST_BIN / "plugin_forgetful", plugin, str(release), env=variables, stderr=subprocess.STDOUT)
     assert ("found it again" in log) == found
     assert ("NCCL_NET_PLUGIN_REF_COUNT=1" in log) == ("NCCL WARN" in log) == alone
 
 
 def test_nvtx_ranges(start):
-    node = start(NVTX_INJECTION64_PATH=BUILD / "tests/lib/libplugin_nvtx_recorder.so")
+    node = start(NVTX_INJECTION64_PATH=TEST_LIB / "libplugin_nvtx_recorder.so")
     sending, receiving = node.connect_to_self()
     source, target = node.buffer(sending, payload(1 << 20)), node.blank(receiving, 1 << 20)
     node.wait(node.isend(sending, *source), node.irecv(receiving, *target))

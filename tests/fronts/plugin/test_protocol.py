@@ -1,25 +1,26 @@
-"""The plugin against the independent peer, which keeps to docs/protocol.md."""
+"""The plugin against the independent peer, which keeps to docs/reference/protocol.md."""
 
 import random
 
-from harness.protocol import peer
 import pytest
+
 from harness.abi import REMOTE_ERROR
-from harness.waiting import poll
-from harness.node import COMM_ID
 from harness.keys import KEY
-from harness.protocol.connections import accepted_from_peer
-from harness.protocol.connections import connected_to_peer
-from harness.node import payload
-from harness.protocol.peer import ABORT
-from harness.protocol.peer import CIPHERS
-from harness.protocol.peer import CLOSE
-from harness.protocol.peer import KEEP_ALIVE
-from harness.protocol.peer import LAST_OF_EPOCH
-from harness.protocol.peer import SEGMENT_BYTES
-from harness.protocol.peer import Handle
-from harness.protocol.peer import Hello
-from harness.protocol.peer import Initiator
+from harness.node import COMM_ID, payload
+from harness.protocol import peer
+from harness.protocol.connections import accepted_from_peer, connected_to_peer
+from harness.protocol.peer import (
+    ABORT,
+    CIPHERS,
+    CLOSE,
+    KEEP_ALIVE,
+    LAST_OF_EPOCH,
+    SEGMENT_BYTES,
+    Handle,
+    Hello,
+    Initiator,
+)
+from harness.waiting import poll
 
 SIZES = [0, 1, 15, 16, 17, 0, 32767, 32768, 32769, 16 * SEGMENT_BYTES, 16 * SEGMENT_BYTES + 1, 1_500_003, 0, 100]
 MESSAGES = [payload(size) for size in SIZES]

@@ -4,25 +4,12 @@ import json
 import socket
 
 import pytest
-from harness.abi import CUDA
-from harness.abi import HOST
-from harness.abi import INVALID_USAGE
-from harness.abi import SYSTEM_ERROR
-from harness.node import COMM_ID
-from harness.keys import KEY
-from harness.node import connect
-from harness.keys import encoded
-from harness.protocol.peer import Handle
-from harness.protocol.peer import fingerprint
-from harness.protocol.peer import server
 
-
-def has_ipv6_loopback():
-    try:
-        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
-    except OSError:
-        return False
-    return True
+from harness.abi import CUDA, HOST, INVALID_USAGE, SYSTEM_ERROR
+from harness.keys import KEY, encoded
+from harness.node import COMM_ID, connect
+from harness.processes import has_ipv6_loopback
+from harness.protocol.peer import Handle, fingerprint, server
 
 
 def exchange(node):

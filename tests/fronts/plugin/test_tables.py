@@ -3,24 +3,16 @@
 import ctypes
 from contextlib import suppress
 
-from harness import abi
 import pytest
-from harness.abi import INVALID_USAGE
-from harness.abi import MAX_REQUESTS
-from harness.abi import REMOTE_ERROR
-from harness.drivers.net import FILL
-from harness.drivers.net import JUNK
+
+from harness import abi
+from harness.abi import INVALID_USAGE, MAX_REQUESTS, REMOTE_ERROR
 from harness.drivers.base import Failed
-from harness.node import COMM_ID
+from harness.drivers.net import FILL, JUNK
 from harness.keys import KEY
+from harness.node import COMM_ID, connect, payload
 from harness.protocol.connections import accepted_from_peer
-from harness.node import connect
-from harness.node import payload
-from harness.protocol.peer import SEGMENT_BYTES
-from harness.protocol.peer import Handle
-from harness.protocol.peer import Hello
-from harness.protocol.peer import Initiator
-from harness.protocol.peer import Responder
+from harness.protocol.peer import SEGMENT_BYTES, Handle, Hello, Initiator, Responder
 
 each_version = pytest.mark.parametrize("version", abi.VERSIONS)
 each_version_with_contexts = pytest.mark.parametrize("version", [11, 12])

@@ -5,24 +5,16 @@ import socket
 import time
 
 import pytest
+
 from harness import transports
-from harness.abi import INVALID_USAGE
-from harness.abi import REMOTE_ERROR
-from harness.abi import SYSTEM_ERROR
-from harness.waiting import poll
-from harness.node import COMM_ID
+from harness.abi import INVALID_USAGE, REMOTE_ERROR, SYSTEM_ERROR
 from harness.keys import KEY
+from harness.node import COMM_ID, connect
 from harness.paths import PLUGIN
-from harness.node import connect
-from harness.protocol.peer import ABORT
-from harness.protocol.peer import TCP
-from harness.protocol.peer import UCX
-from harness.protocol.peer import Handle
-from harness.protocol.peer import Hello
-from harness.protocol.peer import Initiator
-from harness.protocol.peer import Responder
+from harness.protocol.peer import ABORT, TCP, UCX, Handle, Hello, Initiator, Responder
 from harness.protocol.peer import PLUGIN as INNER
 from harness.transports import strict_plugin
+from harness.waiting import poll
 
 
 @pytest.fixture

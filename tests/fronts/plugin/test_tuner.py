@@ -4,15 +4,16 @@ import ctypes
 import random
 from ctypes import byref, c_float, c_int, c_void_p
 
-from harness import abi
 import pytest
+
+from harness import abi
 from harness.paths import PLUGIN
+from harness.processes import KIB, MIB
 
 TREE, RING, DIRECT, CHAIN, NVLS, NVLS_TREE, PAT = range(7)
 LL, LL128, SIMPLE = range(3)
 ALLREDUCE = 4
 COLLNET = [(algorithm, SIMPLE) for algorithm in (DIRECT, CHAIN, NVLS)]
-KIB, MIB = 1 << 10, 1 << 20
 each_version = pytest.mark.parametrize("version", abi.TUNER_TABLE_BYTES)
 
 

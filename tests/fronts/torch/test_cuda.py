@@ -1,20 +1,18 @@
 """DDP on CUDA tensors, on two nodes that are both this machine: `make test-torch`."""
 
-import json
-import os
-import subprocess
 from pathlib import Path
 
-BUILD, DEPS = Path(os.environ["BUILD_DIR"]), Path(__file__).parents[2] / ".deps"
-RUN = [BUILD / "bin/hushring", "run", "--"]
+from harness.nccl_job import RUN, run_commands
+from harness.paths import ON_GPU, ROOT
+
+DEPS = ROOT / ".deps"
 GRADIENT_BYTES = 3 * 2 * 4096 * 4  # of all the steps of cuda_rank.py
 TIME_LIMIT = 900  # seconds
 SETTINGS = {
+    "HUSHRING_KEY_FILE": "job.key",
+    "GLOO_SOCKET_IFNAME": "lo",
     "HUSHRING_ENGINE": "device",
-    "NCCL_DEBUG": "INFO",
     "NCCL_PROTO": "Simple",  # under LL, NCCL sends from host memory
-    "NCCL_IB_DISABLE": "1",
-    "NCCL_RAS_ENABLE": "0",
     "LD_PRELOAD": str(DEPS / "nccl/lib/libnccl.so.2"),  # the release that the other tests cover
 }
 
@@ -22,24 +20,13 @@ SETTINGS = {
 def train(*arguments, launcher=(), **variables):
     """Returns each rank's counters."""
     script = [DEPS / "torch-cuda/bin/python", Path(__file__).with_name("cuda_rank.py"), *arguments]
-    processes = []
-    for rank in range(2):
-        own = {"RANK": str(rank), "NCCL_HOSTID": f"node{rank}", "HUSHRING_STATS_FILE": f"stats{rank}"}
-        with open(f"log{rank}", "wb") as log:
-            command = [*launcher, BUILD / "tests/bin/on-gpu", "--", *script]
-            processes.append(
-                subprocess.Popen(command, env=os.environ | SETTINGS | own | variables, stdout=log, stderr=log)
-            )
-    try:
-        statuses = [process.wait(TIME_LIMIT) for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
-        logs = [Path(f"log{rank}").read_text(errors="replace") for rank in range(2)]
-        print(*(line for log in logs for line in log.splitlines() if "NCCL INFO" not in line), sep="\n")
-    assert statuses == [0, 0] and all("trained" in log for log in logs)
-    assert all(("Using network hushring" in log) == ("nccl" in arguments[0] or "subgroup" in arguments) for log in logs)
-    return [json.loads(Path(f"stats{rank}").read_text()) for rank in range(2)]
+    command, variables = [*launcher, ON_GPU, "--", *script], SETTINGS | variables
+    commands = {rank: (command, {"RANK": rank, "NCCL_HOSTID": f"node{rank}"} | variables) for rank in range(2)}
+    ranks = run_commands(Path.cwd(), commands, TIME_LIMIT)
+    assert all(rank.status == 0 and "trained" in rank.log for rank in ranks)
+    through_nccl = "nccl" in arguments[0] or "subgroup" in arguments
+    assert all(("Using network hushring" in rank.log) == through_nccl for rank in ranks)
+    return [rank.stats() for rank in ranks]
 
 
 def test_an_unmodified_script_is_sealed_on_the_device():

@@ -9,9 +9,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+from harness.environment import REAL_NCCL
+from harness.paths import BUILD, ON_GPU, ROOT
 from hushring import _library
-
-BUILD, ROOT = Path(os.environ["BUILD_DIR"]), Path(__file__).parents[2]
 
 # One communicator of real NCCL, as any framework would make it.
 NCCL = f"""
@@ -20,7 +20,7 @@ def start_nccl():
     nccl, comm = ctypes.CDLL({str(ROOT / ".deps/nccl/lib/libnccl.so.2")!r}), ctypes.c_void_p()
     return nccl.ncclCommInitAll(ctypes.byref(comm), 1, None)
 """
-QUIET_NCCL = {"NCCL_DEBUG": "INFO", "NCCL_IB_DISABLE": "1", "NCCL_RAS_ENABLE": "0", "HUSHRING_ENGINE": "host"}
+QUIET_NCCL = {"NCCL_DEBUG": "INFO", "HUSHRING_ENGINE": "host"} | REAL_NCCL
 
 
 def python(*words, before=(), **variables):
@@ -29,7 +29,7 @@ def python(*words, before=(), **variables):
 
 
 def with_nccl(script, **variables):
-    return python("-c", NCCL + script, before=[BUILD / "tests/bin/on-gpu", "--"], **QUIET_NCCL, **variables)
+    return python("-c", NCCL + script, before=[ON_GPU, "--"], **QUIET_NCCL, **variables)
 
 
 def test_the_wheels_files_run_by_themselves(tmp_path):

@@ -2,8 +2,6 @@
 
 import json
 import os
-import socket
-import sys
 from pathlib import Path
 
 import pytest
@@ -13,14 +11,14 @@ import torch.distributed as dist
 from torch.distributed import run as torchrun
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from train import build_model, train
 
 import hushring
+from harness.paths import ROOT
 from hushring.torch import HearState, Masking, hear_hook
 
-EXAMPLE = Path(__file__).parents[2] / "examples/ddp"
-from train import build_model, train  # noqa: E402
-
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+EXAMPLE = ROOT / "examples/ddp"
 CPU, STEPS = torch.device("cpu"), 30
 GRADIENT_BYTES = 4 * (33 * 256 + 2 * 256 + 257 * 8)
 
@@ -35,10 +33,7 @@ def over_gloo(body):
     return losses
 
 
-def test_the_example_under_torchrun_has_gloos_losses(capfd):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-
+def test_the_example_under_torchrun_has_gloos_losses(capfd, port):
     def start(node):
         os.environ.update(HUSHRING_HOSTID=f"node{node}", HUSHRING_STATS_FILE=f"stats{node}")
         os.environ["GLOO_SOCKET_IFNAME"] = "absent"  # Gloo would fail, so none of the job's traffic can be Gloo's

@@ -1,9 +1,10 @@
-"""check_collnet.py BUILD SCENARIO NODES RANKS_PER_NODE: as check_hazard.py, with the allreduces through CollNet."""
+"""check_collnet.py SCENARIO NODES RANKS_PER_NODE: as check_hazard.py, with the allreduces through CollNet."""
 
 import sys
 
 import check_hazard
-import job
+
+from harness import hazard_job
 
 
 def check_counters(outcome, scenario):
@@ -15,7 +16,7 @@ def check_counters(outcome, scenario):
     assert scenario not in check_hazard.RESCUED or not outcome.on_softgpu or outcome.total("rescues") > 0
 
 
-def main(build, scenario, _nodes, ranks_per_node):
+def main(scenario, _nodes, ranks_per_node):
     several = int(ranks_per_node) > 1
     variables = {
         "HUSHRING_ENGINE": "device",
@@ -29,7 +30,7 @@ def main(build, scenario, _nodes, ranks_per_node):
     if may_stall:
         variables["HUSHRING_TIMEOUT"] = "4"
     switches = ["--gpus", ranks_per_node, *["--nvlink"] * several]
-    outcome = job.run(build, scenario, variables, switches, until=check_hazard.WATCHDOG)
+    outcome = hazard_job.run(scenario, variables, switches, until=check_hazard.WATCHDOG)
     try:
         if may_stall and outcome.status is None:
             check_hazard.check_stall(outcome)

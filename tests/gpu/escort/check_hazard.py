@@ -1,11 +1,11 @@
-"""check_hazard.py BUILD SCENARIO NODES RANKS_PER_NODE PROTOCOL: the scenario must pass with the device engine, and the
+"""check_hazard.py SCENARIO NODES RANKS_PER_NODE PROTOCOL: the scenario must pass with the device engine, and the
 counters must show that its kernels did the work, in the way that the scenario is about."""
 
 import os
 import re
 import sys
 
-import job
+from harness import hazard_job
 
 WATCHDOG = "hushring: error: the device engine has failed: stalled"
 HELD_UP = "end signal holds up other streams"
@@ -42,14 +42,14 @@ def check_counters(outcome, scenario, nodes, ranks, protocol):
     assert scenario not in RESCUED or not outcome.on_softgpu or outcome.total("rescues") > 0
 
 
-def main(build, scenario, nodes, ranks_per_node, protocol):
+def main(scenario, nodes, ranks_per_node, protocol):
     variables = {"HUSHRING_ENGINE": "device", "NCCL_PROTO": protocol}
     if scenario in MAY_HIT_THE_GAP:
         variables |= {"HUSHRING_TIMEOUT": "4", "NCCL_DEBUG": "VERSION"}  # the message must not need NCCL's log
-    outcome = job.run(build, scenario, variables, ["--crowded", "--gpus", ranks_per_node], until=WATCHDOG)
+    outcome = hazard_job.run(scenario, variables, ["--crowded", "--gpus", ranks_per_node], until=WATCHDOG)
     print(outcome.log.partition("\n")[0])
     if scenario.startswith("one_queue") and not outcome.on_softgpu and HELD_UP in outcome.log:
-        outcome = job.run(build, scenario, variables | {"HUSHRING_ENGINE": "auto"})
+        outcome = hazard_job.run(scenario, variables | {"HUSHRING_ENGINE": "auto"})
         assert outcome.status == 0 and outcome.total("sealed_bytes_host") > 0, outcome.log
         print("passed on the host engine, since on this GPU the", HELD_UP)
         return
@@ -59,7 +59,7 @@ def main(build, scenario, nodes, ranks_per_node, protocol):
             check_stall(outcome)
             return
         assert outcome.status == 0
-        assert scenario != GAP or not outcome.on_softgpu, "the gap has closed: say so in docs/escort.md"
+        assert scenario != GAP or not outcome.on_softgpu, "the gap has closed: say so in docs/internals/escort.md"
         check_counters(outcome, scenario, int(nodes), int(nodes) * int(ranks_per_node), protocol)
     except AssertionError:
         print(outcome.log, *outcome.ranks, f"exit status {outcome.status}", sep="\n")

@@ -1,17 +1,16 @@
 """Which engine a real NCCL job gets, and what the log says of why."""
 
-import os
-
-import job
 import pytest
 
-BUILD = os.environ["BUILD_DIR"]
+from harness import hazard_job
+from harness.paths import TEST_LIB
+
 SOFTGPU = {"ON_GPU": "softgpu"}  # only it can pretend to be another GPU
 
 # Variables, softgpu's switches, and the reason.
 UNMET = {
     "no_profiler": ({"NCCL_PROFILER_PLUGIN": "None"}, [], "NCCL_PROFILER_PLUGIN=none"),
-    "foreign_profiler": ({"NCCL_PROFILER_PLUGIN": f"{BUILD}/tests/lib/libfake_nccl_hidden.so"}, [], "in place of"),
+    "foreign_profiler": ({"NCCL_PROFILER_PLUGIN": f"{TEST_LIB}/libfake_nccl_hidden.so"}, [], "in place of"),
     "launch_blocking": ({"CUDA_LAUNCH_BLOCKING": "1"}, [], "CUDA_LAUNCH_BLOCKING"),
     "no_gdr_read": ({"NCCL_NET_GDR_READ": "0"}, [], "NCCL_NET_GDR_READ=0"),
     "gdr_level_off": ({"NCCL_NET_GDR_LEVEL": "LOC"}, [], "NCCL_NET_GDR_LEVEL=LOC"),
@@ -24,7 +23,7 @@ UNMET = {
 
 
 def run(variables, switches=()):
-    outcome = job.run(BUILD, "pageable_copy", {"NCCL_PROTO": "Simple"} | variables, switches)
+    outcome = hazard_job.run("pageable_copy", {"NCCL_PROTO": "Simple"} | variables, switches)
     print(outcome.log)
     return outcome
 

@@ -1,15 +1,12 @@
-import runpy
-import sys
 from pathlib import Path
 
 import pytest
 
-PLUGIN_TESTS = Path(__file__).parents[1] / "plugin"
+from harness.paths import TEST_LIB
+
 pytest.register_assert_rewrite("journal")
-start = runpy.run_path(str(PLUGIN_TESTS / "conftest.py"))["start"]
 
 from journal import Journal  # noqa: E402
-from harness.paths import BUILD
 
 # Each library with one of the ciphers.
 LIBRARIES = {"fastest": {}, "libgcrypt": {"RECORDER_WITHOUT_IPSEC_MB": 1, "HUSHRING_CIPHER": "aes256-gcm"}}
@@ -23,16 +20,16 @@ class Recording:
     def __init__(self, start, folder, variables):
         self.start, self.folder, self.path = start, folder, folder / "journal"
         self.variables = variables | {
-            "LD_PRELOAD": BUILD / "tests/lib/libnonce_recorder.so",
+            "LD_PRELOAD": TEST_LIB / "libnonce_recorder.so",
             "RECORDER_FILE": self.path,
             "ON_GPU": "softgpu",
             "HUSHRING_REKEY_BYTES": self.REKEY_BYTES,
         }
 
-    def node(self, front, **options):
-        needs = {"collnet": {"NCCL_COLLNET_ENABLE": 1}, "api": {"comm_id": None}}.get(front, {})
+    def node(self, calls, **options):
+        needs = {"collnet": {"NCCL_COLLNET_ENABLE": 1}, "api": {"comm_id": None}}.get(calls, {})
         driver = Path(__file__).with_name("recorded_driver.py")
-        return self.start(driver=driver, FRONT=front, **self.variables | needs | options)
+        return self.start(driver=driver, CALLS=calls, **self.variables | needs | options)
 
     def journal(self):
         return Journal(self.path)

@@ -94,7 +94,7 @@ class Journal:
         assert {use[2:] for use in self.opens if use.size} <= {use[2:] for use in self.seals}
 
     def unreported(self, process, counters):
-        """By how many bytes the journal exceeds a process's counters, which it must reach. The lanes must be twice as
+        """By how many bytes the journal exceeds a process's counters, which it must reach. Codewords must be twice as
         wide as the elements, as those of a verified sum of integers are."""
         seen = Counter()
         for use in self.under(PAYLOAD, self.seals):

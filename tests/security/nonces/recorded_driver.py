@@ -1,22 +1,15 @@
-"""As plugin/driver.py, under the recorder, for the front that FRONT names: net, collnet or api."""
+"""A driver for processes under the recorder. CALLS says what it calls: net, collnet or api."""
 
 import ctypes
 import os
 import sys
-import time
-from ctypes import byref, c_char_p, c_uint64, c_void_p
-from pathlib import Path
+from ctypes import byref, c_uint64, c_void_p
 
+from harness.abi import CUDA, SUM, UINT32
+from harness.c_api import Library, file_store
 from harness.drivers.collnet import CollNetDriver
-from harness.drivers.base import Failed
-from harness.waiting import poll
-from harness.drivers.masked_job import GET
-from harness.drivers.masked_job import SET
-from harness.drivers.masked_job import Config
-from harness.drivers.masked_job import Store
 from harness.drivers.transport import TransportDriver
-
-UINT32, SUM = 3, 0
+from harness.waiting import poll
 
 
 class Recorded:
@@ -49,43 +42,18 @@ class CollNet(Recorded, CollNetDriver):
     pass
 
 
-def store_in(folder):
-    def put(_, key, value, size):
-        draft = folder / f"{key.hex()}.draft"
-        draft.write_bytes(ctypes.string_at(value, size))
-        draft.rename(folder / key.hex())
-        return 0
-
-    def get(_, key, value, size, milliseconds):
-        if not (folder / key.hex()).exists():
-            time.sleep(0.002)
-            return 1
-        ctypes.memmove(value, (folder / key.hex()).read_bytes(), size)
-        return 0
-
-    return Store(None, SET(put), GET(get))
-
-
 class Api(Recorded, TransportDriver):
     """One rank, with one communicator at a time."""
 
-    def __init__(self, plugin, *arguments):
-        super().__init__(plugin, *arguments)
-        self.api = ctypes.CDLL(str(Path(plugin).with_name("libhushring.so")))
-        self.api.hushring_last_error.restype = c_char_p
-        self.device = 0 if len(arguments) == 3 else -1
-
-    def call(self, name, *arguments):
-        if status := getattr(self.api, f"hushring_{name}")(*arguments):
-            raise Failed(self.api.hushring_last_error().decode(), status)
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.api = Library()
+        self.call, self.device = self.api.call, 0 if self.memory.kind == CUDA else -1
 
     def create(self, rank, size, folder, public_keys=None):
         """The name and the creation number are the same every time."""
-        self.comm, self.rank, self.size, store = c_void_p(), rank, size, store_in(folder)
-        config = Config(ctypes.sizeof(Config), rank, size, self.device, b"job", 0, host_id=b"node%d" % rank)
-        keys = public_keys and (c_char_p * size)(*public_keys)
-        config.store, config.public_keys = ctypes.addressof(store), keys and ctypes.addressof(keys)
-        self.call("comm_create", byref(config), byref(self.comm))
+        self.rank, self.size, fields = rank, size, {"name": "job", "host_id": f"node{rank}", "public_keys": public_keys}
+        self.comm = self.api.create(rank, size, device=self.device, store=file_store(folder), **fields)
 
     def plan(self, size):
         source, self.target = (self.memory.allocate(bytes([value]) * size) for value in (self.rank + 1, 0))
@@ -112,4 +80,4 @@ class Api(Recorded, TransportDriver):
 
 
 if __name__ == "__main__":
-    {"net": Net, "collnet": CollNet, "api": Api}[os.environ["FRONT"]](*sys.argv[1:]).serve()
+    {"net": Net, "collnet": CollNet, "api": Api}[os.environ["CALLS"]](*sys.argv[1:]).serve()

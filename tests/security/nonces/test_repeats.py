@@ -1,35 +1,24 @@
-"""No key meets a nonce twice and no mask is made twice, whatever befalls a job. SOAK=1 makes every job longer."""
+"""No key meets a nonce twice and no mask is made twice, whatever happens to a job. SOAK=1 makes every job longer."""
 
-import os
-import socket
 import subprocess
 import tempfile
 from itertools import cycle
 from pathlib import Path
 
 import pytest
-from harness import transports
-from harness.abi import MAX
-from harness.abi import SUM
-from harness.abi import UINT32
-from harness.drivers.base import Failed
 from journal import MASK, PAYLOAD
-from harness.paths import BUILD
-from harness.node import COMM_ID
-from harness.keys import KEY
-from harness.node import connect
-from harness.protocol.connections import connected_to_peer
-from harness.keys import encoded
-from harness.environment import environment
-from harness.protocol.peer import ACCEPTED
-from harness.protocol.peer import Handle
-from harness.protocol.peer import Hello
-from harness.protocol.peer import Initiator
-from harness.protocol.peer import Responder
-from harness.protocol.peer import read
-from test_collnet import check_allreduces, join, together
 
-SOAK = os.environ.get("SOAK") == "1"
+from harness import transports
+from harness.abi import MAX, SUM, UINT32
+from harness.collnet import check_allreduces, join
+from harness.drivers.base import Failed
+from harness.environment import SOAK
+from harness.keys import KEY, encoded
+from harness.node import COMM_ID, connect, together
+from harness.paths import HUSHRING
+from harness.protocol.connections import connected_to_peer
+from harness.protocol.peer import ACCEPTED, Handle, Hello, Initiator, Responder, read
+
 ROUNDS = 20 if SOAK else 1
 SIZES = [0, 1, 1, 32768, 32769, 5, 300_000, 0, 70_000]
 HEAR = {"HUSHRING_ALLREDUCE": "hear"}
@@ -70,7 +59,7 @@ def stream(sender, receiver, connections, sizes):
 
 @cases("transport", [("libgcrypt", "tcp"), ("fastest", "plugin")], [("fastest", "tcp"), ("libgcrypt", "plugin")])
 def test_the_plugin_through_rekeys_short_cells_and_reconnects(recording, transport):
-    # Seven connections take all that this pool admits, and have too few cells for their requests.
+    # Seven connections take all that this pool admits, and have too few staging slots for their requests.
     options = {"HUSHRING_POOL_BYTES": "1M", "HUSHRING_SOCKETS": 2, "HUSHRING_THREADS": 2}
     nodes = [recording.node("net", **options | transports.variables(transport)) for _ in range(2)]
     for _ in range(ROUNDS):
@@ -139,7 +128,7 @@ def test_the_plugin_through_aborts_and_forks(recording, handlers):
 
 
 def test_the_device_engine_through_a_full_mailbox_and_cancelled_jobs(recording):
-    # This pool's mailbox has room for 258 jobs, and its cells would allow over 300.
+    # This pool's mailbox has room for 258 jobs, and its staging slots would allow over 300.
     sender = recording.node("net", engine="device", HUSHRING_POOL_BYTES="15M")
     receiver = recording.node("net")
     connections, messages, cancelled = 24, 16, 20
@@ -195,16 +184,6 @@ def test_collnet(recording, engine, aborts):
     assert {use.on_device for use in journal.under(MASK, journal.keystreams)} == {False, engine == "device"}
 
 
-@pytest.fixture
-def aggregator(recording):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = "{}:{}".format(*probe.getsockname())
-    command = [BUILD / "bin/hushring", "aggregate", "--listen", address]
-    with subprocess.Popen(command, env=environment(HUSHRING_KEY=None, **recording.variables)) as server:
-        yield address
-        server.terminate()
-
-
 def create(recording, nodes, public_keys=None):
     """Gives each node's call that makes a communicator of them all."""
     folder = Path(tempfile.mkdtemp(dir=recording.folder))
@@ -212,14 +191,14 @@ def create(recording, nodes, public_keys=None):
 
 
 @pytest.mark.parametrize("kind", ["sealed", "parties", "masked", "aggregator", "device"])
-def test_the_c_api_through_repeated_plans_forks_and_aborts(recording, request, kind):
+def test_the_c_api_through_repeated_plans_forks_and_aborts(recording, aggregator, kind):
     options, public_keys = [{} if kind in ("sealed", "parties") else dict(HEAR) for _ in range(3)], None
     if kind == "parties":
         options = [{"HUSHRING_KEY": encoded(bytes([rank + 1]) * 32)} for rank in range(3)]
-        command = [BUILD / "bin/hushring", "pubkey", "/dev/stdin"]
+        command = [HUSHRING, "pubkey", "/dev/stdin"]
         public_keys = [subprocess.check_output(command, input=each["HUSHRING_KEY"].encode()) for each in options]
     elif kind == "aggregator":
-        options = [HEAR | {"HUSHRING_AGGREGATOR": request.getfixturevalue("aggregator")}] * 3
+        options = [aggregator(**recording.variables).clients] * 3
     elif kind == "device":
         options[0]["engine"] = "device"
     nodes = [recording.node("api", **each) for each in options]

@@ -2,12 +2,13 @@
 
 import base64
 import re
-import subprocess
 
 import numpy as np
 import pytest
-from harness.paths import BUILD
-from test_repeats import HEAR, create, together
+from test_repeats import HEAR, create
+
+from harness.keys import keygen, pubkey
+from harness.node import together
 
 # Lazy binding, in libraries other than ours, saves every register on the stack. Nothing wipes those.
 VARIABLES = {"HUSHRING_POOL_BYTES": "2M", "LD_BIND_NOW": 1}
@@ -76,8 +77,7 @@ def test_a_masked_job_keeps_no_key_once_destroyed(recording):
 
 def key_file(path):
     """Makes one, and returns the variables that name it and the key in both of its forms."""
-    subprocess.run([BUILD / "bin/hushring", "keygen", path], check=True, capture_output=True)
-    text = path.read_bytes()
+    text = keygen(path).read_bytes()
     return {"HUSHRING_KEY": None, "HUSHRING_KEY_FILE": path}, {base64.b64decode(text): "key", text[:40]: "key file"}
 
 
@@ -108,7 +108,7 @@ def test_a_core_dump_of_a_masked_job_would_hold_no_key(recording, tmp_path):
 def test_a_core_dump_of_a_party_would_hold_no_private_key(recording, tmp_path):
     files = [tmp_path / f"{party}.key" for party in range(2)]
     keys = [key_file(file) for file in files]
-    public = [subprocess.check_output([BUILD / "bin/hushring", "pubkey", file]) for file in files]
+    public = [pubkey(file) for file in files]
     nodes = [recording.node("api", **VARIABLES | variables) for variables, _ in keys]
     together(nodes, "create", [call[1:] for call in create(recording, nodes, public)])
     for node, (_, key) in zip(nodes, keys, strict=True):

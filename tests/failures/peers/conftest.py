@@ -1,6 +1,0 @@
-import sys
-from pathlib import Path
-
-import pytest
-
-pytest.register_assert_rewrite("blows", "job")
