@@ -1,5 +1,6 @@
-"""check_order.py CUOBJDUMP BINARY...: the worker's machine code has the accesses and fences that docs/internals/kernels.md argues
-from, on every architecture in the binaries. softgpu would run it just as well without them."""
+"""check_order.py CUOBJDUMP BINARY...: the worker's machine code has the accesses and fences that
+docs/internals/kernels.md argues from, on every architecture in the binaries. softgpu would run it just as well without
+them."""
 
 import re
 import subprocess
