@@ -49,7 +49,7 @@ def run(scenario, variables, switches=(), until=None):
 
 
 def _watch(command, environment, until):
-    # The ranks die with their parent.
+    # Killing the program is enough: its ranks die with it.
     with subprocess.Popen(
         command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
     ) as job:

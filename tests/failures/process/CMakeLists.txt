@@ -1,3 +1,3 @@
 foreach(topic delivery kernel_fault lifetime shortages signals)
-  add_pytest(process.${topic} test_${topic}.py SOAK_TIMEOUT 3600 PROPERTIES COST 15)
+  add_pytest(process.${topic} test_${topic}.py SOAK_TIMEOUT 3600 PROPERTIES COST 10)
 endforeach()

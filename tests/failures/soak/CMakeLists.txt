@@ -1,3 +1,3 @@
 foreach(topic endurance scale)
-  add_pytest(soak.${topic} test_${topic}.py OWN_NETWORK SOAK_TIMEOUT 7200 PROPERTIES COST 20)
+  add_pytest(soak.${topic} test_${topic}.py OWN_NETWORK SOAK_TIMEOUT 7200)
 endforeach()

@@ -17,7 +17,8 @@ class Footprint:
 
     def __init__(self, name, process, allowances, heap=lambda: 0):
         self.name, self.process, self.allowances, self.heap = name, process, allowances, heap
-        samples = [time.sleep(0.01) or self.measure() for _ in range(5)]  # since what is about to go would hide growth
+        # The least of a few samples, since a socket or thread that is about to close would hide later growth.
+        samples = [time.sleep(0.01) or self.measure() for _ in range(5)]
         self.first = self.most = {what: min(sample[what] for sample in samples) for what in allowances}
 
     def measure(self):
@@ -38,7 +39,7 @@ class Footprint:
         }
 
     def check(self):
-        """A thread or a socket may still be on its way out."""
+        """Waits for the process to shrink, since a thread or a socket may still be closing."""
         try:
             until(lambda: not self.excess())
         except AssertionError:

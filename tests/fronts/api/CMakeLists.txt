@@ -37,6 +37,6 @@ set_target_properties(api_header_check PROPERTIES CXX_STANDARD 14)
 
 add_pytest(api test_launchers.py test_protocol.py EACH_FUNCTION)
 add_pytest(api.aggregator test_aggregator.py)
-add_pytest(api.masked_wire test_masked_wire.py)
+add_pytest(api.masked_wire test_masked_wire.py PROPERTIES COST 20)
 add_pytest(api.ten_thousand_lies test_masked_wire.py CONFIGURATION full
   ARGS -k lying ENVIRONMENT LIES=10000 PROPERTIES TIMEOUT 3600)

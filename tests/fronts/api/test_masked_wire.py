@@ -233,7 +233,7 @@ def test_a_broken_aggregator_fails_every_rank(masked_job, listening, misdeed, wo
     "end", [lambda guest: guest.send(ABORT, b"node 0 has left"), lambda guest: guest.socket.close()]
 )
 def test_a_ranks_account_goes_before_the_aggregators(masked_job, listening, end):
-    """The aggregator only sees which node leaves first, and its word has the shorter way."""
+    """The aggregator only sees which node leaves first, and its abort arrives before the other rank's."""
     job = masked_job(listening.getsockname()[1])
     job.begin(call(FLOAT32, SUM, [[1], [2]]))
     guests = welcome(listening, 2)

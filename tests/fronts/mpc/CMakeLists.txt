@@ -17,7 +17,7 @@ target_link_libraries(mpc_split_test PRIVATE hushring_options GTest::gtest_main)
 add_test(NAME mpc.split COMMAND mpc_split_test)
 
 foreach(topic adapter example party_file)
-  add_pytest(mpc.${topic} test_${topic}.py PROPERTIES COST 20)
+  add_pytest(mpc.${topic} test_${topic}.py)
 endforeach()
 add_test(NAME mpc.build_thrust CONFIGURATIONS full COMMAND ${CMAKE_COMMAND} --build ${PROJECT_BINARY_DIR} -t mpc_party17)
 set_tests_properties(mpc.build_thrust PROPERTIES FIXTURES_SETUP thrust)

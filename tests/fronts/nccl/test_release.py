@@ -11,7 +11,7 @@ from harness.paths import HUSHRING, TEST_LIB
 RELEASE = os.environ.get("EXPECTED_NCCL") or pytest.skip("`make compat` names the release", allow_module_level=True)
 MINOR = int(RELEASE.split(".")[1])
 ABI = 5 + sum(first <= MINOR for first in (0, 19, 20, 24, 26, 28, 30))
-# Also for a release that `auto` does not trust yet, which so fails until it does.
+# This holds for a release that `auto` does not know yet too, so such a release fails here until it is added.
 BEST_ENGINE = "device" if MINOR >= 28 else "host"
 HAS_TUNER = MINOR >= 22
 GPU = ["--shared-kib", "227"] * (MINOR < 26)  # an H100's: these releases expect as much of any newer GPU

@@ -125,7 +125,7 @@ def test_of_two_good_interfaces_it_takes_the_one_that_it_is_told(tmp_path, told)
 
 
 def test_only_rails_that_lead_to_the_peer_carry_data(tmp_path):
-    """Of the others one leads back to the sender, one has no route, and one leads to silence."""
+    """Of the other rails, one has the sender's own address, one has no route, and one drops every packet."""
     with new_cluster(tmp_path, 2, BMC, BRIDGE, "eth2 10.0.2.{n}/24", LAN, SECOND) as cluster:
         variables = {"NCCL_SOCKET_IFNAME": "^lo", "HUSHRING_SOCKETS": 5, "HUSHRING_PORTS": 29000, "HUSHRING_TIMEOUT": 6}
         ranks = [cluster.start(node, **variables) for node in range(2)]

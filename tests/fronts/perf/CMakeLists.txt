@@ -11,3 +11,5 @@ add_dependencies(gpu_check_programs api_device_tests hushring_plugin_alias nccl-
 
 add_pytest(perf test_bench.py test_collective_modes.py test_gpu_check.py test_hushring_perf.py test_tune.py
   EACH_FUNCTION)
+set_tests_properties(perf.the_allreduce_comparisons_run perf.an_unpacked_bundle_runs_dry_and_reports_no_figures
+  PROPERTIES COST 20)

@@ -25,7 +25,7 @@ from harness.protocol.peer import (
     Responder,
 )
 
-SHORT, SOAK = payload(100), payload(17 * SEGMENT_BYTES)
+SHORT, LONG = payload(100), payload(17 * SEGMENT_BYTES)
 
 # The arguments of send_record for each record, and how many bytes are delivered at most.
 RECORDS = {
@@ -34,16 +34,16 @@ RECORDS = {
     "a second Join": ([(b"", 0, 0, {"kind": JOIN})], 0),
     "a Close on a data socket": ([(b"", 0, 0, {"kind": CLOSE})], 0),
     "an unknown flag": ([(SHORT, 0, 1, {"flags": 0x04})], 0),
-    "17 segments": ([(SOAK, 0, 17, {})], 0),
-    "65535 segments": ([(SOAK, 0, 0, {"segments": 65535})], 0),
+    "17 segments": ([(LONG, 0, 17, {})], 0),
+    "65535 segments": ([(LONG, 0, 0, {"segments": 65535})], 0),
     "more segments than the message has": ([(SHORT, 0, 2, {})], 0),
-    "more segments than are left": ([(SOAK, 0, 2, {}), (SOAK, 2, 0, {"segments": 16})], 2 * SEGMENT_BYTES),
+    "more segments than are left": ([(LONG, 0, 2, {}), (LONG, 2, 0, {"segments": 16})], 2 * SEGMENT_BYTES),
     "no segments": ([(SHORT, 0, 0, {})], 0),
     "a segment in an empty message": ([(b"", 0, 1, {})], 0),
-    "a size that grows": ([(SOAK[:-1], 0, 1, {}), (SOAK, 1, 1, {})], SEGMENT_BYTES),
-    "a size that shrinks": ([(SOAK, 0, 1, {}), (SOAK[: SEGMENT_BYTES + 1], 1, 1, {})], SEGMENT_BYTES),
-    "a size of 2^64 - 1": ([(SOAK, 0, 1, {"size": 2**64 - 1})], 0),
-    "a tag that changes": ([(SOAK, 0, 1, {}), (SOAK, 1, 1, {"tag": 1})], SEGMENT_BYTES),
+    "a size that grows": ([(LONG[:-1], 0, 1, {}), (LONG, 1, 1, {})], SEGMENT_BYTES),
+    "a size that shrinks": ([(LONG, 0, 1, {}), (LONG[: SEGMENT_BYTES + 1], 1, 1, {})], SEGMENT_BYTES),
+    "a size of 2^64 - 1": ([(LONG, 0, 1, {"size": 2**64 - 1})], 0),
+    "a tag that changes": ([(LONG, 0, 1, {}), (LONG, 1, 1, {"tag": 1})], SEGMENT_BYTES),
 }
 
 
@@ -51,7 +51,7 @@ RECORDS = {
 def test_a_data_record_with(start, fault):
     node = start()
     comm, other = accepted_from_peer(node)
-    buffer = node.blank(comm, len(SOAK))
+    buffer = node.blank(comm, len(LONG))
     received = node.begin("wait", node.irecv(comm, *buffer))
     records, valid = RECORDS[fault]
     with suppress(ConnectionError):
@@ -61,7 +61,7 @@ def test_a_data_record_with(start, fault):
     assert farewell.kind == ABORT and farewell.text
     with node.fails(INVALID_USAGE if "2^64" in fault else REMOTE_ERROR, "the Python peer", farewell.text.decode()):
         received.result()
-    assert node.read(buffer)[valid:] == FILL * (len(SOAK) - valid)
+    assert node.read(buffer)[valid:] == FILL * (len(LONG) - valid)
     assert node.stats()["messages_received"] == 0
 
 
@@ -81,12 +81,12 @@ def test_a_bad_control_record(start, meet, kind, flags):
 def test_half_a_message(start, clean):
     node = start()
     comm, other = accepted_from_peer(node)
-    other.send_record(SOAK, 0, 1)
+    other.send_record(LONG, 0, 1)
     if clean:
         other.send_control(CLOSE)
     other.hang_up()
     with node.fails(REMOTE_ERROR, "the Python peer"):
-        node.receive(comm, len(SOAK))
+        node.receive(comm, len(LONG))
 
 
 BAD_HELLOS = {
@@ -99,7 +99,7 @@ BAD_ANSWERS = BAD_HELLOS | {"2 sockets": (Hello(sockets=2), REMOTE_ERROR)}
 
 
 def talking(other, hello):
-    """Makes a peer say a hello that it could not itself work with."""
+    """Makes a peer send a hello with values that its own code does not support."""
     other.write_hello = lambda: bytes(other.noise.write_message(bytes(hello)))
     return other
 

@@ -12,7 +12,7 @@ from harness.node import connect
 from harness.waiting import poll
 
 MIB = 1 << 20
-SOAK = 48 * MIB  # more than any transport buffers
+LONG = 48 * MIB  # more than any transport buffers
 # Around the ends of a head, a segment and a record.
 SIZES = [0, 1, 0, 4095, 4096, 4097, 32767, 32768, 32769, 524287, 524288, 524289, 3 * MIB + 5]
 
@@ -39,8 +39,8 @@ class Midway:
 
     def __init__(self, sender, receiver):
         self.sending, self.receiving = connect(sender, receiver)
-        self.source, self.send = sender.post_zeros(self.sending, True, SOAK)
-        self.target, self.receive = receiver.post_zeros(self.receiving, False, SOAK)
+        self.source, self.send = sender.post_zeros(self.sending, True, LONG)
+        self.target, self.receive = receiver.post_zeros(self.receiving, False, LONG)
 
         def advance():
             assert sender.test(self.send) is None and receiver.test(self.receive) is None
@@ -84,7 +84,7 @@ def test_a_late_receiver_pushes_back_and_never_times_out(node, size):
     sender, receiver = node(HUSHRING_TIMEOUT=2), node(HUSHRING_TIMEOUT=2)
     sending, receiving = connect(sender, receiver)
     done, request = sender.send_until_stuck(sending, size)
-    assert done * size < SOAK
+    assert done * size < LONG
     time.sleep(2 if size == 4000 else 0)
     finished = sender.begin("wait", request)
     assert set(receiver.receive(receiving, *[size] * (done + 1))) == {bytes(size)}

@@ -50,7 +50,7 @@ def test_transfers_with_one_thread_at_both_ends(start, version):
         source, target = node.buffer(sending, message, number), node.blank(receiving, size + spare, 3 * number)
         marker = abi.OPTIONAL_COMPLETION if number % 2 else JUNK
         receive = node.irecv(receiving, *target, number, initial=marker)
-        assert node.test(receive) is None  # the marker's offer to complete early would hide a forgery
+        assert node.test(receive) is None  # completing early, as NCCL offers here, would hide a forgery
         assert node.wait(node.isend(sending, *source, number), receive) == [size, size]
         assert node.iflush(receiving, *target) is None
         assert (node.read(source), node.read(target)) == (message, message + FILL * spare)

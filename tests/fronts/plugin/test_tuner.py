@@ -18,7 +18,7 @@ each_version = pytest.mark.parametrize("version", abi.TUNER_TABLE_BYTES)
 
 
 def steer(costs, ranks, nodes, size, version=6, function=ALLREDUCE, algorithms=7):
-    """Takes and gives the available entries."""
+    """Gives the costs as the tuner leaves them. Both map each available (algorithm, protocol) to its cost."""
     table = abi.tuner_table_type(version).in_dll(ctypes.CDLL(PLUGIN), f"ncclTunerPlugin_v{version}")
     assert table.name == b"hushring" and (version < 6 or not table.getChunkSize)
     context, channels = c_void_p(), c_int(0)

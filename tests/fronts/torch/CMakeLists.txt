@@ -6,7 +6,7 @@ set(in_package ENVIRONMENT PYTHONPATH=${package} ARGS -o "pythonpath=tests '${pa
 add_test(NAME torch.install COMMAND ${PROJECT_SOURCE_DIR}/scripts/setup-torch.sh)
 set_tests_properties(torch.install PROPERTIES FIXTURES_SETUP torch TIMEOUT 1200)
 add_pytest(torch.cpu test_backend.py test_training.py PYTHON ${PROJECT_SOURCE_DIR}/.deps/torch/bin/python ${in_package}
-  PROPERTIES FIXTURES_REQUIRED torch COST 60)
+  PROPERTIES FIXTURES_REQUIRED torch COST 30)
 
 add_pytest(torch.package test_package.py ${in_package})
 

@@ -9,9 +9,9 @@ if(HUSHRING_IPSEC_MB AND IPSEC_MB_LIBRARY)
 endif()
 target_link_options(nonce_recorder PRIVATE LINKER:--no-as-needed,-z,now)
 
-add_pytest(nonces.repeats test_repeats.py SOAK_TIMEOUT 1800 ARGS -k "not device" PROPERTIES COST 20)
-add_pytest(nonces.repeats.device test_repeats.py ARGS -k device PROPERTIES COST 20)
-add_pytest(nonces.wiping test_wiping.py)
+add_pytest(nonces.repeats test_repeats.py SOAK_TIMEOUT 1800 ARGS -k "not device")
+add_pytest(nonces.repeats.device test_repeats.py ARGS -k device)
+add_pytest(nonces.wiping test_wiping.py PROPERTIES COST 10)
 
 add_executable(limit_tests limits_test.cc)
 add_dependencies(limit_tests softgpu)
