@@ -13,10 +13,11 @@ SETTINGS = ("NCCL_", "HUSHRING_", "GLOO_", "SLURM_", "OMPI_", "PMI_", "MASTER_",
 LOOPBACK = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_CONF_FILE": os.devnull}
 # Real NCCL would otherwise open InfiniBand devices, and listen on a fixed port.
 REAL_NCCL = {"NCCL_IB_DISABLE": "1", "NCCL_RAS_ENABLE": "0"}
-# Lets a Python child import the harness, and keeps its bytecode out of the source tree.
+# Lets a Python child import the harness, and caches its bytecode in the build folder, as pytest.cmake does.
 PYTHON_CHILD = {
     "PYTHONPATH": f"{ROOT / 'tests'}:{ROOT / 'python'}",
     "PYTHONPYCACHEPREFIX": BUILD / "tests/pycache",
+    "PYTHONDONTWRITEBYTECODE": None,
     "BUILD_DIR": BUILD,
 }
 

@@ -1,8 +1,9 @@
-# What every Python test is given. Bytecode goes to the build folder, so nothing is left in the source tree.
+# What every Python test is given. Bytecode is cached in the build folder, and must be written: with a prefix Python
+# ignores the installed bytecode, and would compile the standard library at every start.
 set(PYTHON_TEST_VARIABLES
   BUILD_DIR=${PROJECT_BINARY_DIR} CMAKE_COMMAND=${CMAKE_COMMAND} CUDART=${CUDA_cudart_LIBRARY} LIBNCCL=${NCCL_LIBRARY}
   PYTHONPATH=${PROJECT_SOURCE_DIR}/tests:${PROJECT_SOURCE_DIR}/python
-  PYTHONPYCACHEPREFIX=${PROJECT_BINARY_DIR}/tests/pycache)
+  PYTHONPYCACHEPREFIX=${PROJECT_BINARY_DIR}/tests/pycache PYTHONDONTWRITEBYTECODE=)
 
 # add_pytest(NAME FILE... [OPTION...]) registers pytest files of the current folder as the test NAME.
 #   EACH_FUNCTION         a test NAME.x for each function test_x instead, so that they run side by side
