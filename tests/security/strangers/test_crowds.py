@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 from hashlib import sha256
 
 import pytest
-from crowd import EACH, Crowd, backlogs, dial
+from strangers import EACH, Strangers, backlogs, dial
 from driver import Failed
 from frames import PREAMBLE, Client, Guest, team
 from node import COMM_ID, KEY, payload
@@ -33,7 +33,7 @@ SHARE = LIMIT // 8
 AN_HOUR = {"HUSHRING_TIMEOUT": 3600}  # so that no time-out clears them away
 
 
-def confined(process):
+def with_limits(process):
     limit_descriptors(process, LIMIT)
     cap_memory(process, 128 * MIB)
     return process
@@ -46,8 +46,8 @@ def check_they_add(ranks):
 def test_at_the_plugin(node, kernel):
     sender, receiver = node(), node(**AN_HOUR)
     handles, listeners = zip(*receiver.listen_many(60), strict=True)
-    first, spare = Handle.parse(handles[0]), LIMIT - descriptors(confined(receiver.process))
-    with Crowd(receiver.process, first.port, first.listener) as crowd:
+    first, spare = Handle.parse(handles[0]), LIMIT - descriptors(with_limits(receiver.process))
+    with Strangers(receiver.process, first.port, first.listener) as strangers:
         assert descriptors(receiver.process) <= LIMIT - spare + SHARE + 1
         accepted = receiver.begin("accept_many", listeners)
         comms = sender.connect_many(handles), accepted.result()
@@ -55,7 +55,7 @@ def test_at_the_plugin(node, kernel):
     stats = receiver.stats()
     unseen = EACH if kernel == "deferring" else 0
     assert stats["connections"] == 60
-    assert stats["strangers"] + stats["auth_failures"] >= len(crowd.kinds) * EACH - unseen - SHARE
+    assert stats["strangers"] + stats["auth_failures"] >= len(strangers.kinds) * EACH - unseen - SHARE
 
 
 def test_the_share_is_for_all_ports_together(rank):
@@ -63,10 +63,10 @@ def test_the_share_is_for_all_ports_together(rank):
     address = f"127.0.0.1:{free_port()}"
     joined = zero.begin("join", address, 0, "ab")
     until(lambda: len(backlogs(zero.process)) == 2)
-    before = descriptors(confined(zero.process))
-    crowds = [Crowd(zero.process, port) for port in backlogs(zero.process)]
-    for crowd in crowds:
-        crowd.gather(crowd.stalled)
+    before = descriptors(with_limits(zero.process))
+    per_port = [Strangers(zero.process, port) for port in backlogs(zero.process)]
+    for strangers in per_port:
+        strangers.connect_many(strangers.stalled)
     until(lambda: SHARE <= descriptors(zero.process) - before <= SHARE + 8)  # a port always has room for 8
     assert one.join(address, 1, "ab") == joined.result() == 2
 
@@ -76,9 +76,9 @@ def test_at_a_rendezvous(rank, kernel):
     address = f"127.0.0.1:{(port := free_port())}"
     joined = zero.begin("join", address, 0, "ab")
     until(lambda: port in backlogs(zero.process))
-    (seat,) = set(backlogs(zero.process)) - {port}
+    (member_port,) = set(backlogs(zero.process)) - {port}
     rank_ones = sha256(bytes(8) + b"soak").digest()[:10] + bytes.fromhex("00000001ffff")
-    with Crowd(confined(zero.process), port, rank_ones), Crowd(zero.process, seat):
+    with Strangers(with_limits(zero.process), port, rank_ones), Strangers(zero.process, member_port):
         assert one.join(address, 1, "ab") == joined.result() == 2
         check_they_add([zero, one])
     assert zero.stats()["auth_failures"] >= EACH  # so they did reach rank 1's listener
@@ -87,10 +87,10 @@ def test_at_a_rendezvous(rank, kernel):
 def test_at_a_group(rank, kernel):
     ranks = [rank(HUSHRING_POOL_BYTES="16M", **AN_HOUR) for _ in range(2)]
     join_all(ranks)
-    with ExitStack() as crowds:
+    with ExitStack() as stack:
         for one in ranks:
             (port,) = backlogs(one.process)
-            crowds.enter_context(Crowd(confined(one.process), port))
+            stack.enter_context(Strangers(with_limits(one.process), port))
         together(ranks, "trade", lambda i: (i, [1 - i], range(32)))
         check_they_add(ranks)
 
@@ -102,15 +102,15 @@ def test_naming_every_lane_of_a_group_takes_no_memory(rank):
     joined.result()
     handle = one.open[-1].handle
 
-    def knock(lane):
+    def forge_handshake(lane):
         with dial(handle.port, handle.preamble(0)[:-3] + bytes([0, lane, 0]) + os.urandom(NOISE_BYTES)) as stranger:
             assert read(stranger, 1) == NOT_AUTHENTIC
 
     for lane in [6, 7] * 10:
-        knock(lane)
+        forge_handshake(lane)
     before = zero.heap()
     for lane in range(8, 72):
-        knock(lane)
+        forge_handshake(lane)
     assert zero.heap() - before < 8 * KIB
     assert zero.receive_from(1, 5, 10) == b"bid" and down
 
@@ -161,7 +161,7 @@ def test_a_data_socket_that_was_dropped_before_it_spoke_comes_again(node):
     assert other.take_socket()[1] == 1
 
 
-def applicants(port, count):
+def unjoined_clients(port, count):
     """Strangers that finish a handshake, as anyone can with an aggregator that has no key, and never join."""
     return [Client(port, os.urandom(16), 0, 2, join=False) for _ in range(count)]
 
@@ -171,8 +171,8 @@ def test_at_an_aggregator(aggregator, rank, kernel):
     running, name = team(server.port, 2), os.urandom(16)
     gathering = Client(server.port, name, 0, 2)
     ranks = [rank(**server.clients) for _ in range(2)]
-    with Crowd(confined(server), server.port):
-        waiting = applicants(server.port, LIMIT + 50)
+    with Strangers(with_limits(server), server.port):
+        waiting = unjoined_clients(server.port, LIMIT + 50)
         assert descriptors(server) <= LIMIT // 2 + 16
         join_all(ranks)
         check_they_add(ranks)
@@ -202,7 +202,7 @@ def test_a_client_that_strangers_push_out_of_an_aggregator_applies_again(aggrega
         joined = threads.submit(join_all, ranks)
         with slow_path.accept()[0] as near, dial(real.port, read(near, len(PREAMBLE) + NOISE_BYTES)) as far:
             near.sendall(read(far, 49))
-            waiting = applicants(real.port, LIMIT)
+            waiting = unjoined_clients(real.port, LIMIT)
             assert far.recv(1) == b"" and waiting  # it has been pushed out, with its Join still on the way
         near, far = slow_path.accept()[0], dial(real.port)
         threads.submit(forward, near, far), threads.submit(forward, far, near)
@@ -212,13 +212,13 @@ def test_a_client_that_strangers_push_out_of_an_aggregator_applies_again(aggrega
 
 
 def test_an_aggregator_that_always_hangs_up_is_named(rank):
-    with server() as rude, server() as mute, ThreadPoolExecutor(1) as thread:
-        places = (f"127.0.0.1:{each.getsockname()[1]}" for each in (rude, mute))
+    with server() as hanging_up, server() as silent, ThreadPoolExecutor(1) as thread:
+        places = (f"127.0.0.1:{each.getsockname()[1]}" for each in (hanging_up, silent))
         ranks = [rank(HUSHRING_ALLREDUCE="hear", HUSHRING_AGGREGATOR=place) for place in places]
         joined = thread.submit(join_all, ranks)
         for _ in range(5):
-            Guest(rude).socket.close()
-        with pytest.raises(Failed, match=f"aggregator 127.0.0.1:{rude.getsockname()[1]}: it hung up"):
+            Guest(hanging_up).socket.close()
+        with pytest.raises(Failed, match=f"aggregator 127.0.0.1:{hanging_up.getsockname()[1]}: it hung up"):
             joined.result()
 
 
@@ -226,14 +226,14 @@ def test_an_aggregator_that_always_hangs_up_is_named(rank):
 @pytest.mark.parametrize("tool", ["doctor", "tune"])
 def test_at_a_tool(command, tmp_path, kernel, tool):
     """The ports of its measurements are open for moments only, so strangers keep trying where they will be."""
-    door, inner = 29500, 29501
+    bootstrap, inner = 29500, 29501
 
     def launch(role, **variables):
         options = ["--quick", "-o", tmp_path / role[2:]] if tool == "tune" else []
-        return command(tool, *options, role, f"127.0.0.1:{door}", awaited="waiting for the peer", **variables)
+        return command(tool, *options, role, f"127.0.0.1:{bootstrap}", awaited="waiting for the peer", **variables)
 
     leader = launch("--listen", HUSHRING_PORTS=inner, **AN_HOUR)
-    until(lambda: door in backlogs(leader))
+    until(lambda: bootstrap in backlogs(leader))
     limit_descriptors(leader, 64)
-    with Crowd(leader, door, opening=f"hushring {tool} ".encode()), Crowd(leader, inner):
+    with Strangers(leader, bootstrap, opening=f"hushring {tool} ".encode()), Strangers(leader, inner):
         assert [each.wait(PATIENCE * 5) for each in (launch("--connect"), leader)] == [0, 0]

@@ -1,10 +1,10 @@
-# A relay that tampers with the plugin, the C API and the aggregator. arena.py is the entry.
+# A relay that tampers with the plugin, the C API and the aggregator. run_trials.py is the entry.
 add_library(detour MODULE detour.c)
 target_compile_definitions(detour PRIVATE _GNU_SOURCE)
 target_link_libraries(detour PRIVATE hushring_options)
 
 set(variables BUILD_DIR=${PROJECT_BINARY_DIR} CUDART=$<TARGET_FILE:CUDA::cudart> LD_PRELOAD=$<TARGET_FILE:detour>)
-set(arena ${Python3_EXECUTABLE} -B ${CMAKE_CURRENT_SOURCE_DIR}/arena.py)
+set(arena ${Python3_EXECUTABLE} -B ${CMAKE_CURRENT_SOURCE_DIR}/run_trials.py)
 set(host ${arena} plugin api parties aggregator)
 set(device ${ON_GPU} -- ${arena} device)
 foreach(engine host device)

@@ -6,12 +6,9 @@ from itertools import accumulate
 
 from driver import FILL
 from peer import SEGMENT_BYTES
+from verdict import Violation
 
 GAP = 21  # bytes around each message, so that they lie at every alignment
-
-
-class Violation(Exception):
-    """What no load on the machine can excuse."""
 
 
 class Buffers:
@@ -72,8 +69,8 @@ class Inbox(Buffers):
 
 
 def messages(sizes, sender):
-    dice = random.Random(sender)
-    return [dice.randbytes(size) for size in sizes]
+    rng = random.Random(sender)
+    return [rng.randbytes(size) for size in sizes]
 
 
 def words(data):
@@ -88,8 +85,8 @@ def sums(first, second):
     return [struct.pack(f"<{len(total)}I", *total) for total in totals]
 
 
-def telltales(contents):
-    """Pieces of plaintext to look for on the wire: as they are, and as the 64-bit lanes that HEAR makes of them."""
+def plaintext_samples(contents):
+    """Pieces of plaintext to look for on the wire: as they are, and as the 64-bit codewords that HEAR makes of them."""
     for each in contents:
         for start in {0, max(len(each) - 8, 0), *range(0, len(each) - 8, SEGMENT_BYTES)} if each else ():
             piece = each[start : start + 8]

@@ -7,7 +7,6 @@ from collections import deque
 from contextlib import suppress
 from ctypes import byref, c_char_p, c_int, c_uint64, c_void_p
 from functools import cache
-from pathlib import Path
 from threading import Condition, Thread
 
 from abi import INVALID_USAGE, REMOTE_ERROR
@@ -17,8 +16,9 @@ from masked_job import GET, SET, Config, Store
 from node import BUILD, COMM_ID, LOGGER, PLUGIN
 from peer import NOISE_BYTES, PREAMBLE_BYTES, Handle
 from relay import AGGREGATOR, LOOPBACK, NET, Connection
+from verdict import Violation
 
-BEATS = [8] * 40  # small messages after the exchange, since an end hears of a failure only when it is used
+FOLLOW_UPS = [8] * 40  # small messages after the exchange, since an end hears of a failure only when it is used
 WINDOW = 16
 LONGEST_TURN = 128  # messages, before the relay must have its turn
 INT32, SUM = 2, 0
@@ -55,13 +55,13 @@ def in_order(numbers, post, test, arrived=lambda size: None):
 
 
 class Front:
-    """A trial calls a subclass's `ends`, `name`, `explain`, `unheard`, `close` and `write_counters`."""
+    """A trial calls a subclass's `ends`, `name`, `explain`, `unreached`, `close` and `write_counters`."""
 
-    def __init__(self, scene, setting):
-        self.scene, self.setting = scene, setting
-        self.cudart = os.environ["CUDART"] if scene.on_device else None
-        self.sizes = [*scene.sizes, *BEATS]
-        self.exchange, self.beats = range(len(scene.sizes)), range(len(scene.sizes), len(self.sizes))
+    def __init__(self, scenario, shared):
+        self.scenario, self.shared = scenario, shared
+        self.cudart = os.environ["CUDART"] if scenario.on_device else None
+        self.sizes = [*scenario.sizes, *FOLLOW_UPS]
+        self.exchange, self.follow_ups = range(len(scenario.sizes)), range(len(scenario.sizes), len(self.sizes))
         self.contents = cache(lambda sender: messages(self.sizes, sender))
 
     def begin(self):
@@ -73,10 +73,10 @@ class Front:
 class Plugin(Front):
     """One connection, or two side by side."""
 
-    NETWORKS_FAULT, USAGE = (REMOTE_ERROR,), INVALID_USAGE
+    NETWORK_ERRORS, USAGE_ERROR = (REMOTE_ERROR,), INVALID_USAGE
 
-    def __init__(self, scene, setting):
-        super().__init__(scene, setting)
+    def __init__(self, scenario, shared):
+        super().__init__(scenario, shared)
         self.driver = Driver(str(PLUGIN), str(LOGGER), 12, self.cudart)
         self.contexts = [self.driver.init(COMM_ID + number) for number in range(1 if self.cudart else 2)]
 
@@ -118,9 +118,9 @@ class Plugin(Front):
             return driver.isend(comm, *outbox[message], region, tag)
 
         yield from in_order(self.exchange, post, driver.test)
-        for beat in self.beats:
-            yield from trial.rest(f"sender {number}")
-            yield from in_order([beat], post, driver.test)
+        for follow_up in self.follow_ups:
+            yield from trial.await_follow_up(f"sender {number}")
+            yield from in_order([follow_up], post, driver.test)
 
     def receive(self, trial, number, listener, tag):
         driver, inbox = self.driver, self.inboxes[number]
@@ -131,15 +131,18 @@ class Plugin(Front):
             return driver.irecv(comm, *inbox[message], region, tag)
 
         yield from in_order(self.exchange, post, driver.test, inbox.arrived)
-        for beat in self.beats:
-            trial.rested[f"receiver {number}"] += 1
-            yield from in_order([beat], post, driver.test, inbox.arrived)
+        for follow_up in self.follow_ups:
+            trial.finished[f"receiver {number}"] += 1
+            yield from in_order([follow_up], post, driver.test, inbox.arrived)
 
-    def explain(self, failure):
-        log = Path(os.environ["TRIAL_LOG"]).read_text(errors="replace")
-        return failure.args[1], log.rpartition("NCCL WARN ")[2].strip()
+    def explain(self, failure, log):
+        """Gives the status and the text. `log` is from the failing step, in which other threads may have warned too."""
+        warnings = [line for line in log.splitlines() if "NCCL WARN" in line and "still waiting" not in line]
+        if not warnings:
+            raise Violation(f"{failure.args[0]} failed without a warning")
+        return failure.args[1], "\n".join(warnings)
 
-    def unheard(self, relay):
+    def unreached(self, relay):
         """The listeners at which no handshake has arrived. They cannot tell that from a late peer, and wait."""
         openings = [flow.delivered for flow in relay.flows if len(flow.delivered) >= PREAMBLE_BYTES + NOISE_BYTES]
         return {
@@ -164,13 +167,13 @@ class Plugin(Front):
 class Api(Front):
     """Ranks that are each a node. They send each other messages, or else run allreduces, which an aggregator may do."""
 
-    NETWORKS_FAULT, USAGE = (3, 4), 1
+    NETWORK_ERRORS, USAGE_ERROR = (3, 4), 1
 
-    def __init__(self, scene, setting):
-        super().__init__(scene, setting)
+    def __init__(self, scenario, shared):
+        super().__init__(scenario, shared)
         self.library = ctypes.CDLL(str(BUILD / "lib/libhushring.so"))
         self.library.hushring_last_error.restype = c_char_p
-        self.totals = sums(self.contents(0), self.contents(1)) if scene.allreduce else None
+        self.totals = sums(self.contents(0), self.contents(1)) if scenario.allreduce else None
 
     def call(self, name, *arguments):
         if status := getattr(self.library, f"hushring_{name}")(*arguments):
@@ -181,15 +184,15 @@ class Api(Front):
         self.comms, self.requests, self.threads, self.arrivals, self.changed = [], [], [], 0, Condition()
         with socket.create_server((LOOPBACK, 0)) as probe:
             self.address = b"%s:%d" % (LOOPBACK.encode(), probe.getsockname()[1])
-        for rank in range(self.scene.ranks):
-            if self.scene.hear:
+        for rank in range(self.scenario.ranks):
+            if self.scenario.hear:
                 self.inboxes[rank] = Inbox(self.memory, self.totals, gap=16, grain=TAGGED_BYTES)
-            elif self.scene.allreduce:  # it may use its output as scratch
+            elif self.scenario.allreduce:  # it may use its output as scratch
                 self.inboxes[rank] = Inbox(self.memory, self.totals, [self.contents(0), self.contents(1)], gap=16)
             else:
                 self.inboxes[rank] = Inbox(self.memory, self.contents(rank))
             self.outboxes[rank] = Outbox(self.memory, self.contents(rank), gap=16)
-        return {f"rank {rank}": self.play(trial, rank) for rank in range(self.scene.ranks)}
+        return {f"rank {rank}": self.run_rank(trial, rank) for rank in range(self.scenario.ranks)}
 
     def store(self, trial, rank):
         def put(_, key, value, size):
@@ -200,10 +203,10 @@ class Api(Front):
 
         def get(_, key, value, size, milliseconds):
             with self.changed:
-                if not self.changed.wait_for(lambda: len(self.published) == self.scene.ranks, milliseconds / 1000):
+                if not self.changed.wait_for(lambda: len(self.published) == self.scenario.ranks, milliseconds / 1000):
                     return 1
-            if self.scene.late and rank == 0:
-                trial.relay.knocked.wait(trial.timeout / 8)
+            if self.scenario.late and rank == 0:
+                trial.relay.answered.wait(trial.timeout * self.scenario.late)
             rows = [row for _, row in sorted(self.published.items())]
             ctypes.memmove(value, trial.deliver(rank, rows, int(key.rsplit(b"/", 1)[1])), size)
             return 0
@@ -213,14 +216,14 @@ class Api(Front):
     def create(self, trial, rank):
         # The same name and creation number every time, so that a replay has its best chance.
         device = 0 if self.cudart else -1
-        config = Config(ctypes.sizeof(Config), rank, self.scene.ranks, device, b"job", 0, host_id=b"node%d" % rank)
+        config = Config(ctypes.sizeof(Config), rank, self.scenario.ranks, device, b"job", 0, host_id=b"node%d" % rank)
         store, address = self.store(trial, rank), c_char_p(self.address)
-        if self.scene.by_address:
+        if self.scenario.by_address:
             config.address = ctypes.cast(address, c_void_p)
         else:
             config.store = ctypes.addressof(store)
-        if self.scene.parties:
-            key_file, public_keys = c_char_p(self.setting.key_files[rank]), (c_char_p * 3)(*self.setting.public_keys)
+        if self.scenario.parties:
+            key_file, public_keys = c_char_p(self.shared.key_files[rank]), (c_char_p * 3)(*self.shared.public_keys)
             config.key_file, config.public_keys = ctypes.cast(key_file, c_void_p), ctypes.addressof(public_keys)
         comm = c_void_p()
         try:
@@ -240,14 +243,14 @@ class Api(Front):
         self.call("test", byref(request), byref(done), byref(size))
         return size.value if done else None
 
-    def play(self, trial, rank):
+    def run_rank(self, trial, rank):
         created = []
         self.threads.append(Thread(target=lambda: created.append(self.create(trial, rank)), daemon=True))
         self.threads[-1].start()
         comm = yield from until(lambda: created[0] if created else None)
         if isinstance(comm, Failed):
             raise comm
-        after, before = ((rank + step) % self.scene.ranks for step in (1, -1))
+        after, before = ((rank + step) % self.scenario.ranks for step in (1, -1))
         outbox, inbox = self.outboxes[rank], self.inboxes[before]
 
         def transfer(name, buffers, peer):
@@ -258,7 +261,7 @@ class Api(Front):
             return self.start("iallreduce", comm, *buffers, c_uint64(self.sizes[n] // 4), INT32, SUM)
 
         def run(numbers):
-            if self.scene.allreduce:
+            if self.scenario.allreduce:
                 return (
                     yield from in_order(numbers, allreduce, self.test, lambda _: inbox.arrived(self.sizes[inbox.done]))
                 )
@@ -266,22 +269,21 @@ class Api(Front):
             yield from in_order(numbers, transfer("irecv", inbox, before), self.test, inbox.arrived)
 
         yield from run(self.exchange)
-        for beat in self.beats:
-            yield from trial.rest(f"rank {rank}")
-            yield from run([beat])
+        for follow_up in self.follow_ups:
+            yield from trial.await_follow_up(f"rank {rank}")
+            yield from run([follow_up])
 
-    def explain(self, failure):
+    def explain(self, failure, log):
         return failure.args[1:]
 
-    def unheard(self, relay):
+    def unreached(self, relay):
         return set()
 
     def name(self, port, listener):
-        if port != self.setting.aggregator:
+        if port != self.shared.aggregator_port:
             return Connection(int.from_bytes(listener[10:14], "big"), int.from_bytes(listener[14:], "big"))
-        self.arrivals += (
-            1  # nothing in clear tells clients apart, so every further attempt counts as the first client's
-        )
+        # Nothing in clear tells clients apart, so every further attempt counts as the first client's.
+        self.arrivals += 1
         return Connection(int(self.arrivals == 2), AGGREGATOR)
 
     def close(self):

@@ -1,4 +1,4 @@
-"""The chunks that docs/protocol.md puts on each wire."""
+"""The chunks that docs/reference/protocol.md puts on each wire."""
 
 from dataclasses import dataclass
 

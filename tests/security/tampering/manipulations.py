@@ -11,9 +11,9 @@ from peer import HEADER_BYTES, MAGIC, TAG_BYTES, Handle
 from relay import AGGREGATOR, LISTENER_ID, NET, TREE_LANE
 
 FORGED = "failed authentication|failed verification|refused the handshake|keys differ|holds another member table"
-# Limits are a quarter over the time-out, and the news has to travel, but nobody may wait twice. Only an aggregator's
-# gathering does, since it must allow for TCP's back-off on another node's way.
-LATEST, LATEST_IN_GATHERING = 1.5, 3
+# The last error must come within so many time-outs. The limits on silence are 1.25, and an Abort has to travel, but no
+# end may wait for two limits in a row. An aggregator's wait for a whole team has 2.125 time-outs and a second.
+LATEST, LATEST_FOR_A_TEAM = 1.5, 3
 
 
 class Ending(Enum):
@@ -21,7 +21,7 @@ class Ending(Enum):
     HARMLESS = "harmless"  # all the right data and no error: the change touched nothing that is used
     RETRIED = "retried"  # the same, since a handshake that got no answer was begun afresh
     WAITED = "waited"  # under NCCL a silent peer whose machine answers, as the relay's does, is named and waited for
-    CROSSED = "crossed"  # the limit in docs/security.md: each receiver gets all of the other channel's data
+    CROSSED = "crossed"  # the limit in docs/reference/security.md: each receiver gets all of the other channel's data
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Manipulation:
     cause: str = ""  # a pattern that some error must match
     latest: float = LATEST  # the time-outs within which every error must come
     counted: bool = False  # in this process's auth_failures
-    spoils: bool = True  # what the first chunk carries must not reach its buffer
+    withheld: bool = True  # what the first chunk carries must not reach its buffer
     every_attempt: bool = False
     needs_recording: bool = False
     differing: str = ""  # what the plugin's two connections do not share: "communicator" or "tag"
@@ -65,9 +65,9 @@ def cut(length, trial, flow, data):
 
 
 def stall(length, trial, flow, data):
-    """Swallows the rest of the stream, and its end."""
+    """Holds back the rest of the stream, and its end."""
     flow.send(data[:length])
-    flow.into = bytearray()
+    flow.into = bytearray(data[length:])
 
 
 def trickle(length, trial, flow, data):
@@ -77,17 +77,17 @@ def trickle(length, trial, flow, data):
     flow.send(data[length:])
 
 
-def dawdle(trial, flow, data, after=0.6):
+def cut_late(trial, flow, data, after=0.6):
     """Cuts, but only when most of a time-out has passed."""
     flow.send(data[:1])
     flow.due, flow.ended = time.monotonic() + trial.timeout * after, True
 
 
-def strand(trial, flow, data):
+def lose_join(trial, flow, data):
     """Loses a Join, and hangs up on its initiator just before that would miss the keep-alives."""
     stall(0, trial, flow, data)
     *_, control = (each for each in flow.relay.flows if each.wire == flow.wire._replace(socket=0, back=True))
-    dawdle(trial, control, data, after=0.8)
+    cut_late(trial, control, data, after=0.8)
 
 
 def drop(trial, flow, data):
@@ -131,17 +131,17 @@ def shift(short, length, trial, flow, data):
         flow.send(data + bytes(length))
 
 
-def say_again(recording, flow, listener):
+def replay_connection(recording, flow, listener):
     for wire, chunks in recording.items():
         if wire and wire.connection == flow.wire.connection and not wire.back:
-            said = bytearray().join(chunks)
-            said[LISTENER_ID] = listener
-            flow.relay.inject(flow.port, said)
+            replayed = bytearray().join(chunks)
+            replayed[LISTENER_ID] = listener
+            flow.relay.inject(flow.port, replayed)
 
 
 def impersonate_initiator(trial, flow, data):
     flow.into, flow.opposite.into = bytearray(), bytearray()
-    say_again(trial.recording.wires, flow, data[LISTENER_ID])
+    replay_connection(trial.recording.wires, flow, data[LISTENER_ID])
 
 
 def impersonate_responder(trial, flow, data):
@@ -149,16 +149,16 @@ def impersonate_responder(trial, flow, data):
     flow.into = bytearray()
 
 
-def echo(trial, flow, data):
-    """Once the exchange is over, says all of this connection again on new sockets. The listener must close them."""
+def replay_afterwards(trial, flow, data):
+    """Once the exchange is over, replays this connection on new sockets. The listener must close them."""
     flow.send(data)
-    trial.afterwards = lambda: say_again(flow.relay.recording(), flow, flow.chunks[0][LISTENER_ID])
+    trial.afterwards = lambda: replay_connection(flow.relay.recording(), flow, flow.chunks[0][LISTENER_ID])
 
 
-def places(chunk, exhaustive, dice):
+def places(chunk, exhaustive, rng):
     if chunk.size <= 256 and exhaustive:
         return range(chunk.size)
-    edges = [0, HEADER_BYTES - 1, HEADER_BYTES, HEADER_BYTES + TAG_BYTES, chunk.size - 1, dice.randrange(chunk.size)]
+    edges = [0, HEADER_BYTES - 1, HEADER_BYTES, HEADER_BYTES + TAG_BYTES, chunk.size - 1, rng.randrange(chunk.size)]
     return sorted({place for place in edges if place < chunk.size})
 
 
@@ -168,12 +168,12 @@ def is_forgery(chunk, offset):
     return not in_clear
 
 
-def on_chunk(scene, chunk, dice):
+def on_chunk(scenario, chunk, rng):
     def make(kind, act, detail="", **fields):
-        latest = LATEST_IN_GATHERING if to_aggregator and chunk.kind == JOIN else LATEST
+        latest = LATEST_FOR_A_TEAM if to_aggregator and chunk.kind == JOIN else LATEST
         return Manipulation(kind, detail, **{"chunks": (chunk,), "act": act, "latest": latest} | fields)
 
-    wire, neighbours = chunk.wire, scene.layout[chunk.wire]
+    wire, neighbours = chunk.wire, scenario.layout[chunk.wire]
     to_aggregator = wire.connection.lane == AGGREGATOR
     unanswered = wire.socket == 0 and chunk.kind in (PREAMBLE, GREETING, VERDICT)
     # An initiator tries again if the listener hangs up on it there, and the trial checks that it did.
@@ -181,12 +181,12 @@ def on_chunk(scene, chunk, dice):
     lost = [Ending.ERROR, Ending.RETRIED] if retries else [Ending.ERROR]
     has_body = chunk.kind in (DATA, MASKED) and chunk.size > HEADER_BYTES
 
-    for place in places(chunk, scene.exhaustive, dice):
-        bit = dice.randrange(8)
+    for place in places(chunk, scenario.exhaustive, rng):
+        bit = rng.randrange(8)
         flipping = make("flip", partial(flip, place, bit), f"bit {bit} of byte {place}")
         if is_forgery(chunk, place):
             # A group's listeners wait on after a bad Join, which anybody can send, so the error is a time-out.
-            ignored = chunk.kind == JOIN and not to_aggregator and scene.lane != NET
+            ignored = chunk.kind == JOIN and not to_aggregator and scenario.lane != NET
             yield replace(flipping, cause="" if ignored else FORGED, counted=wire.back or not to_aggregator)
         elif unanswered and chunk.kind == PREAMBLE and place < len(MAGIC):
             yield flipping.ending_in(Ending.RETRIED)
@@ -197,24 +197,24 @@ def on_chunk(scene, chunk, dice):
         yield make("cut every attempt", partial(cut, chunk.size // 2), every_attempt=True)
     if unanswered and not wire.back:
         # An aggregator's clients wait for each other, and the time-out of one that is spared would end the trial.
-        also = [scene.layout[wire._replace(connection=scene.twin)][chunk.index]] if to_aggregator else []
-        yield make("cut every attempt late", dawdle, chunks=(chunk, *also), every_attempt=True)
+        also = [scenario.layout[wire._replace(connection=scenario.twin)][chunk.index]] if to_aggregator else []
+        yield make("cut every attempt late", cut_late, chunks=(chunk, *also), every_attempt=True)
     if chunk.kind == JOIN and not to_aggregator:
-        yield make("strand", strand)
+        yield make("lose a Join and hang up", lose_join)
     # Once the table is confirmed, only a collective waits on the tree.
     held = [*lost, Ending.HARMLESS] if chunk.kind == KEEP_ALIVE and wire.connection.lane == TREE_LANE else lost
-    for length in sorted({0, dice.randrange(chunk.size), chunk.size - 1}):
-        like_a_freeze = scene.lane == NET and chunk.kind == KEEP_ALIVE and length == 0
+    for length in sorted({0, rng.randrange(chunk.size), chunk.size - 1}):
+        like_a_freeze = scenario.lane == NET and chunk.kind == KEEP_ALIVE and length == 0
         stalling = make("stall", partial(stall, length), f"after {length} bytes")
         yield stalling.ending_in(Ending.WAITED) if like_a_freeze else stalling.ending_in(*held)
-    yield make("trickle", partial(trickle, 0), spoils=False).ending_in(*held)
+    yield make("trickle", partial(trickle, 0), withheld=False).ending_in(*held)
     if has_body:
         yield make("trickle a body", partial(trickle, HEADER_BYTES))
     for act in (drop, reflect, swap)[: 2 if chunk is neighbours[-1] else 3]:
         yield make(act.__name__, act).ending_in(*lost)
-    # Bytes behind the last that a brief connection needs may never be looked at.
-    unread = scene.brief and (chunk is neighbours[-1] or wire.socket == 0)
-    yield make("repeat", repeat, spoils=False).ending_in(*lost, *[Ending.HARMLESS] * unread)
+    # Bytes behind the last that a short_lived connection needs may never be looked at.
+    unread = scenario.short_lived and (chunk is neighbours[-1] or wire.socket == 0)
+    yield make("repeat", repeat, withheld=False).ending_in(*lost, *[Ending.HARMLESS] * unread)
 
     earlier = [each.index for each in neighbours[: chunk.index] if (each.kind, each.size) == (chunk.kind, chunk.size)]
     for keep in (0, HEADER_BYTES)[: 1 + has_body]:
@@ -226,46 +226,46 @@ def on_chunk(scene, chunk, dice):
 
     if chunk.kind not in (PREAMBLE, VERDICT):
         others = {
-            "splice two connections": scene.twin and wire._replace(connection=scene.twin),
+            "splice two connections": scenario.twin and wire._replace(connection=scenario.twin),
             "splice two sockets": wire.socket == 1 and wire._replace(socket=2),
             "splice both directions": chunk.kind == KEEP_ALIVE and not wire.back and wire._replace(back=True),
         }
         for kind, other in others.items():
-            if chunk.index < len(scene.layout.get(other, ())):
-                yield make(kind, partial(splice, (wire, other)), chunks=(chunk, scene.layout[other][chunk.index]))
+            if chunk.index < len(scenario.layout.get(other, ())):
+                yield make(kind, partial(splice, (wire, other)), chunks=(chunk, scenario.layout[other][chunk.index]))
 
 
-def undisturbed(scene):
-    last = tuple(chunks[-1] for chunks in scene.target_wires())
-    return Manipulation("nothing", "", last, forward, spoils=False).ending_in(Ending.HARMLESS)
+def undisturbed(scenario):
+    last = tuple(chunks[-1] for chunks in scenario.target_wires())
+    return Manipulation("nothing", "", last, forward, withheld=False).ending_in(Ending.HARMLESS)
 
 
-def on_connection(scene):
-    wires = scene.target_wires()
+def on_connection(scenario):
+    wires = scenario.target_wires()
     (preamble, *_), (verdict, *_) = wires[:2]
-    yield undisturbed(scene)
-    if not scene.exact or not scene.chunks():
+    yield undisturbed(scenario)
+    if not scenario.exact or not scenario.chunks():
         return
     replaying = Manipulation("replay an initiator", "", (preamble,), impersonate_initiator, needs_recording=True)
     yield replaying.ending_in(Ending.ERROR, Ending.RETRIED)
     yield Manipulation("replay a responder", "", (verdict,), impersonate_responder, needs_recording=True, cause=FORGED)
     for last in (chunks[-1] for chunks in wires if chunks[-1].carries and not chunks[-1].wire.back):
-        yield Manipulation("replay alongside", "", (last,), echo, spoils=False).ending_in(Ending.HARMLESS)
+        yield Manipulation("replay alongside", "", (last,), replay_afterwards, withheld=False).ending_in(Ending.HARMLESS)
     if len(wires) == 4:
         before, last = sorted((chunks[-1] for chunks in wires[2:]), key=lambda chunk: chunk.carries)
         for length in (1, last.size):
             yield Manipulation("shift", f"{length} bytes", (last, before), partial(shift, last.wire, length))
 
 
-def on_wire(scene, dice):
-    yield from on_connection(scene)
-    for chunk in scene.chunks():
-        if scene.exact:
-            yield from on_chunk(scene, chunk, dice)
+def on_wire(scenario, rng):
+    yield from on_connection(scenario)
+    for chunk in scenario.chunks():
+        if scenario.exact:
+            yield from on_chunk(scenario, chunk, rng)
             continue
         # The sender may put in more headers than the layout has, so these keep clear of a segment's start.
-        for place in (2 * HEADER_BYTES, dice.randrange(2 * HEADER_BYTES, chunk.size), chunk.size - 1):
-            act = partial(flip, place, dice.randrange(8))
+        for place in (2 * HEADER_BYTES, rng.randrange(2 * HEADER_BYTES, chunk.size), chunk.size - 1):
+            act = partial(flip, place, rng.randrange(8))
             yield Manipulation("flip", f"in byte {place}", (chunk,), act, cause=FORGED, counted=True)
 
 
@@ -279,7 +279,7 @@ def with_checksum(row):
 
 
 def changing(number, readers, change):
-    """Only those who read it get the changed one."""
+    """Changes entry `number` for the ends in `readers`. The others get the true one."""
 
     def forge(trial, reader, entries):
         return [
@@ -300,10 +300,10 @@ def exchanging(a, b, readers):
     ]
 
 
-def on_handles(scene, dice):
+def on_handles(scenario, rng):
     for offset in range(HANDLE_BYTES):
         for repair in (False, True)[: 1 + (offset < CHECKSUM)]:
-            bit = dice.randrange(8)
+            bit = rng.randrange(8)
             yield Manipulation(
                 "forge a handle" if repair else "garble a handle",
                 f"in bit {bit} of byte {offset}",
@@ -316,16 +316,16 @@ def on_handles(scene, dice):
     yield swapping("swap the handles of one sender").ending_in(Ending.CROSSED)
 
 
-def on_table(scene, dice):
-    """Of three ranks, mostly to row 1."""
-    audiences = {"every rank": [0, 1, 2], "its owner": [1], "all but its owner": [0, 2], "rank 0": [0], "rank 2": [2]}
+def on_table(scenario, rng):
+    """Manipulations of the member table of three ranks, mostly of row 1."""
+    reader_sets = {"every rank": [0, 1, 2], "its owner": [1], "all but its owner": [0, 2], "rank 0": [0], "rank 2": [2]}
     for offset in range(ROW_BYTES):
-        for audience in ["all but its owner", dice.choice([*audiences])][: 1 + scene.exhaustive]:
-            bit, repair = dice.randrange(8), offset < CHECKSUM and audience == "all but its owner"
+        for whom in ["all but its owner", rng.choice([*reader_sets])][: 1 + scenario.exhaustive]:
+            bit, repair = rng.randrange(8), offset < CHECKSUM and whom == "all but its owner"
             yield Manipulation(
                 "forge a row" if repair else "flip a row",
-                f"in bit {bit} of byte {offset}, for {audience}",
-                forge=changing(1, audiences[audience], flipping(1, offset, bit, repair)),
+                f"in bit {bit} of byte {offset}, for {whom}",
+                forge=changing(1, reader_sets[whom], flipping(1, offset, bit, repair)),
                 cause="member table|disagree on|garbled|protocol version",
             )
 
@@ -333,8 +333,8 @@ def on_table(scene, dice):
         """Within a node nothing is sealed."""
         return rows[1][: HOST.start] + rows[0][HOST.start :]
 
-    for audience, readers in audiences.items():
-        make = partial(Manipulation, detail=f"for {audience}", cause="own row" if 1 in readers else "member table")
+    for whom, readers in reader_sets.items():
+        make = partial(Manipulation, detail=f"for {whom}", cause="own row" if 1 in readers else "member table")
         yield make("swap two rows", forge=exchanging(1, 2, readers))
         yield make("repeat a row", forge=changing(1, readers, lambda trial, rows: rows[2]))
         yield make("put two ranks on one node", forge=changing(1, readers, on_one_node))

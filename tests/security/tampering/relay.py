@@ -63,7 +63,7 @@ class Flow:
     def __init__(self, relay, wire, port, source, sink):
         self.relay, self.wire, self.port, self.source, self.sink = relay, wire, port, source, sink
         self.sizes = [chunk.size for chunk in relay.layout.get(wire, ())]
-        self.heard, self.chunks, self.taken = bytearray(), [], 0
+        self.received, self.chunks, self.taken = bytearray(), [], 0
         self.out, self.delivered = bytearray(), bytearray()
         self.ended = self.shut = False
         self.opposite = None
@@ -76,10 +76,16 @@ class Flow:
     def send(self, data):
         self.into += data
 
+    def release(self):
+        """Ends a stall, and delivers what it held back."""
+        if self.into is not self.out:
+            self.out += self.into
+            self.into = self.out
+
     def came_too_early(self):
-        """Its listener did not exist yet, so nothing behind the preamble was looked at."""
-        intact = self.delivered.startswith(self.heard[:PREAMBLE_BYTES])
-        return intact and self.opposite.heard.startswith(UNKNOWN_LISTENER)
+        """Whether the port turned this socket away for want of a listener, and so read only its preamble."""
+        intact = self.delivered.startswith(self.received[:PREAMBLE_BYTES])
+        return intact and self.opposite.received.startswith(UNKNOWN_LISTENER)
 
     def hang_up(self):
         for flow in (self, self.opposite):
@@ -91,26 +97,26 @@ class Flow:
         except OSError:
             data = b""
         self.ended |= not data
-        self.hear(data)
+        self.receive(data)
 
-    def hear(self, data):
-        self.heard += data
+    def receive(self, data):
+        self.received += data
         while len(self.chunks) < len(self.sizes):
             index, start = len(self.chunks), sum(map(len, self.chunks))
             end, wanted = start + self.sizes[index], self.relay.wants(self.wire, index)
-            if len(self.heard) < end:
+            if len(self.received) < end:
                 if (wanted or self.behind_next) and not self.ended:
                     return
                 break
-            self.chunks.append(bytes(self.heard[start:end]))
-            chunk, held = bytes(self.heard[self.taken : end]), self.behind_next
+            self.chunks.append(bytes(self.received[start:end]))
+            chunk, held = bytes(self.received[self.taken : end]), self.behind_next
             self.taken, self.behind_next = end, b""
             (partial(self.relay.on_chunk, self) if wanted else self.send)(chunk)
             self.send(held)
             if self.ended:
                 return
-        self.send(self.heard[self.taken :])
-        self.taken = len(self.heard)
+        self.send(self.received[self.taken :])
+        self.taken = len(self.received)
 
     def write(self):
         if (queue := self.out or self.spliced) and time.monotonic() >= self.due:
@@ -133,17 +139,18 @@ class Relay:
     """Takes all of this process's connections (see detour.c), and forwards them only to this process or `server`.
 
     `name(port, listener id)` gives a socket's Connection. If `wants(wire, index)`, that chunk goes to `on_chunk(flow,
-    bytes)` instead of on its way.
+    bytes)` instead of on its way. `meter` is told how long each wait took.
     """
 
-    def __init__(self, layout, name, wants, on_chunk, server):
+    def __init__(self, layout, name, wants, on_chunk, server, meter):
         self.layout, self.name, self.wants, self.on_chunk, self.server = layout, name, wants, on_chunk, server
-        self.door = socket.create_server((LOOPBACK, 0))
-        ctypes.c_int.in_dll(ctypes.CDLL(None), "detourPort").value = self.door.getsockname()[1]
-        self.newcomers, self.flows, self.sockets = {}, [], [self.door]
+        self.meter = meter
+        self.listener = socket.create_server((LOOPBACK, 0))
+        ctypes.c_int.in_dll(ctypes.CDLL(None), "detourPort").value = self.listener.getsockname()[1]
+        self.unidentified, self.flows, self.sockets = {}, [], [self.listener]
         self.attempts = Counter()  # handshakes that each connection has begun
-        self.knocked = Event()  # a listener's port has answered one, or hung up on it
-        self.splices = defaultdict(bytearray)  # for each wire, what another has for it
+        self.answered = Event()  # a listener's port has answered a handshake, or hung up on one
+        self.splices = defaultdict(bytearray)  # for each wire, the bytes of the wire that it is spliced with
 
     def close(self):
         for each in self.sockets:
@@ -151,7 +158,7 @@ class Relay:
 
     def recording(self):
         """The chunks on each wire, and then whatever followed them."""
-        return {flow.wire: [*flow.chunks, bytes(flow.heard[sum(flow.sizes) :])] for flow in self.flows}
+        return {flow.wire: [*flow.chunks, bytes(flow.received[sum(flow.sizes) :])] for flow in self.flows}
 
     def dial(self, port):
         if port != self.server and not listens_here(port):
@@ -161,13 +168,13 @@ class Relay:
         return prepared(far) if far.connect_ex((LOOPBACK, port)) == 0 else None
 
     def inject(self, port, data):
-        """Says something on a socket of the relay's own."""
+        """Sends `data` on a new socket of the relay's own."""
         if far := self.dial(port):
             self.flows.append(flow := Flow(self, None, port, far, far))
             flow.send(data)
             flow.into = bytearray()  # for the answers
 
-    def intruding(self):
+    def injecting(self):
         return any(not flow.wire and not flow.ended for flow in self.flows)
 
     def admit(self, near):
@@ -175,7 +182,7 @@ class Relay:
             data = near.recv(1 << 20)
         except OSError:
             data = b""
-        port = self.newcomers.pop(near)
+        port = self.unidentified.pop(near)
         if len(data) < PREAMBLE_BYTES or not (far := self.dial(port)):  # the library writes an opening in one piece
             return near.close()
         wire = Wire(self.name(port, data[LISTENER_ID]), data[PREAMBLE_BYTES - 1])
@@ -183,23 +190,25 @@ class Relay:
         there, back = Flow(self, wire, port, near, far), Flow(self, wire._replace(back=True), port, far, near)
         there.opposite, back.opposite = back, there
         self.flows += there, back
-        there.hear(data)
+        there.receive(data)
 
     def step(self, seconds):
-        """Moves what there is, for which it waits that long. Gives whether there was anything."""
+        """Waits that long for bytes, and forwards them. Gives whether any came."""
         readers = {flow.source: flow for flow in self.flows if not flow.ended}
-        ready, _, _ = select.select([self.door, *self.newcomers, *readers], [], [], seconds)
+        began = time.monotonic()
+        ready, _, _ = select.select([self.listener, *self.unidentified, *readers], [], [], seconds)
+        self.meter.slept(seconds, time.monotonic() - began)
         for each in ready:
-            if each is self.door:
-                near, (source, _) = self.door.accept()
+            if each is self.listener:
+                near, (source, _) = self.listener.accept()
                 self.sockets.append(prepared(near))
-                self.newcomers[near] = int.from_bytes(socket.inet_aton(source)[2:], "big")
-            elif each in self.newcomers:
+                self.unidentified[near] = int.from_bytes(socket.inet_aton(source)[2:], "big")
+            elif each in self.unidentified:
                 self.admit(each)
             elif not readers[each].ended:
                 readers[each].read()
                 if readers[each].wire and readers[each].wire.back:
-                    self.knocked.set()
+                    self.answered.set()
         for flow in self.flows:
             flow.write()
         return bool(ready)

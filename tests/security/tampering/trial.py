@@ -1,4 +1,4 @@
-"""Runs one exchange under one manipulation, and judges what came of it."""
+"""Runs one exchange under one manipulation, and checks its data and its ending."""
 
 import json
 import os
@@ -8,41 +8,63 @@ from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
-from buffers import Violation, telltales
+from buffers import plaintext_samples
 from driver import Failed
 from manipulations import FORGED, Ending, undisturbed
+from peer import HEADER_BYTES
 from relay import AGGREGATOR, Relay
+from scheduling import DelayMeter, longest_delay
+from verdict import Error, Expected, Observed, Violation, check_errors, check_in_time, timing_fault
 
-HANG, BEAT = 8, 0.1  # in time-outs
-ENOUGH_BEATS = 2  # for each data socket to be used again
+# In units of HUSHRING_TIMEOUT:
+HANG = 8
+FOLLOW_UP_PERIOD, SAMPLE_PERIOD = 0.1, 0.125
+KEEP_ALIVE_PERIOD = 1 / 8
+ENOUGH_FOLLOW_UPS = 2  # for each data socket to be used again
+FROZEN_PEER = re.compile("no keep-alive for .* still waiting, since it may be frozen")
 
 
-class Doubt(Exception):
-    """A wrong outcome that a busy machine can cause as well, by a time-out. It counts unless a repeat clears it."""
+class Log:
+    """This process's standard error, to which the plugin's logger writes."""
 
+    def __init__(self):
+        self.path = Path(os.environ["TRIAL_LOG"])
 
-class Error(NamedTuple):
-    moment: float
-    status: int
-    words: str
+    def size(self):
+        return os.fstat(2).st_size
+
+    def since(self, offset):
+        with self.path.open("rb") as file:
+            file.seek(offset)
+            return file.read().decode(errors="replace")
 
 
 class Trial:
     def __init__(self, front, manipulation, recording=None):
         self.front, self.manipulation, self.recording = front, manipulation, recording
-        self.timeout = float(os.environ["HUSHRING_TIMEOUT"])
+        self.scenario, shared = front.scenario, front.shared
+        self.timeout = shared.timeout
         self.crossed = Ending.CROSSED in manipulation.endings
         self.targets = {(chunk.wire, chunk.index) for chunk in manipulation.chunks}
-        self.hit, self.struck_at = set(), None
+        self.hit = set()
+        self.tampered_at = self.warned_at = None
         self.errors = {}  # of the ends that have failed
-        self.rested = Counter()  # how often each end has finished what it had to do
-        self.exchanged = None  # the bytes on each wire before the first beat
-        self.warnings = self.waits_announced()
-        self.afterwards = lambda: None  # what a manipulation leaves until then
-        self.relay = Relay(front.scene.layout, front.name, self.wants, self.on_chunk, front.setting.aggregator)
+        self.finished = Counter()  # for each end, its exchange and then each follow-up
+        self.exchanged = None  # the bytes on each wire before the first follow-up
+        self.afterwards = lambda: None  # what a manipulation does at that moment
+        self.log = Log()
+        self.log_start = self.log.size()
+        self.meter = DelayMeter(os.getpid(), *[shared.aggregator_pid] * (self.scenario.lane == AGGREGATOR))
+        self.delays_at_tampering = {}
+        self.relay = Relay(
+            self.scenario.layout, front.name, self.wants, self.on_chunk, shared.aggregator_port, self.meter
+        )
 
-    def strike(self):
-        self.struck_at = self.struck_at or time.monotonic()
+    def now(self):
+        """In units of HUSHRING_TIMEOUT."""
+        return time.monotonic() / self.timeout
+
+    # What the relay and the front call
 
     def wants(self, wire, index):
         if (wire, index) not in self.targets:
@@ -54,145 +76,182 @@ class Trial:
 
     def on_chunk(self, flow, data):
         self.hit.add((flow.wire, len(flow.chunks) - 1))
-        self.strike()
+        self.note_tampering()
         self.manipulation.act(self, flow, data)
 
     def deliver(self, reader, entries, number):
         """One of the handles or rows, as that end gets to see it."""
         if not self.manipulation.forge:
             return entries[number]
-        self.strike()
+        self.note_tampering()
         return self.manipulation.forge(self, reader, entries)[number]
 
-    def rest(self, end):
-        """Waits for the next beat. There is none while an end is still in the exchange: more data could free it."""
-        self.rested[end] += 1
+    def note_tampering(self):
+        if self.tampered_at is None:
+            self.tampered_at = self.now()
+            self.delays_at_tampering = self.meter.sample()
+
+    def await_follow_up(self, end):
+        """No follow-up is sent while any end is still in the exchange, since its bytes could free that end."""
+        self.finished[end] += 1
         while not self.errors and self.hit != self.targets:
             yield
-        while any(not self.rested[other] for other in self.ends.keys() - self.errors.keys()):
+        while any(not self.finished[other] for other in self.ends.keys() - self.errors.keys()):
             yield
         if not self.exchanged:
-            self.exchanged = {flow.wire: len(flow.heard) for flow in self.relay.flows}
+            self.exchanged = {flow.wire: len(flow.received) for flow in self.relay.flows}
             self.afterwards()
-        while not self.errors and self.relay.intruding():
+        while not self.errors and self.relay.injecting():
             yield
-        due = time.monotonic() + BEAT * self.timeout * (self.rested[end] > ENOUGH_BEATS)
-        while time.monotonic() < due:
+        due = self.now() + FOLLOW_UP_PERIOD * (self.finished[end] > ENOUGH_FOLLOW_UPS)
+        while self.now() < due:
             yield
 
-    def waits_announced(self):
-        return len(re.findall("still waiting.* frozen", Path(os.environ["TRIAL_LOG"]).read_text(errors="replace")))
+    # Running
+
+    def run(self):
+        """Gives the ending, and the time-outs from the manipulation to the last end's error or to the warning."""
+        counters, delays_before = self.counters(), self.meter.sample()
+        self.run_ends()
+        delays = self.meter.sample()
+        self.front.close()
+        self.relay.close()
+        self.growth = self.counters() - counters
+        self.check_data()
+        observed = Observed(
+            errors=list(self.errors.values()),
+            tampered_at=self.tampered_at if self.hit == self.targets else None,
+            auth_failures=self.growth["auth_failures"],
+            delay=longest_delay(delays_before, delays) / self.timeout,
+            delay_since_tampering=longest_delay(self.delays_at_tampering, delays) / self.timeout,
+        )
+        if self.errors:
+            return Ending.ERROR, check_errors(self.expected(), observed)
+        return self.check_success(observed)
+
+    def run_ends(self):
+        self.ends = self.front.ends(self)
+        began = sampled = self.now()
+        pause = 0
+        while not self.over():
+            for name in self.ends:
+                if name not in self.errors:
+                    self.advance(name)
+            if Ending.WAITED in self.manipulation.endings:
+                self.watch_for_warning()
+            pause = 0.001 if self.relay.step(pause) else min(2 * pause + 0.001, self.timeout / 40)
+            if self.now() > sampled + SAMPLE_PERIOD:  # since threads that end take their counts with them
+                sampled = self.now()
+                self.meter.sample()
+            if self.now() > began + (limit := HANG + self.scenario.duration):
+                raise Violation(f"{sorted(self.ends.keys() - self.errors.keys())} still wait after {limit} time-outs")
+
+    def advance(self, name):
+        logged = self.log.size()
+        try:
+            if next(self.ends[name], True):
+                tampered, attempts = self.hit == self.targets, self.relay.attempts[self.scenario.target]
+                raise Violation(f"{name} ran out of follow-ups without an error ({tampered=}, {attempts=})")
+        except Failed as failure:
+            self.errors[name] = Error(self.now(), *self.front.explain(failure, self.log.since(logged)))
+
+    def watch_for_warning(self):
+        """Once the plugin has said that it waits, the relay delivers what it held back, and the job must go on."""
+        if self.tampered_at and not self.warned_at and FROZEN_PEER.search(self.log.since(self.log_start)):
+            self.warned_at, self.finished_at_warning = self.now(), self.finished.copy()
+            for flow in self.relay.flows:
+                flow.release()
 
     def over(self):
         if self.errors:
-            return self.errors.keys() | self.front.unheard(self.relay) >= self.ends.keys()
+            return self.errors.keys() | self.front.unreached(self.relay) >= self.ends.keys()
         if Ending.WAITED in self.manipulation.endings:
-            return self.waits_announced() > self.warnings
+            return self.warned_at and self.all_followed_up(self.finished - self.finished_at_warning)
         may_pass = self.manipulation.endings - {Ending.ERROR} - (set() if self.retried() else {Ending.RETRIED})
-        return may_pass and all(self.rested[end] > ENOUGH_BEATS for end in self.ends)
+        return may_pass and self.all_followed_up(self.finished)
+
+    def all_followed_up(self, finished):
+        return all(finished[end] > ENOUGH_FOLLOW_UPS for end in self.ends)
 
     def retried(self):
-        return self.relay.attempts[self.front.scene.target] > 1
-
-    def play(self):
-        self.ends = self.front.ends(self)
-        began, nap = time.monotonic(), 0
-        while not self.over():
-            for name, end in self.ends.items():
-                try:
-                    if name not in self.errors and next(end, True):
-                        struck, attempts = self.hit == self.targets, self.relay.attempts[self.front.scene.target]
-                        raise Violation(f"{name} went on and on without an error ({struck=}, {attempts=})")
-                except Failed as failure:
-                    self.errors[name] = Error(time.monotonic(), *self.front.explain(failure))
-            nap = 0.001 if self.relay.step(nap) else min(2 * nap + 0.001, self.timeout / 40)
-            patience = (HANG + self.front.scene.duration) * self.timeout
-            if time.monotonic() > began + patience:
-                raise Violation(f"{sorted(self.ends.keys() - self.errors.keys())} still wait after {patience} s")
-
-    def run(self):
-        """Gives the ending, and the time-outs from the manipulation to the last end's error."""
-        before = self.counters()
-        self.play()
-        self.front.close()
-        self.relay.close()
-        self.growth = self.counters() - before
-        self.check_data()
-        return self.judge_errors() if self.errors else self.judge_success()
+        return self.relay.attempts[self.scenario.target] > 1
 
     def counters(self):
         self.front.write_counters()
         counted = json.loads(Path(os.environ["HUSHRING_STATS_FILE"]).read_text())
         return Counter({name: value for name, value in counted.items() if isinstance(value, int)})
 
+    # Checking
+
     def check_data(self):
         front, how = self.front, self.manipulation
         boxes = [*front.inboxes.values(), *front.outboxes.values()]
         for box in boxes:
             box.check()
-        wire = b"".join(flow.heard for flow in self.relay.flows)
-        used = len(front.scene.sizes) + ENOUGH_BEATS
+        wire = b"".join(flow.received for flow in self.relay.flows)
+        used = len(self.scenario.sizes) + ENOUGH_FOLLOW_UPS
         for box in boxes:
-            if any(piece in wire for piece in telltales(box.contents[:2] + box.contents[max(used - 8, 2) : used])):
+            sent = box.contents[:2] + box.contents[max(used - 8, 2) : used]
+            if any(piece in wire for piece in plaintext_samples(sent)):
                 raise Violation("plaintext was on the wire")
-        if how.spoils and self.hit == self.targets and how.chunks and (chunk := how.chunks[0]).carries:
+        if how.withheld and self.hit == self.targets and how.chunks and (chunk := how.chunks[0]).carries:
             sender, lane = chunk.wire.connection
-            victims = front.inboxes.values() if lane == AGGREGATOR else [front.inboxes[sender]]
-            if all(chunk.carries in inbox.stored for inbox in victims):
+            receivers = front.inboxes.values() if lane == AGGREGATOR else [front.inboxes[sender]]
+            if all(chunk.carries in inbox.stored for inbox in receivers):
                 raise Violation("a segment that could not be verified was stored")
 
-    def judge_errors(self):
-        how, (moments, statuses, words) = self.manipulation, zip(*self.errors.values(), strict=True)
-        if self.struck_at is None or min(moments) < self.struck_at or self.hit != self.targets:
-            raise Doubt("it failed before the manipulation")
-        if Ending.ERROR not in how.endings:
-            raise Doubt("it failed")
-        if not set(statuses) <= {*self.front.NETWORKS_FAULT, *[self.front.USAGE] * bool(how.forge)}:
-            raise Doubt("an error blames something else than the network")
+    def expected(self):
+        how, front = self.manipulation, self.front
         # On a connection that is up, the end that finds a forgery tells the other.
         forged = how.cause == FORGED and how.chunks[0]
-        told = forged and forged.carries and forged.wire.connection.lane != AGGREGATOR
-        if not (all if told else any)(re.search(how.cause, each) for each in words):
-            raise Doubt(f"an error should say {how.cause!r}")
-        if how.counted and self.growth["auth_failures"] != 1:
-            raise Doubt(f"auth_failures grew by {self.growth['auth_failures']}")
-        if (delay := (max(moments) - self.struck_at) / self.timeout) > how.latest:
-            raise Doubt(f"the last error came after {delay:.1f} time-outs")
-        return Ending.ERROR, delay
+        return Expected(
+            may_fail=Ending.ERROR in how.endings,
+            statuses={*front.NETWORK_ERRORS, *[front.USAGE_ERROR] * bool(how.forge)},
+            cause=how.cause,
+            everyone_names_it=bool(forged and forged.carries and forged.wire.connection.lane != AGGREGATOR),
+            counted=how.counted,
+            latest=how.latest,
+        )
 
-    def judge_success(self):
-        how, scene = self.manipulation, self.front.scene
+    def check_success(self, observed):
+        how = self.manipulation
         if how.kind == "nothing":
-            self.check_scene(scene)
+            self.check_scenario(observed.delay)
+        if Ending.WAITED in how.endings:
+            return Ending.WAITED, check_in_time("the warning", self.warned_at, how.latest, observed)
         if Ending.RETRIED in how.endings and self.retried():
             return Ending.RETRIED, 0
         (ending,) = how.endings - {Ending.ERROR, Ending.RETRIED}
         return ending, 0
 
-    def check_scene(self, scene):
-        """That the manipulations meet what they are meant for."""
-        engine, idle = ("device", "host") if scene.on_device else ("host", "device")
-        opened = self.growth["masked_bytes" if scene.hear else f"opened_bytes_{engine}"]
-        if opened < sum(scene.sizes) or (not scene.hear and self.growth[f"opened_bytes_{idle}"]):
+    def check_scenario(self, delay):
+        """An undisturbed run must be as its scenario says, or the manipulations would miss what they are meant for."""
+        scenario = self.scenario
+        engine, idle = ("device", "host") if scenario.on_device else ("host", "device")
+        opened = self.growth["masked_bytes" if scenario.hear else f"opened_bytes_{engine}"]
+        if opened < sum(scenario.sizes) or (not scenario.hear and self.growth[f"opened_bytes_{idle}"]):
             raise Violation(f"the data took another way: {self.growth}")
-        for chunks in scene.target_wires():
-            wire, size = chunks[0].wire, sum(chunk.size for chunk in chunks)
-            if scene.exact and chunks[-1].carries and self.exchanged[wire] != size:
-                raise Doubt(f"{wire} carried {self.exchanged[wire]} bytes, and its layout has {size}")
-        if scene.late and not self.retried():
-            raise Doubt("no rank came too early")
-        if self.growth["rekeys"] < scene.rekeys:
+        if self.growth["rekeys"] < scenario.rekeys:
             raise Violation(f"there were only {self.growth['rekeys']} rekeys")
+        for chunks in scenario.target_wires():
+            wire, size = chunks[0].wire, sum(chunk.size for chunk in chunks)
+            if scenario.exact and chunks[-1].carries and (extra := self.exchanged[wire] - size):
+                what = f"{wire} carried {size + extra} bytes, and its layout has {size}"
+                # An aggregator's timer adds keep-alives for a client that waits for another.
+                keep_alives = scenario.lane == AGGREGATOR and wire.back and extra > 0 and extra % HEADER_BYTES == 0
+                raise timing_fault(what, delay, KEEP_ALIVE_PERIOD) if keep_alives else Violation(what)
+        if scenario.late and not self.retried():
+            raise timing_fault("rank 0 stopped waiting for a rank to come too early", delay, scenario.late)
 
 
 class Recording(NamedTuple):
-    """Of an undisturbed run."""
+    """What an undisturbed run sent and published, for a later one to replay."""
 
     wires: dict
     published: dict
 
 
 def record(front):
-    trial = Trial(front, undisturbed(front.scene))
+    trial = Trial(front, undisturbed(front.scenario))
     trial.run()
     return Recording(trial.relay.recording(), front.published)

@@ -43,14 +43,14 @@ def backlogs(process):
     return {port: queued for port, queued, inode in listening_sockets() if f"socket:[{inode}]" in own}
 
 
-def dial(port, words=b""):
+def dial(port, data=b""):
     stranger = socket.create_connection(("127.0.0.1", port), PATIENCE)
     with suppress(ConnectionError):
-        stranger.sendall(words)
+        stranger.sendall(data)
     return stranger
 
 
-class Crowd:
+class Strangers:
     """Some come at once. More keep coming, and the slow ones keep talking, until the `with` block ends.
 
     `listener` is an id that they have learnt, and `opening` how a real peer's first bytes begin, if not as a preamble.
@@ -59,25 +59,25 @@ class Crowd:
     def __init__(self, process, port, listener=bytes(16), opening=None):
         self.process, self.port, self.listener = process, port, listener
         self.opening = opening or MAGIC + listener + b"\0"
-        self.chance, self.count = random.Random(0), 0
-        self.open, self.talking = deque(), deque(maxlen=EACH)
-        self.kinds = [self.junk, self.http, self.half_closed, self.reset, self.lost, self.forger, self.gatecrasher]
+        self.rng, self.count = random.Random(0), 0
+        self.open, self.trickling = deque(), deque(maxlen=EACH)
+        self.kinds = [self.junk, self.http, self.half_closed, self.reset, self.unknown_listener, self.forged_handshake, self.forged_join]
         self.kinds += [self.stalled, self.slow, self.silent]
-        self.over = Event()
-        self.thread = Thread(target=self.keep_coming)
+        self.stopping = Event()
+        self.thread = Thread(target=self.keep_connecting)
 
-    def dial(self, words=b""):
-        self.open.append(dial(self.port, words))
+    def dial(self, data=b""):
+        self.open.append(dial(self.port, data))
         self.count += 1
         if len(self.open) > MOST_OPEN:
             self.open.popleft().close()
         return self.open[-1]
 
     def part_of_an_opening(self):
-        return self.opening[: self.chance.randint(1, len(self.opening))]
+        return self.opening[: self.rng.randint(1, len(self.opening))]
 
     def junk(self):
-        self.dial(self.chance.randbytes(self.chance.choice((1, 26, 27, 139, 5000))))
+        self.dial(self.rng.randbytes(self.rng.choice((1, 26, 27, 139, 5000))))
 
     def http(self):
         self.dial(HTTP)
@@ -89,7 +89,7 @@ class Crowd:
         self.dial(self.part_of_an_opening())
 
     def slow(self):
-        self.talking.append((self.dial(self.opening[:1]), iter(self.opening[1:])))
+        self.trickling.append((self.dial(self.opening[:1]), iter(self.opening[1:])))
 
     def half_closed(self):
         with suppress(OSError):
@@ -99,50 +99,50 @@ class Crowd:
         with self.dial(self.part_of_an_opening()) as stranger:
             stranger.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
-    def lost(self):
-        self.dial(MAGIC + self.chance.randbytes(16) + b"\0" + self.chance.randbytes(NOISE_BYTES))
+    def unknown_listener(self):
+        self.dial(MAGIC + self.rng.randbytes(16) + b"\0" + self.rng.randbytes(NOISE_BYTES))
 
-    def forger(self):
-        self.dial(MAGIC + self.listener + b"\0" + self.chance.randbytes(NOISE_BYTES))
+    def forged_handshake(self):
+        self.dial(MAGIC + self.listener + b"\0" + self.rng.randbytes(NOISE_BYTES))
 
-    def gatecrasher(self):
-        number = bytes([self.chance.choice((1, 8, 255))])
-        self.dial(MAGIC + self.listener + number + self.chance.randbytes(HASH_BYTES + HEADER_BYTES))
+    def forged_join(self):
+        number = bytes([self.rng.choice((1, 8, 255))])
+        self.dial(MAGIC + self.listener + number + self.rng.randbytes(HASH_BYTES + HEADER_BYTES))
 
-    def gather(self, *kinds):
+    def connect_many(self, *kinds):
         """Returns once the process has accepted all of them that the kernel gives it."""
         for kind in kinds:
             for _ in range(EACH):
                 kind()
             until(lambda: backlogs(self.process)[self.port] == 0)
 
-    def keep_coming(self):
+    def keep_connecting(self):
         for kind in itertools.islice(itertools.cycle(self.kinds), 100_000):
-            if self.over.wait(0.001):
+            if self.stopping.wait(0.001):
                 return
             try:
                 kind()
             except ConnectionError:
                 if not OWN_NETWORK:
                     return  # the port has closed, and may next be another program's
-            if self.talking:
-                self.talking.rotate()
-                stranger, rest = self.talking[0]
+            if self.trickling:
+                self.trickling.rotate()
+                stranger, rest = self.trickling[0]
                 with suppress(OSError):
                     stranger.send(bytes(itertools.islice(rest, 1)))
 
     def __enter__(self):
         if self.port in backlogs(self.process):
-            self.gather(*self.kinds)
+            self.connect_many(*self.kinds)
         self.thread.start()
         return self
 
     def __exit__(self, *_):
-        self.over.set()
+        self.stopping.set()
         self.thread.join()
-        self.leave()
+        self.close()
         print(f"{self.count} strangers came to a port")
 
-    def leave(self):
+    def close(self):
         while self.open:
             self.open.pop().close()
