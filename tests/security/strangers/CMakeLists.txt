@@ -1,7 +1,3 @@
-foreach(topic crowds lengths)
-  set(command ${PROJECT_SOURCE_DIR}/tests/harness/own-network.sh ${PYTEST} ${CMAKE_CURRENT_SOURCE_DIR}/test_${topic}.py)
-  add_test(NAME strangers.${topic} COMMAND ${command})
-  add_test(NAME strangers.${topic}.soak CONFIGURATIONS soak COMMAND ${CMAKE_COMMAND} -E env SOAK=1 ${command} -s)
-  set_tests_properties(strangers.${topic} PROPERTIES LABELS strangers)
-  set_tests_properties(strangers.${topic}.soak PROPERTIES LABELS soak TIMEOUT 1800)
-endforeach()
+# Peers without the key in large numbers (crowds), and peers with it that announce too many bytes (lengths).
+add_pytest(strangers.crowds test_crowds.py OWN_NETWORK SOAK_TIMEOUT 1800 PROPERTIES COST 7)
+add_pytest(strangers.lengths test_lengths.py OWN_NETWORK SOAK_TIMEOUT 1800 PROPERTIES COST 15)

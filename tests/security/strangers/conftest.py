@@ -1,19 +1,17 @@
 import resource
-import sys
 from pathlib import Path
 
 import pytest
 
-sys.path += [str(Path(__file__).parents[1] / folder) for folder in (".", "soak")]
-from processes import LONG, OWN_NETWORK, in_own_network
-from soak.conftest import aggregator, command, node, rank, start  # noqa: F401
+from harness.environment import SOAK
+from harness.namespaces import OWN_NETWORK, in_own_network
 
 resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)  # for the strangers
 KERNELS = ["deferring", pytest.param("cookies", marks=in_own_network)]
 
 
-# The second is the harder, so the quick form takes only that where it can.
-@pytest.fixture(params=KERNELS[1:] if OWN_NETWORK and not LONG else KERNELS)
+# SYN cookies are the harder case for a listener, so the quick form takes only that one where it can.
+@pytest.fixture(params=KERNELS[1:] if OWN_NETWORK and not SOAK else KERNELS)
 def kernel(request):
     """Linux keeps a silent socket from a listener for a while, but not once a flood has made it use SYN cookies."""
     if request.param == "deferring":

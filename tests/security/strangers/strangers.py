@@ -10,16 +10,18 @@ from collections import deque
 from contextlib import suppress
 from threading import Event, Thread
 
-from peer import HASH_BYTES, HEADER_BYTES, MAGIC, NOISE_BYTES, PATIENCE
-from processes import LONG, OWN_NETWORK, until
+from harness.environment import SOAK
+from harness.namespaces import OWN_NETWORK
+from harness.protocol.peer import HASH_BYTES, HEADER_BYTES, MAGIC, NOISE_BYTES, PATIENCE
+from harness.waiting import until
 
-EACH = 500 if LONG else 100  # of a kind
+EACH = 500 if SOAK else 100  # of a kind
 MOST_OPEN = min(6000, resource.getrlimit(resource.RLIMIT_NOFILE)[1] // 3)
 HTTP = b"GET / HTTP/1.1\r\nHost: localhost\r\nUser-Agent: a health check\r\n\r\n"
 
 
 def listening_sockets():
-    """The port, the length of the queue and the inode of each. /proc/net/tcp is too slow to poll."""
+    """Yields each listening socket's port, queue length and inode. /proc/net/tcp is too slow to poll."""
     sock_diag, by_family, dump, listening = 4, 20, 0x301, 1 << 10
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, sock_diag) as kernel:
         kernel.send(struct.pack("IHH8xBB2xI48x", 72, by_family, dump, socket.AF_INET, socket.IPPROTO_TCP, listening))
@@ -35,7 +37,7 @@ def listening_sockets():
 
 
 def backlogs(process):
-    """For each port that it listens on, how many connections it has yet to accept."""
+    """For each port that the process listens on, how many connections it has yet to accept."""
     own = set()
     for descriptor in os.scandir(f"/proc/{process.pid}/fd"):
         with suppress(FileNotFoundError):
@@ -51,9 +53,9 @@ def dial(port, data=b""):
 
 
 class Strangers:
-    """Some come at once. More keep coming, and the slow ones keep talking, until the `with` block ends.
+    """Connections without the key. EACH of every kind are made on entering the `with` block, and more until it ends.
 
-    `listener` is an id that they have learnt, and `opening` how a real peer's first bytes begin, if not as a preamble.
+    `listener` is a listener id that they have learnt. `opening` is a real peer's first bytes, by default a preamble.
     """
 
     def __init__(self, process, port, listener=bytes(16), opening=None):
@@ -61,7 +63,15 @@ class Strangers:
         self.opening = opening or MAGIC + listener + b"\0"
         self.rng, self.count = random.Random(0), 0
         self.open, self.trickling = deque(), deque(maxlen=EACH)
-        self.kinds = [self.junk, self.http, self.half_closed, self.reset, self.unknown_listener, self.forged_handshake, self.forged_join]
+        self.kinds = [
+            self.junk,
+            self.http,
+            self.half_closed,
+            self.reset,
+            self.unknown_listener,
+            self.forged_handshake,
+            self.forged_join,
+        ]
         self.kinds += [self.stalled, self.slow, self.silent]
         self.stopping = Event()
         self.thread = Thread(target=self.keep_connecting)
@@ -110,7 +120,7 @@ class Strangers:
         self.dial(MAGIC + self.listener + number + self.rng.randbytes(HASH_BYTES + HEADER_BYTES))
 
     def connect_many(self, *kinds):
-        """Returns once the process has accepted all of them that the kernel gives it."""
+        """Makes EACH connections of these kinds, and waits until the process has emptied its accept queue."""
         for kind in kinds:
             for _ in range(EACH):
                 kind()

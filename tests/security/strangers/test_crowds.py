@@ -7,30 +7,34 @@ from contextlib import ExitStack, suppress
 from hashlib import sha256
 
 import pytest
+from rendezvous import meet
 from strangers import EACH, Strangers, backlogs, dial
-from driver import Failed
-from frames import PREAMBLE, Client, Guest, team
-from node import COMM_ID, KEY, payload
-from peer import ACCEPTED, NOISE_BYTES, NOT_AUTHENTIC, PATIENCE, Handle, Hello, Initiator, Responder, read, server
-from processes import (
-    KIB,
-    MIB,
-    cap_memory,
-    descriptors,
-    free_port,
-    in_own_network,
-    join_all,
-    limit_descriptors,
-    together,
-    until,
+
+from harness.drivers.base import Failed
+from harness.drivers.soak import words
+from harness.keys import KEY
+from harness.namespaces import in_own_network
+from harness.node import COMM_ID, join_all, payload, together
+from harness.processes import KIB, MIB, cap_memory, descriptors, free_address, free_port, limit_descriptors
+from harness.protocol.frames import PREAMBLE, Client, Guest, team
+from harness.protocol.peer import (
+    ACCEPTED,
+    NOISE_BYTES,
+    NOT_AUTHENTIC,
+    PATIENCE,
+    Handle,
+    Hello,
+    Initiator,
+    Responder,
+    read,
+    server,
 )
-from rank_one import meet
-from soak_driver import words
+from harness.waiting import until
 
 LIMIT = 256  # descriptors, which is far fewer than there are strangers
 CANDIDATES = 16  # the handshakes that a listener keeps until one of them joins
-SHARE = LIMIT // 8
-AN_HOUR = {"HUSHRING_TIMEOUT": 3600}  # so that no time-out clears them away
+SHARE = LIMIT // 8  # of the descriptors, which strangers may hold
+AN_HOUR = {"HUSHRING_TIMEOUT": 3600}  # so that no time-out closes the strangers' sockets
 
 
 def with_limits(process):
@@ -39,7 +43,7 @@ def with_limits(process):
     return process
 
 
-def check_they_add(ranks):
+def check_allreduce(ranks):
     assert together(ranks, "allreduce", lambda i: (words(i + 1, 9),)) == [words(3, 9)] * 2
 
 
@@ -60,7 +64,7 @@ def test_at_the_plugin(node, kernel):
 
 def test_the_share_is_for_all_ports_together(rank):
     zero, one = rank(**AN_HOUR), rank()
-    address = f"127.0.0.1:{free_port()}"
+    address = free_address()
     joined = zero.begin("join", address, 0, "ab")
     until(lambda: len(backlogs(zero.process)) == 2)
     before = descriptors(with_limits(zero.process))
@@ -77,10 +81,10 @@ def test_at_a_rendezvous(rank, kernel):
     joined = zero.begin("join", address, 0, "ab")
     until(lambda: port in backlogs(zero.process))
     (member_port,) = set(backlogs(zero.process)) - {port}
-    rank_ones = sha256(bytes(8) + b"soak").digest()[:10] + bytes.fromhex("00000001ffff")
-    with Strangers(with_limits(zero.process), port, rank_ones), Strangers(zero.process, member_port):
+    listener_for_rank_one = sha256(bytes(8) + b"soak").digest()[:10] + bytes.fromhex("00000001ffff")
+    with Strangers(with_limits(zero.process), port, listener_for_rank_one), Strangers(zero.process, member_port):
         assert one.join(address, 1, "ab") == joined.result() == 2
-        check_they_add([zero, one])
+        check_allreduce([zero, one])
     assert zero.stats()["auth_failures"] >= EACH  # so they did reach rank 1's listener
 
 
@@ -92,7 +96,7 @@ def test_at_a_group(rank, kernel):
             (port,) = backlogs(one.process)
             stack.enter_context(Strangers(with_limits(one.process), port))
         together(ranks, "trade", lambda i: (i, [1 - i], range(32)))
-        check_they_add(ranks)
+        check_allreduce(ranks)
 
 
 def test_naming_every_lane_of_a_group_takes_no_memory(rank):
@@ -175,7 +179,7 @@ def test_at_an_aggregator(aggregator, rank, kernel):
         waiting = unjoined_clients(server.port, LIMIT + 50)
         assert descriptors(server) <= LIMIT // 2 + 16
         join_all(ranks)
-        check_they_add(ranks)
+        check_allreduce(ranks)
         gathered = [gathering, Client(server.port, name, 1, 2)]
         for clients in (running, gathered):
             for client in clients * (clients is gathered):
@@ -207,8 +211,8 @@ def test_a_client_that_strangers_push_out_of_an_aggregator_applies_again(aggrega
         near, far = slow_path.accept()[0], dial(real.port)
         threads.submit(forward, near, far), threads.submit(forward, far, near)
         joined.result()
-        check_they_add(ranks)
-        together(ranks, "leave", lambda _: ())
+        check_allreduce(ranks)
+        together(ranks, "leave")
 
 
 def test_an_aggregator_that_always_hangs_up_is_named(rank):
@@ -225,7 +229,7 @@ def test_an_aggregator_that_always_hangs_up_is_named(rank):
 @in_own_network
 @pytest.mark.parametrize("tool", ["doctor", "tune"])
 def test_at_a_tool(command, tmp_path, kernel, tool):
-    """The ports of its measurements are open for moments only, so strangers keep trying where they will be."""
+    """The ports of a tool's measurements are open for moments only, so strangers keep trying where they will be."""
     bootstrap, inner = 29500, 29501
 
     def launch(role, **variables):

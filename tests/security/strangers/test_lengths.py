@@ -8,15 +8,20 @@ import struct
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import transports
-from abi import INVALID_USAGE, REMOTE_ERROR
-from driver import Failed
-from frames import FRAME_BYTES, MASKED, UINT32_SUM, Aborted, Client, team, welcome
-from node import COMM_ID, KEY, accepted_from_peer
-from peer import ABORT, JOIN, KEEP_ALIVE, PLUGIN, Handle, Hello, Initiator, server
-from processes import LONG, MIB, cap_memory, join_all, status, together
-from rank_one import meet, protocol
-from soak_driver import words
+from rendezvous import meet
+
+from harness import transports
+from harness.abi import INVALID_USAGE, REMOTE_ERROR
+from harness.drivers.base import Failed
+from harness.drivers.soak import words
+from harness.environment import SOAK
+from harness.keys import KEY
+from harness.node import COMM_ID, join_all, together
+from harness.processes import MIB, cap_memory, status
+from harness.protocol.connections import accepted_from_peer
+from harness.protocol.frames import FRAME_BYTES, MASKED, UINT32_SUM, Aborted, Client, team, welcome
+from harness.protocol.group import RENDEZVOUS_LANE
+from harness.protocol.peer import ABORT, JOIN, KEEP_ALIVE, PLUGIN, Handle, Hello, Initiator, server
 
 AN_HOUR = {"HUSHRING_TIMEOUT": 3600}
 ROOM = 32 * MIB  # for the stacks of threads that start later
@@ -28,8 +33,8 @@ def past(limit):
 
 
 def sample_past(limit):
-    """For cases that each take new processes."""
-    return past(limit) if LONG else [limit + 1, 1 << 32]
+    """Fewer lengths in the quick form, for cases that each take seconds."""
+    return past(limit) if SOAK else [limit + 1, 1 << 32]
 
 
 def test_the_cap_is_felt(rank):
@@ -82,7 +87,7 @@ def test_routes(node):
 
 
 def capped_rank(rank, **variables):
-    """One that has made its pool and its threads."""
+    """A rank whose memory is capped once it has made its pool and its threads."""
     one = rank(**AN_HOUR | variables)
     join_all([one])
     one.leave()
@@ -108,7 +113,7 @@ def test_ranks_in_a_row(rank):
         visit, _ = one.knock(port)
         visit.join(1)
         visit.send(one.row[:64] + struct.pack(">I", ranks) + one.row[68:])
-        one.accept(protocol.RENDEZVOUS_LANE).receive()
+        one.accept(RENDEZVOUS_LANE).receive()
         with pytest.raises(Failed, match=str(ranks)):
             joined.result()
 
@@ -147,8 +152,8 @@ def test_frames_and_teams_at_an_aggregator(aggregator):
 
 def test_frames_from_an_aggregator(rank):
     with server() as listening, ThreadPoolExecutor(1) as thread:
-        place = f"127.0.0.1:{listening.getsockname()[1]}"
-        ranks = [capped_rank(rank, HUSHRING_ALLREDUCE="hear", HUSHRING_AGGREGATOR=place) for _ in range(2)]
+        address = f"127.0.0.1:{listening.getsockname()[1]}"
+        ranks = [capped_rank(rank, HUSHRING_ALLREDUCE="hear", HUSHRING_AGGREGATOR=address) for _ in range(2)]
         for kind, limit in ((MASKED, FRAME_BYTES), (ABORT, 256), (KEEP_ALIVE, 0)):
             for size in sample_past(limit):
                 guests = thread.submit(welcome, listening, 2)
@@ -158,4 +163,4 @@ def test_frames_from_an_aggregator(rank):
                 for call in [one.begin("allreduce", words(1, 9)) for one in ranks]:
                     with pytest.raises(Failed, match=f"{size} bytes, over its limit of {limit}"):
                         call.result()
-                together(ranks, "leave", lambda _: ())
+                together(ranks, "leave")

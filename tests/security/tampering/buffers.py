@@ -4,9 +4,10 @@ import random
 import struct
 from itertools import accumulate
 
-from driver import FILL
-from peer import SEGMENT_BYTES
 from verdict import Violation
+
+from harness.drivers.net import FILL
+from harness.protocol.peer import SEGMENT_BYTES
 
 GAP = 21  # bytes around each message, so that they lie at every alignment
 

@@ -2,8 +2,17 @@
 
 from dataclasses import dataclass
 
-from peer import CONTROL_BYTES, HASH_BYTES, HEADER_BYTES, NOISE_BYTES, PREAMBLE_BYTES, SEGMENT_BYTES, TAG_BYTES
 from relay import Wire
+
+from harness.protocol.peer import (
+    CONTROL_BYTES,
+    HASH_BYTES,
+    HEADER_BYTES,
+    NOISE_BYTES,
+    PREAMBLE_BYTES,
+    SEGMENT_BYTES,
+    TAG_BYTES,
+)
 
 PREAMBLE, GREETING, VERDICT, REPLY, JOIN = "preamble", "message 1", "verdict", "message 2", "Join"
 KEEP_ALIVE, DATA, MASKED, FILLER = "KeepAlive", "Data", "Masked", "filler"

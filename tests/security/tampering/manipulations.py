@@ -7,8 +7,9 @@ from enum import Enum
 from functools import partial
 
 from layout import DATA, GREETING, JOIN, KEEP_ALIVE, MASKED, PREAMBLE, VERDICT, Chunk
-from peer import HEADER_BYTES, MAGIC, TAG_BYTES, Handle
 from relay import AGGREGATOR, LISTENER_ID, NET, TREE_LANE
+
+from harness.protocol.peer import HEADER_BYTES, MAGIC, TAG_BYTES, Handle
 
 FORGED = "failed authentication|failed verification|refused the handshake|keys differ|holds another member table"
 # The last error must come within so many time-outs. The limits on silence are 1.25, and an Abort has to travel, but no
@@ -250,7 +251,9 @@ def on_connection(scenario):
     yield replaying.ending_in(Ending.ERROR, Ending.RETRIED)
     yield Manipulation("replay a responder", "", (verdict,), impersonate_responder, needs_recording=True, cause=FORGED)
     for last in (chunks[-1] for chunks in wires if chunks[-1].carries and not chunks[-1].wire.back):
-        yield Manipulation("replay alongside", "", (last,), replay_afterwards, withheld=False).ending_in(Ending.HARMLESS)
+        yield Manipulation("replay alongside", "", (last,), replay_afterwards, withheld=False).ending_in(
+            Ending.HARMLESS
+        )
     if len(wires) == 4:
         before, last = sorted((chunks[-1] for chunks in wires[2:]), key=lambda chunk: chunk.carries)
         for length in (1, last.size):

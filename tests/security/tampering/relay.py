@@ -12,7 +12,7 @@ from functools import partial
 from threading import Event
 from typing import NamedTuple
 
-from peer import PREAMBLE_BYTES, UNKNOWN_LISTENER
+from harness.protocol.peer import PREAMBLE_BYTES, UNKNOWN_LISTENER
 
 LOOPBACK = "127.0.0.1"
 NET, AGGREGATOR = "net", "aggregator"  # in place of a lane

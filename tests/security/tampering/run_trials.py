@@ -1,4 +1,4 @@
-"""run_trials.py [--only PATTERN] SCENARIO...: tampers with the scenarios whose names begin so, and prints what came of it.
+"""run_trials.py [--only PATTERN] SCENARIO...: tampers with the scenarios whose names begin so, and prints a tally.
 
 It takes a seeded sample of the manipulations, or with SOAK=1 all of them. libdetour.so must be preloaded. Trials
 mostly wait for a time-out, so many run at once, each batch in a process of its own.
@@ -10,32 +10,32 @@ import json
 import os
 import random
 import re
-import socket
 import subprocess
 import sys
 import tempfile
 import traceback
 from collections import Counter, defaultdict, deque
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from itertools import chain, islice, zip_longest
 from pathlib import Path
-from types import SimpleNamespace
 
-sys.path += [str(Path(__file__).parents[1] / folder) for folder in ("plugin", "api")]
-from driver import poll
 from manipulations import Ending
-from node import BUILD, environment
 from relay import AGGREGATOR, LOOPBACK
 from scenarios import SCENARIOS
 from trial import Trial, record
 from verdict import ExplainedByLoad, Violation
 
-SOAK = os.environ.get("SOAK") == "1"
+from harness.environment import SOAK, environment
+from harness.keys import keygen, pubkey
+from harness.paths import HUSHRING
+from harness.processes import free_port
+from harness.waiting import until
+
 SEED = os.environ.get("SEED", "1")
 ROUNDS = 4  # each repeats, with twice the time-out, the trials that load spoilt in the one before (see verdict.py)
 AT_ONCE = 48
 BATCH = 12 if SOAK else 1
-COMMAND = BUILD / "bin/hushring"
 
 
 def chosen(scenario, only):
@@ -56,36 +56,37 @@ def chosen(scenario, only):
     return [*controls, *islice(in_turn, scenario.sample or len(kinds))]
 
 
-def make_shared(folder):
-    """The keys, and what else all trials of a round share."""
+@dataclass
+class Shared:
+    """What all trials of a round have in common."""
 
-    def hushring(*arguments):
-        return subprocess.run([COMMAND, *arguments], check=True, capture_output=True).stdout
+    key_files: list[Path]  # of the parties
+    public_keys: list[str]
+    aggregator_key_file: Path
+    timeout: float | None = None
+    aggregator_port: int | None = None
+    aggregator_pid: int | None = None
 
-    files = [bytes(folder / f"{name}.key") for name in ("party0", "party1", "party2", "aggregator")]
-    for file in files:
-        hushring("keygen", file)
-    public = [hushring("pubkey", file) for file in files[:3]]
-    return SimpleNamespace(
-        key_files=files, public_keys=public, admission=files[3].decode(), aggregator_port=None, aggregator_pid=None, timeout=None
-    )
+
+def make_keys(folder):
+    key_files = [keygen(folder / f"party{rank}.key") for rank in range(3)]
+    return Shared(key_files, [pubkey(file) for file in key_files], keygen(folder / "aggregator.key"))
 
 
 @contextmanager
 def aggregator(shared, folder):
     """Runs the one aggregator that serves every trial of a round, and must outlive them all."""
-    with socket.create_server((LOOPBACK, 0)) as probe:
-        shared.aggregator_port = probe.getsockname()[1]
+    shared.aggregator_port = free_port()
     variables = environment(
-        HUSHRING_KEY=None, HUSHRING_TIMEOUT=shared.timeout, HUSHRING_AGGREGATOR_KEY_FILE=shared.admission
+        HUSHRING_KEY=None, HUSHRING_TIMEOUT=shared.timeout, HUSHRING_AGGREGATOR_KEY_FILE=shared.aggregator_key_file
     )
-    command = [COMMAND, "aggregate", "--listen", f"{LOOPBACK}:{shared.aggregator_port}"]
+    command = [HUSHRING, "aggregate", "--listen", f"{LOOPBACK}:{shared.aggregator_port}"]
     with open(log := folder / "aggregator.log", "w") as output:
         # Linux shares the cores out by session. Among the trials, the server would get too little to answer.
         server = subprocess.Popen(command, env=variables, stdout=output, stderr=output, start_new_session=True)
     shared.aggregator_pid = server.pid
     try:
-        poll(lambda: "aggregating on" in log.read_text() or server.poll())
+        until(lambda: "aggregating on" in log.read_text() or server.poll() is not None)
         assert server.poll() is None, log.read_text()
         yield
     finally:
@@ -105,7 +106,7 @@ def run_batch(scenario, manipulations, shared, stem):
     if "HUSHRING_AGGREGATOR" in ours:
         ours |= {
             "HUSHRING_AGGREGATOR": f"{LOOPBACK}:{shared.aggregator_port}",
-            "HUSHRING_AGGREGATOR_KEY_FILE": shared.admission,
+            "HUSHRING_AGGREGATOR_KEY_FILE": shared.aggregator_key_file,
         }
     variables = environment(**ours)
     os.environ.clear()
@@ -177,11 +178,13 @@ def main(folder):
     scenarios = [scenario for scenario in SCENARIOS if scenario.name.startswith(tuple(options.scenarios))]
     trials = [(scenario, manipulation) for scenario in scenarios for manipulation in chosen(scenario, options.only)]
     assert trials
-    shared, tallies, slowest = make_shared(folder), defaultdict(Counter), Counter()
+    shared, tallies, slowest = make_keys(folder), defaultdict(Counter), Counter()
     gc.freeze()  # so that a child does not copy its parent's pages
     for number in range(ROUNDS):
         shared.timeout, to_repeat = options.timeout * 2**number, []
-        with aggregator(shared, folder) if any(scenario.lane == AGGREGATOR for scenario, _ in trials) else nullcontext():
+        with (
+            aggregator(shared, folder) if any(scenario.lane == AGGREGATOR for scenario, _ in trials) else nullcontext()
+        ):
             for (scenario, manipulation), (outcome, detail) in run_all(trials, shared, folder):
                 if outcome == "load" and number < ROUNDS - 1:
                     print(f"repeating {scenario.name}: {manipulation}: {detail.splitlines()[0]}", flush=True)

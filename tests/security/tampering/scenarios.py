@@ -4,11 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
-from fronts import LANE, Api, Plugin
+from ends import LANE, Api, Plugin
 from layout import DATA, FILLER, GREETING, KEEP_ALIVE, MASKED, channel, filler, frames, masked, sealed
 from manipulations import on_handles, on_table, on_wire
-from peer import HEADER_BYTES, SEGMENT_BYTES, TAG_BYTES
 from relay import AGGREGATOR, NET, TREE_LANE, Connection
+
+from harness.protocol.peer import HEADER_BYTES, SEGMENT_BYTES, TAG_BYTES
 
 EVERY_KIND = None
 
@@ -85,11 +86,16 @@ IN_MID_MESSAGE = {
     "only": of_kind(DATA),
     "rekeys": 4,
 }
-LONG = 2 * SEGMENT_BYTES + 1001
+LONG_MESSAGE = 2 * SEGMENT_BYTES + 1001
 SEGMENTS = [
     (DATA, size + TAG_BYTES, (0, n)) for n, size in enumerate([HEADER_BYTES + SEGMENT_BYTES, SEGMENT_BYTES, 1001])
 ]
-IN_ONE_RECORD = {"sizes": [LONG], "wires": over_channel(SEGMENTS, keep_alives=0), "only": of_kind(DATA), "exact": False}
+IN_ONE_RECORD = {
+    "sizes": [LONG_MESSAGE],
+    "wires": over_channel(SEGMENTS, keep_alives=0),
+    "only": of_kind(DATA),
+    "exact": False,
+}
 AES_256 = {"HUSHRING_CIPHER": "aes256-gcm"}
 
 # A verified sum widens int32 to codewords of 64 bits. The masks' key ends with the second of MASK_EPOCH.
@@ -116,7 +122,9 @@ def plugin_scenarios():
     yield scenario("plugin.control_rekey", sizes=[16], wires=wires, variables=REKEY, sample=0, **around)
     yield scenario("plugin.segments", **IN_ONE_RECORD, variables={"HUSHRING_THREADS": 3})
     striped = {"sizes": [48 * SEGMENT_BYTES + 5], "wires": over_channel([(DATA, SEGMENT_BYTES)] * 3, sockets=3)}
-    yield scenario("plugin.striped", **IN_ONE_RECORD | striped, variables={"HUSHRING_THREADS": 3, "HUSHRING_SOCKETS": 3})
+    yield scenario(
+        "plugin.striped", **IN_ONE_RECORD | striped, variables={"HUSHRING_THREADS": 3, "HUSHRING_SOCKETS": 3}
+    )
     yield scenario("plugin.handles", sizes=SHORT, wires=lambda _: {}, catalogue=on_handles, sample=EVERY_KIND)
     yield scenario("device.rekey", **IN_MID_MESSAGE, variables=DEVICE | REKEY, sample=8)
     yield scenario("device.segments", **IN_ONE_RECORD, variables=DEVICE | AES_256, sample=5)
@@ -160,7 +168,9 @@ def api_scenarios():
     )
 
     scenario = partial(scenario, lane=AGGREGATOR, exhaustive=True)
-    yield scenario("aggregator.short", wires=partial(frames, records=SUM_RECORDS), variables=AGGREGATED, sample=EVERY_KIND)
+    yield scenario(
+        "aggregator.short", wires=partial(frames, records=SUM_RECORDS), variables=AGGREGATED, sample=EVERY_KIND
+    )
     yield scenario(
         "aggregator.rekey", wires=partial(frames, records=MASK_EPOCH_RECORDS), variables=AGGREGATED | REKEY, **across
     )

@@ -7,9 +7,10 @@ import time
 from pathlib import Path
 
 import pytest
-from processes import until
 from scheduling import DelayMeter, longest_delay
 from verdict import Error, Expected, ExplainedByLoad, Observed, Violation, check_errors
+
+from harness.waiting import until
 
 REMOTE, INTERNAL = 6, 3
 FORGERY = Error(10.1, REMOTE, "a record failed authentication")

@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from buffers import plaintext_samples
-from driver import Failed
 from manipulations import FORGED, Ending, undisturbed
-from peer import HEADER_BYTES
 from relay import AGGREGATOR, Relay
 from scheduling import DelayMeter, longest_delay
 from verdict import Error, Expected, Observed, Violation, check_errors, check_in_time, timing_fault
+
+from harness.drivers.base import Failed
+from harness.protocol.peer import HEADER_BYTES
 
 # In units of HUSHRING_TIMEOUT:
 HANG = 8

@@ -1,32 +1,34 @@
 """The ends of a trial: generators that yield while they wait and may raise Failed, so one thread runs them all."""
 
-import ctypes
 import os
-import socket
 from collections import deque
 from contextlib import suppress
-from ctypes import byref, c_char_p, c_int, c_uint64, c_void_p
+from ctypes import byref, c_int, c_uint64, c_void_p
 from functools import cache
 from threading import Condition, Thread
 
-from abi import INVALID_USAGE, REMOTE_ERROR
 from buffers import Inbox, Outbox, messages, sums
-from driver import DeviceMemory, Driver, Failed, HostMemory, Tables
-from masked_job import GET, SET, Config, Store
-from node import BUILD, COMM_ID, LOGGER, PLUGIN
-from peer import NOISE_BYTES, PREAMBLE_BYTES, Handle
-from relay import AGGREGATOR, LOOPBACK, NET, Connection
+from relay import AGGREGATOR, NET, Connection
 from verdict import Violation
+
+from harness import c_api
+from harness.abi import INT32, INVALID_USAGE, REMOTE_ERROR, SUM
+from harness.drivers.base import DeviceMemory, Failed, HostMemory
+from harness.drivers.net import Driver, Tables
+from harness.node import COMM_ID
+from harness.paths import LOGGER, PLUGIN
+from harness.processes import free_address
+from harness.protocol.peer import NOISE_BYTES, PREAMBLE_BYTES, Handle
 
 FOLLOW_UPS = [8] * 40  # small messages after the exchange, since an end hears of a failure only when it is used
 WINDOW = 16
 LONGEST_TURN = 128  # messages, before the relay must have its turn
-INT32, SUM = 2, 0
 LANE = 5
 TAGGED_BYTES = 1024 * 4  # of int32, under one of HEAR's tags
 
 
-def until(attempt):
+def wait_for_result(attempt):
+    """Yields until the attempt gives something other than None."""
     while (outcome := attempt()) is None:
         yield
     return outcome
@@ -71,7 +73,7 @@ class Front:
 
 
 class Plugin(Front):
-    """One connection, or two side by side."""
+    """The ends of one connection of the net plugin, or of two side by side."""
 
     NETWORK_ERRORS, USAGE_ERROR = (REMOTE_ERROR,), INVALID_USAGE
 
@@ -111,7 +113,7 @@ class Plugin(Front):
             driver.context = context
             return driver.try_connect(handle)
 
-        comm = yield from until(try_connect)
+        comm = yield from wait_for_result(try_connect)
         region = self.adopt(comm, "closeSend", outbox)
 
         def post(message):
@@ -124,7 +126,7 @@ class Plugin(Front):
 
     def receive(self, trial, number, listener, tag):
         driver, inbox = self.driver, self.inboxes[number]
-        comm = yield from until(lambda: driver.try_accept(listener))
+        comm = yield from wait_for_result(lambda: driver.try_accept(listener))
         region = self.adopt(comm, "closeRecv", inbox)
 
         def post(message):
@@ -161,29 +163,24 @@ class Plugin(Front):
         self.driver.handles.clear()
 
     def write_counters(self):
+        """The plugin writes its stats file when a communicator ends."""
         self.driver.call("finalize", Tables.init(self.driver, COMM_ID + 2))
 
 
 class Api(Front):
     """Ranks that are each a node. They send each other messages, or else run allreduces, which an aggregator may do."""
 
-    NETWORK_ERRORS, USAGE_ERROR = (3, 4), 1
+    NETWORK_ERRORS, USAGE_ERROR = (c_api.PEER, c_api.AUTHENTICATION), c_api.USAGE
 
     def __init__(self, scenario, shared):
         super().__init__(scenario, shared)
-        self.library = ctypes.CDLL(str(BUILD / "lib/libhushring.so"))
-        self.library.hushring_last_error.restype = c_char_p
+        self.library = c_api.Library()
         self.totals = sums(self.contents(0), self.contents(1)) if scenario.allreduce else None
-
-    def call(self, name, *arguments):
-        if status := getattr(self.library, f"hushring_{name}")(*arguments):
-            raise Failed(name, status, self.library.hushring_last_error().decode(errors="replace"))
 
     def ends(self, trial):
         self.begin()
         self.comms, self.requests, self.threads, self.arrivals, self.changed = [], [], [], 0, Condition()
-        with socket.create_server((LOOPBACK, 0)) as probe:
-            self.address = b"%s:%d" % (LOOPBACK.encode(), probe.getsockname()[1])
+        self.address = free_address() if self.scenario.by_address else None
         for rank in range(self.scenario.ranks):
             if self.scenario.hear:
                 self.inboxes[rank] = Inbox(self.memory, self.totals, gap=16, grain=TAGGED_BYTES)
@@ -195,59 +192,50 @@ class Api(Front):
         return {f"rank {rank}": self.run_rank(trial, rank) for rank in range(self.scenario.ranks)}
 
     def store(self, trial, rank):
-        def put(_, key, value, size):
+        def put(key, row):
             with self.changed:
-                self.published[rank] = ctypes.string_at(value, size)
+                self.published[rank] = row
                 self.changed.notify_all()
-            return 0
 
-        def get(_, key, value, size, milliseconds):
+        def get(key, seconds):
             with self.changed:
-                if not self.changed.wait_for(lambda: len(self.published) == self.scenario.ranks, milliseconds / 1000):
-                    return 1
+                if not self.changed.wait_for(lambda: len(self.published) == self.scenario.ranks, seconds):
+                    return None
             if self.scenario.late and rank == 0:
                 trial.relay.answered.wait(trial.timeout * self.scenario.late)
             rows = [row for _, row in sorted(self.published.items())]
-            ctypes.memmove(value, trial.deliver(rank, rows, int(key.rsplit(b"/", 1)[1])), size)
-            return 0
+            return trial.deliver(rank, rows, int(key.rsplit(b"/", 1)[1]))
 
-        return Store(None, SET(put), GET(get))
+        return c_api.new_store(put, get)
 
     def create(self, trial, rank):
+        """Gives the communicator or the failure, since it runs on a thread of its own."""
         # The same name and creation number every time, so that a replay has its best chance.
-        device = 0 if self.cudart else -1
-        config = Config(ctypes.sizeof(Config), rank, self.scenario.ranks, device, b"job", 0, host_id=b"node%d" % rank)
-        store, address = self.store(trial, rank), c_char_p(self.address)
-        if self.scenario.by_address:
-            config.address = ctypes.cast(address, c_void_p)
-        else:
-            config.store = ctypes.addressof(store)
+        options = {"name": "job", "device": 0 if self.cudart else -1, "host_id": f"node{rank}"}
+        options |= {"address": self.address} if self.scenario.by_address else {"store": self.store(trial, rank)}
         if self.scenario.parties:
-            key_file, public_keys = c_char_p(self.shared.key_files[rank]), (c_char_p * 3)(*self.shared.public_keys)
-            config.key_file, config.public_keys = ctypes.cast(key_file, c_void_p), ctypes.addressof(public_keys)
-        comm = c_void_p()
+            options |= {"key_file": self.shared.key_files[rank], "public_keys": self.shared.public_keys}
         try:
-            self.call("comm_create", byref(config), byref(comm))
+            comm = self.library.create(rank, self.scenario.ranks, **options)
         except Failed as failure:
             return failure
         self.comms.append(comm)
         return comm
 
     def start(self, name, *arguments):
-        self.call(name, *arguments, None, byref(request := c_void_p()))
-        self.requests.append(request)
+        self.requests.append(request := self.library.start(name, *arguments))
         return request
 
     def test(self, request):
         done, size = c_int(), c_uint64()
-        self.call("test", byref(request), byref(done), byref(size))
+        self.library.call("test", byref(request), byref(done), byref(size))
         return size.value if done else None
 
     def run_rank(self, trial, rank):
         created = []
         self.threads.append(Thread(target=lambda: created.append(self.create(trial, rank)), daemon=True))
         self.threads[-1].start()
-        comm = yield from until(lambda: created[0] if created else None)
+        comm = yield from wait_for_result(lambda: created[0] if created else None)
         if isinstance(comm, Failed):
             raise comm
         after, before = ((rank + step) % self.scenario.ranks for step in (1, -1))
@@ -290,12 +278,11 @@ class Api(Front):
         for thread in self.threads:
             thread.join()
         for comm in self.comms:
-            self.call("comm_destroy", comm)
+            self.library.call("comm_destroy", comm)
         for request in self.requests:
             with suppress(Failed):
                 self.test(request)
 
     def write_counters(self):
-        config, comm = Config(ctypes.sizeof(Config), 0, 1, -1), c_void_p()
-        self.call("comm_create", byref(config), byref(comm))
-        self.call("comm_destroy", comm)
+        """The library writes its stats file when a communicator ends."""
+        self.library.call("comm_destroy", self.library.create(0, 1))
