@@ -80,6 +80,7 @@ class Plugin(Front):
     def __init__(self, scenario, shared):
         super().__init__(scenario, shared)
         self.driver = Driver(str(PLUGIN), str(LOGGER), 12, self.cudart)
+        self.last_error = None
         self.contexts = [self.driver.init(COMM_ID + number) for number in range(1 if self.cudart else 2)]
 
     def ends(self, trial):
@@ -140,9 +141,11 @@ class Plugin(Front):
     def explain(self, failure, log):
         """Gives the status and the text. `log` is from the failing step, in which other threads may have warned too."""
         warnings = [line for line in log.splitlines() if "NCCL WARN" in line and "still waiting" not in line]
-        if not warnings:
+        # The plugin does not log the same error twice within a second.
+        self.last_error = "\n".join(warnings) or self.last_error
+        if not self.last_error:
             raise Violation(f"{failure.args[0]} failed without a warning")
-        return failure.args[1], "\n".join(warnings)
+        return failure.args[1], self.last_error
 
     def unreached(self, relay):
         """The listeners at which no handshake has arrived. They cannot tell that from a late peer, and wait."""

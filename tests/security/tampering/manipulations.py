@@ -7,14 +7,17 @@ from enum import Enum
 from functools import partial
 
 from layout import DATA, GREETING, JOIN, KEEP_ALIVE, MASKED, PREAMBLE, VERDICT, Chunk
-from relay import AGGREGATOR, LISTENER_ID, NET, TREE_LANE
+from relay import AGGREGATOR, LISTENER_ID, NET
 
+from harness.protocol.group import RENDEZVOUS_LANE, TREE_LANE
 from harness.protocol.peer import HEADER_BYTES, MAGIC, TAG_BYTES, Handle
 
 FORGED = "failed authentication|failed verification|refused the handshake|keys differ|holds another member table"
 # The last error must come within so many time-outs. The limits on silence are 1.25, and an Abort has to travel, but no
-# end may wait for two limits in a row. An aggregator's wait for a whole team has 2.125 time-outs and a second.
+# end may wait for two limits in a row. A client's wait for its whole team may end at 2.375 and a second.
 LATEST, LATEST_FOR_A_TEAM = 1.5, 3
+# A rank tries to reach rank 0 for 1.25 time-outs, and rank 0 keeps the last handshake that it answered for one more.
+LATEST_AFTER_LAST_ATTEMPT = LATEST + 1
 
 
 class Ending(Enum):
@@ -195,7 +198,9 @@ def on_chunk(scenario, chunk, rng):
             yield flipping.ending_in(*lost)
         yield make("cut", partial(cut, place), f"after {place} bytes").ending_in(lost[-1])
     if unanswered:
-        yield make("cut every attempt", partial(cut, chunk.size // 2), every_attempt=True)
+        answered_by_rank_0 = wire.back and wire.connection == (1, RENDEZVOUS_LANE)
+        latest = LATEST_AFTER_LAST_ATTEMPT if answered_by_rank_0 else LATEST
+        yield make("cut every attempt", partial(cut, chunk.size // 2), every_attempt=True, latest=latest)
     if unanswered and not wire.back:
         # An aggregator's clients wait for each other, and the time-out of one that is spared would end the trial.
         also = [scenario.layout[wire._replace(connection=scenario.twin)][chunk.index]] if to_aggregator else []

@@ -16,7 +16,6 @@ from harness.protocol.peer import PREAMBLE_BYTES, UNKNOWN_LISTENER
 
 LOOPBACK = "127.0.0.1"
 NET, AGGREGATOR = "net", "aggregator"  # in place of a lane
-TREE_LANE = 72
 LISTENER_ID = slice(10, 26)  # in a preamble
 
 

@@ -38,11 +38,22 @@ AT_ONCE = 48
 BATCH = 12 if SOAK else 1
 
 
-def chosen(scenario, only):
+def one_of_each_class(manipulations, rng):
+    """A class is a kind of manipulation, on a kind of chunk in one direction, with the same expectations."""
+
+    def class_of(each):
+        chunks = [(chunk.kind, chunk.wire.back) for chunk in each.chunks[:1]]
+        return each.kind, *chunks, each.endings, each.cause
+
+    return list({class_of(each): each for each in rng.sample(manipulations, len(manipulations))}.values())
+
+
+def chosen(scenario, options):
     rng = random.Random(scenario.name + SEED)
     manipulations = list(scenario.catalogue(scenario, rng))
-    if only or SOAK:
-        return [each for each in manipulations if re.search(only, str(each))]
+    if options.only or options.classes or SOAK:
+        matching = [each for each in manipulations if re.search(options.only, str(each))]
+        return one_of_each_class(matching, rng) if options.classes else matching
     if scenario.sample == 0:
         return []
     kinds = defaultdict(list)
@@ -173,10 +184,12 @@ def main(folder):
     parser = argparse.ArgumentParser()
     parser.add_argument("scenarios", nargs="+")
     parser.add_argument("--only", default="", help="a pattern: all the manipulations whose descriptions match")
+    parser.add_argument("--classes", action="store_true", help="one of each class: a tenth of the long form")
+    parser.add_argument("--verbose", action="store_true", help="print the trials that pass too")
     parser.add_argument("--timeout", type=float, default=2, help="HUSHRING_TIMEOUT in the first round")
     options = parser.parse_args()
     scenarios = [scenario for scenario in SCENARIOS if scenario.name.startswith(tuple(options.scenarios))]
-    trials = [(scenario, manipulation) for scenario in scenarios for manipulation in chosen(scenario, options.only)]
+    trials = [(scenario, manipulation) for scenario in scenarios for manipulation in chosen(scenario, options)]
     assert trials
     shared, tallies, slowest = make_keys(folder), defaultdict(Counter), Counter()
     gc.freeze()  # so that a child does not copy its parent's pages
@@ -194,6 +207,8 @@ def main(folder):
                     print(f"FAILED {scenario.name}: {manipulation}: {detail}\n", flush=True)
                     outcome = "failed"
                 else:
+                    if options.verbose:
+                        print(f"{scenario.name}: {manipulation}: {outcome} after {detail:.2f} time-outs", flush=True)
                     slowest[scenario.name] = max(slowest[scenario.name], detail)
                 tallies[scenario.name][outcome] += 1
         trials = to_repeat

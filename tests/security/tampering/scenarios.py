@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from ends import LANE, Api, Plugin
-from layout import DATA, FILLER, GREETING, KEEP_ALIVE, MASKED, channel, filler, frames, masked, sealed
+from layout import DATA, FILLER, GREETING, KEEP_ALIVE, MASKED, REPLY, channel, filler, frames, masked, sealed
 from manipulations import on_handles, on_table, on_wire
-from relay import AGGREGATOR, NET, TREE_LANE, Connection
+from relay import AGGREGATOR, NET, Connection
 
+from harness.protocol.group import RENDEZVOUS_LANE, TREE_LANE
 from harness.protocol.peer import HEADER_BYTES, SEGMENT_BYTES, TAG_BYTES
 
 EVERY_KIND = None
@@ -101,7 +102,7 @@ AES_256 = {"HUSHRING_CIPHER": "aes256-gcm"}
 # A verified sum widens int32 to codewords of 64 bits. The masks' key ends with the second of MASK_EPOCH.
 SUMS, MASK_EPOCH = [16, 16], [SEGMENT_BYTES // 2 - 16, 16, 16]
 SUM_RECORDS, MASK_EPOCH_RECORDS = (masked(*(2 * size for size in sizes)) for sizes in (SUMS, MASK_EPOCH))
-COLLECTIVE_LANE, TAG_LANE, RENDEZVOUS_LANE = 64, 68, 65535
+COLLECTIVE_LANE, TAG_LANE = 64, 68
 
 
 def anonymous(records):
@@ -139,7 +140,7 @@ def api_scenarios():
         wires = over_channel(anonymous(sealed(0, 0)))
         tree = partial(scenario, wires=wires, lane=TREE_LANE, sender=1, twin=False)
         yield tree(f"{name}.tree", sample=3 if parties else EVERY_KIND)
-        yield tree(f"{name}.tree_too_early", late=1 / 8, only=of_kind(GREETING))
+        yield tree(f"{name}.tree_too_early", late=1 / 8, only=of_kind(GREETING, REPLY))
         for what, sender, size in (("row", 1, 128), ("table", 0, 256)):
             wires = over_channel(anonymous(sealed(size)), keep_alives=0)
             yield scenario(

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from scheduling import DelayMeter, longest_delay
-from verdict import Error, Expected, ExplainedByLoad, Observed, Violation, check_errors
+from verdict import Error, Expected, ExplainedByLoad, Observed, Violation, check_errors, wait_after_unread_bytes
 
 from harness.waiting import until
 
@@ -17,6 +17,7 @@ FORGERY = Error(10.1, REMOTE, "a record failed authentication")
 HUNG_UP = Error(10.1, REMOTE, "the peer hung up")
 TIME_OUT = Error(11.3, REMOTE, "no keep-alive for 2 s (HUSHRING_TIMEOUT): the peer is frozen or cut off")
 GRACE_OVER = Error(10.3, REMOTE, "rank 1 has left or was cut off, and did not confirm the member table")
+LOST_BYTES = Error(14, REMOTE, "bytes that the peer sent did not arrive within 2 s (HUSHRING_TIMEOUT)")
 HEAVY_LOAD = 100  # time-outs of scheduling delay
 SPIN = """
 import time
@@ -69,9 +70,10 @@ def test_no_load_excuses_a_wrong_text_status_or_counter(errors, changes, complai
         ([TIME_OUT, HUNG_UP], {"tampered_at": None}, 0.5),
         ([TIME_OUT], {"may_fail": False}, 0.5),
         ([TIME_OUT], {"auth_failures": 0, "cause": ""}, 0.5),
-        ([GRACE_OVER], {"may_fail": False}, 0.25),
+        ([GRACE_OVER], {"may_fail": False}, 0.125),
         ([FORGERY._replace(moment=11.75)], {}, 0.25),
         ([FORGERY._replace(moment=12.5)], {}, 1),
+        ([LOST_BYTES], {"cause": "", "since_tampering": 0}, 0.25),
     ],
 )
 def test_a_time_out_is_repeated_only_with_enough_delay(errors, changes, needed):
@@ -84,6 +86,10 @@ def test_a_time_out_is_repeated_only_with_enough_delay(errors, changes, needed):
 def test_delay_before_the_manipulation_does_not_excuse_a_late_error():
     with pytest.raises(Violation, match=r"came after 2\.50"):
         check([FORGERY._replace(moment=12.5)], HEAVY_LOAD, since_tampering=0.1)
+
+
+def test_a_hang_gets_more_time_only_after_a_delay_that_can_leave_bytes_unread():
+    assert [wait_after_unread_bytes(delay, timeout=2) for delay in (0, 0.24, 2)] == [0, 0, 8.25]
 
 
 def test_delays_of_threads_are_not_added_up():

@@ -12,7 +12,17 @@ from buffers import plaintext_samples
 from manipulations import FORGED, Ending, undisturbed
 from relay import AGGREGATOR, Relay
 from scheduling import DelayMeter, longest_delay
-from verdict import Error, Expected, Observed, Violation, check_errors, check_in_time, timing_fault
+from verdict import (
+    Error,
+    Expected,
+    Observed,
+    Violation,
+    check_errors,
+    check_in_time,
+    delay_to_outrun,
+    timing_fault,
+    wait_after_unread_bytes,
+)
 
 from harness.drivers.base import Failed
 from harness.protocol.peer import HEADER_BYTES
@@ -65,6 +75,9 @@ class Trial:
         """In units of HUSHRING_TIMEOUT."""
         return time.monotonic() / self.timeout
 
+    def delay_since(self, earlier, later):
+        return longest_delay(earlier, later) / self.timeout
+
     # What the relay and the front call
 
     def wants(self, wire, index):
@@ -112,7 +125,7 @@ class Trial:
 
     def run(self):
         """Gives the ending, and the time-outs from the manipulation to the last end's error or to the warning."""
-        counters, delays_before = self.counters(), self.meter.sample()
+        counters, self.delays_at_start = self.counters(), self.meter.sample()
         self.run_ends()
         delays = self.meter.sample()
         self.front.close()
@@ -123,8 +136,8 @@ class Trial:
             errors=list(self.errors.values()),
             tampered_at=self.tampered_at if self.hit == self.targets else None,
             auth_failures=self.growth["auth_failures"],
-            delay=longest_delay(delays_before, delays) / self.timeout,
-            delay_since_tampering=longest_delay(self.delays_at_tampering, delays) / self.timeout,
+            delay=self.delay_since(self.delays_at_start, delays),
+            delay_since_tampering=self.delay_since(self.delays_at_tampering, delays),
         )
         if self.errors:
             return Ending.ERROR, check_errors(self.expected(), observed)
@@ -133,7 +146,7 @@ class Trial:
     def run_ends(self):
         self.ends = self.front.ends(self)
         began = sampled = self.now()
-        pause = 0
+        pause, limit, extended = 0, HANG + self.scenario.duration, False
         while not self.over():
             for name in self.ends:
                 if name not in self.errors:
@@ -144,8 +157,12 @@ class Trial:
             if self.now() > sampled + SAMPLE_PERIOD:  # since threads that end take their counts with them
                 sampled = self.now()
                 self.meter.sample()
-            if self.now() > began + (limit := HANG + self.scenario.duration):
-                raise Violation(f"{sorted(self.ends.keys() - self.errors.keys())} still wait after {limit} time-outs")
+            if self.now() > began + limit and not extended:
+                delay, extended = self.delay_since(self.delays_at_start, self.meter.sample()), True
+                limit += wait_after_unread_bytes(delay, self.timeout)
+            if self.now() > began + limit:
+                waiting = sorted(self.ends.keys() - self.errors.keys())
+                raise Violation(f"{waiting} still wait after {limit:.1f} time-outs")
 
     def advance(self, name):
         logged = self.log.size()
@@ -240,9 +257,10 @@ class Trial:
                 what = f"{wire} carried {size + extra} bytes, and its layout has {size}"
                 # An aggregator's timer adds keep-alives for a client that waits for another.
                 keep_alives = scenario.lane == AGGREGATOR and wire.back and extra > 0 and extra % HEADER_BYTES == 0
-                raise timing_fault(what, delay, KEEP_ALIVE_PERIOD) if keep_alives else Violation(what)
+                needed = delay_to_outrun(KEEP_ALIVE_PERIOD)
+                raise timing_fault(what, delay, needed) if keep_alives else Violation(what)
         if scenario.late and not self.retried():
-            raise timing_fault("rank 0 stopped waiting for a rank to come too early", delay, scenario.late)
+            raise timing_fault("no rank came too early", delay, delay_to_outrun(scenario.late))
 
 
 class Recording(NamedTuple):

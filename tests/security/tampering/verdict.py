@@ -7,11 +7,14 @@ during the trial is long enough to have caused it. Everything else fails the sui
 import re
 from typing import NamedTuple
 
-# The text of each kind of time-out, and the scheduling delay that can bring it about, in units of HUSHRING_TIMEOUT.
+# The text of each kind of time-out, and its shortest limit. All times here are in units of HUSHRING_TIMEOUT.
 TIME_OUTS = {
-    r"\(HUSHRING_TIMEOUT\)|did not send the member table": 1 / 2,  # its limits run from 1 to 1.25 of that
+    r"\(HUSHRING_TIMEOUT\)|did not send the member table": 1,
     r"has left or was cut off, and did not confirm": 1 / 4,  # the grace for a closed connection's last bytes
 }
+# A receiver that has left bytes unread for UNREAD allows for TCP's back-off before it gives this error, and so gives it
+# much later (docs/reference/protocol.md, "Silence").
+LOST_BYTES, UNREAD = "bytes that the peer sent did not arrive", 1 / 2
 
 
 class Violation(Exception):
@@ -23,7 +26,7 @@ class ExplainedByLoad(Exception):
 
 
 class Error(NamedTuple):
-    moment: float  # like every time here, in units of HUSHRING_TIMEOUT
+    moment: float
     status: int
     text: str
 
@@ -45,6 +48,11 @@ class Expected(NamedTuple):
     latest: float  # from the tampering to the last error
 
 
+def delay_to_outrun(limit):
+    """A limit is spent by two ends' threads in turn, and the measured delay is that of one thread."""
+    return limit / 2
+
+
 def timing_fault(what, delay, needed):
     """The exception for something that `needed` of scheduling delay would cause, where `delay` was measured."""
     kind = ExplainedByLoad if delay >= needed else Violation
@@ -53,15 +61,23 @@ def timing_fault(what, delay, needed):
 
 def wrong_errors(what, errors, delay):
     """The exception for errors that should not have come. Load can explain them only if one is a time-out."""
-    needed = [least for text, least in TIME_OUTS.items() if any(re.search(text, error.text) for error in errors)]
-    return timing_fault(what, delay, min(needed)) if needed else Violation(what)
+    limits = [limit for text, limit in TIME_OUTS.items() if any(re.search(text, error.text) for error in errors)]
+    return timing_fault(what, delay, delay_to_outrun(min(limits))) if limits else Violation(what)
+
+
+def wait_after_unread_bytes(delay, timeout):
+    """How much longer a receiver may wait if this delay kept it from reading. `timeout` is in seconds."""
+    return 3 * (1.125 * max(delay, UNREAD) + 1 / timeout) if delay >= delay_to_outrun(UNREAD) else 0
 
 
 def check_in_time(what, moment, latest, observed):
     """Gives the time from the tampering to `moment`."""
-    if (taken := moment - observed.tampered_at) > latest:
-        raise timing_fault(f"{what} came after {taken:.2f} time-outs", observed.delay_since_tampering, taken - latest)
-    return taken
+    if (taken := moment - observed.tampered_at) <= latest:
+        return taken
+    what, excess = f"{what} came after {taken:.2f} time-outs", taken - latest
+    if excess > observed.delay_since_tampering and any(LOST_BYTES in error.text for error in observed.errors):
+        raise timing_fault(what, observed.delay, delay_to_outrun(UNREAD))
+    raise timing_fault(what, observed.delay_since_tampering, excess)
 
 
 def check_errors(expected, observed):
