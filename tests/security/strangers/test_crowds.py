@@ -161,7 +161,6 @@ def test_a_data_socket_that_was_dropped_before_it_spoke_comes_again(node):
         for _ in range(2):
             other.server.accept()[0].close()
     assert sender.connect(handle)
-    other.server.settimeout(5)
     assert other.take_socket()[1] == 1
 
 

@@ -135,6 +135,7 @@ def test_messages_in_a_group(rank):
 def test_frames_and_teams_at_an_aggregator(aggregator):
     real = aggregator(**AN_HOUR)
     cap_memory(real, ROOM)
+    team(real.port, 1)  # the first takes 7 MiB, mostly for the pages of the cipher libraries
     before = status(real, "VmHWM")
     for kind, limit in ((MASKED, FRAME_BYTES), (ABORT, 256), (JOIN, 0), (KEEP_ALIVE, 0)):
         for size in past(limit):
