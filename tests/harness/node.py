@@ -28,7 +28,8 @@ def payload(size):
 
 def driver_command(driver):
     """A driver is a module of harness.drivers by its name, or a test folder's own script by its path."""
-    return [sys.executable, "-S", *([driver] if isinstance(driver, Path) else ["-m", f"harness.drivers.{driver}"])]
+    script = driver if isinstance(driver, Path) else Path(__file__).parent / f"drivers/{driver}.py"
+    return [sys.executable, "-S", script]
 
 
 class Node:

@@ -11,7 +11,7 @@ from harness.paths import TEST_LIB
 
 
 @pytest.fixture(autouse=True)
-def with_key(clean_slate, key, monkeypatch):
+def with_key(no_inherited_settings, key, monkeypatch):
     monkeypatch.setenv("HUSHRING_KEY_FILE", str(key))
 
 

@@ -32,7 +32,7 @@ PLUGIN = "libnccl-net-hushring.so"
 
 
 @pytest.fixture(autouse=True)
-def with_key(clean_slate, key, monkeypatch):
+def with_key(no_inherited_settings, key, monkeypatch):
     monkeypatch.setenv("HUSHRING_KEY_FILE", str(key))
 
 
@@ -159,7 +159,7 @@ def test_settings_are_checked_first(hushring):
 
 
 def test_run_refuses_without_a_plugin_that_loads(hushring, tmp_path):
-    program = copy_of_command(BUILD, tmp_path / "prefix")
+    program = copy_of_command(tmp_path / "prefix")
     plugin = tmp_path / "prefix/lib" / PLUGIN
 
     def refusal():
@@ -175,7 +175,7 @@ def test_run_refuses_without_a_plugin_that_loads(hushring, tmp_path):
 
 
 def test_run_refuses_a_folder_that_the_library_path_would_split(hushring, tmp_path):
-    program = copy_of_command(BUILD, tmp_path / "a:b")
+    program = copy_of_command(tmp_path / "a:b")
     shutil.copy(BUILD / "lib" / PLUGIN, tmp_path / "a:b/lib")
     result = hushring("run", "--", "echo", "started", program=program)
     assert (result.returncode, result.stdout) == (1, "") and "LD_LIBRARY_PATH cannot hold" in result.stderr
