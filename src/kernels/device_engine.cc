@@ -132,7 +132,7 @@ struct DeviceEngine::State {
     }
     for (uint32_t i = 0; i < chunk.segments(); ++i) {
       if (chunk.stagingSlots[i] >= staging.end()) {
-        throw Error(Error::kInternal, "cell ", chunk.stagingSlots[i], " is outside staging");
+        throw Error(Error::kInternal, "staging slot ", chunk.stagingSlots[i], " is outside staging");
       }
     }
   }

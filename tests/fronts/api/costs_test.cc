@@ -1,4 +1,4 @@
-// The counters of real runs, against the table in docs/algorithms.md.
+// The counters of real runs, against the table in docs/reference/algorithms.md.
 #include <fstream>
 #include <map>
 

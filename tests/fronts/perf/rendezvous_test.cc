@@ -18,7 +18,7 @@ class Meeting : public testing::Test {
  protected:
   std::unique_ptr<Socket> knock(std::string_view purpose, uint64_t size, uint64_t rank) {
     std::unique_ptr<Socket> socket = connectWithin(root_, kLong);
-    PlainAcceptor::knock(*socket, asBytes(purpose), size << 32 | rank, kLong);
+    PlainAcceptor::sendGreeting(*socket, asBytes(purpose), size << 32 | rank, kLong);
     return socket;
   }
   PlainBootstrap host(unsigned size, Timeout timeout) { return {"test", size, std::move(listening_), timeout}; }

@@ -18,8 +18,8 @@ constexpr size_t kConnectionsOfARank = 2 * 4095 + 1000;
 
 // What a channel has of its workspace. It sits on all the staging slots that it can get, as if its peer were late.
 struct Stuck {
-  explicit Stuck(Workspace& first) : Stuck(first.vacancy()) {}
-  explicit Stuck(const Workspace::Vacancy& vacancy) : workspace(*vacancy), account(workspace.pool) {
+  explicit Stuck(Workspace& first) : Stuck(first.reserve()) {}
+  explicit Stuck(const Workspace::Reservation& reservation) : workspace(*reservation), account(workspace.pool) {
     count = account.take(stagingSlots, 1);
   }
   ~Stuck() { account.give(std::span(stagingSlots).first(count)); }
@@ -110,7 +110,7 @@ TEST_F(GrowthOnAGpu, AdmitsARankOf4096AndPinsOnlyWhenItMust) {
 }
 
 TEST_F(GrowthOnAGpu, AConnectionThatMayNotCallCudaMeetsTheLimitInstead) {
-  while (connections_.size() < workspace_.pool.homes()) connections_.emplace_back(workspace_);
+  while (connections_.size() < workspace_.pool.reservedSlots()) connections_.emplace_back(workspace_);
   EXPECT_THROW(connections_.emplace_back(workspace_), Error);
   EXPECT_EQ(pinned_, 0);
   workspace_.keepRoom();

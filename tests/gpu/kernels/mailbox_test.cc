@@ -243,9 +243,10 @@ TEST_F(Races, ManyWorkersMakeRoomAndTheLastStillWorks) {
     const unsigned most = (kWholeWorkers * kBlocks + i) * kGroupsPerBlock;
     EXPECT_TRUE(eventually([&] {
       transfer(copy.get(), state.get());
-      const uint32_t seated = copy[0].claims.seated;
-      return seated <= most && std::reduce(copy[0].departed, copy[0].departed + kWorkers, seated) == (i + 1) * kGroups;
-    })) << copy[0].claims.seated
+      const uint32_t resident = copy[0].claims.resident;
+      return resident <= most &&
+             std::reduce(copy[0].departed, copy[0].departed + kWorkers, resident) == (i + 1) * kGroups;
+    })) << copy[0].claims.resident
         << " groups of " << i + 1 << " workers stay";
   }
   EXPECT_EQ(copy[0].departed[0] + copy[0].departed[1], 0) << "two workers stay whole";
@@ -259,7 +260,7 @@ TEST_F(Races, ManyWorkersMakeRoomAndTheLastStillWorks) {
     EXPECT_EQ(ends[i], 0);
   }
   transfer(copy.get(), state.get());
-  EXPECT_EQ(std::reduce(copy[0].departed, copy[0].departed + kWorkers, copy[0].claims.seated), 0);
+  EXPECT_EQ(std::reduce(copy[0].departed, copy[0].departed + kWorkers, copy[0].claims.resident), 0);
 }
 
 TEST_F(Races, NothingIsWrittenAfterACancelReturns) {

@@ -139,11 +139,11 @@ TEST_F(Connection, CarriesTheEndOfTheLongestMessageAndRefusesALongerOne) {
 
 // They only tell loss from idleness, and a wrap looks like progress.
 TEST_F(Connection, CarriesOnWhenItsTotalsOfBytesAndRecordsWrap) {
-  link.sender->dataLinks_[0].bytesMoved_ = link.receiver->dataLinks_[0].bytesMoved_ = UINT64_MAX - 150'000;
+  link.sender->links_[0].bytesMoved_ = link.receiver->links_[0].bytesMoved_ = UINT64_MAX - 150'000;
   link.receiver->records_ = UINT64_MAX - 1;
   carries(4, 100'000);
-  EXPECT_LT(link.receiver->dataLinks_[0].bytesMoved(), 400'000U);
-  EXPECT_EQ(link.sender->dataLinks_[0].bytesMoved(), link.receiver->dataLinks_[0].bytesMoved());
+  EXPECT_LT(link.receiver->links_[0].bytesMoved(), 400'000U);
+  EXPECT_EQ(link.sender->links_[0].bytesMoved(), link.receiver->links_[0].bytesMoved());
 }
 
 TEST_F(Connection, OutlivesTheLastNumberForASocket) {

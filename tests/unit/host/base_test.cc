@@ -76,7 +76,7 @@ TEST(Settings, WarnOfAnUnknownNameWithoutItsValue) {
 }
 
 TEST(Settings, AreAllInTheManual) {
-  const std::string manual = readFile(SOURCE_DIR "/docs/settings.md", 1 << 20);
+  const std::string manual = readFile(SOURCE_DIR "/docs/reference/settings.md", 1 << 20);
   for (const std::string_view name : Settings::variableNames()) EXPECT_THAT(manual, HasSubstr(concat('`', name, '`')));
 #define EXPECT_DOCUMENTED(enumerator, name) EXPECT_THAT(manual, HasSubstr("`" name "`"));
   HUSHRING_COUNTERS(EXPECT_DOCUMENTED)

@@ -1,4 +1,4 @@
-// What the pinned NCCL cannot show of plugin/nccl_environment.h.
+// What the pinned NCCL cannot show of nccl/variables.h.
 #include "nccl/variables.h"
 
 #include <gtest/gtest.h>

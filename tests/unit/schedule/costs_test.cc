@@ -1,4 +1,4 @@
-// Rounds, sealed elements and scratch, against the table in docs/algorithms.md.
+// Rounds, sealed elements and scratch, against the table in docs/reference/algorithms.md.
 #include <gtest/gtest.h>
 
 #include <bit>

@@ -64,7 +64,7 @@ class InnerSocket final : public FabricSocket {
     const std::lock_guard lock(mutex_);
     if (!connect()) return false;
     const auto region = std::ranges::find_if(regions_, [&](const Region& each) { return liesIn(buffer, each.memory); });
-    if (region == regions_.end()) throw Error(Error::kInternal, "a message lies outside the conduit's memory");
+    if (region == regions_.end()) throw Error(Error::kInternal, "a message lies outside the fabric socket's memory");
     void* const handle = handleOf(*region);
     transfers_[part] = {
         sending_ ? plugin_.send(connection_, buffer, handle) : plugin_.receive(connection_, buffer, handle),

@@ -115,7 +115,7 @@ inline bool serve(Input& input) {
   // Whatever these do, the team below is served.
   std::deque<Client> strangers;
   for (unsigned count = input.below(5); count > 0; --count) {
-    auto application = input.array<Application::Encoded>();
+    auto application = input.array<JoinRequest::Encoded>();
     application[0] |= 1;
     Client& stranger = strangers.emplace_back(enrol(server, application));
     Buffer first = Frame::from(input, {RecordKind::kJoin}).seal(stranger.out);
@@ -126,7 +126,7 @@ inline bool serve(Input& input) {
   std::deque<Client> team;
   std::vector<Line*> lines;
   for (uint32_t member = 0; member < members; ++member) {
-    Client& client = team.emplace_back(enrol(server, Application{{}, members, member, kTimeout}.encode()));
+    Client& client = team.emplace_back(enrol(server, JoinRequest{{}, members, member, kTimeout}.encode()));
     client.line.send(client.out.record({RecordKind::kJoin}));
     lines.push_back(&client.line);
   }
@@ -226,7 +226,7 @@ inline std::vector<Buffer> seeds() {
   }
   using enum DataType;
   for (const DataType type : {kUint32, kFloat16, kUint128, kFirstHfp}) {
-    Seed seed = Seed().bytes({1, 1}).raw(Application{{1}, 2, 0, kTimeout}.encode());
+    Seed seed = Seed().bytes({1, 1}).raw(JoinRequest{{1}, 2, 0, kTimeout}.encode());
     seed.unbent(kHeaderFieldBytes).text({}).undamaged().bytes({1});
     for (unsigned frame = 0; frame < 2; ++frame) {
       seed.bytes({static_cast<unsigned>(type), 0, 0, 95})

@@ -126,11 +126,12 @@ class Others final : public Store {
 
   void send(uint32_t rank, uint16_t lane, const Address& address, const ListenerPrefix& prefix,
             std::deque<Buffer> messages) {
-    const Wiring wiring{endpointOf(rank), network_, 0, network_.hostWorkspace()};
-    speeches_.push_back({std::move(messages),
-                         std::make_unique<SealedPipe>(
-                             wiring, identity_.rank, SealedPipe::Cargo::kOwn, address, listenerId(prefix, {rank, lane}),
-                             binding(rank, rank, identity_.rank, lane), Connector::Listening::kLate)});
+    const PipeContext pipeContext{endpointOf(rank), network_, 0, network_.hostWorkspace()};
+    speeches_.push_back(
+        {std::move(messages),
+         std::make_unique<SealedPipe>(pipeContext, identity_.rank, SealedPipe::Traffic::kInternal, address,
+                                      listenerId(prefix, {rank, lane}), binding(rank, rank, identity_.rank, lane),
+                                      Connector::Listening::kLate)});
   }
 
   Input& input_;
@@ -216,8 +217,9 @@ inline bool run(Input& input) {
   std::optional<Tree> tree;
   const std::optional<Error> refusal = refusalOf([&] {
     const bool rightSizes = way == kInStore || others.comeToAddress();
-    const MemberTable table = way == kInStore ? meetInStore(others, identity, local)
-                                              : meetAtAddress({kWellKnown.host(), kWellKnown.port}, identity, local);
+    const MemberTable table = way == kInStore
+                                  ? rendezvousInStore(others, identity, local)
+                                  : rendezvousAtAddress({kWellKnown.host(), kWellKnown.port}, identity, local);
     group.emplace(identity, std::move(local), table, network.hostWorkspace(), nullptr);
     const auto asSent = [](const Member::Encoded& row, const Member::Encoded& sent) {
       return row == sent || Member::decode(sent).provisional;
