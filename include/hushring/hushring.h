@@ -100,10 +100,12 @@ typedef struct hushring_config {
 
 #define HUSHRING_CONFIG_INIT {sizeof(hushring_config), -1, -1, -1, NULL, -1, NULL, NULL, NULL, NULL, NULL, NULL}
 
-/* Returns once every rank has joined, or fails after about HUSHRING_TIMEOUT. NULL is the default configuration. */
+/* Returns once every rank has joined, or fails after one to two times HUSHRING_TIMEOUT. NULL is the default
+ * configuration. */
 hushring_status hushring_comm_create(const hushring_config* config, hushring_comm** comm);
-/* Waits for no other rank. Operations that are still pending fail, here and there. No other call on the communicator
- * or its requests may be under way. The requests stay valid afterwards. NULL is ignored. */
+/* Waits until the other ranks' machines have what this rank has sent, but for no call of theirs. Operations that are
+ * still pending fail, here and there. No other call on the communicator or its requests may be under way. The requests
+ * stay valid afterwards. NULL is ignored. */
 hushring_status hushring_comm_destroy(hushring_comm* comm);
 /* Fails the communicator on every rank, and returns once no buffer is in use. It ends other threads' waits. A GPU that
  * does not finish a started job within 5 s counts as lost: it may still write that job's buffer. */

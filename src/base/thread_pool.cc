@@ -24,7 +24,7 @@ ThreadPool::ThreadPool(unsigned helpers) : spinners_(static_cast<int>(helpers)) 
   sem_init(&wake_, 0, 0);
   helpers_.reserve(helpers);
   try {
-    while (helpers_.size() < helpers) helpers_.push_back(startThread("hushring-crew", [this] { serve(); }));
+    while (helpers_.size() < helpers) helpers_.push_back(startThread("hushring-pool", [this] { serve(); }));
   } catch (...) {
     stop();
     throw;

@@ -26,17 +26,23 @@ size_t threads() {
   return std::distance(begin(tasks), end(tasks));
 }
 
-// Asks CUDA about every resident page, so it needs no help from the plugin.
+bool isPinned(uintptr_t address) {
+  cudaPointerAttributes attributes{};
+  cudaPointerGetAttributes(&attributes, reinterpret_cast<void*>(address));
+  return attributes.type == cudaMemoryTypeHost;
+}
+
+// Asks CUDA about every resident page, so it needs no help from the plugin. softgpu does not touch memory that is
+// registered, so in a range that begins pinned it asks about the other pages too.
 size_t pinnedBytesIn(uintptr_t first, size_t bytes) {
   const size_t page = sysconf(_SC_PAGESIZE);
-  std::vector<char> resident(bytes / page);
-  if (mincore(reinterpret_cast<void*>(first), bytes, reinterpret_cast<unsigned char*>(resident.data())) != 0) return 0;
-  const std::string_view pages(resident.data(), resident.size());
+  std::vector<char> candidates(bytes / page, 1);
+  auto* const resident = reinterpret_cast<unsigned char*>(candidates.data());
+  if (!isPinned(first) && mincore(reinterpret_cast<void*>(first), bytes, resident) != 0) return 0;
+  const std::string_view pages(candidates.data(), candidates.size());
   size_t pinned = 0;
   for (size_t i = pages.find(1); i != std::string_view::npos; i = pages.find(1, i + 1)) {
-    cudaPointerAttributes attributes{};
-    cudaPointerGetAttributes(&attributes, reinterpret_cast<void*>(first + i * page));
-    if (attributes.type == cudaMemoryTypeHost) pinned += page;
+    if (isPinned(first + i * page)) pinned += page;
   }
   return pinned;
 }

@@ -213,7 +213,7 @@ class Client final : public Reducer {
     const auto joined = [&] {
       try {
         const Header* header = socket_->flush() ? nextFrame() : nullptr;
-        if (header && header->kind != RecordKind::kJoin) throw Error(Error::kRemote, "it sent lanes unasked");
+        if (header && header->kind != RecordKind::kJoin) throw Error(Error::kRemote, "it sent codewords unasked");
         return header && socket_->receive(nullptr);
       } catch (const Error&) {
         if (!socket_->broken() && !socket_->sending()) throw;

@@ -62,7 +62,7 @@ Choice chooseForFloats(Format format, ReduceOp op, const Options& options) {
 
   const hfp::Ieee ieee = hfp::Ieee::of(format.type);
   const unsigned bits = 1 + std::bit_width(format.contributors - 1U) + ieee.fractionBits + 1;
-  if (bits > 64) return refuse("a 64-bit lane has no room for a sum of so many float64 values");
+  if (bits > 64) return refuse("a 64-bit codeword has no room for a sum of so many float64 values");
   format.elementBytes = std::max(std::bit_ceil(bits) / 8, options.plainAdder ? 4U : 2U);
   if (options.floats == Floats::kFixedPoint) {
     format.scheme = Scheme::kFixedPoint;

@@ -31,7 +31,7 @@ void Pass::check(bool hasKeys) const {
   require(plain, sizeOf(format.type), "elements");
   if (format.scheme == Scheme::kFloatSum) require(exponents, format.codeBytes(), "exponents");
   if (kind == Kind::kFindExponents) return;
-  require(codewords, format.elementBytes, "lanes");
+  require(codewords, format.elementBytes, "codewords");
   if (format.verified) require(tags, kBlockTagBytes, "tags");
 }
 

@@ -189,7 +189,7 @@ void joinInnerCollNet(Communicator& communicator, const std::string& library, ui
     group->connect(handles, communicator.rank(), pool);
     return group;
   });
-  logInfo("masked lanes are added by the inner CollNet ", printable(group->name()));
+  logInfo("masked codewords are added by the inner CollNet ", printable(group->name()));
 }
 
 }  // namespace hushring::plugin

@@ -72,7 +72,7 @@ TEST_F(Jobs, BadChunksAreRefused) {
   };
   EXPECT_EQ(error(chunkOf(pinned_.get(), 0)), "a chunk of 0 bytes is outside the engine's limits");
   EXPECT_EQ(error(chunkOf(pinned_.get(), 524289)), "a chunk of 524289 bytes is outside the engine's limits");
-  EXPECT_EQ(error(large(kStagingSlots - 7)), "cell 32 is outside staging");
+  EXPECT_EQ(error(large(kStagingSlots - 7)), "staging slot 32 is outside staging");
   EXPECT_EQ(engine_.activity().posted, 0);
 }
 
