@@ -237,6 +237,7 @@ bool Connector::readReply() {
   if (std::exchange(waitingOn_, false)) stepTimer_ = AwakeTimer(stepLimit(endpoint_.settings.timeout));
   switch (static_cast<Verdict>(reply_[0])) {
     case Verdict::kContinue:
+      obstacle_ = "no answer";  // the listener has come, whatever an earlier attempt met
       return replyBytes_ == reply_.size();
     case Verdict::kUnknownListener:
       if (listening_ == Listening::kLate) {
