@@ -56,9 +56,10 @@ std::string freeAddress() {
   sockaddr_in address{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
   socklen_t bytes = sizeof address;
   auto* const generic = reinterpret_cast<sockaddr*>(&address);
-  const int probe = socket(AF_INET, SOCK_STREAM, 0);
+  // It stays bound, or the kernel could give the port to a rank's own listener before rank 0 takes it.
+  const int probe = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0), reusable = 1;
+  setsockopt(probe, SOL_SOCKET, SO_REUSEADDR, &reusable, sizeof reusable);
   if (bind(probe, generic, bytes) != 0 || getsockname(probe, generic, &bytes) != 0) throw std::runtime_error("no port");
-  close(probe);
   return "127.0.0.1:" + std::to_string(ntohs(address.sin_port));
 }
 
