@@ -52,6 +52,7 @@ function(add_pytest name)
   endforeach()
   if(arg_SOAK_TIMEOUT)
     add_test(NAME ${name}.soak CONFIGURATIONS soak COMMAND ${pytest} -s ${files})
-    set_tests_properties(${name}.soak PROPERTIES ENVIRONMENT "${variables};SOAK=1" LABELS soak TIMEOUT ${arg_SOAK_TIMEOUT})
+    set_tests_properties(${name}.soak PROPERTIES ENVIRONMENT "${variables};SOAK=1"
+      LABELS soak TIMEOUT ${arg_SOAK_TIMEOUT})
   endif()
 endfunction()

@@ -13,4 +13,5 @@ add_pytest(torch.package test_package.py ${in_package})
 # `make test-torch`
 add_test(NAME torch.install_cuda CONFIGURATIONS torch COMMAND ${PROJECT_SOURCE_DIR}/scripts/setup-torch.sh cuda)
 set_tests_properties(torch.install_cuda PROPERTIES FIXTURES_SETUP torch_cuda TIMEOUT 3600)
-add_pytest(torch.cuda test_cuda.py CONFIGURATION torch ${in_package} PROPERTIES FIXTURES_REQUIRED torch_cuda TIMEOUT 3600)
+add_pytest(torch.cuda test_cuda.py CONFIGURATION torch ${in_package}
+  PROPERTIES FIXTURES_REQUIRED torch_cuda TIMEOUT 3600)
