@@ -7,16 +7,13 @@ from pathlib import Path
 SOURCES = Path(__file__).resolve().parents[1] / "src"
 
 # docs/internals/architecture.md says what each folder is for.
-ORDER = """
-    base
-    crypto
-    engine
-    kernels/device kernels kernels/escort
-    net/transport net/connection net/channel net
-    coll/schedule coll/group coll/bootstrap coll/aggregator coll/plan coll/run coll
-    nccl
-    tune
-""".split()
+ORDER = [
+    *("base", "crypto", "engine"),
+    *("kernels/device", "kernels", "kernels/escort"),
+    *("net/transport", "net/connection", "net/channel", "net"),
+    *("coll/schedule", "coll/group", "coll/bootstrap", "coll/aggregator", "coll/plan", "coll/run", "coll"),
+    *("nccl", "tune"),
+]
 # These come last, and none uses another.
 FRONTS = ["plugin", "api", "cli"]
 

@@ -198,14 +198,14 @@ class WideFloat {
 
   // If only one operand is small it vanishes in the sum, so it needs no conversion.
   HUSHRING_ELEMENTWISE Bits add(Bits a, Bits b) const {
-    const bool small = isSmall(a) & isSmall(b);
+    const bool smallA = isSmall(a), smallB = isSmall(b), small = smallA & smallB;  // with no branch
     const Bits sum = Rounding<Float, ReduceOp::kSum>{}(small ? narrow(a) : a, small ? narrow(b) : b);
     return small ? widen(sum) : sum;
   }
 
   // The mean of finite values is finite, even if their sum was rounded up.
   HUSHRING_ELEMENTWISE Bits average(Bits sum) const {
-    const bool scaled = !isSmall(sum) & isFinite(sum);
+    const bool large = !isSmall(sum), finite = isFinite(sum), scaled = large & finite;
     const Bits quotient = FloatQuotient<Float>{addends_}(isSmall(sum) ? narrow(sum) : sum, 0);
     const Bits left = Float::kInfinity - 1 - (quotient & kMagnitude<Bits>);
     return scaled ? quotient + (left < room() ? left : room()) : quotient;

@@ -7,9 +7,9 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from kernels import kernel_report
 from bench.harness import Bench
 from bench.results import Row, Target
+from kernels import kernel_report
 
 ORDER = 60
 ARCHITECTURE = 90

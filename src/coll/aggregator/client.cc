@@ -248,7 +248,7 @@ class Client final : public Reducer {
     // A server that owes us totals sends keep-alives. Only whole frames count, so that a trickle cannot hold an
     // allreduce for ever.
     if (socket_->framesReceived() > before || totalWaits_) heard();
-    checkLiveness(*liveness_);
+    if (liveness_) checkLiveness(*liveness_);
   }
 
   void heard() {

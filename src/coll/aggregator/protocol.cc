@@ -52,12 +52,12 @@ Header frameOfCodewords(DataType type, ReduceOp op, uint32_t tag, size_t bytes) 
 }
 
 Arithmetic combinationOf(const Header& frame) {
-  if (frame.kind != RecordKind::kMasked || frame.bytes == 0) throw Error(Error::kRemote, "a frame holds no lanes");
+  if (frame.kind != RecordKind::kMasked || frame.bytes == 0) throw Error(Error::kRemote, "a frame holds no codewords");
   Arithmetic combination{.kind = Arithmetic::Kind::kCombine,
                          .type = static_cast<DataType>(frame.segments >> 8),
                          .op = static_cast<ReduceOp>(frame.segments & 0xFF)};
   combination.check();
-  if (frame.bytes % sizeOf(combination.type) != 0) throw Error(Error::kRemote, "a frame ends within a lane");
+  if (frame.bytes % sizeOf(combination.type) != 0) throw Error(Error::kRemote, "a frame ends within a codeword");
   combination.bytes = frame.bytes;
   return combination;
 }

@@ -73,6 +73,7 @@ std::vector<Address> offeredAddresses(const LocalMember& local) {
                       each.pciPath.empty());
   });
   std::vector<Address> addresses;
+  addresses.reserve(all.size());
   for (const Interface& each : all) addresses.push_back(each.address.withPort(own.port));
   return addresses;
 }

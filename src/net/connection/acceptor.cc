@@ -22,13 +22,19 @@ std::atomic<size_t> pendingInProcess;
 std::array<std::atomic<uint64_t>, 4096> closedListeners;
 std::atomic<size_t> closings;
 
+uint64_t startOf(const uint8_t* id) noexcept {
+  uint64_t start = 0;
+  std::memcpy(&start, id, sizeof start);
+  return start;
+}
+
 void rememberClosed(ConstBytes id) noexcept {
-  closedListeners[closings++ % closedListeners.size()] = Reader(id).number<uint64_t>();
+  closedListeners[closings++ % closedListeners.size()] = startOf(id.data());
 }
 
 bool wasClosed(const ListenerId& id) {
   const auto known = std::span(closedListeners).first(std::min(closings.load(), closedListeners.size()));
-  return std::ranges::any_of(known, [start = Reader(id).number<uint64_t>()](auto& each) { return each == start; });
+  return std::ranges::any_of(known, [start = startOf(id.data())](auto& each) { return each == start; });
 }
 
 bool wasReset(const Socket& socket) {

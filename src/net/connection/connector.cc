@@ -111,9 +111,14 @@ Error Connector::keyMismatch() const {
           "; every rank needs the same key"};
 }
 
+Connector::Opening& Connector::control() {
+  if (!control_) throw Error(Error::kInternal, "no handshake is under way");
+  return *control_;
+}
+
 std::optional<Session> Connector::advance() {
   if (!joining_ && !(findLink() && shakeHands())) return std::nullopt;
-  if (!keys_ || !control_) throw Error(Error::kInternal, "no handshake is under way");
+  if (!keys_) throw Error(Error::kInternal, "no handshake is under way");
   const SessionKeys& keys = *keys_;
   if (!joining_) beginJoining(keys);
   if (survey_) {
@@ -122,12 +127,12 @@ std::optional<Session> Connector::advance() {
     survey_.reset();
     beginJoins(keys, *addresses);
   }
-  bool joined = deliver(*control_);
+  bool joined = deliver(control());
   for (Opening& join : joins_) joined &= deliver(join);
   if (!joined) return std::nullopt;
-  if (keys.overFabric()) return keys.establish(std::move(control_->socket), std::move(fabricSockets_));
+  if (keys.overFabric()) return keys.establish(std::move(control().socket), std::move(fabricSockets_));
   for (auto data = data_.begin(); Opening& join : joins_) (data++)->stream = std::move(join.socket);
-  return keys.establish(std::move(control_->socket), std::move(data_));
+  return keys.establish(std::move(control().socket), std::move(data_));
 }
 
 bool Connector::findLink() {
@@ -144,7 +149,7 @@ bool Connector::shakeHands() {
     control_.emplace(handle_.address, endpoint_.settings.timeout);
     beginHandshake();
   }
-  if (!deliver(*control_)) return false;
+  if (!deliver(control())) return false;
   if (!sameKey_) throw keyMismatch();
   if (!keys_ && readReply()) deriveKeys();
   if (keys_ && readRoutes(*keys_)) return true;
@@ -160,34 +165,34 @@ Bytes Connector::prepare(Opening& opening, uint8_t socket, size_t bodyBytes) con
 }
 
 void Connector::beginHandshake() {
-  control_->socket.reset();
+  control().socket.reset();
   keys_.reset();
   replyBytes_ = routeBytes_ = 0;
   redialling_ = false;
   noise_.emplace(binding_.handshake(Role::kInitiator, endpoint_.key, handle_.listener))
-      .write(hello_.encode(), prepare(*control_, 0, kHandshakeMessageBytes));
+      .write(hello_.encode(), prepare(control(), 0, kHandshakeMessageBytes));
 }
 
 // Redials, because TCP would retransmit a handshake lost in an outage only after its back-off, and a new socket has
 // none. The listener accepts whichever attempt joins its data sockets first. A frozen peer is not redialled repeatedly,
 // which would fill its accept queue.
 void Connector::beginAgainIfStalled() {
-  if (!control_->socket) return;
-  const uint32_t segments = control_->socket->segmentsReceived().value_or(segments_);
+  if (!control().socket) return;
+  const uint32_t segments = control().socket->segmentsReceived().value_or(segments_);
   if (std::exchange(segments_, segments) != segments) {
     probesMissed_.restart();
     machineLost_.restart();
   }
   const bool lost = machineLost_.expired(), cutOff = probesMissed_.expired() || lost;
   redialling_ = redialling_ || (cutOff && segments > 0) || (replyBytes_ == 0 && !redialled_ && unanswered_.expired());
-  std::unique_ptr<Socket> fresh = redialling_ ? control_->dialer.poll() : nullptr;
-  control_->dialer.takeFailure();  // the first socket will tell if the peer has gone
+  std::unique_ptr<Socket> fresh = redialling_ ? control().dialer.poll() : nullptr;
+  control().dialer.takeFailure();  // the first socket will tell if the peer has gone
   if (!fresh) return;
-  superseded_ = std::move(control_->socket);
+  superseded_ = std::move(control().socket);
   beginHandshake();
   redialled_ = true;
-  control_->socket = std::move(fresh);
-  deliver(*control_);
+  control().socket = std::move(fresh);
+  deliver(control());
 }
 
 bool Connector::deliver(Opening& opening) {
@@ -208,7 +213,7 @@ bool Connector::deliver(Opening& opening) {
     if (!opening.socket) return false;
   }
   // An overloaded listener drops a socket that is slow to send. Check first, since a Join has no reply to show that.
-  const bool isControl = &opening == &*control_;
+  const bool isControl = &opening == &control();
   if (opening.written == 0 && !(joining_ && isControl) && opening.socket->hungUp()) {
     note(describeErrno(ECONNRESET));
     opening.socket.reset();
@@ -225,7 +230,7 @@ bool Connector::deliver(Opening& opening) {
 
 bool Connector::readReply() {
   try {
-    replyBytes_ += control_->socket->read(Bytes(reply_).subspan(replyBytes_));
+    replyBytes_ += control().socket->read(Bytes(reply_).subspan(replyBytes_));
   } catch (const Error& error) {
     if (replyBytes_ > 0 || (++hangUps_ == kMaxHangUps && listening_ == Listening::kAlready)) {
       throw Error(Error::kRemote, "the peer hung up during the handshake: ", error.what());
@@ -275,7 +280,7 @@ bool Connector::readRoutes(const SessionKeys& keys) {
   if (!keys.routed()) return true;
   routes_.resize(sockets_ * kRouteBytes);
   try {
-    routeBytes_ += control_->socket->read(Bytes(routes_).subspan(routeBytes_));
+    routeBytes_ += control().socket->read(Bytes(routes_).subspan(routeBytes_));
   } catch (const Error& error) {
     throw Error(Error::kRemote, "the peer hung up during the handshake: ", error.what());
   }
@@ -291,11 +296,11 @@ void Connector::openFabricSockets(const SessionKeys& keys, const Routes& routes)
       ours.push_back(fabricSocket.address());
     }
   } catch (const Error& error) {
-    control_->socket->write(ConstBytes(keys.sealRefusal(error)));
+    control().socket->write(ConstBytes(keys.sealRefusal(error)));
     throw;
   }
-  control_->bytes = keys.sealRoutes(ours);
-  control_->written = 0;
+  control().bytes = keys.sealRoutes(ours);
+  control().written = 0;
 }
 
 void Connector::beginJoining(const SessionKeys& keys) {

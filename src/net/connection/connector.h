@@ -32,6 +32,7 @@ class Connector {
     size_t written = 0;
   };
 
+  Opening& control();
   std::optional<Session> advance();
   bool findLink();
   bool shakeHands();

@@ -126,9 +126,9 @@ def test_a_member_may_leave_once_it_has_its_totals(aggregate, port):
     [
         (lambda client: client.socket.sendall(os.urandom(64)), "failed authentication"),
         (lambda client: client.send(MASKED, size=1 << 40), "over its limit"),
-        (lambda client: client.contribute(b""), "holds no lanes"),
-        (lambda client: client.send(JOIN), "holds no lanes"),
-        (lambda client: client.contribute(b"12345"), "within a lane"),
+        (lambda client: client.contribute(b""), "holds no codewords"),
+        (lambda client: client.send(JOIN), "holds no codewords"),
+        (lambda client: client.contribute(b"12345"), "within a codeword"),
         (lambda client: client.contribute(words(1), 0xFF00), "node 1"),
         (lambda client: client.contribute(words(1), UINT32_SUM | 0xFF), "node 1"),
         (lambda client: client.contribute(words(1, 2)), "disagree"),

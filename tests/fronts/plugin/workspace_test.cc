@@ -50,6 +50,7 @@ TEST(Growth, TheHostAdmitsEightRanksOf4096ThatConnectAtOnce) {
   std::array<std::deque<Stuck>, 8> ranks;
   {
     std::vector<std::jthread> threads;
+    threads.reserve(ranks.size());
     for (std::deque<Stuck>& rank : ranks) {
       threads.emplace_back([&] {
         while (rank.size() < kConnectionsOfARank) rank.emplace_back(workspace);
@@ -96,16 +97,18 @@ TEST_F(GrowthOnAGpu, AdmitsARankOf4096AndPinsOnlyWhenItMust) {
   std::fill_n(plain.get(), 100, 7);
   const auto ticket =
       engine_.start(Engine::Operation::kSeal, *keys.back(), {plain.get(), 100, 0, 0, true, last.stagingSlots}, 1);
+  ASSERT_TRUE(ticket);
   const CudaStream stream = makeUrgentStream();
   engine_.launchSweeper(stream.get());
   checkCuda(cudaStreamSynchronize(stream.get()), "running the worker");
-  ASSERT_EQ(engine_.poll(ticket.value()), Engine::Outcome::kDone);
+  ASSERT_EQ(engine_.poll(ticket.value_or(0)), Engine::Outcome::kDone);
   const uint8_t* const text = last.workspace.pool.address(last.stagingSlots[0]) + kSlotTextOffset;
   EXPECT_LT(std::count(text, text + 100, 0), 10);
   HostEngine& host = last.workspace.host;
   const Chunk opened{plain.get() + 100, 100, 0, 0, true, last.stagingSlots};
-  ASSERT_EQ(host.poll(host.start(Engine::Operation::kOpen, *host.prepare(TrafficKey{}), opened, 0).value()),
-            Engine::Outcome::kDone);
+  const auto opening = host.start(Engine::Operation::kOpen, *host.prepare(TrafficKey{}), opened, 0);
+  ASSERT_TRUE(opening);
+  ASSERT_EQ(host.poll(opening.value_or(0)), Engine::Outcome::kDone);
   EXPECT_EQ(std::count(plain.get(), plain.get() + 200, 7), 200);
 }
 

@@ -1,4 +1,4 @@
-"""Both ends of the aggregator's protocol, written from docs/protocol.md alone."""
+"""Both ends of the aggregator's protocol, written from protocol.md alone."""
 
 import os
 import socket

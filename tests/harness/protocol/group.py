@@ -1,4 +1,4 @@
-"""Rank 1 of a group, written from docs/protocol.md on PyPI's noiseprotocol, against the library as rank 0."""
+"""Rank 1 of a group, written from protocol.md on PyPI's noiseprotocol, against the library as rank 0."""
 
 import base64
 import json

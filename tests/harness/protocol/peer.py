@@ -1,4 +1,4 @@
-"""Both ends of the wire protocol, written from docs/protocol.md alone, on PyPI's noiseprotocol and cryptography.
+"""Both ends of the wire protocol, written from protocol.md alone, on PyPI's noiseprotocol and cryptography.
 
 It asserts whatever that page promises of the other end, and lets a test break the page's rules on purpose.
 """

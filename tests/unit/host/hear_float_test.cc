@@ -131,7 +131,7 @@ TEST_P(HearFloats, ByDefaultNoSumIsWorseThanTheSealedBound) {
         Wide exact = -0.0, magnitudes = 0;
         for (const Buffer& input : inputs) exact += valueOf(input, i), magnitudes += magnitudeOf(valueOf(input, i));
         const uint64_t got = elementOf(result, type_, i);
-        if (magnitudes == 0 || magnitudes - magnitudes != 0 || (ranks == 2 && divisor == 1)) {
+        if (magnitudes == 0 || magnitudes * 0 != 0 || (ranks == 2 && divisor == 1)) {
           ASSERT_EQ(got, real_.encode(exact)) << ranks << " ranks, element " << i;
           continue;
         }

@@ -217,7 +217,7 @@ inline bool lie(Input& input) {
 inline bool run(Input& input) { return input.flag() ? serve(input) : lie(input); }
 
 inline std::vector<Buffer> seeds() {
-  const Buffer codewords = bufferOf(asBytes("any bytes will do as lanes"));
+  const Buffer codewords = bufferOf(asBytes("any bytes will do as words"));
   std::vector<Buffer> all;
   for (const uint32_t bytes : {48U, uint32_t{kFrameBytes + 48}}) {
     Seed seed = Seed().bytes({0}).number(bytes - 1).bytes({3});
