@@ -7,8 +7,8 @@
 #include "base/counters.h"
 #include "base/log.h"
 #include "coll/aggregator/protocol.h"
-#include "coll/bootstrap/rendezvous.h"
 #include "coll/group/backoff.h"
+#include "net/transport/tcp/routing.h"
 
 namespace hushring::aggregator {
 namespace {
@@ -70,19 +70,29 @@ class PolledLiveness {
   Clock::time_point lastTick_ = Clock::now();
 };
 
-// The server may start after the job, so a refused connection is tried again.
-std::unique_ptr<Socket> dial(JoinDeadline& deadline, const Address& server) {
+// The server may start after the job, and its name may appear or change as a pod's does. So its addresses are tried in
+// turn, and looked up again between rounds.
+std::unique_ptr<Socket> dial(JoinDeadline& deadline, const HostAndPort& server) {
   std::unique_ptr<Socket> socket;
+  Resolution found = lookUp(server);
+  size_t next = 0;
   std::string obstacle = "no answer";
-  AwakeTimer attempt(std::clamp(deadline.timeout() / 8, kShortestAttempt, kLongestAttempt));
+  const Milliseconds period = std::clamp(deadline.timeout() / 8, kShortestAttempt, kLongestAttempt);
+  AwakeTimer attempt(period), sinceLookUp(period);
   const auto connected = [&] {
+    const bool stale = sinceLookUp.expired();
     if (!socket || (attempt.expired() && socket->connectStatus() != 0)) {
-      socket = Socket::connect(server);
+      if (next == found.addresses.size()) next = 0;
+      if (next == 0 && stale) {
+        found = lookUp(server);
+        sinceLookUp.restart();
+      }
+      socket = found.addresses.empty() ? nullptr : Socket::connect(found.addresses[next++]);
       attempt.restart();
     }
-    const int status = socket->connectStatus();
+    const int status = socket ? socket->connectStatus() : EHOSTUNREACH;
     if (status == 0 || status == EINPROGRESS) return status == 0;
-    obstacle = describeErrno(status);
+    obstacle = socket ? describeErrno(status) : found.failure;
     socket.reset();
     std::this_thread::sleep_for(kRetryDelay);
     return false;
@@ -93,7 +103,7 @@ std::unique_ptr<Socket> dial(JoinDeadline& deadline, const Address& server) {
 }
 
 // Connects and runs the handshake. Returns null if the server hangs up without sending anything.
-std::unique_ptr<FrameSocket> shakeHands(JoinDeadline& deadline, const Address& server, const JobKey& key,
+std::unique_ptr<FrameSocket> shakeHands(JoinDeadline& deadline, const HostAndPort& server, const JobKey& key,
                                         const JoinRequest& request) {
   std::unique_ptr<Socket> socket = dial(deadline, server);
   NoiseHandshake noise = handshake(Role::kInitiator, key);
@@ -139,7 +149,7 @@ class Client final : public Reducer {
   Client(Group& group, const std::string& server, const JobKey& key, const JoinRequest& request)
       : server_(server), timeout_(request.timeout), waitsForFrozen_(group.underNccl()) {
     withServerName([&] {
-      const Address address = resolve(parseHostAndPort(server).value_or(HostAndPort()));
+      const HostAndPort address = parseHostAndPort(server).value_or(HostAndPort());
       JoinDeadline deadline(group);
       for (unsigned i = 0; i < kMaxHangUps; ++i) {
         socket_ = shakeHands(deadline, address, key, request);

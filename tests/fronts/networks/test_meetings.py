@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import subprocess
 import time
 from functools import partial
 from pathlib import Path
@@ -135,6 +136,22 @@ def test_only_rails_that_lead_to_the_peer_carry_data(tmp_path):
         exchange(ranks)
         assert min(cluster.received(1, "eth0"), cluster.received(1, "eth1")) > len(MEGABYTE) / 2
         assert all(len(rank.lines("not striping over a rail")) == 1 for rank in ranks)
+
+
+def test_an_aggregators_late_name_is_waited_for_and_each_of_its_addresses_tried(tmp_path, request):
+    with new_cluster(tmp_path, 2, LAN) as cluster:
+        serve = [*cluster.within(0), HUSHRING, "aggregate", "--listen", "10.0.0.1:29700"]
+        request.addfinalizer(subprocess.Popen(serve, env=environment()).kill)
+        hear = {"HUSHRING_ALLREDUCE": "hear", "HUSHRING_AGGREGATOR": "adder:29700", "HUSHRING_TIMEOUT": 8}
+        ranks = [cluster.start(node, **hear) for node in range(2)]
+        calls = begin(ranks, at("10.0.0.1"))
+        time.sleep(1)
+        for node in range(2):
+            cluster.name(node, "127.0.0.9 adder\n10.0.0.99 adder\n10.0.0.1 adder")
+        for call in calls:
+            call.result()
+        exchange(ranks)
+        assert all(rank.stats()["masked_bytes"] >= len(MEGABYTE) for rank in ranks)
 
 
 def test_a_late_name_a_changed_name_and_late_ranks_are_waited_for(tmp_path):
