@@ -114,7 +114,8 @@ class FixedPoint {
     scaled = scaled > -largest_ ? scaled : -largest_;
     const Real whole = std::rint(scaled);
     const auto nearest = static_cast<std::conditional_t<sizeof(Codeword) == 8, int64_t, int32_t>>(whole);
-    return (nearest - (whole > scaled ? roundsToOdd_ : 0)) | (whole != scaled ? roundsToOdd_ : 0);
+    // With no conditional, which GCC would merge with the clamp's into a slower vector loop.
+    return (nearest - (int{whole > scaled} & roundsToOdd_)) | (int{whole != scaled} & roundsToOdd_);
   }
 
   HUSHRING_ELEMENTWISE bool exceeds(Plain x, int exponent) const {
