@@ -47,6 +47,9 @@ TEST(Averages, OfALongReduceScatterAreExactWithUnevenBlocks) {
 }
 
 TEST(Averages, OfALongReduceScatterNeedNoCopyOfTheInput) {
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+  GTEST_SKIP() << "a sanitizer's shadow memory would count as the library's";
+#endif
   Job("ab").inProcesses([](Comm& comm) {
     constexpr uint16_t kLargest = 0x7bff;
     std::vector<uint16_t> values(48 << 20, kLargest);
