@@ -146,16 +146,22 @@ Result reduceSupport(int type, int op, int* supported) {
 
 Result registerRegion(void* group, void* data, size_t bytes, int pointerType, void** region) {
   *region = nullptr;
-  return guarded([&] {
+  bool refused = false;
+  const Result result = guarded([&] {
     Leader* const leader = objectAt<CollComm>(group).joined();
     const bool onDevice = pointerType == nccl::kDevicePointer;
+    // Without a handle NCCL goes through its own buffer. Older releases offer the program's device memory to the host
+    // engine too, and do the same after a failure, so that is no error to report.
+    if (leader && leader->declines({data, bytes, onDevice})) {
+      refused = !leader->takesDevicePointers();
+      return;
+    }
     if (onDevice ? leader && !leader->takesDevicePointers() : pointerType != nccl::kHostPointer) {
       throw Error(Error::kUsage, "memory of type ", pointerType, " was registered, which this engine does not take");
     }
-    // Without a handle NCCL goes through its own buffer.
-    if (leader && leader->declines({data, bytes, onDevice})) return;
     *region = new Leader::Region{data, bytes, onDevice};
   });
+  return refused ? Result::kInvalidUsage : result;
 }
 
 Result deregisterRegion(void* group, void* region) {
