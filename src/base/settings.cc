@@ -56,6 +56,8 @@ bool duration(Value value, std::chrono::milliseconds& into) {
   return true;
 }
 
+bool parsesAsHostAndPort(Value value) { return parseHostAndPort(value).has_value(); }
+
 bool servers(Value value, std::vector<std::string>& into) {
   for (const Value server : split(value, ',')) {
     if (!parseHostAndPort(server)) return false;
@@ -123,6 +125,17 @@ const Variable kVariables[] = {
     {"HUSHRING_HOSTID", "any text", [](Value v, Settings& s) { return text(v, s.hostId); }},
     {"HUSHRING_RENDEZVOUS", "HOST:PORT",
      [](Value v, Settings& s) { return parseHostAndPort(v) && text(v, s.rendezvous); }},
+    {"HUSHRING_JOB", "a name of up to 128 bytes",
+     [](Value v, Settings& s) { return v.size() <= kMaxJobNameBytes && text(v, s.job); }},
+    {"HUSHRING_NVLINK", "off or trusted",
+     [](Value v, Settings& s) { return keyword(v, s.trustNvlink, {{"off", false}, {"trusted", true}}); }},
+    {"HUSHRING_GUARD", "on or off",
+     [](Value v, Settings& s) { return keyword(v, s.guard, {{"on", true}, {"off", false}}); }},
+    // The guard reads these three at each call, since it cannot link this parser.
+    {"HUSHRING_SEAL", "a comma list of libraries", [](Value, Settings&) { return true; }},
+    {"HUSHRING_NO_SEAL", "a comma list of libraries", [](Value, Settings&) { return true; }},
+    {"HUSHRING_OPEN_STORES", "a comma list of ADDRESS:PORT",
+     [](Value v, Settings&) { return std::ranges::all_of(split(v, ','), parsesAsHostAndPort); }},
     {"HUSHRING_STATS_FILE", "a path", [](Value v, Settings& s) { return text(v, s.statsFile); }},
 };
 
@@ -133,11 +146,21 @@ std::map<std::string, Value> ourEnvironment() {
   for (char** entry = environ; entry && *entry; ++entry) {
     const Value text = *entry;
     const size_t equals = text.find('=');
-    if (text.starts_with(kPrefix) && equals != Value::npos) {
+    if ((text.starts_with(kPrefix) || text.starts_with("SLURM_")) && equals != Value::npos) {
       variables.emplace(text.substr(0, equals), text.substr(equals + 1));
     }
   }
   return variables;
+}
+
+// Outside a step, as in a batch script that starts ranks in other allocations over ssh, the id need not be shared.
+std::string slurmJob(const std::map<std::string, Value>& environment) {
+  const auto valueOf = [&](const char* name) {
+    const auto found = environment.find(name);
+    return found == environment.end() ? Value() : trim(found->second).substr(0, kMaxJobNameBytes);
+  };
+  if (valueOf("SLURM_STEP_ID").empty()) return {};
+  return std::string(valueOf(valueOf("SLURM_HET_JOB_ID").empty() ? "SLURM_JOB_ID" : "SLURM_HET_JOB_ID"));
 }
 
 }  // namespace
@@ -169,6 +192,7 @@ Settings Settings::parse(const std::map<std::string, Value>& environment) {
       throw Error(Error::kUsage, name, " is \"", printable(withoutKeys(value)), "\", but must be ", variable->accepts);
     }
   }
+  if (parsed.job.empty()) parsed.job = slurmJob(environment);
   if (!parsed.aggregators.empty() && !parsed.innerCollNet.empty()) {
     throw Error(Error::kUsage, "HUSHRING_AGGREGATOR and HUSHRING_INNER_COLLNET are both set, and only one can reduce");
   }

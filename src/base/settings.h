@@ -35,6 +35,7 @@ inline constexpr unsigned kMaxSockets = 8;
 inline constexpr unsigned kMaxThreads = 64;
 inline constexpr unsigned kMaxLeaders = 8;  // NCCL uses no CollNet on larger nodes
 inline constexpr unsigned kMaxAggregators = 16;
+inline constexpr size_t kMaxJobNameBytes = 128;
 
 struct Settings {
   std::string keyFile;
@@ -58,6 +59,9 @@ struct Settings {
   bool hear = false, verify = true;
   std::vector<std::string> aggregators;  // HOST:PORT
   std::string aggregatorKeyFile, innerCollNet;
+  bool guard = true;
+  bool trustNvlink = false;
+  std::string job;  // HUSHRING_JOB, else Slurm's id in a job step, else empty
 
   // Throws for a bad value and warns of an unknown HUSHRING_ name. An empty value counts as unset.
   static Settings parse(const std::map<std::string, std::string_view>& environment);
