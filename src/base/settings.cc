@@ -95,6 +95,8 @@ const Variable kVariables[] = {
        return keyword(v, s.cipher, {{cipherName(kAes128Gcm), kAes128Gcm}, {cipherName(kAes256Gcm), kAes256Gcm}});
      }},
     {"HUSHRING_TRANSPORT", "auto, tcp, ucx, ucx:LIBRARY or plugin:LIBRARY", transport},
+    // Hushring sets this itself, after the settings may have been read, so the transport reads it.
+    {"HUSHRING_OWN_IB_DISABLE", "0 or 1", [](Value v, Settings&) { return v == "0" || v == "1"; }},
     {"HUSHRING_PROFILE", "a path", [](Value v, Settings& s) { return text(v, s.profile); }},
     {"HUSHRING_PORTS", "any, a port, or a range such as 40000-40999",
      [](Value v, Settings& s) { return portRange(v, s.ports); }},

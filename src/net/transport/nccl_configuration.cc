@@ -3,6 +3,7 @@
 #include <pwd.h>
 #include <unistd.h>
 
+#include <cerrno>
 #include <cstdlib>
 #include <fstream>
 
@@ -52,6 +53,20 @@ std::map<std::string, std::string> ncclConfiguration() {
 std::string ncclSetting(const char* name) {
   const char* const value = std::getenv(name);
   return value ? value : ncclConfiguration()[name];
+}
+
+std::optional<long long> ncclNumber(const char* name) {
+  const std::string text = ncclSetting(name);
+  char* end = nullptr;
+  errno = 0;
+  const long long number = std::strtoll(text.c_str(), &end, 0);
+  return errno == 0 && end != text.c_str() ? std::optional(number) : std::nullopt;
+}
+
+bool socketsWanted() {
+  if (lowercase(ncclSetting("NCCL_NET")) == "socket") return true;
+  const char* const ours = std::getenv(kOwnIbDisable);
+  return ncclNumber("NCCL_IB_DISABLE").value_or(0) != 0 && !(ours && std::string_view(ours) == "1");
 }
 
 }  // namespace hushring

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -16,5 +17,13 @@ std::map<std::string, std::string> ncclConfiguration();
 
 // Untrimmed, and empty if unset. A variable in the environment hides the files' even if it is empty.
 std::string ncclSetting(const char* name);
+// In decimal, octal or hexadecimal, with anything after the digits ignored. Nothing if it is unset or has no digits.
+std::optional<long long> ncclNumber(const char* name);
+
+// Hushring sets NCCL_IB_DISABLE=1 to stop NCCL's own back ends. Unless socketsWanted(), it first sets this variable to
+// 1, so that the transport and any child process can tell that value from a user's.
+inline constexpr const char* kOwnIbDisable = "HUSHRING_OWN_IB_DISABLE";
+// Whether the user has kept the job off RDMA, with NCCL_NET=Socket or an NCCL_IB_DISABLE of their own.
+bool socketsWanted();
 
 }  // namespace hushring
