@@ -9,9 +9,9 @@
 namespace hushring {
 namespace {
 
-// How long an idle helper spins: longer than the gaps in a busy stream, because waking a helper costs the caller tens
-// of microseconds in a virtual machine.
-constexpr std::chrono::microseconds kSpin(200);
+// How long an idle helper spins: longer than the gaps between the steps of a collective, because waking a helper costs
+// the caller tens of microseconds in a virtual machine.
+constexpr std::chrono::milliseconds kSpin(1);
 constexpr int kSpinsBetweenYields = 64;
 
 }  // namespace
@@ -40,22 +40,24 @@ void ThreadPool::stop() noexcept {
   sem_destroy(&wake_);
 }
 
-void ThreadPool::submit(Task& task, unsigned parts) noexcept {
+void ThreadPool::enqueue(Task& task, unsigned parts, bool urgent) noexcept {
   if (helpers_.empty()) {
     for (unsigned part = 0; part < parts; ++part) task.runPart(part);
     return;
   }
   std::unique_lock lock(lock_);
-  task.next_ = nullptr;
   task.parts_ = parts;
   task.claimed_ = 0;
   task.unfinished_.store(parts, std::memory_order_relaxed);
-  if (last_) {
-    last_->next_ = &task;
+  Task* const before = urgent ? lastUrgent_ : last_;
+  task.next_ = before ? before->next_ : first_.load(std::memory_order_relaxed);
+  if (before) {
+    before->next_ = &task;
   } else {
     first_.store(&task, std::memory_order_relaxed);
   }
-  last_ = &task;
+  if (!task.next_) last_ = &task;
+  if (urgent) lastUrgent_ = &task;
   unclaimed_ += static_cast<int>(parts);
   const int wanted = std::clamp(unclaimed_ - spinners_, 0, sleepers_);
   sleepers_ -= wanted;
@@ -103,6 +105,7 @@ void ThreadPool::unlink(Task& task) noexcept {
     first_.store(task.next_, std::memory_order_relaxed);
   }
   if (last_ == &task) last_ = before;
+  if (lastUrgent_ == &task) lastUrgent_ = before;
 }
 
 void ThreadPool::serve() noexcept {

@@ -35,7 +35,10 @@ class ThreadPool {
   unsigned helpers() const { return helpers_.size(); }
 
   // The task must be finished, and must live until it is finished again. With no helpers it runs here and now.
-  void submit(Task& task, unsigned parts) noexcept;
+  void submit(Task& task, unsigned parts) noexcept { enqueue(task, parts, false); }
+  // The same for one part, which overtakes all that were submitted the ordinary way. For sockets: a link that stands
+  // still loses time for good, whereas the cipher can catch up.
+  void submitUrgent(Task& task) noexcept { enqueue(task, 1, true); }
   // Runs one waiting part on the calling thread, if there is one.
   bool help() noexcept { return runOnePart(false); }
   // Drops the parts that have not started and waits for those that have.
@@ -55,14 +58,15 @@ class ThreadPool {
     std::atomic<bool> held_ = false;
   };
 
+  void enqueue(Task& task, unsigned parts, bool urgent) noexcept;
   bool runOnePart(bool asHelper) noexcept;
   void serve() noexcept;
   void stop() noexcept;
   void unlink(Task& task) noexcept;
 
   SpinLock lock_;
-  std::atomic<Task*> first_ = nullptr;  // written under the lock, and watched without it
-  Task* last_ = nullptr;
+  std::atomic<Task*> first_ = nullptr;            // written under the lock, and watched without it
+  Task *last_ = nullptr, *lastUrgent_ = nullptr;  // the urgent tasks are the front of the one queue
   int unclaimed_ = 0, sleepers_ = 0;
   std::atomic<int> spinners_ = 0;  // helpers that are awake, or being woken, and have no part
   std::atomic<bool> stopping_ = false;

@@ -12,8 +12,9 @@
 namespace hushring {
 namespace {
 
-// Eight cores seal faster than a 400 Gbit/s link carries.
-constexpr unsigned kMostAutoThreads = 8;
+// A core without VAES seals 2 to 4 GB/s, and the pool also copies for the sockets and serves every rank of the process.
+// A helper that is not needed sleeps.
+constexpr unsigned kMostAutoThreads = 32;
 constexpr unsigned kMostAutoSockets = 4;
 constexpr double kAssumedLatencyMicroseconds = 20;
 
@@ -21,6 +22,8 @@ constexpr double kAssumedLatencyMicroseconds = 20;
 unsigned helpersFor(const Settings& settings, unsigned cores) {
   return (settings.threads ? settings.threads : std::clamp(cores, 2U, kMostAutoThreads + 1) - 1) - 1;
 }
+
+bool speedIsKnown(const Profile& profile, const Rails& rails) { return profile.link || rails.nic(0).megabits > 0; }
 
 Transport chooseTransport(const Settings& settings, std::vector<Interface> interfaces) {
   return Transport::choose(settings, std::move(interfaces), Transport::Machine::fromEnvironment());
@@ -163,7 +166,9 @@ std::unique_ptr<Connector> Network::connect(size_t interface, Handle handle, con
 std::unique_ptr<Sender> Network::sender(size_t interface, Session session, Workspace& workspace) const {
   const Workspace::Reservation reservation = workspace.reserve();
   attach(session, *reservation, exposure());
-  return std::make_unique<Sender>(std::move(session), *reservation, profile_, link(interface));
+  LinkCost cost = link(interface);
+  if (!speedIsKnown(profile_, rails(interface))) cost.rate = profile_.socketRate * socketsFor(interface);
+  return std::make_unique<Sender>(std::move(session), *reservation, profile_, cost);
 }
 
 std::unique_ptr<Receiver> Network::receiver(size_t interface, Session session, Workspace& workspace) const {
@@ -178,11 +183,14 @@ LinkCost Network::link(size_t interface) const {
   return profile_.link.value_or(LinkCost{kAssumedLatencyMicroseconds, each * used.count()});
 }
 
-// Another socket pays when the link is faster than one socket, and there is a helper to drive it and one to seal.
+// Another socket pays when the link is faster than one socket, and there is a helper to drive it and one to seal. Links
+// that do not tell their speed, such as a cloud's, mostly are.
 unsigned Network::socketsFor(size_t interface) const {
   if (settings_.sockets) return settings_.sockets;
   const unsigned count = rails(interface).count();
-  const double toFillLink = std::ceil(link(interface).rate / count / profile_.socketRate);
+  const double toFillLink = speedIsKnown(profile_, rails(interface))
+                                ? std::ceil(link(interface).rate / count / profile_.socketRate)
+                                : kMaxSockets;
   const unsigned drivable = std::clamp((helpers_ + 1) / 2 / count, 1U, kMostAutoSockets);
   const unsigned each = transport_.fabric ? transport_.fabric->socketsPerRail()
                                           : static_cast<unsigned>(std::clamp<double>(toFillLink, 1, drivable));

@@ -10,6 +10,12 @@ namespace {
 // Bounds the work of one call, so that a caller with many connections can serve them all.
 constexpr int kMaxPasses = 4;
 
+// A caller that runs a part of the thread pool's work advances no connection meanwhile, and so starves the helpers.
+// That pays only while it is at least a third of all the threads.
+bool callerHelps(const ThreadPool& threadPool) { return threadPool.helpers() <= 2; }
+
+unsigned hostWidth(const ThreadPool& threadPool) { return threadPool.helpers() + callerHelps(threadPool); }
+
 StagingPool::Account openAccount(StagingPool& pool, Control& control) {
   try {
     return StagingPool::Account(pool);
@@ -33,7 +39,7 @@ Channel::Channel(Engine::Operation operation, Session& session, Workspace& works
       workspace_(workspace),
       keys_(session.payloadKeys),
       operation_(operation),
-      hostChunkSizer_(ChunkSizer::Place::kHost, profile.host, link, workspace.host.width()),
+      hostChunkSizer_(ChunkSizer::Place::kHost, profile.host, link, hostWidth(workspace.threadPool)),
       deviceChunkSizer_(ChunkSizer::Place::kDevice, profile.device, link,
                         workspace.device ? workspace.device->width() : 1),
       stagingSlots_(openAccount(workspace.pool, *control_)) {
@@ -124,8 +130,7 @@ void Channel::progress() {
       moving = advance();
       threadProgress += moving;
     }
-    // The caller would otherwise only spin, so let it run work that is queued for the thread pool.
-    if (!moving && !pieces_.empty()) workspace_.threadPool.help();
+    if (!moving && !pieces_.empty() && callerHelps(workspace_.threadPool)) workspace_.threadPool.help();
   } catch (...) {
     const HaltOnExit halting{*this};
     throw control_->fail(currentError());
@@ -135,7 +140,9 @@ void Channel::progress() {
 Cut Channel::chooseCut() {
   const Request& request = requests_[cut_];
   if (request.region->masked) return {kMaxChunkSegments, 0};
-  return (request.region->onDevice ? deviceChunkSizer_ : hostChunkSizer_).choose(request.bytes, requests_.size());
+  // A receive that is only posted is no load, so a receiver counts the chunks that have begun to arrive.
+  const size_t queued = operation_ == Engine::Operation::kSeal ? requests_.size() : pieces_.size() + 1;
+  return (request.region->onDevice ? deviceChunkSizer_ : hostChunkSizer_).choose(request.bytes, queued);
 }
 
 Channel::Piece* Channel::cutPiece(unsigned segments, unsigned ways) {

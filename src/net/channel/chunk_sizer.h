@@ -24,7 +24,7 @@ class ChunkSizer {
   // `width` is the most threads or blocks that can work at once.
   ChunkSizer(Place place, const EngineCost& engine, const LinkCost& link, unsigned width);
 
-  // `queued` counts the connection's unfinished messages, this one included.
+  // `queued` counts the messages or chunks that the connection has to work on, this one included.
   Cut choose(uint64_t messageBytes, unsigned queued) const;
 
  private:

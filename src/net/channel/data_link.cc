@@ -15,7 +15,7 @@ bool DataLink::pump() {
   if (error_) std::rethrow_exception(error_);
   if (missing_ >= kHandOffBytes && threadPool_.helpers() > 0 && socket_.stream->copies()) {
     settledBytes_ = bytesMoved_;
-    if (!blocked_ || ready()) threadPool_.submit(*this, 1);  // a peer that is late must not keep a helper spinning
+    if (!blocked_ || ready()) threadPool_.submitUrgent(*this);  // a peer that is late must not keep a helper spinning
     return false;
   }
   if (missing_ > 0) step();

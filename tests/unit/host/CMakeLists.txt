@@ -4,7 +4,8 @@ add_executable(host_tests
   base_test.cc channel_failure_test.cc channel_test.cc crypto_test.cc handshake_test.cc hear_float_test.cc
   hear_test.cc job_key_test.cc planning_test.cc reduce_test.cc)
 target_sources(host_tests PRIVATE
-  channel_ending_test.cc discovery_test.cc group_test.cc inner_fabric_test.cc rails_test.cc)
+  channel_ending_test.cc discovery_test.cc group_test.cc inner_fabric_test.cc rails_test.cc
+  threads_test.cc)
 target_compile_options(host_tests PRIVATE -O0) # a third of the compile time
 target_link_libraries(host_tests PRIVATE host_link hushring_coll OpenSSL::Crypto)
 gtest_discover_tests(host_tests TEST_PREFIX host. DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
