@@ -14,6 +14,7 @@ Report examine(const DoctorOptions& options) {
   report.examine("settings", "correct or unset the variable; docs/reference/settings.md lists them", [&] {
     checkNamedFiles();
     node.settings = settings();
+    node.settings->job.clear();  // two doctors need not run in one allocation
     report.add(Health::kOk, concat("Hushring " HUSHRING_VERSION ", cipher ", cipherName(settings().cipher)));
   });
   // A check with other settings than the job's would mislead.
@@ -34,7 +35,7 @@ Report examine(const DoctorOptions& options) {
                [&] { checkPlugin(report); });
   report.examine("bypasses", "unset NCCL_PROTO, or take LL128 out of it", [&] { checkBypasses(report); });
   withSettings("network", "see NCCL_SOCKET_IFNAME, HUSHRING_TRANSPORT and HUSHRING_PORTS in docs/reference/settings.md",
-               [&] { checkNetwork(report, node, settings()); });
+               [&] { checkNetwork(report, node, node.settings.value_or(Settings())); });
   withSettings("ucx", "see docs/guide/networks.md", [&] { checkUcx(report, settings()); });
   withSettings("engine", "remove the cause, or set HUSHRING_ENGINE=auto",
                [&] { checkEngine(report, settings(), node.ncclRelease); });

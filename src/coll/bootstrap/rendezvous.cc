@@ -170,10 +170,13 @@ class AddressRendezvous {
       requireAgreement(local_.row, 0, Member::decode(table[rank]), rank);
     std::vector<uint32_t> absent;
     const bool allBegan = std::ranges::all_of(awaited, isConnecting);
+    std::optional<std::string> otherJob;
     for (const Awaited& joiner : awaited) {
       if (allBegan || !isConnecting(joiner)) absent.push_back(joiner.rank);
+      if (!otherJob) otherJob = listeners.listener({joiner.rank, kLane}).otherJob();
     }
-    throw Error(Error::kRemote, absentRanks(absent, identity_, settings_.timeout));
+    throw Error(Error::kRemote, absentRanks(absent, identity_, settings_.timeout),
+                otherJob ? ". A rank was refused because " + *otherJob : "");
   }
 
   void distribute(MemberTable& table) const {

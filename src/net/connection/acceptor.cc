@@ -6,6 +6,7 @@
 #include <atomic>
 
 #include "base/counters.h"
+#include "base/log.h"
 #include "net/transport/tcp/strangers.h"
 
 namespace hushring {
@@ -168,10 +169,28 @@ std::optional<Preamble> Acceptor::readOpening(PendingSocket& pending) {
     }
     return pending.received >= bytes;
   };
-  if (!have(Preamble::kBytes)) return std::nullopt;
+  const bool whole = have(Preamble::kBytes);
+  // Another version's preamble may be shorter than ours.
+  if (pending.received >= Preamble::kFrozenBytes) {
+    const uint16_t version = Preamble::versionOf(pending.bytes).value_or(kProtocolVersion);
+    if (version != kProtocolVersion) {
+      answerOtherVersion(pending, version);
+      throw Error(Error::kRemote, "not our version");
+    }
+  }
+  if (!whole) return std::nullopt;
   const std::optional<Preamble> preamble = Preamble::decode(pending.bytes);
   if (!preamble) throw Error(Error::kRemote, "not our protocol");
   return have(openingBytes(*preamble)) ? preamble : std::nullopt;
+}
+
+// The rest of such a preamble cannot be read, so no listener is failed. Anybody can send one, so a port warns once.
+void Acceptor::answerOtherVersion(PendingSocket& pending, uint16_t version) {
+  if (!std::exchange(warnedOfVersion_, true)) {
+    logWarning(versionsDiffer("a connection from " + pending.socket->peer().host(), version));
+  }
+  pending.socket->write(ConstBytes(VersionAnswer::ours()));
+  pending.socket->read(Bytes(pending.bytes));  // closing over unread bytes would reset the socket
 }
 
 void Acceptor::route(PendingSocket& pending, const Preamble& preamble) {

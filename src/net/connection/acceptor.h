@@ -64,6 +64,7 @@ class Acceptor {
   void acceptSome();
   void readPending(PendingSockets::iterator pending);
   std::optional<Preamble> readOpening(PendingSocket& pending);
+  void answerOtherVersion(PendingSocket& pending, uint16_t version);
   void route(PendingSocket& pending, const Preamble& preamble);
   bool overLimit() const;
   void evict();
@@ -73,6 +74,7 @@ class Acceptor {
   Reactor& reactor_;
   Milliseconds timeout_;
   bool wellKnown_;  // a fixed port, which ranks may dial before their communicator exists here
+  bool warnedOfVersion_ = false;
   ListeningSocket socket_;
   std::map<ListenerId, Client*> clients_;
   std::map<ListenerPrefix, std::function<void(const ListenerId&)>> families_;

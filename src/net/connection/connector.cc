@@ -233,9 +233,10 @@ bool Connector::readReply() {
     replyBytes_ += control().socket->read(Bytes(reply_).subspan(replyBytes_));
   } catch (const Error& error) {
     if (replyBytes_ > 0 || (++hangUps_ == kMaxHangUps && listening_ == Listening::kAlready)) {
-      throw Error(Error::kRemote, "the peer hung up during the handshake: ", error.what());
+      throw Error(Error::kRemote, "the peer hung up during the handshake: ", error.what(),
+                  replyBytes_ == 0 ? noteOnHangUp() : "");
     }
-    obstacle_ = concat("it hung up during the handshake: ", error.what());
+    obstacle_ = concat("it hung up during the handshake: ", error.what(), noteOnHangUp());
     beginHandshake();
   }
   if (replyBytes_ == 0) return false;
@@ -254,6 +255,9 @@ bool Connector::readReply() {
     case Verdict::kBadHandshake:
       throw Error(Error::kAuthentication,
                   "the peer refused the handshake: the handle is another communicator's, or bytes were changed");
+    case Verdict::kOtherVersion:
+      if (replyBytes_ < sizeof(VersionAnswer::Encoded)) return false;
+      throw Error(Error::kUsage, VersionAnswer::explain(reply_));
   }
   throw Error(Error::kRemote, "what listens there is not Hushring");
 }

@@ -80,6 +80,11 @@ std::optional<std::string> Listener::peerReport() {
   return session_ ? session_->control->peerReport() : std::nullopt;
 }
 
+std::optional<std::string> Listener::otherJob() {
+  const auto lock = endpoint_.reactor.lock();
+  return otherJob_;
+}
+
 void Listener::onHandshake(std::unique_ptr<Socket> socket, ConstBytes message) {
   const std::string host = socket->peer().host();
   NoiseHandshake noise = binding_.handshake(Role::kResponder, endpoint_.key, handle_.listener);
@@ -103,6 +108,13 @@ void Listener::onHandshake(std::unique_ptr<Socket> socket, ConstBytes message) {
   handshakeError_.emplace(Error::kRemote, peer.name, " (", host, ") began a handshake and did not finish it within ",
                           describeTimeout(endpoint_.settings.timeout));
   const bool answered = answer(*socket, reply);
+  // Another job's rank, or a replay of one, must not cost this job its listener.
+  if (std::optional<std::string> conflict = own.jobConflict(peer)) {
+    handshakeError_.emplace(Error::kUsage, *conflict);
+    if (!otherJob_) logWarning("refused a connection from ", host, ": ", *conflict);
+    otherJob_ = std::move(conflict);
+    return;
+  }
   keys.requireAgreement();  // after the answer, so that the peer can name both values too
   if (!answered) return;
 

@@ -32,6 +32,8 @@ class Listener final : private Acceptor::Client {
   void abort(const Error& cause);
   // The peer's error message, if it has aborted such a connection.
   std::optional<std::string> peerReport();
+  // The reason, if a rank of another job has been refused here.
+  std::optional<std::string> otherJob();
   // True with no handshake in progress and no result, so the listener can be dropped. Under the reactor's lock.
   bool idle() const { return !concluded_ && candidates_.empty(); }
 
@@ -99,6 +101,7 @@ class Listener final : private Acceptor::Client {
   std::multimap<unsigned, std::unique_ptr<FabricSocket>> opened_;  // by rail
   Candidates candidates_;
   std::optional<Error> handshakeError_, failure_;
+  std::optional<std::string> otherJob_;
   std::optional<Session> session_;
   Milliseconds sinceHandshakeError_{}, awaitedFor_{};
   std::atomic<bool> waitsForEver_ = false, awaited_ = false, concluded_ = false;

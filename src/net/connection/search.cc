@@ -69,6 +69,11 @@ void Search::advance(Trial& trial) const {
     trial.failed = Clock::now();
     trial.probe.reset();
   };
+  // The reason outlasts the next probe, which may be unanswered only because the search ends.
+  const auto refused = [&](std::string why) {
+    fail(std::move(why));
+    trial.refused = true;
+  };
   // A probe or its answer that is lost would come again only after TCP's back-off.
   const bool asks = !trial.probe || Clock::now() - trial.asked >= timeout_ / 2;
   std::unique_ptr<Socket> fresh = asks ? trial.dialer.poll() : nullptr;
@@ -83,17 +88,22 @@ void Search::advance(Trial& trial) const {
       Preamble{*listener_, Preamble::kProbe}.encode(question);
       trial.probe = std::move(fresh);
       trial.asked = Clock::now();
-      trial.obstacle = "it accepts a connection and does not answer, and may be frozen";
+      trial.answerBytes = 0;
+      if (!trial.refused) trial.obstacle = "it accepts a connection and does not answer, and may be frozen";
       trial.probe->write(ConstBytes(question));
     }
-    uint8_t verdict = 0;
-    if (!trial.probe || trial.probe->read(Bytes(&verdict, 1)) == 0) return;
-    if (static_cast<Verdict>(verdict) != Verdict::kContinue) {
-      return fail("what listens there does not expect this connection");
+    if (!trial.probe) return;
+    trial.answerBytes += trial.probe->read(Bytes(trial.answer).subspan(trial.answerBytes));
+    if (trial.answerBytes == 0) return;
+    const auto verdict = static_cast<Verdict>(trial.answer[0]);
+    if (verdict == Verdict::kOtherVersion) {
+      if (trial.answerBytes == trial.answer.size()) refused(VersionAnswer::explain(trial.answer));
+      return;
     }
+    if (verdict != Verdict::kContinue) return fail("what listens there does not expect this connection");
     trial.succeeded = Clock::now();
   } catch (const Error& error) {
-    fail(error.what());
+    refused(concat("it hung up: ", error.what(), noteOnHangUp()));
   }
 }
 

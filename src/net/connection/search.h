@@ -35,6 +35,9 @@ class Search {
     std::unique_ptr<Socket> probe;
     std::optional<Clock::time_point> begun, failed, succeeded;
     Clock::time_point asked;
+    VersionAnswer::Encoded answer{};  // the longest that a probe gets
+    size_t answerBytes = 0;
+    bool refused = false;
     std::string obstacle = "no answer";
   };
 

@@ -15,6 +15,7 @@ std::string_view offerName(Transports set) { return set == kUcxOrTcp ? "ucx or t
 
 Hello Endpoint::hello(const Binding& binding, unsigned sockets) const {
   Hello ours = Hello::ofThisProcess(settings, sockets);
+  if (binding.pinnedPeer) ours.job.clear();  // each party runs in an allocation of its own
   if (rails && !binding.light) {
     ours.transports = rails->transport.accepted;
     ours.rails = std::min(rails->count(), sockets);
@@ -26,6 +27,7 @@ SessionKeys::SessionKeys(const Endpoint& endpoint, Role role, NoiseKeys keys, He
     : endpoint_(endpoint), role_(role), keys_(std::move(keys)), own_(std::move(own)), peer_(std::move(peer)) {}
 
 void SessionKeys::requireAgreement() const {
+  if (const std::optional<std::string> conflict = own_.jobConflict(peer_)) throw Error(Error::kUsage, *conflict);
   if (peer_.cipher != own_.cipher) {
     throw Error(Error::kUsage, "HUSHRING_CIPHER is ", cipherName(own_.cipher), " here and ", cipherName(peer_.cipher),
                 " on ", peer_.name, "; every rank needs the same");

@@ -20,7 +20,7 @@ using ListenerPrefix = std::array<uint8_t, 10>;
 
 // What a connection is for. Both ends must say the same, or the handshake fails.
 struct Binding {
-  enum class Purpose : uint8_t { kNcclNet = 1, kRendezvous = 2, kGroup = 3, kCollNet = 4, kAggregator = 5 };
+  enum class Purpose : uint8_t { kNcclNet = 1, kRendezvous = 2, kGroup = 3, kCollNet = 4, kAggregator = 5, kGuard = 6 };
 
   Purpose purpose = Purpose::kNcclNet;
   uint64_t communicator = 0;     // NCCL's commId, where its ABI has one, or the C API's creation number
@@ -49,6 +49,8 @@ struct Handle {
 // The first bytes on every socket, in clear.
 struct Preamble {
   static constexpr size_t kBytes = 27;
+  // "hushring" and the version, with which every release's preambles and handles begin.
+  static constexpr size_t kFrozenBytes = 10;
   // In place of a socket's number: nothing follows, and the verdict says whether the listener is at this port.
   static constexpr uint8_t kProbe = 128;
 
@@ -57,11 +59,13 @@ struct Preamble {
 
   void encode(Bytes bytes) const;
   static std::optional<Preamble> decode(ConstBytes bytes);
+  // From the first kFrozenBytes. Nothing if they are not Hushring's.
+  static std::optional<uint16_t> versionOf(ConstBytes bytes);
 };
 
 // The payload of both handshake messages.
 struct Hello {
-  using Encoded = std::array<uint8_t, 64>;
+  using Encoded = std::array<uint8_t, 64 + kMaxJobNameBytes>;
 
   Cipher cipher{};
   uint8_t sockets = 0;  // for data; the initiator chooses
@@ -69,15 +73,33 @@ struct Hello {
   std::string name;  // host and process, for messages
   Transports transports = kTcp;
   uint8_t rails = 1;  // the most that this end can use
+  std::string job;    // empty for an end that has no job's name, which every job accepts
 
   static Hello ofThisProcess(const Settings& settings, unsigned sockets);
   Encoded encode() const;
   // Throws for a field that is out of range.
   static Hello decode(const Encoded& bytes);
+
+  // Why this end refuses the peer, if both name a job and the names differ.
+  std::optional<std::string> jobConflict(const Hello& peer) const;
 };
 
 // The listener's first byte on a control socket or a probe. It is not authenticated, so it proves nothing.
-enum class Verdict : uint8_t { kContinue = 1, kUnknownListener = 2, kBadHandshake = 3 };
+enum class Verdict : uint8_t { kContinue = 1, kUnknownListener = 2, kBadHandshake = 3, kOtherVersion = 4 };
+
+// The answer of every release to a preamble of another version: kOtherVersion, and the listener's own.
+struct VersionAnswer {
+  using Encoded = std::array<uint8_t, 3>;
+
+  static Encoded ours();
+  // An error's text that names both versions.
+  static std::string explain(ConstBytes answer);
+};
+
+// The same text for a version that `who` has shown in another way.
+std::string versionsDiffer(std::string_view who, uint16_t version);
+// Ends the error about a listener that closes without a verdict, since version 1 has no VersionAnswer.
+std::string noteOnHangUp();
 
 inline constexpr size_t kHandshakeMessageBytes = sizeof(Hello::Encoded) + kNoiseOverhead;
 // After the preamble, a data socket names its handshake by the hash and proves that it has the keys.

@@ -152,7 +152,7 @@ def test_it_outlives_junk_and_idle_sockets(aggregate, port):
     chance, idle, running = random.Random(2), [], team(port, 2)
     for attempt in range(200):
         idle.append(socket.create_connection(("127.0.0.1", port)))
-        idle[-1].sendall(PREAMBLE[: attempt % 40] + chance.randbytes(chance.choice([0, 1, 112, 5000])))
+        idle[-1].sendall(PREAMBLE[: attempt % 40] + chance.randbytes(chance.choice([0, 1, 240, 5000])))
     idle += [Client(port, bytes(16), 0, 2, join=False).socket for _ in range(5)]
     for member, members, timeout in ((2, 2, 100), (0, 0, 100), (0, 1 << 31, 100), (0, 2, 0)):
         with pytest.raises(Aborted, match="the limits are"):

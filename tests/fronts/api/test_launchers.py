@@ -36,6 +36,14 @@ def test_srun(job):
     assert job("SLURM_PROCID", SLURM_NTASKS=3, **step) == EXPECTED
 
 
+def test_two_slurm_jobs_with_one_key_do_not_join(start_program, port):
+    shared = {"SLURM_STEP_ID": 0, "SLURM_NTASKS": 2, "HUSHRING_RENDEZVOUS": f"127.0.0.1:{port}", "HUSHRING_TIMEOUT": 2}
+    ranks = [start_program(EXAMPLE, SLURM_JOB_ID=41 + rank, SLURM_PROCID=rank, **shared) for rank in range(2)]
+    for rank in ranks:
+        error = rank.communicate(timeout=60)[0].splitlines()[-1]
+        assert rank.returncode == 1 and '"41"' in error and '"42"' in error and "HUSHRING_JOB" in error
+
+
 def test_mpirun_in_a_slurm_job(job):
     outer = {"SLURM_JOB_ID": os.getpid(), "SLURM_JOB_NODELIST": "127.0.0.[1-2]", "SLURM_PROCID": 0, "SLURM_NTASKS": 2}
     assert job("OMPI_COMM_WORLD_RANK", OMPI_COMM_WORLD_SIZE=3, OMPI_COMM_WORLD_LOCAL_SIZE=2, **outer) == EXPECTED

@@ -14,10 +14,11 @@ from harness.protocol.group import RankOne, printed, public_key
 
 @pytest.fixture
 def rank_zero(start_program, port):
-    def call(*public_keys):
+    def call(*public_keys, **variables):
         program = Path(__file__).with_name("echo_party.py")
         address = f"127.0.0.1:{port}"
-        return start_program(sys.executable, program, address, *public_keys, HUSHRING_SOCKETS=1, **PYTHON_CHILD)
+        variables |= PYTHON_CHILD
+        return start_program(sys.executable, program, address, *public_keys, HUSHRING_SOCKETS=1, **variables)
 
     return call
 
@@ -35,6 +36,13 @@ def test_parties_run_noise_kk_and_refuse_an_impostor(rank_zero, key, port):
         assert impostor.knock(port)[1] == peer.NOT_AUTHENTIC
     RankOne(ours, theirs).take_part(port)
     assert process.wait(60) == 0
+
+
+def test_a_party_names_no_job(rank_zero, key, port):
+    ours, theirs = os.urandom(32), public_key(read_key(key))
+    rank_zero(printed(theirs), printed(public_key(ours)), SLURM_JOB_ID=7, SLURM_STEP_ID=0)
+    visit, verdict = RankOne(ours, theirs).knock(port)
+    assert verdict == peer.ACCEPTED and not any(visit.their_hello.job)
 
 
 def test_a_forged_message_fails_the_group(rank_zero, key, port):

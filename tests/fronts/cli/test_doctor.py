@@ -194,7 +194,9 @@ def test_each_gpu_gets_the_plugins_decision_and_the_self_test(doctor):
 @pytest.mark.parametrize("transport", ["tcp", "ucx"])
 def test_peers_with_one_key_pass_sealed_messages(pair, transport):
     transports.require(transport)
-    for report in pair({"HUSHRING_TRANSPORT": transport}, TEST_NCCL_VERSION=22907):
+    for report in pair(
+        {"HUSHRING_TRANSPORT": transport, "HUSHRING_JOB": "a"}, TEST_NCCL_VERSION=22907, HUSHRING_JOB="b"
+    ):
         assert report.ok
         assert report.says("peer", "ok", "sealed messages pass both ways")
         assert report.says("peer", "warning", "NCCL's release is")

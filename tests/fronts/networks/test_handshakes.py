@@ -7,6 +7,7 @@ from harness.drivers.base import Failed
 from harness.namespaces import Cluster
 from harness.node import COMM_ID, connect, payload
 from harness.processes import side_by_side
+from harness.protocol.peer import NOISE_BYTES, PREAMBLE_BYTES
 from harness.waiting import poll
 
 LAN = "eth0 10.0.0.{n}/24 lan"
@@ -29,14 +30,14 @@ class Pair:
     def greet(self):
         """Leaves message 1 unread at a stopped receiver."""
         self.receiver.kill_or_stop(signal.SIGSTOP)
-        poll(lambda: self.step() or "139 " in self.cluster.run(RECEIVER, "ss -Htn") or None)
+        poll(lambda: self.step() or f"{PREAMBLE_BYTES + NOISE_BYTES} " in self.cluster.run(RECEIVER, "ss -Htn") or None)
 
     def get_reply(self):
         """Leaves message 2 unread at a stopped sender."""
         self.greet()
         self.sender.kill_or_stop(signal.SIGSTOP)
         self.thaw(self.receiver)
-        self.await_socket(SENDER, "113 ")
+        self.await_socket(SENDER, f"{1 + NOISE_BYTES} ")
 
     def open_without_writing(self):
         """Leaves the sender stopped, with a socket that has connected since it last looked."""

@@ -52,6 +52,12 @@ def test_hears_terms_survive_the_short_handles_of_old_versions(member):
     assert all(node.lines("CollNet is off", "HUSHRING_REKEY_BYTES", "1048576", "2097152") for node in nodes)
 
 
+def test_members_of_two_jobs_refuse_each_other(member):
+    nodes = [member(HUSHRING_JOB=job, HUSHRING_TIMEOUT=2) for job in ("first", "second")]
+    join(nodes)
+    assert all(node.lines("CollNet is off") and node.lines('"first"', '"second"', "HUSHRING_JOB") for node in nodes)
+
+
 @pytest.mark.parametrize("engines", [["host"] * 3, ["device", "host", "device"]], ids=["host", "mixed"])
 def test_every_type_and_operation(member, engines):
     nodes = [member(engine=engine) for engine in engines]

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from harness.abi import REMOTE_ERROR
+from harness.abi import INVALID_USAGE, REMOTE_ERROR
 from harness.keys import KEY
 from harness.node import COMM_ID, payload
 from harness.protocol import peer
@@ -210,3 +210,61 @@ def test_a_replayed_handshake_is_not_accepted(start):
         comm = node.accept(listener)
     genuine.send(b"genuine")
     assert node.receive(comm, 7) == [b"genuine"]
+
+
+@each_role
+@pytest.mark.parametrize(
+    ("variables", "job"),
+    [
+        ({}, b""),
+        ({"SLURM_JOB_ID": 7}, b""),
+        ({"SLURM_JOB_ID": 7, "SLURM_STEP_ID": 0}, b"7"),
+        ({"SLURM_JOB_ID": 7, "SLURM_HET_JOB_ID": 6, "SLURM_STEP_ID": 0}, b"6"),
+        ({"SLURM_JOB_ID": 7, "SLURM_STEP_ID": 0, "HUSHRING_JOB": "é" * 64}, "é".encode() * 64),
+    ],
+)
+def test_the_hello_names_the_job(start, meet, variables, job):
+    _, other = meet(start(**variables), Hello(job=job))
+    assert other.their_hello.job.rstrip(b"\0") == job
+
+
+def test_another_jobs_name_stays_text(start):
+    node = start(HUSHRING_JOB="ours")
+    other = peer.Responder(KEY, COMM_ID, Hello(job=b"%n\x1b[2J"))
+    connected = node.begin("connect", bytes(other.handle))
+    other.hear_greeting()
+    other.answer()
+    with node.fails(INVALID_USAGE, '"ours" here', "%n", "HUSHRING_JOB"):
+        connected.result()
+    assert "\x1b" not in node.log()
+
+
+@pytest.mark.parametrize("rest", [0, 17, 129])
+def test_a_listener_answers_another_version_with_its_own(start, rest):
+    node = start()
+    handle, listener = node.listen()
+    for _ in range(2):
+        with Handle.parse(handle).dial() as control:
+            control.sendall(b"hushring\0\1" + bytes(rest))
+            assert peer.read(control, 3) == peer.OTHER_VERSION + peer.MAGIC[-2:]
+    assert len(node.lines("NCCL WARN", "protocol version 1 and this release speaks 2")) == 1
+    Initiator(KEY, Handle.parse(handle), COMM_ID, Hello()).connect()
+    assert node.accept(listener)
+
+
+@pytest.mark.parametrize(
+    ("answer", "attempts", "result", "words"),
+    [
+        (peer.OTHER_VERSION + b"\0\3", 1, INVALID_USAGE, "protocol version 3 and this release speaks 2"),
+        (b"", 5, REMOTE_ERROR, "protocol version 1 where this release speaks 2"),
+    ],
+)
+def test_a_connector_names_both_versions(start, answer, attempts, result, words):
+    node, other = start(), peer.Responder(KEY, COMM_ID, Hello())
+    connected = node.begin("connect", bytes(other.handle))
+    for _ in range(attempts):
+        with other.take_socket()[0] as control:
+            peer.read(control, peer.NOISE_BYTES)
+            control.sendall(answer)
+    with node.fails(result, words):
+        connected.result()

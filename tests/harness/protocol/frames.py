@@ -22,7 +22,7 @@ from harness.protocol.peer import (
 
 MASKED, FRAME_BYTES = 6, 65536
 NO_KEY, PREAMBLE = b"\xff" * 32, MAGIC + bytes(17)
-APPLICATION = struct.Struct(">16sIII36x")
+APPLICATION = struct.Struct(">16sIII164x")
 UINT32_SUM = 3 << 8
 
 

@@ -22,8 +22,8 @@ KEY_BYTES = {1: 16, 2: 32}
 TCP, UCX, PLUGIN = 1, 2, 4
 JOIN, DATA, KEEP_ALIVE, CLOSE, ABORT = range(1, 6)
 NEW_PAYLOAD_EPOCH, LAST_OF_EPOCH = 0x01, 0x02
-ACCEPTED, UNKNOWN_LISTENER, NOT_AUTHENTIC = b"\1", b"\2", b"\3"
-PREAMBLE_BYTES, NOISE_BYTES, HASH_BYTES, HEADER_BYTES, CONTROL_BYTES, TAG_BYTES = 27, 112, 32, 32, 256, 16
+ACCEPTED, UNKNOWN_LISTENER, NOT_AUTHENTIC, OTHER_VERSION = b"\1", b"\2", b"\3", b"\4"
+PREAMBLE_BYTES, NOISE_BYTES, HASH_BYTES, HEADER_BYTES, CONTROL_BYTES, TAG_BYTES = 27, 240, 32, 32, 256, 16
 SEGMENT_BYTES, MAX_SEGMENTS, ROUTE_BYTES = 32768, 16, 1024
 PATIENCE = 60  # seconds
 
@@ -94,8 +94,9 @@ class Hello:
     transports: int = TCP
     rails: int = 1
     name: bytes = b"the Python peer"
+    job: bytes = b""
 
-    LAYOUT = struct.Struct(">BBIBB56s")
+    LAYOUT = struct.Struct(">BBIBB56s128s")
 
     def __bytes__(self):
         return self.LAYOUT.pack(*astuple(self))

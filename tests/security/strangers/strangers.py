@@ -69,6 +69,7 @@ class Strangers:
             self.half_closed,
             self.reset,
             self.unknown_listener,
+            self.other_version,
             self.forged_handshake,
             self.forged_join,
         ]
@@ -87,7 +88,7 @@ class Strangers:
         return self.opening[: self.rng.randint(1, len(self.opening))]
 
     def junk(self):
-        self.dial(self.rng.randbytes(self.rng.choice((1, 26, 27, 139, 5000))))
+        self.dial(self.rng.randbytes(self.rng.choice((1, 26, 27, 267, 5000))))
 
     def http(self):
         self.dial(HTTP)
@@ -111,6 +112,9 @@ class Strangers:
 
     def unknown_listener(self):
         self.dial(MAGIC + self.rng.randbytes(16) + b"\0" + self.rng.randbytes(NOISE_BYTES))
+
+    def other_version(self):
+        self.dial(b"hushring\1" + self.rng.randbytes(self.rng.choice((1, 18, 5000))))
 
     def forged_handshake(self):
         self.dial(MAGIC + self.listener + b"\0" + self.rng.randbytes(NOISE_BYTES))

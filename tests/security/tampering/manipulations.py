@@ -10,7 +10,7 @@ from layout import DATA, GREETING, JOIN, KEEP_ALIVE, MASKED, PREAMBLE, VERDICT, 
 from relay import AGGREGATOR, LISTENER_ID, NET
 
 from harness.protocol.group import RENDEZVOUS_LANE, TREE_LANE
-from harness.protocol.peer import HEADER_BYTES, MAGIC, TAG_BYTES, Handle
+from harness.protocol.peer import HEADER_BYTES, TAG_BYTES, Handle
 
 FORGED = "failed authentication|failed verification|refused the handshake|keys differ|holds another member table"
 # The last error must come within so many time-outs. The limits on silence are 1.25, and an Abort has to travel, but no
@@ -192,7 +192,7 @@ def on_chunk(scenario, chunk, rng):
             # A group's listeners wait on after a bad Join, which anybody can send, so the error is a time-out.
             ignored = chunk.kind == JOIN and not to_aggregator and scenario.lane != NET
             yield replace(flipping, cause="" if ignored else FORGED, counted=wire.back or not to_aggregator)
-        elif unanswered and chunk.kind == PREAMBLE and place < len(MAGIC):
+        elif unanswered and chunk.kind == PREAMBLE and place < len(b"hushring"):
             yield flipping.ending_in(Ending.RETRIED)
         else:
             yield flipping.ending_in(*lost)

@@ -1,4 +1,5 @@
 #include "harness/native/link.h"
+#include "net/connection/search.h"
 
 namespace hushring::testing {
 namespace {
@@ -46,6 +47,47 @@ TEST(Handshake, TwoCiphersAreNamedAtBothEnds) {
   EXPECT_THAT(outcomeOfPolling(*link.sending.connect(0, link.handle, {})),
               HasSubstr("aes256-gcm here and aes128-gcm on"));
   EXPECT_THAT(outcomeOfPolling(*link.listener), HasSubstr("aes128-gcm here and aes256-gcm on"));
+}
+
+TEST(Handshake, TwoJobsAreNamedAtBothEnds) {
+  Link link({{.job = "first"}, {.timeout = 500ms, .job = "second"}});
+  EXPECT_THAT(outcomeOfPolling(*link.sending.connect(0, link.handle, {})),
+              AllOf(HasSubstr(R"("first" here and "second" on)"), HasSubstr("HUSHRING_JOB")));
+  EXPECT_THAT(outcomeOfPolling(*link.listener),
+              AllOf(HasSubstr(R"("second" here and "first" on)"), HasSubstr("HUSHRING_JOB")));
+}
+
+TEST(Handshake, AnotherJobDoesNotUseUpAListener) {
+  const std::string stem(kMaxJobNameBytes - 1, 'x');
+  Link link({{.job = stem + '1'}, {.job = stem + '1'}});
+  Network other = loopbackNetwork({.job = stem + '2'}, link.key);
+  EXPECT_THAT(outcomeOfPolling(*other.connect(0, link.handle, {})), HasSubstr("HUSHRING_JOB"));
+  link.connect();
+}
+
+TEST(Handshake, AnEndWithoutAJobsNameMeetsAnyJob) {
+  Link({{.job = "named"}, {}}).connect();
+  Link({{}, {.job = "named"}}).connect();
+}
+
+TEST(Handshake, AProbeNamesAnotherVersionOrAHangUp) {
+  const Link link({});
+  for (const auto& [answer, words] : {std::pair(Buffer{4, 0, 9}, "protocol version 9 and this release speaks 2"),
+                                      std::pair(Buffer(), "protocol version 1 where this release speaks 2")}) {
+    ListeningSocket port(link.handle.address, {});
+    Search search(link.handle.listener, 60s);
+    search.add(port.address());
+    std::unique_ptr<Socket> probe;
+    waitUntil([&] {
+      EXPECT_FALSE(search.poll());
+      if (!probe) probe = port.accept();
+      return probe && probe->readable();
+    });
+    if (!answer.empty()) probe->write(ConstBytes(answer));
+    probe->endWriting();
+    waitUntil([&] { return search.poll() || search.exhausted(); });
+    EXPECT_THAT(search.obstacles(), HasSubstr(words));
+  }
 }
 
 TEST(Handshake, EveryChangedBitOfAHandleIsRefused) {
