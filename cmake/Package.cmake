@@ -6,6 +6,7 @@ install(DIRECTORY include/hushring TYPE INCLUDE)
 install(TARGETS hushring_library hushring_plugin hushring_cli hushring_perf EXPORT hushring
   LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
 install(TARGETS hushring_plugin_alias LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
+install(TARGETS hushring_guard hushring_guard_core LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
 install(FILES LICENSE TYPE DOC)
 
 # The folder that `hushring run` puts on LD_LIBRARY_PATH holds only a link to the plugin.

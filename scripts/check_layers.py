@@ -12,10 +12,10 @@ ORDER = [
     *("kernels/device", "kernels", "kernels/escort"),
     *("net/transport", "net/connection", "net/channel", "net"),
     *("coll/schedule", "coll/group", "coll/bootstrap", "coll/aggregator", "coll/plan", "coll/run", "coll"),
-    *("nccl", "tune"),
+    *("nccl", "tune", "guard"),
 ]
 # These come last, and none uses another.
-FRONTS = ["plugin", "api", "cli"]
+FRONTS = ["plugin", "api", "guard/preload", "guard/core", "cli"]
 
 
 def folder_of(file: Path) -> str | None:

@@ -11,8 +11,8 @@ constexpr uint8_t kLastUnderHeaderKey = 2;
 
 }  // namespace
 
-HeaderStream::HeaderStream(KeyRatchet ratchet, uint64_t rekeyBytes)
-    : ratchet_(std::move(ratchet)), rekeyBytes_(rekeyBytes) {
+HeaderStream::HeaderStream(KeyRatchet ratchet, uint64_t rekeyBytes, size_t longestText)
+    : ratchet_(std::move(ratchet)), rekeyBytes_(rekeyBytes), longestText_(longestText) {
   nextKey();
 }
 
@@ -26,7 +26,7 @@ void HeaderStream::nextKey() {
 
 void HeaderStream::seal(const Header& header, Bytes record) {
   const Bytes text = record.first(record.size() - kTagBytes);
-  const bool last = (counter_ + 2) * text.size() > rekeyBytes_;  // a stream's records have one size
+  const bool last = (counter_ + 2) * std::max(text.size(), longestText_) > rekeyBytes_;
   const uint8_t flags = (header.newPayloadKey ? kNewPayloadKey : 0) | (last ? kLastUnderHeaderKey : 0);
   Writer(text)
       .number(static_cast<uint8_t>(header.kind))

@@ -29,7 +29,8 @@ struct Header {
 // The headers that go one way on one socket. Each takes the next nonce, so none can be dropped, repeated or moved.
 class HeaderStream {
  public:
-  HeaderStream(KeyRatchet ratchet, uint64_t rekeyBytes);
+  // Where records differ in size, each counts as `longestText` bytes towards `rekeyBytes`.
+  HeaderStream(KeyRatchet ratchet, uint64_t rekeyBytes, size_t longestText = 0);
 
   // A record is the header's fields, any text that the caller has put after them, and a tag. Both work in place.
   void seal(const Header& header, Bytes record);
@@ -40,6 +41,7 @@ class HeaderStream {
 
   KeyRatchet ratchet_;
   uint64_t rekeyBytes_;
+  size_t longestText_;
   TrafficKey key_;
   std::unique_ptr<Gcm> gcm_;
   uint64_t counter_ = 0;

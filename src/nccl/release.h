@@ -19,5 +19,7 @@ struct NcclRelease {
 // Asks the objects on the calling thread's stack, nearest first: by ncclGetVersion where one exports it, else by the
 // banner that NCCL logs, which remains when it is linked statically and hidden.
 std::optional<NcclRelease> callingNcclRelease();
+// An address in the object that holds that NCCL, or null.
+const void* callingNccl();
 
 }  // namespace hushring::nccl

@@ -1,0 +1,46 @@
+// A covered listener. Its stand-in is a queue of connections whose callers have proved that they hold the key.
+#pragma once
+
+#include <deque>
+
+#include "guard/core/loop.h"
+#include "guard/core/records.h"
+
+namespace hushring::guard {
+
+// Each message of the queue is one of these, with a descriptor.
+struct Accepted {
+  Names names;
+  bool sealed;  // else the descriptor is the TCP socket itself
+};
+
+class Listener : public Source, public std::enable_shared_from_this<Listener> {
+ public:
+  Listener(Ends ends, ListenerRules rules) : ends_(std::move(ends)), rules_(rules) {}
+
+  void start() override;
+  void onEvents(Side side, uint32_t events) override;
+  void advance() override;
+  bool serve(Request request, bool first) override;
+  void fail(const Error& cause) override;
+
+  // Also notices that the program has just closed its stand-in.
+  bool open();
+  void enqueue(Descriptor descriptor, const Accepted& accepted);
+
+ private:
+  Descriptor acceptOne() const;
+  void take(Descriptor tcp);
+  void passOnQueued();
+  void close();
+
+  Ends ends_;
+  ListenerRules rules_;
+  bool closed_ = false;
+  std::deque<std::pair<Descriptor, Accepted>> overflow_;  // what the stand-in has no room for yet
+};
+
+// The program's side of the queue, which blocks as the stand-in does. Fails with errno set.
+std::optional<std::pair<Descriptor, Accepted>> takeFromQueue(int standIn);
+
+}  // namespace hushring::guard

@@ -1,0 +1,49 @@
+// The interface between the guard's two libraries: the small one that every process loads, and the core, which it
+// loads at the first covered call.
+#pragma once
+
+#include <sys/socket.h>
+
+namespace hushring::guard {
+
+// The calls that must treat a stand-in as the TCP socket that it stands for.
+struct SocketCalls {
+  decltype(&::accept4) accept4;
+  decltype(&::bind) bind;
+  decltype(&::connect) connect;
+  decltype(&::getpeername) getpeername;
+  decltype(&::getsockname) getsockname;
+  decltype(&::getsockopt) getsockopt;
+  decltype(&::listen) listen;
+  decltype(&::setsockopt) setsockopt;
+};
+
+// What the core is given.
+struct Host {
+  const char* version;  // stays first
+  SocketCalls libc;
+  // dup3 with O_CLOEXEC, which also moves the epoll registrations of `descriptor`.
+  int (*replace)(int descriptor, int with);
+  // Reports a peer that has proved that it holds the job's key.
+  void (*noteNode)(const sockaddr& address);
+};
+
+struct ListenerRules {
+  bool anyAddress = false;       // callers may have dialled a service or a published port
+  bool loopbackInClear = false;  // connections on loopback are passed on as they are
+};
+
+struct Core {
+  // For any descriptor. They never begin to seal one.
+  SocketCalls calls;
+  // For the TCP socket of a covered library.
+  int (*listenSealed)(int socket, int backlog, ListenerRules rules);
+  int (*connectSealed)(int socket, const sockaddr* address, socklen_t size);
+  // Sends what the process has written so far, and with `closing` ends every connection. Safe in a signal handler.
+  void (*drain)(bool closing);
+};
+
+}  // namespace hushring::guard
+
+// Null if the host is of another release.
+extern "C" const hushring::guard::Core* hushring_guard_core(const hushring::guard::Host* host);

@@ -1,0 +1,12 @@
+// The socket calls whose outcome depends on the object that makes them.
+#pragma once
+
+#include <sys/socket.h>
+
+namespace hushring::guard {
+
+// `caller` is an address in that object.
+int listenFor(const void* caller, int socket, int backlog);
+int connectFor(const void* caller, int socket, const sockaddr* address, socklen_t size);
+
+}  // namespace hushring::guard

@@ -1,0 +1,116 @@
+#include "guard/preload/notices.h"
+
+#include <unistd.h>
+
+#include <cerrno>
+
+#include "base/write_signals.h"
+#include "guard/preload/seen.h"
+
+namespace hushring::guard {
+namespace {
+
+using Text = std::string_view;
+
+template <size_t kBytes>
+class Line {
+ public:
+  void add(Text text) {
+    for (const char c : text) {
+      if (size_ < kBytes) bytes_[size_++] = c;
+    }
+  }
+  Text text() const { return {bytes_, size_}; }
+
+ private:
+  char bytes_[kBytes] = {};
+  size_t size_ = 0;
+};
+
+// An unsealed connection to an address that is not yet known as a node's.
+struct Suspect {
+  Endpoint peer;
+  Line<128> library;
+  std::atomic<bool> written;
+};
+
+Seen<256> printed, namedLibraries;
+Seen<1 << 14> nodes;
+Seen<256> suspected;  // an address and a library each
+std::array<Suspect, 256> suspects;
+std::atomic<size_t> suspectCount;
+
+void report(Text library, const Endpoint& peer) {
+  if (!namedLibraries.add(library)) return;
+  char host[INET6_ADDRSTRLEN] = {};
+  inet_ntop(peer.v4() ? AF_INET : AF_INET6, &peer.ip.s6_addr[peer.v4() ? 12 : 0], host, sizeof host);
+  warnOnce({library, " has connected to ", host,
+            ", another node of this job, and that connection is not sealed; `hushring run --seal ", library,
+            "` on every node covers it"});
+}
+
+// What Hushring sends through UCX or a vendor's plugin is sealed already.
+bool carriesOurRecords(Text library) {
+  const Text transport = variable("HUSHRING_TRANSPORT");
+  const auto chosen = [&](Text word) {
+    return equalInAnyCase({transport.data(), std::min(transport.size(), word.size())}, word);
+  };
+  const bool ucx = library.starts_with("libucs.") || library.starts_with("libuct.");
+  if (chosen("plugin")) return ucx || library.starts_with("libfabric.") || library.starts_with("libnccl-net");
+  return ucx && chosen("ucx");
+}
+
+bool isLoaded(Text name) {
+  return findLoadedObject([&](const LoadedObject& each) { return Library::named(each).name == name; }).has_value();
+}
+
+}  // namespace
+
+void warnOnce(std::initializer_list<Text> parts) {
+  Line<1024> line;
+  line.add("hushring: warning: ");
+  for (const Text part : parts) {
+    for (const char& c : part) line.add(c >= ' ' && c <= '~' ? Text(&c, 1) : "?");
+  }
+  line.add("\n");
+  if (!printed.add(line.text())) return;
+  const int cause = errno;
+  {
+    const WriteSignalsDropped dropped;
+    [[maybe_unused]] const ssize_t ignored = write(STDERR_FILENO, line.text().data(), line.text().size());
+  }
+  errno = cause;
+}
+
+void noteNode(const Endpoint& node) {
+  if (!nodes.add(node.ipBytes())) return;
+  for (const Suspect& suspect : std::span(suspects).first(suspectCount)) {
+    if (suspect.written && suspect.peer.ipBytes() == node.ipBytes()) report(suspect.library.text(), node);
+  }
+}
+
+void noteConnectionInClear(const Library& library, const Endpoint& peer) {
+  if (carriesOurRecords(library.name)) return;
+  Line<256> key;
+  key.add(peer.ipBytes());
+  key.add(library.name);
+  if (suspected.add(key.text())) {
+    Suspect& suspect = suspects[suspectCount++];  // there are as many as `suspected` can hold
+    suspect.peer = peer;
+    suspect.library.add(library.name);
+    suspect.written = true;
+  }
+  if (const std::optional<Endpoint> master = Endpoint::ofHost(variable("MASTER_ADDR"))) noteNode(*master);
+  if (nodes.has(peer.ipBytes())) report(library.name, peer);
+}
+
+void noteLoaded(const Library& library) {
+  // PyTorch's CUDA wheels always load NVSHMEM. There it counts once it starts, which loads its own modules.
+  const bool nvshmem = library.name.starts_with("nvshmem_bootstrap") || library.name.starts_with("nvshmem_transport") ||
+                       (library.name.starts_with("libnvshmem") && !isLoaded("libtorch_nvshmem.so"));
+  if (nvshmem || library.name.starts_with("libnixl")) {
+    warnOnce({nvshmem ? "NVSHMEM" : "NIXL", " is loaded, and what it sends between nodes is not sealed"});
+  }
+}
+
+}  // namespace hushring::guard

@@ -1,0 +1,20 @@
+// Tells the user what the guard leaves in clear.
+#pragma once
+
+#include <initializer_list>
+
+#include "guard/preload/coverage.h"
+
+namespace hushring::guard {
+
+// Joins the parts into a line on standard error, unless this process has printed that line before. Preserves errno.
+void warnOnce(std::initializer_list<std::string_view> parts);
+
+// The two may come in either order: a library is named once it has connected to an address that is a node's.
+void noteNode(const Endpoint& node);
+void noteConnectionInClear(const Library& library, const Endpoint& peer);
+
+// Names a library that reaches other nodes without sockets.
+void noteLoaded(const Library& library);
+
+}  // namespace hushring::guard
