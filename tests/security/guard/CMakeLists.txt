@@ -1,0 +1,16 @@
+# The tests copy these under the names of the libraries that the guard knows.
+add_library(guard_caller MODULE caller.c)
+add_library(guard_caller_with_nccl MODULE caller.c)
+target_compile_definitions(guard_caller_with_nccl PRIVATE WITH_NCCL)
+add_executable(guard_writer writer.c)
+foreach(target guard_caller guard_caller_with_nccl guard_writer)
+  target_link_libraries(${target} PRIVATE hushring_options)
+  target_compile_options(${target} PRIVATE -O2)
+  add_dependencies(${target} hushring_guard)
+endforeach()
+
+add_pytest(guard.sockets test_sockets.py OWN_NETWORK)
+add_pytest(guard.coverage test_coverage.py OWN_NETWORK)
+add_pytest(guard.protocol test_protocol.py OWN_NETWORK)
+add_pytest(guard.tampering test_tampering.py OWN_NETWORK SOAK_TIMEOUT 1200)
+add_pytest(guard.strangers test_strangers.py OWN_NETWORK SOAK_TIMEOUT 1200)
