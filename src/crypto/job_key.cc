@@ -1,9 +1,12 @@
 #include "crypto/job_key.h"
 
 #include <fcntl.h>
+#include <sys/file.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 
 #include <algorithm>
+#include <filesystem>
 
 #include "base/error.h"
 #include "base/file.h"
@@ -68,6 +71,45 @@ void requireWritableByOwnerAlone(const struct stat& status, const std::string& p
   if (!named || !(status.st_mode & (S_IWGRP | S_IWOTH))) return;
   throw Error(Error::kUsage, "other users can write the key file ", path,
               "; if you trust its contents, run `chmod 600 ", path, '`');
+}
+
+// Excludes the other threads of this process. Hushring's libraries share no mutex, so it locks the process's own folder
+// of descriptors.
+class ProcessLock {
+ public:
+  ProcessLock() { TEMP_FAILURE_RETRY(flock(folder_.get(), LOCK_EX)); }
+  ProcessLock(const ProcessLock&) = delete;
+  ~ProcessLock() { flock(folder_.get(), LOCK_UN); }  // closing would not do while a forked child has the descriptor
+
+ private:
+  const Descriptor folder_{open("/proc/self/fd", O_RDONLY | O_DIRECTORY | O_CLOEXEC)};
+};
+
+// The path of this process's memory file whose name begins so, or empty.
+std::string findMemoryFile(const std::string& start) {
+  namespace fs = std::filesystem;
+  std::error_code failure, ignored;
+  for (fs::directory_iterator each("/proc/self/fd", failure), end; !failure && each != end; each.increment(failure)) {
+    if (fs::read_symlink(*each, ignored).native().starts_with("/memfd:" + start)) return each->path();
+  }
+  return {};
+}
+
+// The memory file is named after the pipe's path and inode. The path alone counts once the pipe has been removed.
+JobKey readOncePerProcess(const std::string& path) {
+  struct stat status{};
+  const bool exists = stat(path.c_str(), &status) == 0;
+  if (exists && S_ISREG(status.st_mode)) return JobKey::read(path);
+  std::string name = concat("hushring-key-", hex(sha256({asBytes(path)})), '-');
+  if (exists) name += concat(status.st_ino, '-');
+  const ProcessLock lock;
+  if (const std::string kept = findMemoryFile(name); !kept.empty()) return JobKey::read(kept);
+  const JobKey key = JobKey::read(path);
+  // The duplicate stays open for the life of the process.
+  if (fcntl(key.inMemoryFile(name).get(), F_DUPFD_CLOEXEC, STDERR_FILENO + 1) < 0) {
+    throw Error(Error::kSystem, "cannot keep the key in memory: ", describeErrno());
+  }
+  return key;
 }
 
 }  // namespace
@@ -135,7 +177,7 @@ JobKey JobKey::fromSettings(const Settings& settings) {
   }
   if (settings.keyInEnvironment) return parse(asBytes(environmentValue("HUSHRING_KEY")), "HUSHRING_KEY");
   if (settings.keyFile.empty()) throw Error(Error::kUsage, "no key: set HUSHRING_KEY_FILE or HUSHRING_KEY", kAdvice);
-  return read(settings.keyFile);
+  return readOncePerProcess(settings.keyFile);
 }
 
 SecretBytes<45> JobKey::line() const { return encode(secret_); }
@@ -151,6 +193,15 @@ void JobKey::write(const std::string& path) const {
     unlink(path.c_str());
     throw;
   }
+}
+
+Descriptor JobKey::inMemoryFile(const std::string& name) const {
+  Descriptor file(memfd_create(name.c_str(), MFD_CLOEXEC | MFD_ALLOW_SEALING));
+  const auto refuse = [] { return Error(Error::kSystem, "cannot keep the key in memory: ", describeErrno()); };
+  if (!file || fchmod(file.get(), S_IRUSR) != 0) throw refuse();
+  writeAll(file, line(), "the key to memory");
+  if (fcntl(file.get(), F_ADD_SEALS, F_SEAL_WRITE | F_SEAL_GROW | F_SEAL_SHRINK) != 0) throw refuse();
+  return file;
 }
 
 Fingerprint JobKey::fingerprint() const {

@@ -3,6 +3,7 @@
 
 #include <string>
 
+#include "base/file.h"
 #include "base/settings.h"
 #include "crypto/primitives.h"
 
@@ -18,13 +19,16 @@ class JobKey {
   static JobKey parse(ConstBytes text, std::string_view source);
   // Reads once, so a pipe will do. Refuses a file that others may write, and warns if they may read it.
   static JobKey read(const std::string& path);
-  // From HUSHRING_KEY_FILE or HUSHRING_KEY; exactly one must be set.
+  // From HUSHRING_KEY_FILE or HUSHRING_KEY; exactly one must be set. A key from a pipe stays in a memory file, where
+  // later calls find it, even those of another of Hushring's libraries.
   static JobKey fromSettings(const Settings& settings);
 
   // Base64 and a line feed.
   SecretBytes<45> line() const;
   // Creates the file with mode 0600, and refuses to replace one.
   void write(const std::string& path) const;
+  // A key file with no path, which cannot be changed and closes on exec. /proc shows `name`.
+  Descriptor inMemoryFile(const std::string& name) const;
 
   const Secret& secret() const { return secret_; }
   // A public identifier that tells keys apart and reveals nothing about them.

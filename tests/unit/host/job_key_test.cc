@@ -1,9 +1,11 @@
 #include "crypto/job_key.h"
 
+#include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 
 #include <numeric>
+#include <thread>
 
 #include "base/file.h"
 #include "harness/native/helpers.h"
@@ -87,6 +89,32 @@ TEST(JobKey, ComesThroughLinksAndPipesAndWarnsOfOtherReaders) {
   ASSERT_EQ(chmod(file.c_str(), 0640), 0);
   expectKnownKey(JobKey::read(link));
   EXPECT_THAT(log.take(), HasSubstr("other users can read"));
+}
+
+TEST(JobKey, FromAPipeServesEveryReaderInTheProcess) {
+  const Folder folder;
+  const Settings chosen{.keyFile = folder.path() + "/fifo"};
+  ASSERT_EQ(mkfifo(chosen.keyFile.c_str(), 0600), 0);
+  {
+    std::vector<std::jthread> readers;
+    readers.reserve(4);
+    for (int i = 0; i < 4; ++i) readers.emplace_back([&] { expectKnownKey(JobKey::fromSettings(chosen)); });
+    writeAll(Descriptor(open(chosen.keyFile.c_str(), O_WRONLY)), asBytes(kLine), "the pipe");
+  }
+  std::filesystem::remove(chosen.keyFile);
+  expectKnownKey(JobKey::fromSettings(chosen));
+}
+
+TEST(JobKey, FromAnotherPipeAtTheSamePathIsReadAnew) {
+  const Descriptor place(open("/dev/null", O_RDONLY));
+  for (int round = 0; round < 2; ++round) {
+    const JobKey key = JobKey::generate();
+    int ends[2];
+    ASSERT_EQ(pipe(ends), 0);
+    ASSERT_EQ(dup2(Descriptor(ends[0]).get(), place.get()), place.get());
+    writeAll(Descriptor(ends[1]), key.line(), "the pipe");
+    EXPECT_EQ(JobKey::fromSettings({.keyFile = concat("/dev/fd/", place.get())}).fingerprint(), key.fingerprint());
+  }
 }
 
 TEST(JobKey, IsRefusedInAFileThatOthersCanWrite) {
