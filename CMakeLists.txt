@@ -14,7 +14,7 @@ include(cmake/Precompile.cmake)
 include(cmake/Cuda.cmake)
 include(cmake/Dependencies.cmake)
 
-foreach(layer base crypto engine kernels net coll nccl tune api plugin guard cli)
+foreach(layer base crypto engine kernels net coll env nccl tune api plugin guard cli)
   add_subdirectory(src/${layer})
 endforeach()
 add_subdirectory(perf)

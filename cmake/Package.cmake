@@ -5,15 +5,15 @@ set_target_properties(hushring_cli PROPERTIES EXPORT_NAME cli)
 install(DIRECTORY include/hushring TYPE INCLUDE)
 install(TARGETS hushring_library hushring_plugin hushring_cli hushring_perf EXPORT hushring
   LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
-install(TARGETS hushring_plugin_alias LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
-install(TARGETS hushring_guard hushring_guard_core LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
+install(TARGETS hushring_env hushring_guard hushring_guard_core LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
 install(FILES LICENSE TYPE DOC)
 
-# The folder that `hushring run` puts on LD_LIBRARY_PATH holds only a link to the plugin.
+# The folder that `hushring run` puts on LD_LIBRARY_PATH holds only links to what is found by its name.
 set(plugin_folder hushring-nccl)
-set(plugin_file libnccl-net-hushring.so)
 file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/package/${plugin_folder})
-file(CREATE_LINK ../${plugin_file} ${PROJECT_BINARY_DIR}/package/${plugin_folder}/${plugin_file} SYMBOLIC)
+foreach(file libnccl-net-hushring.so libnccl-env.so libhushring-guard.so)
+  file(CREATE_LINK ../${file} ${PROJECT_BINARY_DIR}/package/${plugin_folder}/${file} SYMBOLIC)
+endforeach()
 install(DIRECTORY ${PROJECT_BINARY_DIR}/package/${plugin_folder} DESTINATION ${CMAKE_INSTALL_LIBDIR})
 file(RELATIVE_PATH from_bin ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR}/${plugin_folder})
 set_property(SOURCE src/nccl/job_environment.cc TARGET_DIRECTORY hushring_nccl

@@ -8,7 +8,8 @@ lib=$(dirname "$(find "$prefix" -type f -name libnccl-net-hushring.so)")
 carried=$lib/hushring-carried
 mkdir -p "$carried"
 
-mapfile -t ours < <(find "$prefix/bin" "$lib" -maxdepth 1 -type f ! -name '*-alias.so')
+# These two need only libc, and load into programs that have nothing to do with Hushring.
+mapfile -t ours < <(find "$prefix/bin" "$lib" -maxdepth 1 -type f ! -name libnccl-env.so ! -name libhushring-guard.so)
 ldd "${ours[@]}" | awk '$1 ~ /^lib(gcrypt|gpg-error|IPSec_MB)\.so/ { print $3 }' | sort -u | xargs cp -L -t "$carried"
 for file in "${ours[@]}" "$carried"/*; do
   patchelf --set-rpath "\$ORIGIN/$(realpath --relative-to "$(dirname "$file")" "$carried")" "$file"

@@ -1,12 +1,10 @@
 # The package carries bin/ and lib/ inside it, laid out as in the build tree, since a wheel can hold no links.
 add_custom_target(wheel_contents)
-add_dependencies(wheel_contents hushring_cli hushring_library hushring_perf hushring_plugin hushring_plugin_alias)
-add_dependencies(wheel_contents hushring_guard)
+add_dependencies(wheel_contents hushring_cli hushring_library hushring_perf hushring_plugin)
 set(only_in_wheel COMPONENT wheel EXCLUDE_FROM_ALL)
 install(TARGETS hushring_cli hushring_perf RUNTIME DESTINATION hushring/bin ${only_in_wheel})
-install(TARGETS hushring_library hushring_plugin hushring_plugin_alias
+install(TARGETS hushring_library hushring_plugin hushring_env hushring_guard hushring_guard_core
   LIBRARY DESTINATION hushring/lib NAMELINK_SKIP ${only_in_wheel})
-install(TARGETS hushring_guard hushring_guard_core LIBRARY DESTINATION hushring/lib ${only_in_wheel})
 
 # The licences of the libraries that scripts/wheel.sh bundles.
 foreach(library libgcrypt20 libgpg-error0 libipsec-mb-dev)

@@ -12,7 +12,7 @@ ORDER = [
     *("kernels/device", "kernels", "kernels/escort"),
     *("net/transport", "net/connection", "net/channel", "net"),
     *("coll/schedule", "coll/group", "coll/bootstrap", "coll/aggregator", "coll/plan", "coll/run", "coll"),
-    *("nccl", "tune", "guard"),
+    *("guard", "env", "nccl", "tune"),
 ]
 # These come last, and none uses another.
 FRONTS = ["plugin", "api", "guard/preload", "guard/core", "cli"]

@@ -11,8 +11,7 @@ export PIP_DISABLE_PIP_VERSION_CHECK=1 CUDACXX=${CUDACXX:-$PWD/.deps/cuda/bin/nv
 pip install --quiet auditwheel==6.8.2 patchelf==0.19.3.0 scikit-build-core==1.2.1
 rm -rf "$work/plain" "$work/repaired" "$work/trial"
 pip wheel --no-build-isolation --config-settings build-dir="$work" --wheel-dir "$work/plain" .
-# The alias names the plugin, which is loaded before it.
-auditwheel repair --exclude libnccl-net-hushring.so --wheel-dir "$work/repaired" "$work"/plain/*.whl
+auditwheel repair --wheel-dir "$work/repaired" "$work"/plain/*.whl
 
 python3 -m venv "$work/trial"
 (
@@ -21,6 +20,7 @@ python3 -m venv "$work/trial"
   bin/hushring keygen job.key
   export HUSHRING_KEY_FILE=job.key NCCL_SOCKET_IFNAME='=lo'
   bin/hushring run -- bin/python -c 'import hushring; hushring.enable(); print("hushring", hushring.version())'
+  bin/python -c 'import ctypes, hushring; hushring.enable(); ctypes.CDLL("libhushring-guard.so").hushring_guard_covers'
   bin/hushring-perf allreduce -b 1M -e 1M
 )
 mkdir -p dist

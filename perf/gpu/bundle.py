@@ -18,8 +18,10 @@ LIMIT = 50 << 20
 PROGRAMS = [
     "bin/hushring",
     "bin/hushring-perf",
-    "lib/hushring-nccl-alias.so",
+    "lib/libhushring-guard-core.so",
+    "lib/libhushring-guard.so",
     "lib/libhushring.so.0",
+    "lib/libnccl-env.so",
     "lib/libnccl-net-hushring.so",
     "perf/kernel-bench",
     "perf/nccl-pair",

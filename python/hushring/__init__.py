@@ -1,6 +1,7 @@
 """Hushring encrypts what GPU jobs send between nodes.
 
-`enable()` does so for this process's NCCL traffic. Importing `hushring.torch` adds a backend to torch.distributed.
+`enable()` does so for this process, as `hushring run` would. Importing `hushring.torch` adds a backend to
+torch.distributed.
 """
 
 from hushring._library import AuthenticationError, Error, PeerError, UsageError, version

@@ -138,6 +138,7 @@ const Variable kVariables[] = {
     {"HUSHRING_NO_SEAL", "a comma list of libraries", [](Value, Settings&) { return true; }},
     {"HUSHRING_OPEN_STORES", "a comma list of ADDRESS:PORT",
      [](Value v, Settings&) { return std::ranges::all_of(split(v, ','), parsesAsHostAndPort); }},
+    {"HUSHRING_ENV_PLUGIN", "a library", [](Value, Settings&) { return true; }},  // read by libnccl-env.so
     {"HUSHRING_STATS_FILE", "a path", [](Value v, Settings& s) { return text(v, s.statsFile); }},
 };
 

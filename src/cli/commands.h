@@ -12,9 +12,14 @@ namespace hushring::cli {
 int keygen(const std::string& path);
 // Without a path it takes the key of the settings.
 int pubkey(const std::optional<std::string>& path);
+
+struct JobOptions {
+  bool collNet = false;
+  std::vector<std::string> seal, noSeal;  // each may be a comma list
+};
 // Returns only if the command could not be started.
-int run(const std::vector<std::string>& command, bool collNet);
-int env(bool collNet);
+int run(const std::vector<std::string>& command, const JobOptions& options);
+int env(const JobOptions& options);
 
 struct DoctorOptions {
   std::string nccl;             // empty: search for it

@@ -3,6 +3,7 @@
 #include "base/log.h"
 #include "cli/commands.h"
 #include "cli/named_files.h"
+#include "cli/sealing.h"
 #include "coll/aggregator/protocol.h"
 #include "crypto/job_key.h"
 
@@ -41,19 +42,22 @@ void warnOfNamedFiles() {
 
 }  // namespace
 
-int env(bool collNet) {
+int env(const JobOptions& options) {
   const Descriptor output(STDOUT_FILENO);
   const auto print = [&](const std::string& text) { writeAll(output, asBytes(text), "standard output"); };
   // `eval "$(hushring env)"` ignores our status. So NCCL_NET goes out first, whatever follows, which stops NCCL from
   // falling back to plaintext, and a last `false` hands the failure on.
   try {
-    for (const nccl::Assignment& assignment : nccl::ncclAssignments(collNet)) print(exportLine(assignment));
+    for (const nccl::Assignment& assignment : nccl::ncclAssignments(options.collNet)) print(exportLine(assignment));
     print(exportLine(nccl::libraryPathAssignment()));
+    for (const nccl::Assignment& assignment : nccl::guardAssignments()) print(exportLine(assignment));
+    for (const nccl::Assignment& assignment : sealAssignments(options)) print(exportLine(assignment));
     for (const nccl::Assignment& assignment : nccl::ucxAssignments()) print(exportLine(assignment));
     checkKeys();
     warnOfNamedFiles();
     for (const nccl::Assignment& assignment : absolutePathAssignments()) print(exportLine(assignment));
     nccl::warnOfVendorPlugin();
+    noteExceptions();
   } catch (...) {
     print("false\n");
     throw;

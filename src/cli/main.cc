@@ -36,29 +36,39 @@ void addPubkey(CLI::App& app, int& status) {
       [file, &status] { status = pubkey(*file ? std::optional(file->as<std::string>()) : std::nullopt); });
 }
 
-const CLI::Option* addCollNetFlag(CLI::App& command) {
-  return command.add_flag("--collnet")
-      ->description("Let Hushring run the allreduces between nodes where that is faster")
+std::shared_ptr<JobOptions> addJobOptions(CLI::App& command) {
+  auto options = std::make_shared<JobOptions>();
+  command.add_flag("--collnet", options->collNet, "Let Hushring run the allreduces between nodes where that is faster")
       ->disable_flag_override();
+  const auto isLibrary = [](const std::string& value) {
+    return split(value, ',').empty() || value.starts_with('-') ? "it needs the name of a library" : "";
+  };
+  const auto add = [&](const char* name, std::vector<std::string>& libraries, const char* description) {
+    command.add_option(name, libraries, description)->type_name("LIBRARY")->allow_extra_args(false)->check(isLibrary);
+  };
+  add("--seal", options->seal, "Also seal the TCP sockets of this library, or of `program`, the program itself");
+  add("--no-seal", options->noSeal, "Leave those of this library in clear: a file's name, `torch` or `zmq`");
+  return options;
 }
 
 void addRun(CLI::App& app, int& status, std::span<char*> job) {
-  CLI::App* const command = app.add_subcommand("run", "Run a command whose NCCL traffic between nodes is encrypted");
+  CLI::App* const command = app.add_subcommand("run", "Run a command whose traffic between nodes is encrypted");
   command->footer(
-      "  hushring run [--collnet] -- COMMAND [ARGUMENT...]\n\n"
+      "  hushring run [OPTIONS] -- COMMAND [ARGUMENT...]\n\n"
       "Checks the settings, the files and interfaces that they name, and the plugin. Then sets the variables that\n"
       "`hushring env` prints, and becomes COMMAND.\n"
-      "Start it on every node. The status is COMMAND's; 1 if a check fails, 126 or 127 if COMMAND cannot start.");
-  command->callback([job, collNet = addCollNetFlag(*command), &status] {
+      "Start it on every node: inside srun or mpirun, not around them.\n"
+      "The status is COMMAND's; 1 if a check fails, 126 or 127 if COMMAND cannot start.");
+  command->callback([job, options = addJobOptions(*command), &status] {
     if (job.empty()) throw CLI::RequiredError("A command, as in `hushring run -- python train.py`,");
-    status = run({job.begin(), job.end()}, collNet->count() > 0);
+    status = run({job.begin(), job.end()}, *options);
   });
 }
 
 void addEnv(CLI::App& app, int& status) {
   CLI::App* const command = app.add_subcommand("env", "Print the variables that `run` sets, for a shell");
   command->footer("Use it as: eval \"$(hushring env)\"");
-  command->callback([collNet = addCollNetFlag(*command), &status] { status = env(collNet->count() > 0); });
+  command->callback([options = addJobOptions(*command), &status] { status = env(*options); });
 }
 
 void addDoctor(CLI::App& app, int& status) {
@@ -118,8 +128,15 @@ void addAggregate(CLI::App& app, int& status) {
 size_t startOfJob(std::span<char*> words) {
   if (words.size() < 2 || std::string_view(words[1]) != "run") return words.size();
   size_t next = 2;
-  while (next < words.size() && std::string_view(words[next]) == "--collnet") ++next;
-  if (next == words.size()) return next;
+  for (; next < words.size(); ++next) {
+    const std::string_view word = words[next];
+    if (word == "--seal" || word == "--no-seal") {
+      ++next;
+    } else if (word != "--collnet" && !word.starts_with("--seal=") && !word.starts_with("--no-seal=")) {
+      break;
+    }
+  }
+  if (next >= words.size()) return words.size();
   // CLI11 gets the "--", or an option that it will name as unknown.
   return *words[next] == '-' ? next + 1 : next;
 }

@@ -1,6 +1,4 @@
 #include <fcntl.h>
-#include <sys/mman.h>
-#include <sys/stat.h>
 
 #include <cstdio>
 #include <cstdlib>
@@ -9,7 +7,9 @@
 #include "base/error.h"
 #include "base/file.h"
 #include "cli/commands.h"
+#include "cli/launchers.h"
 #include "cli/named_files.h"
+#include "cli/sealing.h"
 #include "coll/aggregator/protocol.h"
 #include "crypto/job_key.h"
 #include "net/transport/tcp/interfaces.h"
@@ -23,13 +23,8 @@ constexpr int kLowestKeyDescriptor = 100;             // above those that script
 // Keeps the key in an unnamed file that stays open across exec. Its path under /proc works for every descendant, even
 // one whose launcher closes descriptors, and the key reaches neither a disk nor the environment.
 std::string holdInMemory(const JobKey& key) {
-  const Descriptor file(memfd_create("hushring-key", MFD_CLOEXEC | MFD_ALLOW_SEALING));
-  const auto refuse = [] { return Error(Error::kSystem, "cannot keep the key in memory: ", describeErrno()); };
-  if (!file || fchmod(file.get(), S_IRUSR) != 0) throw refuse();
-  writeAll(file, key.line(), "the key to memory");
-  if (fcntl(file.get(), F_ADD_SEALS, F_SEAL_WRITE | F_SEAL_GROW | F_SEAL_SHRINK) != 0) throw refuse();
-  const int held = fcntl(file.get(), F_DUPFD, kLowestKeyDescriptor);
-  if (held < 0) throw refuse();
+  const int held = fcntl(key.inMemoryFile("hushring-key").get(), F_DUPFD, kLowestKeyDescriptor);
+  if (held < 0) throw Error(Error::kSystem, "cannot keep the key in memory: ", describeErrno());
   return concat("/proc/", std::filesystem::read_symlink("/proc/self").string(), "/fd/", held);
 }
 
@@ -45,9 +40,12 @@ void handOn(const char* variable, const std::string& path, const JobKey& key) {
 
 }  // namespace
 
-int run(const std::vector<std::string>& command, bool collNet) {
+int run(const std::vector<std::string>& command, const JobOptions& options) {
   const Settings& chosen = settings();
+  refuseLaunchers(command);
   assign(nccl::libraryPathAssignment());
+  for (const nccl::Assignment& assignment : nccl::guardAssignments()) assign(assignment);
+  for (const nccl::Assignment& assignment : sealAssignments(options)) assign(assignment);
   for (const nccl::Assignment& assignment : absolutePathAssignments()) assign(assignment);
   handOn("HUSHRING_KEY_FILE", chosen.keyFile, JobKey::fromSettings(chosen));
   if (const std::string& path = chosen.aggregatorKeyFile; !path.empty()) {
@@ -56,8 +54,9 @@ int run(const std::vector<std::string>& command, bool collNet) {
   checkNamedFiles();
   configuredInterfaces();  // throws if NCCL's variables leave none
   nccl::warnOfVendorPlugin();
-  for (const nccl::Assignment& assignment : nccl::ncclAssignments(collNet)) assign(assignment);
+  for (const nccl::Assignment& assignment : nccl::ncclAssignments(options.collNet)) assign(assignment);
   for (const nccl::Assignment& assignment : nccl::ucxAssignments()) assign(assignment);
+  noteExceptions();
 
   std::vector<char*> words(command.size() + 1);
   for (size_t i = 0; i < command.size(); ++i) words[i] = const_cast<char*>(command[i].c_str());

@@ -35,7 +35,8 @@ NcclVariable gdrLevel() {
 
 // Parses a variable as NCCL and CUDA do.
 std::optional<long long> numberIn(const char* variable) {
-  const char* const text = std::getenv(variable);
+  const char* const text =
+      std::string_view(variable).starts_with("NCCL_") ? seenByNccl(variable) : std::getenv(variable);
   return text && *text ? std::optional(std::strtoll(text, nullptr, 0)) : std::nullopt;
 }
 
@@ -47,7 +48,7 @@ bool inThisLibrary(const void* address) {
 // NCCL opens its one profiler only after it has asked which pointers we take, so this repeats its search. If that finds
 // no library, NCCL looks in ours.
 void requireOurProfiler() {
-  const char* const variable = std::getenv("NCCL_PROFILER_PLUGIN");
+  const char* const variable = seenByNccl("NCCL_PROFILER_PLUGIN");
   const std::string name = variable ? variable : "";
   if (lowercase(name) == "none") refuse("NCCL_PROFILER_PLUGIN=none turns off the hook that launches the worker");
 
@@ -109,12 +110,9 @@ void requireSuitableNccl(int abi) {
   }
   requireOurProfiler();
   requireDevicePointers();
-  if (const NcclVariable level = gdrLevel(); environmentPluginLoaded() && environmentValue(level.name) != level.value) {
+  if (const NcclVariable level = gdrLevel();
+      foreignEnvironmentPlugin() && environmentValue(level.name) != level.value) {
     refuse("an NCCL environment plugin could hide ", level.name, '=', level.value, "; set it before NCCL starts");
-  }
-  if (const uint8_t hidden = hiddenScheduleVariables()) {
-    const NcclVariable first = scheduleVariables()[std::countr_zero(hidden)];
-    refuse("an NCCL environment plugin hides ", first.name, '=', first.value, "; set it before NCCL starts");
   }
 }
 

@@ -10,7 +10,11 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/settings.h"
+#include "env/table.h"
+#include "env/variables.h"
+#include "nccl/sockets.h"
 #include "nccl/variables.h"
+#include "net/transport/nccl_configuration.h"
 #include "net/transport/transport.h"
 #include "net/transport/ucx/variables.h"
 
@@ -20,8 +24,10 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char* kPluginFile = "libnccl-net-hushring.so";
+constexpr const char* kGuardCoreFile = "libhushring-guard-core.so";
+constexpr size_t kLongestPluginName = 254;  // NCCL cuts a longer one
 
-// An installation has a folder for the plugin alone, so that no other library of the prefix displaces one of the job's.
+// An installation has a folder for NCCL's libraries alone, so that no other of the prefix displaces one of the job's.
 fs::path findPluginFolder() {
   const fs::path bin = fs::read_symlink("/proc/self/exe").parent_path();
   const fs::path installed = (bin / HUSHRING_PLUGIN_FOLDER).lexically_normal();
@@ -33,11 +39,22 @@ fs::path findPluginFolder() {
               built.string());
 }
 
-// Checked here because NCCL logs why a plugin fails to load only at INFO level.
-void requireLoadable(const std::string& plugin) {
-  void* const library = dlopen(plugin.c_str(), RTLD_NOW | RTLD_LOCAL);
-  if (!library || !dlsym(library, "ncclNetPlugin_v6"))
-    throw Error(Error::kUsage, "cannot load the plugin: ", dlerror());
+// Checked here because NCCL logs why a plugin fails to load only at INFO level, and the loader runs a program without a
+// preload that fails.
+void requireLoadable(const char* what, const fs::path& file, const char* symbol = nullptr) {
+  void* const library = dlopen(file.c_str(), RTLD_NOW | RTLD_LOCAL);
+  if (!library || (symbol && !dlsym(library, symbol)))
+    throw Error(Error::kUsage, "cannot load ", what, ": ", dlerror());
+}
+
+// An earlier entry for the guard goes, since a process must have only one.
+std::string withGuardFirst(const fs::path& file) {
+  std::string others(environmentValue("LD_PRELOAD")), list = preloadEntry(file);
+  std::ranges::replace(others, ' ', ':');
+  for (const std::string_view entry : split(others, ':')) {
+    if (fs::path(entry).filename() != guard::kLibraryFile) list += concat(':', entry);
+  }
+  return list;
 }
 
 // The vendor's net plugin that NCCL would load, by the name that HUSHRING_TRANSPORT takes for it. Empty if there is
@@ -93,17 +110,39 @@ std::vector<Assignment> ucxAssignments() {
   return assignments;
 }
 
-Assignment libraryPathAssignment() {
+std::string pluginFolder() {
   const std::string folder = findPluginFolder();
   if (folder.find_first_of(":;") != std::string::npos) {
     throw Error(Error::kUsage, "LD_LIBRARY_PATH cannot hold the plugin's folder, ", folder,
                 ", as it has a : or ; in it");
   }
-  requireLoadable(fs::path(folder) / kPluginFile);
+  requireLoadable("the plugin", fs::path(folder) / kPluginFile, "ncclNetPlugin_v6");
+  return folder;
+}
+
+Assignment libraryPathAssignment() {
+  const std::string folder = pluginFolder();
   const char* const old = std::getenv("LD_LIBRARY_PATH");
   // An empty entry would mean the working directory.
   if (!old || !*old) return {"LD_LIBRARY_PATH", folder};
   return {"LD_LIBRARY_PATH", concat(old, ':').starts_with(folder + ':') ? old : concat(folder, ':', old)};
+}
+
+std::vector<Assignment> guardAssignments() {
+  const fs::path folder = pluginFolder(), ours = folder / kEnvironmentPluginFile;
+  requireLoadable("the environment plugin", ours, HUSHRING_ENV_ANSWERS);
+  std::vector<Assignment> assignments = {
+      {"NCCL_ENV_PLUGIN", ours.native().size() <= kLongestPluginName ? ours.string() : kEnvironmentPluginFile}};
+  // Under an outer `hushring run` the variable names ours, and the site's is in HUSHRING_ENV_PLUGIN already.
+  const std::string site = ncclSetting("NCCL_ENV_PLUGIN");
+  if (!site.empty() && site != assignments[0].value && environmentValue("HUSHRING_ENV_PLUGIN").empty()) {
+    assignments.push_back({"HUSHRING_ENV_PLUGIN", site});
+  }
+  if (settingIs("HUSHRING_GUARD", "off")) return assignments;
+  requireLoadable("the guard", folder / guard::kLibraryFile, "hushring_guard_start");
+  requireLoadable("the guard", fs::canonical(folder / guard::kLibraryFile).replace_filename(kGuardCoreFile));
+  assignments.push_back({"LD_PRELOAD", withGuardFirst(folder / guard::kLibraryFile)});
+  return assignments;
 }
 
 }  // namespace hushring::nccl

@@ -19,7 +19,12 @@ std::vector<Assignment> ucxAssignments();
 // called before NCCL_NET_PLUGIN is assigned.
 void warnOfVendorPlugin();
 
-// LD_LIBRARY_PATH, led by the folder of the plugin that belongs to this executable. Throws unless that plugin loads.
+// The folder of the plugin that belongs to this executable. Throws unless that plugin loads.
+std::string pluginFolder();
+// LD_LIBRARY_PATH, led by that folder.
 Assignment libraryPathAssignment();
+// NCCL_ENV_PLUGIN for the libnccl-env.so in that folder, the site's own plugin as HUSHRING_ENV_PLUGIN, and, unless the
+// guard is off, LD_PRELOAD, led by the guard. Throws unless these libraries load.
+std::vector<Assignment> guardAssignments();
 
 }  // namespace hushring::nccl

@@ -2,67 +2,63 @@
 
 #include <dlfcn.h>
 
-#include <algorithm>
 #include <cstdlib>
+#include <memory>
 #include <utility>
 
 #include "base/error.h"
 #include "base/log.h"
 #include "base/settings.h"
+#include "env/table.h"
+#include "env/variables.h"
+#include "net/transport/nccl_configuration.h"
 
 namespace hushring::nccl {
 namespace {
 
-// One entry of NCCL_PROTO: [FUNCTION:][^]PROTOCOL,...
-struct ProtocolList {
-  std::string_view list;  // within the entry
-  bool excludes, namesLl128;
+// The environment plugin that NCCL has loaded, found by repeating NCCL's search. NCCL keeps it loaded until it exits.
+struct EnvironmentPlugin {
+  const EnvironmentTable* table = nullptr;
+  bool (*answers)() = nullptr;  // only ours has it
 
-  // NCCL skips empty fields between colons, and ignores all after the second.
-  explicit ProtocolList(std::string_view entry) : list(entry.substr(0, 0)) {
-    size_t end = 0;
-    for (int field = 0; field < 2; ++field) {
-      const size_t begin = entry.find_first_not_of(':', end);
-      if (begin == std::string_view::npos) break;
-      end = std::min(entry.find(':', begin), entry.size());
-      list = entry.substr(begin, end - begin);
+  EnvironmentPlugin() {
+    const char* const variable = std::getenv("NCCL_ENV_PLUGIN");
+    const std::string chosen = variable && *variable ? variable : "libnccl-env.so";
+    if (lowercase(chosen) == "none") return;
+    for (const std::string& file : {chosen, "libnccl-env-" + chosen + ".so"}) {
+      const bool inProgram = lowercase(file) == "static_plugin";
+      void* const library = dlopen(inProgram ? nullptr : file.c_str(), RTLD_LAZY | RTLD_NOLOAD);
+      if (!library) continue;
+      const void* found = dlsym(library, "ncclEnvPlugin_v2");
+      table = static_cast<const EnvironmentTable*>(found ? found : dlsym(library, "ncclEnvPlugin_v1"));
+      answers = reinterpret_cast<bool (*)()>(dlsym(library, HUSHRING_ENV_ANSWERS));
+      dlclose(library);
+      return;
     }
-    excludes = list.starts_with('^');
-    // Not trimmed, as NCCL does not take " LL128" for LL128 either.
-    namesLl128 = concat(',', lowercase(list.substr(excludes)), ',').find(",ll128,") != std::string::npos;
   }
 };
 
-// NCCL's environment plugin table, which is the same in versions 1 and 2.
-struct EnvironmentTable {
-  const char* name;
-  void *init, *finalize;
-  const char* (*getEnv)(const char* name);
-};
-
-// The table of the environment plugin that NCCL has loaded, found by repeating NCCL's search.
-const EnvironmentTable* environmentTable() {
-  if (!environmentPluginLoaded()) return nullptr;
-  const std::string chosen(environmentValue("NCCL_ENV_PLUGIN"));
-  for (const std::string& file : {chosen.empty() ? "libnccl-env.so" : chosen, "libnccl-env-" + chosen + ".so"}) {
-    void* const library = dlopen(lowercase(file) == "static_plugin" ? nullptr : file.c_str(), RTLD_LAZY | RTLD_NOLOAD);
-    if (!library) continue;
-    const void* table = dlsym(library, "ncclEnvPlugin_v2");
-    if (!table) table = dlsym(library, "ncclEnvPlugin_v1");
-    dlclose(library);
-    return static_cast<const EnvironmentTable*>(table);
-  }
-  return nullptr;
+void requireVisible(const NcclVariable& variable) {
+  if (const char* const seen = seenByNccl(variable.name); seen && seen == variable.value) return;
+  throw Error(Error::kUsage, "an NCCL environment plugin hides ", variable.name, '=', variable.value, ": ",
+              variable.reason, ". Use `hushring run`, under which Hushring's own passes on to that plugin");
 }
 
 }  // namespace
 
-bool environmentPluginLoaded() {
-  const std::string_view chosen = environmentValue("NCCL_ENV_PLUGIN");
-  if (!chosen.empty()) return lowercase(chosen) != "none";
-  void* const library = dlopen("libnccl-env.so", RTLD_LAZY | RTLD_NOLOAD);
-  if (library) dlclose(library);
-  return library;
+bool foreignEnvironmentPlugin() {
+  const EnvironmentPlugin plugin;
+  return plugin.table && !plugin.answers;
+}
+
+bool variablesAreAnswered() {
+  const EnvironmentPlugin plugin;
+  return plugin.answers && plugin.answers();
+}
+
+const char* seenByNccl(const char* name) {
+  const EnvironmentPlugin plugin;
+  return plugin.table && plugin.table->getEnv ? plugin.table->getEnv(name) : std::getenv(name);
 }
 
 std::string NcclVariable::describeOverride() const {
@@ -71,51 +67,14 @@ std::string NcclVariable::describeOverride() const {
   return concat("overriding ", name, '=', printable(old), " with ", printable(value), ": ", reason);
 }
 
-std::vector<NcclVariable> scheduleVariables() {
-  using enum NcclVariable::Read;
-  return {
-      {"NCCL_ALLGATHERV_ENABLE", "0", kAfterInit,
-       "broadcasts would launch without the device engine's worker, and all ranks must schedule them alike"},
-      {"NCCL_PXN_DISABLE", "1", kAfterInit,
-       "a GPU that relays another's sends runs no worker for them, and all ranks must route them alike"},
-      {"NCCL_LL128_C2C", "0", kAfterInit, "on Grace, NCCL would use LL128 in host memory, where it can corrupt data"},
-  };
-}
-
-uint8_t hiddenScheduleVariables() {
-  const EnvironmentTable* const table = environmentTable();
-  if (!table || !table->getEnv) return 0;
-  uint8_t hidden = 0;
-  for (unsigned bit = 0; const NcclVariable& variable : scheduleVariables()) {
-    const char* const seen = table->getEnv(variable.name);
-    hidden |= (!seen || seen != variable.value) << bit++;
-  }
-  return hidden;
-}
-
 std::vector<NcclVariable> ncclVariables() {
   using enum NcclVariable::Read;
-  constexpr std::string_view kNvlink = "NVLink between nodes would carry plaintext";
-  constexpr std::string_view kOneSided = "NCCL's one-sided back ends (GIN, RMA) ignore NCCL_NET and send plaintext";
-  std::vector<NcclVariable> variables = {
-      // NCCL_NET is not set from init, even for later communicators: a split that shares resources would compare its
-      // network's name with its parent's, which is null.
-      {"NCCL_NET", kNetworkName, kBeforeInit, "with any other network, or a free choice, NCCL may send plaintext"},
-      // The short name, as NCCL takes no path before 2.21.
-      {"NCCL_NET_PLUGIN", kNetworkName, kBeforeInit, "NCCL must load libnccl-net-hushring.so"},
-      {"NCCL_NET_PLUGIN_REF_COUNT", "1", kBeforeInit,
-       "NCCL 2.28 and 2.29 otherwise forget the plugin when their last communicator closes"},
-      {"NCCL_ENV_PLUGIN", "none", kBeforeInit, "an environment plugin could hide these variables from NCCL"},
-      {"NCCL_MNNVL_ENABLE", "0", kAfterInit, kNvlink},
-      {"NCCL_MNNVL", "0", kAfterInit, kNvlink},  // its name in 2.20
-      {"NCCL_IB_DISABLE", "1", kAfterInit, kOneSided},
-      {"NCCL_GIN_PLUGIN", "none", kAfterInit, kOneSided},
-      {"NCCL_RMA_PLUGIN", "none", kAfterInit, kOneSided},
-      {"NCCL_GIN_ENABLE", "0", kAfterInit, kOneSided},
-      {"NCCL_RMA_DISABLE", "1", kAfterInit, kOneSided},
-      {"NCCL_GDRCOPY_ENABLE", "0", kBeforeInit, "with it NCCL 2.32 starts a one-sided back end on plain sockets"},
-  };
-  std::ranges::move(scheduleVariables(), std::back_inserter(variables));
+  std::vector<NcclVariable> variables;
+  // First, since it depends on what the next ones replace.
+  if (!socketsWanted()) variables.push_back({kOwnIbDisable, "1", kAfterInit, "the user has not turned RDMA off"});
+  for (const FixedVariable* each = nextFixedVariable(nullptr); each; each = nextFixedVariable(each)) {
+    variables.push_back({each->name, each->value, each->readAfterInit ? kAfterInit : kBeforeInit, each->reason});
+  }
   // Unless NCCL_PROTO forces LL128 on, NCCL keeps it off wherever any rank's network buffers are in host memory, and
   // still uses it within a node.
   const std::string_view protocols = environmentValue("NCCL_PROTO");
@@ -136,31 +95,20 @@ std::vector<NcclVariable> collNetVariables() {
 }
 
 bool collNetEnabled() {
-  return std::strtol(std::string(environmentValue("NCCL_COLLNET_ENABLE")).c_str(), nullptr, 0) == 1;
+  const char* const value = seenByNccl("NCCL_COLLNET_ENABLE");
+  return value && std::strtol(value, nullptr, 0) == 1;
 }
 
 bool hearWanted() { return lowercase(environmentValue("HUSHRING_ALLREDUCE")) == "hear"; }
 
 std::string withoutImpliedLl128(std::string_view protocols) {
-  std::string safe;
-  bool changed = false;
-  for (const std::string_view entry : split(protocols, ';')) {
-    if (!safe.empty()) safe += ';';
-    safe += entry;
-    if (const auto [list, excludes, namesLl128] = ProtocolList(entry); excludes && !namesLl128) {
-      safe.insert(safe.size() - (entry.end() - list.end()), list == "^" || list.ends_with(',') ? "LL128" : ",LL128");
-      changed = true;
-    }
-  }
-  return changed ? safe : std::string(protocols);
+  const std::unique_ptr<char, void (*)(void*)> safe(copyWithoutImpliedLl128(std::string(protocols).c_str()), std::free);
+  if (!safe) throw std::bad_alloc();
+  return safe.get();
 }
 
 void warnIfLl128IsForced() {
-  const auto forces = [](std::string_view entry) {
-    const ProtocolList list(entry);
-    return list.namesLl128 && !list.excludes;
-  };
-  if (std::ranges::any_of(split(environmentValue("NCCL_PROTO"), ';'), forces)) {
+  if (forcesLl128(std::string(environmentValue("NCCL_PROTO")).c_str())) {
     logWarning("NCCL_PROTO forces LL128 on, which is refused between nodes unless every rank uses the device engine");
   }
 }
@@ -189,6 +137,14 @@ void setVariable(const char* name, const std::string& value) {
 }
 
 void closeBypasses() {
+  if (variablesAreAnswered()) {
+    for (const NcclVariable& variable : ncclVariables()) {
+      const char* const seen = seenByNccl(variable.name);
+      const std::string note = seen && seen == variable.value ? variable.describeOverride() : "";
+      if (!note.empty()) logWarning(note);
+    }
+    return;
+  }
   const std::string network = lowercase(environmentValue("NCCL_NET"));
   if (!network.empty() && network != kNetworkName) return;
   if (network.empty()) {
@@ -199,11 +155,7 @@ void closeBypasses() {
     if (variable.read != NcclVariable::kAfterInit) continue;
     if (const std::string note = variable.describeOverride(); !note.empty()) logWarning(note);
     setVariable(variable.name, variable.value);
-  }
-  if (environmentPluginLoaded()) {
-    logWarning(
-        "an NCCL environment plugin may hide the variables that keep plaintext off NVLink between nodes, GIN "
-        "and RMA; set NCCL_ENV_PLUGIN=none or use `hushring run`");
+    if (std::string_view(variable.name).starts_with("NCCL_")) requireVisible(variable);
   }
 }
 

@@ -1,7 +1,6 @@
-// The NCCL variables that load the plugin and close the ways around it. docs/guide/nccl.md explains them for users.
+// The variables of env/variables.h, as the command and the net plugin set them and as NCCL sees them.
 #pragma once
 
-#include <cstdint>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -26,12 +25,6 @@ struct NcclVariable {
 // The whole table, for this process's environment. Nothing in it depends on the engine.
 std::vector<NcclVariable> ncclVariables();
 
-// The variables by which a rank picks a schedule or a protocol. NCCL never checks that the ranks agree on them.
-std::vector<NcclVariable> scheduleVariables();
-
-// A bit for each of those that an environment plugin keeps NCCL from seeing as we set it.
-uint8_t hiddenScheduleVariables();
-
 // The variables that `--collnet` or HEAR adds to ncclVariables().
 std::vector<NcclVariable> collNetVariables();
 
@@ -50,14 +43,19 @@ void warnIfLl128IsForced();
 // that has a port in its name can only be matched by its start.
 std::string withDeviceNames(std::string_view interfaces, bool portsInNames);
 
-// With an environment plugin loaded, NCCL may not see what setenv changes.
-bool environmentPluginLoaded();
+// Whether NCCL has loaded another environment plugin in place of ours. It may then not see what setenv changes.
+bool foreignEnvironmentPlugin();
+// Whether libnccl-env.so answers for the variables in this process.
+bool variablesAreAnswered();
+// As getenv, but by way of the environment plugin that NCCL has loaded.
+const char* seenByNccl(const char* name);
 
 // Does nothing if the variable has that value already, since setenv races with other threads' getenv.
 void setVariable(const char* name, const std::string& value);
 
-// Called once, from net init: sets what NCCL has yet to read, and warns of what it is too late for. Does nothing if
-// NCCL_NET names another network, since older releases initialise the plugin even then.
+// Called once, from net init. Warns of each value that is overridden. Unless libnccl-env.so answers for the variables,
+// it sets those that NCCL has yet to read, and throws if another environment plugin hides one. It then does nothing if
+// NCCL_NET names another network, since older releases initialise the plugin even so.
 void closeBypasses();
 
 }  // namespace hushring::nccl

@@ -21,8 +21,7 @@ constexpr const char* kWhyDevicePointers =
 // A peer on NCCL's Socket or IB network reads the start of a handle as its own address, counts and pointers. Zeros
 // there make it fail with an error, where other bytes can make it hang or crash.
 struct NcclHandle {
-  std::array<uint8_t, nccl::kHandleBytes - sizeof(Handle::Encoded) - 1> zeros{};
-  uint8_t hiddenVariables = 0;  // hiddenScheduleVariables()
+  std::array<uint8_t, nccl::kHandleBytes - sizeof(Handle::Encoded)> zeros{};
   Handle::Encoded ours;
 };
 
@@ -120,7 +119,7 @@ Result describe(int device, DeviceFacts* facts) {
 Result listen(void* context, int device, void* handle, void** listener) {
   *listener = nullptr;
   return guarded([&] {
-    NcclHandle& published = objectAt<NcclHandle>(handle) = {.hiddenVariables = Process::get().hiddenVariables()};
+    NcclHandle& published = objectAt<NcclHandle>(handle) = {};
     *listener = &contextOf(context).listen(device, published.ours);
   });
 }
@@ -129,7 +128,7 @@ Result connect(void* context, int device, void* handle, void** connection) {
   *connection = nullptr;
   return guarded([&] {
     const auto& peer = objectAt<NcclHandle>(handle);
-    *connection = handOver(contextOf(context).connect(device, peer.ours, peer.hiddenVariables));
+    *connection = handOver(contextOf(context).connect(device, peer.ours));
   });
 }
 

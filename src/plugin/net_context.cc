@@ -1,9 +1,6 @@
 #include "plugin/net_context.h"
 
-#include <bit>
-
 #include "nccl/broken_handle.h"
-#include "nccl/variables.h"
 
 namespace hushring::plugin {
 namespace {
@@ -11,16 +8,6 @@ namespace {
 // How often the timer polls connectors. A handshake needs up to four more polls after its listener's time-out has
 // started.
 constexpr int kTicksPerTimeout = 8;
-
-void requireSameSchedules(uint8_t hiddenHere, uint8_t hiddenAtPeer) {
-  if (hiddenHere == hiddenAtPeer) return;
-  const std::vector<nccl::NcclVariable> variables = nccl::scheduleVariables();
-  const size_t first = std::countr_zero<uint8_t>(hiddenHere ^ hiddenAtPeer);
-  if (first >= variables.size()) throw Error(Error::kUsage, "the peer's handle is garbled");
-  throw Error(Error::kUsage, "the ranks disagree on ", variables[first].name, '=', variables[first].value,
-              ", which an NCCL environment plugin hides ", hiddenHere >> first & 1 ? "here" : "at the peer",
-              "; set NCCL_ENV_PLUGIN=none or use `hushring run`");
-}
 
 }  // namespace
 
@@ -103,12 +90,11 @@ void NetContext::close(CollListener& collListener) {
   collListeners_.remove_if([&](const CollListener& each) { return &each == &collListener; });
 }
 
-std::unique_ptr<Connection> NetContext::connect(int device, const Handle::Encoded& encoded, uint8_t hiddenAtPeer) {
+std::unique_ptr<Connection> NetContext::connect(int device, const Handle::Encoded& encoded) {
   Network& network = this->network();
   const size_t interface = interfaceOf(device);
   nccl::refuseBrokenHandle(encoded);
   const Handle handle = Handle::decode(encoded);
-  requireSameSchedules(process_.hiddenVariables(), hiddenAtPeer);
   // The handshake is taken out of the map while it is polled. That way it is forgotten when it succeeds or throws, and
   // other handshakes go on while an inner plugin blocks this one.
   std::unique_lock lock(mutex_);

@@ -49,8 +49,7 @@ class NetContext {
   void close(CollListener& collListener);
   // Both return null until the connection is up. That includes an inner plugin's connection, since NCCL's progress
   // thread, which makes the first transfer, must not wait for CUDA.
-  // `hiddenAtPeer` is the peer's hiddenScheduleVariables().
-  std::unique_ptr<Connection> connect(int device, const Handle::Encoded& encoded, uint8_t hiddenAtPeer);
+  std::unique_ptr<Connection> connect(int device, const Handle::Encoded& encoded);
   std::unique_ptr<Connection> accept(Listening& listening);
 
   bool inherited() const { return mark_.inherited(); }

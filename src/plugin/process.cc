@@ -4,7 +4,9 @@
 #include "base/counters.h"
 #include "base/log.h"
 #include "base/machine.h"
-#include "nccl/alias.h"
+#include "nccl/nvlink.h"
+#include "nccl/quirks.h"
+#include "nccl/sockets.h"
 #include "nccl/variables.h"
 
 namespace hushring::plugin {
@@ -18,9 +20,17 @@ void translateBootstrapInterface(const Transport& transport) {
   const auto namesPort = [&](const Interface& nic) {
     return transport.fabric && nic.name.find(':') != std::string::npos;
   };
-  if (const std::string_view wanted = environmentValue(kVariable); !wanted.empty()) {
+  if (const char* const wanted = nccl::seenByNccl(kVariable); wanted && *wanted) {
     nccl::setVariable(kVariable, nccl::withDeviceNames(wanted, std::ranges::any_of(transport.nics, namesPort)));
   }
+}
+
+void warnIfForgotten(const nccl::NcclRelease& release) {
+  const char* const references = nccl::seenByNccl("NCCL_NET_PLUGIN_REF_COUNT");
+  if (!nccl::quirksOf(release).forgetsPluginName || (references && std::strtol(references, nullptr, 0) > 0)) return;
+  logWarning("NCCL ", release,
+             " will forget this plugin when its last communicator closes; set NCCL_NET_PLUGIN_REF_COUNT=1 or use "
+             "`hushring run`");
 }
 
 }  // namespace
@@ -49,17 +59,20 @@ Process::Process(int abi) : collNet_(nccl::collNetEnabled()) {
 }
 
 void Process::setUp(int abi) {
-  nccl::closeBypasses();
-  hiddenVariables_ = nccl::hiddenScheduleVariables();
   guardAgainstForks();
   release_ = nccl::callingNcclRelease();
-  nccl::aliasDefaultPluginName(release_);
+  nccl::closeBypasses();
   const Settings& chosen = settings();
   setStatsFile(chosen.statsFile);
   setStatsLabel("engine", "none");
   setStatsLabel("transport", "none");
   setStatsLabel("cipher", cipherName(chosen.cipher));
 
+  nccl::requireGuardedSockets(chosen, release_);
+  if (release_) {
+    warnIfForgotten(*release_);
+    nccl::noteNvlink(chosen);
+  }
   if (chosen.hear && !collNet_) {
     logWarning(
         "HUSHRING_ALLREDUCE=hear needs CollNet, which NCCL has off, so allreduces are sealed with AES-GCM and not "

@@ -23,8 +23,6 @@ class Process {
   const std::optional<nccl::NcclRelease>& release() const { return release_; }
   bool offersCollNet() const { return collNet_; }
   bool hasDeviceEngine() const { return deviceEngine_; }
-  // hiddenScheduleVariables(), as they were at the start.
-  uint8_t hiddenVariables() const { return hiddenVariables_; }
 
   // These throw the kept error.
   Network& network();
@@ -44,7 +42,6 @@ class Process {
   std::optional<Network> network_;
   std::vector<Device> devices_;
   bool deviceEngine_ = false;
-  uint8_t hiddenVariables_ = 0;
   std::mutex mutex_;
   std::map<const nccl::Gpu*, Workspace> workspaces_;
 };

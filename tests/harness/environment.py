@@ -3,7 +3,7 @@
 import os
 
 from harness.keys import KEY, encoded
-from harness.paths import BUILD, PLUGIN, ROOT
+from harness.paths import BUILD, ENV_PLUGIN, PLUGIN, ROOT
 
 SOAK = os.environ.get("SOAK") == "1"  # ctest -C soak
 FULL = os.environ.get("FULL") == "1"  # ctest -C full
@@ -33,6 +33,7 @@ def environment(**variables):
     defaults = {
         "NCCL_NET": "hushring",
         "NCCL_NET_PLUGIN": PLUGIN,
+        "NCCL_ENV_PLUGIN": ENV_PLUGIN,
         "HUSHRING_KEY": encoded(KEY),
         "HUSHRING_ENGINE": "host",
         "HUSHRING_POOL_BYTES": "8M",

@@ -12,11 +12,10 @@ import tempfile
 from pathlib import Path
 
 from harness.environment import environment
-from harness.paths import BUILD, ROOT, TEST_LIB
+from harness.paths import GUARD, ROOT, TEST_LIB
 from harness.processes import CAPTURED
 from harness.waiting import PATIENCE
 
-GUARD = BUILD / "lib/libhushring-guard.so"
 PYTHONS_SOCKETS = "_socket,program"  # the module is built into some interpreters
 NCCL_ONLY, EVERYTHING = 1, 2
 

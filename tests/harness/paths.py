@@ -10,6 +10,7 @@ BUILD = Path(os.environ.get("BUILD_DIR", ROOT / "build")).resolve()
 HUSHRING = Path(os.environ.get("PRODUCT_DIR", BUILD)) / "bin/hushring"
 PERF = BUILD / "bin/hushring-perf"
 PLUGIN = BUILD / "lib/libnccl-net-hushring.so"
+ENV_PLUGIN, GUARD = BUILD / "lib/libnccl-env.so", BUILD / "lib/libhushring-guard.so"
 LIBRARY = BUILD / "lib/libhushring.so"
 
 TEST_BIN, TEST_LIB = BUILD / "tests/bin", BUILD / "tests/lib"

@@ -1,6 +1,7 @@
 #include <dlfcn.h>
 
 #include "nccl/job_environment.h"
+#include "nccl/sockets.h"
 #include "nccl/variables.h"
 #include "tool/buffer.h"
 #include "tool/mode.h"
@@ -52,18 +53,29 @@ class Nccl {
   std::map<const char*, void*> found_;
 };
 
+// An NCCL before 2.28.7 does not load the environment plugin that would do this.
+void guardNccl() {
+  void* const library = dlopen(guard::kLibraryFile, RTLD_NOW | RTLD_GLOBAL | RTLD_NOLOAD);
+  void* const start = library ? dlsym(library, "hushring_guard_start") : nullptr;
+  if (!start) throw Error(Error::kUsage, "cannot start the guard");
+  reinterpret_cast<void (*)(int)>(start)(guard::kNcclOnly);
+}
+
 // Both networks get the same variables, so that neither has a way around the sockets.
 void chooseNetwork(bool encrypted) {
   for (const nccl::NcclVariable& variable : nccl::ncclVariables()) setenv(variable.name, variable.value.c_str(), 1);
   setenv("NCCL_DEBUG", "WARN", 0);
   setenv("NCCL_DEBUG_FILE", "/dev/stderr", 0);  // standard output is the table's
   if (encrypted) {
-    nccl::libraryPathAssignment();  // loads the plugin beside this program, which NCCL then finds by its name
+    // These load the libraries beside this program, which are then found by their names.
+    for (const nccl::Assignment& each : nccl::guardAssignments()) setenv(each.name.c_str(), each.value.c_str(), 1);
+    if (settings().guard) guardNccl();
     if (!nccl::hearWanted()) return;
     for (const auto& variable : nccl::collNetVariables()) setenv(variable.name, variable.value.c_str(), 1);
   } else {
     setenv("NCCL_NET", "Socket", 1);
     setenv("NCCL_NET_PLUGIN", "none", 1);
+    setenv("HUSHRING_GUARD", "off", 1);  // under `hushring run` it would refuse another network
   }
 }
 

@@ -12,8 +12,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from hushring import _guard
 from hushring._library import UsageError
-from hushring._nccl import enable, has_started, is_enabled
+from hushring._nccl import enable, enable_for_nccl, has_started, is_enabled
 from hushring.torch import _rendezvous
 from hushring.torch._collectives import OWN_LANE, Collectives
 from hushring.torch._communicator import Communicator
@@ -36,25 +37,34 @@ def create_group(setup: Any, nccl_options: Any) -> "Group":
         if (device, name) not in (("cpu", "hushring"), ("cuda", "hushring"), ("cuda", "nccl")):
             raise UsageError(f"hushring: {device}:{name} would not be encrypted; use cpu:hushring,cuda:nccl")
 
-    nccl = gpu = None
-    if backends.get("cuda") == "nccl":
-        nccl = create_nccl(setup, nccl_options)
-    elif torch.cuda.is_available():
-        cover_other_nccl_groups()
-        gpu = choose_gpu(caller.get("device_id")) if "cuda" in backends else None
-    return Group(setup, gpu, nccl)
+    # One script must run on machines with GPUs and without.
+    on_nccl = backends.get("cuda") == "nccl" and dist.is_nccl_available() and torch.cuda.is_available()
+    cover_other_traffic(
+        whole_job=not dist.is_initialized() or setup.group_size == dist.get_world_size(), needs_nccl=on_nccl
+    )
+    on_gpu = backends.get("cuda") == "hushring" and torch.cuda.is_available()
+    gpu = choose_gpu(caller.get("device_id")) if on_gpu else None
+    return Group(setup, gpu, create_nccl(setup, nccl_options) if on_nccl else None)
 
 
-def cover_other_nccl_groups() -> None:
-    """A library may make one without the program's knowing."""
-    if not has_started():
+def cover_other_traffic(whole_job: bool, needs_nccl: bool) -> None:
+    """A library may make a group of NCCL or Gloo without the program's knowing.
+
+    The guard must start on every rank or on none, and ranks outside a group do not come here.
+    """
+    if not needs_nccl and has_started():
+        if not is_enabled():
+            warnings.warn(
+                "hushring: NCCL has already started in this process, and its groups send in clear. Call "
+                "hushring.enable() before init_process_group, or start the job with `hushring run`",
+                stacklevel=1,
+            )
+    elif is_enabled() and _guard.is_running():
+        return
+    elif whole_job:
         enable()
-    elif not is_enabled():
-        warnings.warn(
-            "hushring: NCCL has already started in this process, and its groups send in clear. Call hushring.enable() "
-            "before init_process_group, or start the job with `hushring run`",
-            stacklevel=1,
-        )
+    elif torch.cuda.is_available():
+        enable_for_nccl()
 
 
 def choose_gpu(given: torch.device | None) -> torch.device:
@@ -66,9 +76,6 @@ def choose_gpu(given: torch.device | None) -> torch.device:
 
 
 def create_nccl(setup: Any, options: Any) -> Any:
-    if not dist.is_nccl_available() or not torch.cuda.is_available():
-        return None  # so that one script runs on machines with GPUs and without
-    enable()
     options = options or dist.ProcessGroupNCCL.Options()
     options._timeout = setup.timeout
     options.global_ranks_in_group, options.group_name = setup.global_ranks_in_group, setup.group_id

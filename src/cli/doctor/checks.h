@@ -19,6 +19,8 @@ struct NodeFacts {
 // nccl.cc. After checkBypasses this process has the variables that the plugin would see under `hushring run`.
 void checkNccl(Report& report, NodeFacts& node, const std::string& library);
 void checkPlugin(Report& report);
+void checkGuard(Report& report, const NodeFacts& node);
+void checkNvlink(Report& report);
 void checkBypasses(Report& report);
 void checkEngine(Report& report, const Settings& settings, const std::optional<nccl::NcclRelease>& found);
 void checkKernels(Report& report);

@@ -33,6 +33,8 @@ Report examine(const DoctorOptions& options) {
                  [&] { checkNccl(report, node, options.nccl); });
   withSettings("plugin", "install Hushring whole, and keep any other plugin as docs/guide/networks.md says",
                [&] { checkPlugin(report); });
+  withSettings("guard", "install Hushring whole", [&] { checkGuard(report, node); });
+  withSettings("nvlink", "see HUSHRING_NVLINK in docs/reference/settings.md", [&] { checkNvlink(report); });
   report.examine("bypasses", "unset NCCL_PROTO, or take LL128 out of it", [&] { checkBypasses(report); });
   withSettings("network", "see NCCL_SOCKET_IFNAME, HUSHRING_TRANSPORT and HUSHRING_PORTS in docs/reference/settings.md",
                [&] { checkNetwork(report, node, node.settings.value_or(Settings())); });

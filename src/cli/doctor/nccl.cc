@@ -10,7 +10,9 @@
 #include "nccl/device_conditions.h"
 #include "nccl/device_mode.h"
 #include "nccl/job_environment.h"
+#include "nccl/nvlink.h"
 #include "nccl/quirks.h"
+#include "nccl/sockets.h"
 #include "nccl/variables.h"
 #include "net/transport/nccl_configuration.h"
 
@@ -75,9 +77,42 @@ void checkNccl(Report& report, NodeFacts& node, const std::string& library) {
 }
 
 void checkPlugin(Report& report) {
-  const std::string path = nccl::libraryPathAssignment().value;
-  report.add(Health::kOk, concat("NCCL will load ", path.substr(0, path.find(':')), "/libnccl-net-hushring.so"));
+  report.add(Health::kOk, concat("NCCL will load ", nccl::pluginFolder(), "/libnccl-net-hushring.so"));
   nccl::warnOfVendorPlugin();
+}
+
+void checkGuard(Report& report, const NodeFacts& node) {
+  constexpr const char* kUseTheCommand = "start it with `hushring run --`, or after `eval \"$(hushring env)\"`";
+  const std::vector<nccl::Assignment> assignments = nccl::guardAssignments();
+  if (!settings().guard) {
+    return report.add(Health::kWarning, "it is off, so NCCL's own sockets, PyTorch's and ZeroMQ's stay in clear",
+                      "unset HUSHRING_GUARD, unless the control network is protected otherwise");
+  }
+  report.add(Health::kOk, concat("`hushring run` will preload ", nccl::pluginFolder(), '/', guard::kLibraryFile));
+  for (const char* variable : {"HUSHRING_NO_SEAL", "HUSHRING_OPEN_STORES"}) {
+    if (const std::string_view list = environmentValue(variable); !list.empty()) {
+      report.add(Health::kWarning, concat(variable, " leaves ", printable(list), " in clear"),
+                 concat("unset ", variable));
+    }
+  }
+  if (node.ncclRelease && !nccl::loadsEnvironmentPlugins(*node.ncclRelease)) {
+    report.add(Health::kNote,
+               concat("NCCL ", *node.ncclRelease, " does not load ", nccl::kEnvironmentPluginFile,
+                      ", so a job that only names the plugin stops"),
+               kUseTheCommand);
+  }
+  if (const auto site = std::ranges::find(assignments, "HUSHRING_ENV_PLUGIN", &nccl::Assignment::name);
+      site != assignments.end()) {
+    report.add(Health::kNote,
+               concat("NCCL_ENV_PLUGIN=", printable(site->value), " keeps NCCL from loading Hushring's ",
+                      nccl::kEnvironmentPluginFile, ", so a job that only names the plugin stops"),
+               kUseTheCommand);
+  }
+}
+
+void checkNvlink(Report& report) {
+  if (nccl::inNvlinkDomain()) return report.add(Health::kNote, nccl::describeNvlink(settings()));
+  report.add(Health::kOk, "no GPU here has NVLink to other nodes");
 }
 
 void checkBypasses(Report& report) {
@@ -87,7 +122,7 @@ void checkBypasses(Report& report) {
   for (const nccl::NcclVariable& variable : variables) {
     if (const std::string note = variable.describeOverride(); !note.empty()) {
       report.add(Health::kNote, "`hushring run` will be " + note, concat("unset ", variable.name));
-    } else if (environmentValue(variable.name).empty()) {
+    } else if (environmentValue(variable.name).empty() && std::string_view(variable.name).starts_with("NCCL_")) {
       unset += concat(' ', variable.name);
     }
     setenv(variable.name, variable.value.c_str(), 1);
@@ -95,7 +130,7 @@ void checkBypasses(Report& report) {
   if (unset.empty()) {
     report.add(Health::kOk, "NCCL's other ways between nodes are closed");
   } else {
-    report.add(Health::kNote, "a job that is started without `hushring run` may send in clear, for want of" + unset,
+    report.add(Health::kNote, "a job that does not load the plugin may send in clear, for want of" + unset,
                "start it with `hushring run --`, or after `eval \"$(hushring env)\"`");
   }
   // NCCL puts its files' variables into the environment, where they reach the plugin too.

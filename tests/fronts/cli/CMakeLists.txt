@@ -1,5 +1,5 @@
 add_library(versioned_nccl MODULE versioned_nccl.c)
 add_library(later_ipsec_mb MODULE later_ipsec_mb.c)
-foreach(topic containers doctor keys layers manual named_files package run)
+foreach(topic containers doctor guard keys layers manual named_files package run)
   add_pytest(cli.${topic} test_${topic}.py)
 endforeach()

@@ -88,6 +88,17 @@ def test_the_text_gives_each_fix_and_a_verdict(hushring):
     assert "would fail or send in clear" in missing.stdout
 
 
+def test_the_guard_and_what_it_leaves_out(doctor):
+    assert [each["status"] for each in doctor().findings if each["check"] in ("guard", "nvlink")] == ["ok", "ok"]
+    assert doctor(HUSHRING_GUARD="off").says("guard", "warning", "stay in clear")
+    rack = {"LD_LIBRARY_PATH": TEST_LIB / "rack", "TEST_NVLINK_CLUSTER": 1}
+    report = doctor(TEST_NCCL_VERSION=22803, NCCL_ENV_PLUGIN="site", HUSHRING_NO_SEAL="zmq", **rack)
+    assert report.ok and report.says("guard", "warning", "leaves zmq in clear")
+    assert report.says("guard", "note", "NCCL 2.28.3 does not load libnccl-env.so")
+    assert report.says("guard", "note", "NCCL_ENV_PLUGIN=site")
+    assert report.says("nvlink", "note", "HUSHRING_NVLINK=trusted")
+
+
 def test_bypasses_are_open_only_outside_hushring_run(doctor, job_environment, key):
     report = doctor(NCCL_NET="Socket", NCCL_NET_PLUGIN="ofi", HUSHRING_TRANSPORT="auto")
     assert report.ok

@@ -29,7 +29,9 @@ JOB = """
 import ctypes, os, sys
 plugin = ctypes.CDLL("libnccl-net-" + os.environ["NCCL_NET_PLUGIN"] + ".so")
 assert os.path.realpath(sys.argv[1]) in open("/proc/self/maps").read()
-assert os.listdir(os.environ["LD_LIBRARY_PATH"].split(":")[0]) == ["libnccl-net-hushring.so"]
+folder = os.environ["LD_LIBRARY_PATH"].split(":")[0]
+assert sorted(os.listdir(folder)) == ["libhushring-guard.so", "libnccl-env.so", "libnccl-net-hushring.so"]
+assert ctypes.CDLL("libnccl-env.so").ncclEnvPlugin_v1 and ctypes.CDLL(None).hushring_guard_start
 print("loaded", ctypes.c_char_p.in_dll(plugin, "ncclNetPlugin_v6").value.decode(), "from", sys.argv[1])
 """
 

@@ -9,13 +9,13 @@ from pathlib import Path
 
 import pytest
 
-from harness.paths import BUILD, HUSHRING, TEST_LIB
+from harness.paths import BUILD, ENV_PLUGIN, HUSHRING, TEST_LIB
 
 EXPECTED = {
     "NCCL_NET": "hushring",
     "NCCL_NET_PLUGIN": "hushring",
     "NCCL_NET_PLUGIN_REF_COUNT": "1",
-    "NCCL_ENV_PLUGIN": "none",
+    "NCCL_ENV_PLUGIN": str(ENV_PLUGIN),
     "NCCL_MNNVL_ENABLE": "0",
     "NCCL_MNNVL": "0",
     "NCCL_IB_DISABLE": "1",
@@ -67,7 +67,22 @@ def test_version_and_help(hushring):
         assert result.returncode == 0 and f"Usage: hushring {command}" in result.stdout
 
 
-@pytest.mark.parametrize("line", ["", "frobnicate", "run", "run --", "run --fast -- true", "env x", "keygen a b"])
+@pytest.mark.parametrize(
+    "line",
+    [
+        "",
+        "frobnicate",
+        "run",
+        "run --",
+        "run --fast -- true",
+        "run --seal",
+        "run --seal -- true",
+        "run --seal x",
+        "env --no-seal ,",
+        "env x",
+        "keygen a b",
+    ],
+)
 def test_a_bad_command_line_has_status_2(hushring, line):
     result = hushring(*line.split())
     assert (result.returncode, result.stdout) == (2, "") and "--help" in result.stderr
@@ -183,6 +198,7 @@ def test_run_refuses_a_folder_that_the_library_path_would_split(hushring, tmp_pa
 
 def test_env_gives_a_shell_what_run_gives_a_job(job_environment, after_eval):
     given = {"HUSHRING_KEY_FILE": "job.key", "NCCL_NET": "Socket", "NCCL_PROTO": "^LL", "LD_LIBRARY_PATH": "/a"}
+    given["LD_PRELOAD"] = "libm.so.6"
     variables, notes = job_environment(**given)
     status, exported, env_notes = after_eval(**given)
     assert (status, env_notes) == (0, notes)

@@ -2,12 +2,15 @@
 
 import base64
 import hmac
+import re
 from pathlib import Path
 
 from harness.keys import keygen
-from harness.nccl_job import BY_HAND, NCCL_ERROR, launch, run
+from harness.nccl_job import BY_HAND, NCCL_ERROR, RUN, launch, run
+from harness.paths import GUARD, TEST_LIB
 
 WORK = ["create", "allreduce:40000", "destroy"]
+SITE = TEST_LIB / "libnccl-env-site1.so"
 CLOSED = {"NCCL_MNNVL_ENABLE": "0", "NCCL_GIN_PLUGIN": "none", "NCCL_RMA_PLUGIN": "none"}
 
 
@@ -27,6 +30,11 @@ def refused(folder, nodes):
         assert "NCCL_NET" in node or not rank.lines("Using network Socket") + rank.lines("via NET/Socket")
         assert not rank.stats_file.exists() or rank.stats()["messages_sent"] == rank.stats()["messages_received"] == 0
     return ranks
+
+
+def refused_by_the_plugin(folder, nodes):
+    """The guard would refuse these ranks before the plugin saw them."""
+    return refused(folder, [node | {"HUSHRING_GUARD": "off"} for node in nodes])
 
 
 def test_two_variables_and_a_key_are_enough(tmp_path, keyed):
@@ -50,11 +58,62 @@ def test_the_plugin_says_what_it_overrides(tmp_path, host):
         assert rank.lines("NCCL_PROTO set by environment to ^LL,LL128") and not rank.lines("proto LL")
 
 
-def test_the_plugin_warns_of_what_it_cannot_close(tmp_path, host):
-    unnamed, hidden = by_hand(tmp_path, [host | {"NCCL_NET": None}, host | {"NCCL_ENV_PLUGIN": "site"}], WORK)
-    assert len(unnamed.lines("NCCL WARN", "NCCL_NET is not set")) == len(unnamed.lines("NCCL WARN")) == 1
-    assert len(hidden.lines("NCCL WARN", "NCCL_ENV_PLUGIN=none")) == len(hidden.lines("NCCL WARN")) == 1
-    assert unnamed.stats()["sealed_bytes_host"] >= 40_000
+def test_naming_the_plugin_is_enough_and_a_stray_network_changes_nothing(tmp_path, host):
+    (tmp_path / "nccl.conf").write_text("NCCL_NET_PLUGIN=hushring\nNCCL_NET=Socket\n")
+    filed = {"NCCL_NET": None, "NCCL_NET_PLUGIN": None, "NCCL_CONF_FILE": tmp_path / "nccl.conf"}
+    unnamed, stray = by_hand(tmp_path, [host | {"NCCL_NET": None}, host | filed], WORK)
+    assert not unnamed.lines("NCCL WARN") and stray.lines("NCCL WARN", "overriding NCCL_NET=Socket with hushring")
+    assert all(rank.stats()["sealed_bytes_host"] >= 40_000 for rank in (unnamed, stray))
+
+
+def test_a_program_cannot_choose_another_network_under_the_command(tmp_path, host):
+    for folder in ("overruled", "stopped"):
+        (tmp_path / folder).mkdir()
+    steps, launcher = ["set:NCCL_NET_PLUGIN=none", *WORK], (*RUN, "env", "NCCL_NET=Socket")
+    for rank in run(tmp_path / "overruled", [host] * 2, steps, launcher=launcher):
+        assert rank.stats()["sealed_bytes_host"] >= 40_000 and not rank.lines("NET/Socket")
+    before_nccl_starts = *RUN, "env", "NCCL_NET=Socket", "NCCL_NET_PLUGIN=none"
+    (rank,) = launch(tmp_path / "stopped", [host], ["create"], launcher=before_nccl_starts)
+    assert rank.status == NCCL_ERROR and rank.lines("hushring: ", "NCCL_NET")
+
+
+def test_a_sites_environment_plugin_is_heard_and_hides_nothing(tmp_path, keyed):
+    site = {
+        "NCCL_ENV_PLUGIN": SITE,
+        "SITE_NCCL_MNNVL_ENABLE": 1,
+        "SITE_NCCL_NET": "Socket",
+        "SITE_NCCL_BUFFSIZE": 65536,
+    }
+    for rank in run(tmp_path, [keyed | site] * 2, WORK):
+        assert rank.lines("NCCL_BUFFSIZE set by environment to 65536") and rank.lines("site v1 ends")
+        assert rank.lines("NCCL_MNNVL_ENABLE set by environment to 0")
+        assert rank.stats()["opened_bytes_device"] >= 40_000 and not rank.lines("NCCL WARN")
+
+
+def test_an_unguarded_nccl_stops_and_runs_with_the_line_that_it_gives(tmp_path, host):
+    for folder in ("stopped", "mended"):
+        (tmp_path / folder).mkdir()
+    node = host | {"NCCL_ENV_PLUGIN": "none"}
+    for rank in refused(tmp_path / "stopped", [node] * 2):
+        name, value = re.search(r"hushring: error: .* not guarded.*`export (\w+)=(.*?)`", rank.log).groups()
+    for rank in by_hand(tmp_path / "mended", [node | {name: value}, host], WORK):
+        assert not rank.lines("NCCL WARN") and rank.lines("NCCL_MNNVL_ENABLE set by environment to 0")
+
+
+def test_a_sites_plugin_in_place_of_ours_may_not_hide_our_variables(tmp_path, host):
+    for rank in refused(tmp_path, [host | {"NCCL_ENV_PLUGIN": SITE, "LD_PRELOAD": GUARD}] * 2):
+        assert rank.lines("NCCL WARN", "environment plugin hides NCCL_MNNVL_ENABLE=0", "hushring run")
+
+
+def test_a_trusted_rack_leaves_nvlink_to_nccl(tmp_path, host):
+    node = host | {"HUSHRING_NVLINK": "trusted", "NCCL_MNNVL_ENABLE": 2}
+    for rank in run(tmp_path, [node] * 2, ["create", "destroy"]):
+        assert rank.lines("NCCL_MNNVL_ENABLE set by environment to 2") and not rank.lines("overriding")
+
+
+def test_the_guard_stops_nccl_before_the_plugin_for_want_of_a_key(tmp_path):
+    (rank,) = launch(tmp_path, [BY_HAND], ["create"], launcher=())
+    assert rank.status == NCCL_ERROR and rank.lines("hushring: ", "no key: set HUSHRING_KEY_FILE or HUSHRING_KEY")
 
 
 def test_the_stack_limit_is_only_ever_raised(tmp_path, device):
@@ -82,51 +141,55 @@ def test_a_key_from_a_pipe_outlasts_a_communicator(tmp_path, host):
 
 
 def test_no_key_fails_closed(tmp_path):
-    for rank in refused(tmp_path, [{}, {}]):
+    for rank in refused_by_the_plugin(tmp_path, [{}, {}]):
         assert rank.lines("NCCL WARN", "no key: set HUSHRING_KEY_FILE or HUSHRING_KEY")
 
 
 def test_no_key_fails_closed_even_without_nccl_net(tmp_path):
-    for rank in refused(tmp_path, [{"NCCL_NET": None}] * 2):
+    for rank in refused_by_the_plugin(tmp_path, [{"NCCL_NET": None}] * 2):
         assert rank.lines("NCCL WARN", "no key") and not rank.lines("Using network Socket")
 
 
 def test_the_peer_of_a_rank_without_a_key_fails_too(tmp_path, host):
-    peer, broken = refused(tmp_path, [host, {}])
+    peer, broken = refused_by_the_plugin(tmp_path, [host, {}])
     assert broken.lines("NCCL WARN", "no key") and peer.lines("NCCL WARN", "cannot use Hushring", "no key")
 
 
 def test_a_bad_key_fails_closed(tmp_path):
     (tmp_path / "empty.key").touch(0o600)
-    empty, short = refused(tmp_path, [{"HUSHRING_KEY_FILE": str(tmp_path / "empty.key")}, {"HUSHRING_KEY": "c2hvcnQ="}])
+    empty, short = refused_by_the_plugin(
+        tmp_path, [{"HUSHRING_KEY_FILE": str(tmp_path / "empty.key")}, {"HUSHRING_KEY": "c2hvcnQ="}]
+    )
     assert empty.lines("NCCL WARN", "empty.key is empty")
     assert short.lines("NCCL WARN", "HUSHRING_KEY is too short")
 
 
 def test_a_bad_setting_fails_closed(tmp_path, keyed):
-    cipher, engine = refused(tmp_path, [keyed | {"HUSHRING_CIPHER": "none"}, keyed | {"HUSHRING_ENGINE": "off"}])
+    cipher, engine = refused_by_the_plugin(
+        tmp_path, [keyed | {"HUSHRING_CIPHER": "none"}, keyed | {"HUSHRING_ENGINE": "off"}]
+    )
     assert cipher.lines("NCCL WARN", 'HUSHRING_CIPHER is "none", but must be aes128-gcm or aes256-gcm')
     assert engine.lines("NCCL WARN", 'HUSHRING_ENGINE is "off", but must be auto, device or host')
 
 
 def test_two_keys_fail_closed(tmp_path, host):
     keys = [host["HUSHRING_KEY_FILE"], str(keygen(tmp_path / "other.key"))]
-    for rank in refused(tmp_path, [host | {"HUSHRING_KEY_FILE": key} for key in keys]):
+    for rank in refused_by_the_plugin(tmp_path, [host | {"HUSHRING_KEY_FILE": key} for key in keys]):
         assert rank.lines("NCCL WARN", *map(fingerprint, keys))
 
 
 def test_two_ciphers_fail_closed(tmp_path, host):
-    for rank in refused(tmp_path, [host, host | {"HUSHRING_CIPHER": "aes256-gcm"}]):
+    for rank in refused_by_the_plugin(tmp_path, [host, host | {"HUSHRING_CIPHER": "aes256-gcm"}]):
         assert rank.lines("NCCL WARN", "aes128-gcm", "aes256-gcm")
 
 
 def test_a_peer_on_nccls_sockets_fails_closed(tmp_path, host):
-    ours, _ = refused(tmp_path, [host, {"NCCL_NET": "Socket", "NCCL_NET_PLUGIN": "none"}])
+    ours, _ = refused_by_the_plugin(tmp_path, [host, {"NCCL_NET": "Socket", "NCCL_NET_PLUGIN": "none"}])
     assert ours.lines("NCCL WARN", "the peer's handle is not Hushring's")
 
 
 def test_a_missing_plugin_fails_closed(tmp_path, keyed):
-    for rank in refused(tmp_path, [keyed | {"LD_LIBRARY_PATH": None}] * 2):
+    for rank in refused_by_the_plugin(tmp_path, [keyed | {"LD_LIBRARY_PATH": None}] * 2):
         assert rank.lines("Could not find", "libnccl-net-hushring.so")
         assert rank.lines("NCCL WARN", "Failed to initialize any NET plugin")
 

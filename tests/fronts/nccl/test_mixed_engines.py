@@ -1,7 +1,7 @@
 """Ranks on different engines, between nodes and within one. nccl_rank checks every byte of every result."""
 
-from harness.nccl_job import BY_HAND, COLLECTIVES, FROM_2_28, GROUPS, NCCL_ERROR, launch, run
-from harness.paths import HUSHRING, TEST_LIB
+from harness.nccl_job import BY_HAND, COLLECTIVES, FROM_2_28, GROUPS, run
+from harness.paths import HUSHRING
 
 SIZE = 70_004
 # From NCCL 2.29, broadcasts of these sizes have another schedule in a group.
@@ -57,18 +57,3 @@ def test_within_a_process(tmp_path, keyed):
     mixed, uniform = run(tmp_path, [node | {"SOFTGPU_SMS": "16,8"}, node], steps, gpus=2, threads=True)
     assert mixed.stats()["engine"] == "device" and opened_by(mixed) == {"host"} and opened_by(uniform) == {"device"}
     assert len(mixed.lines("NCCL WARN", FALLS_BACK, "GPU 1 has 8 multiprocessors")) == 1
-
-
-def test_a_rank_whose_environment_plugin_hides_a_schedule_is_refused(tmp_path, keyed):
-    hiding = BY_HAND | keyed | {"NCCL_ENV_PLUGIN": str(TEST_LIB / "libnccl_hiding_environment.so")}
-    steps = ["create", "broadcasts:400000", "destroy"]
-    for folder in ("alike", "unlike"):
-        (tmp_path / folder).mkdir()
-    for rank in run(tmp_path / "alike", [hiding | NEAR_NIC] * 2, steps, launcher=()):
-        assert rank.lines("NCCL WARN", FALLS_BACK, "hides NCCL_ALLGATHERV_ENABLE=0")
-
-    nodes = [node | {"HUSHRING_ENGINE": "host"} for node in (hiding, BY_HAND | keyed)]
-    for rank, where in zip(
-        launch(tmp_path / "unlike", nodes, steps, launcher=()), ["here", "at the peer"], strict=True
-    ):
-        assert rank.status == NCCL_ERROR and rank.lines("NCCL WARN", "disagree on NCCL_ALLGATHERV_ENABLE=0", where)

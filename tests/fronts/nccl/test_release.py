@@ -6,13 +6,14 @@ import re
 import pytest
 
 from harness.nccl_job import BY_HAND, COLLECTIVES, FROM_2_28, GROUPS, NCCL_ERROR, launch, run
-from harness.paths import HUSHRING, TEST_LIB
+from harness.paths import GUARD, HUSHRING, TEST_LIB
 
 RELEASE = os.environ.get("EXPECTED_NCCL") or pytest.skip("`make compat` names the release", allow_module_level=True)
 MINOR = int(RELEASE.split(".")[1])
 ABI = 5 + sum(first <= MINOR for first in (0, 19, 20, 24, 26, 28, 30))
 # This holds for a release that `auto` does not know yet too, so such a release fails here until it is added.
 BEST_ENGINE = "device" if MINOR >= 28 else "host"
+LOADS_ENV_PLUGIN = tuple(map(int, RELEASE.split(".")[1:])) >= (28, 7)
 HAS_TUNER = MINOR >= 22
 GPU = ["--shared-kib", "227"] * (MINOR < 26)  # an H100's: these releases expect as much of any newer GPU
 
@@ -24,10 +25,21 @@ CHANCE = 2  # times that it may occur in ciphertext
 def tapped(folder, nodes, steps, **options):
     """Runs a job on this release. Gives its ranks, and all that they wrote to TCP sockets."""
     (folder / "wire").mkdir()
-    tap = {"LD_PRELOAD": str(TEST_LIB / "libdemo_tap.so"), "TAP_FOLDER": str(folder / "wire")}
+    preload = f"{nodes[0].get('LD_PRELOAD', '')} {TEST_LIB / 'libdemo_tap.so'}"
+    tap = {"LD_PRELOAD": preload, "TAP_FOLDER": str(folder / "wire")}
     ranks = run(folder, [node | tap for node in nodes], steps, switches=GPU, **options)
     assert ranks[0].lines(f"NCCL version {RELEASE}+cuda{os.environ.get('EXPECTED_NCCL_CUDA', '')}")
     return ranks, b"".join(stream.read_bytes() for stream in (folder / "wire").iterdir())
+
+
+def magic(folder):
+    """With which NCCL greets on every socket of the first communicator."""
+    return (folder / "id0").read_bytes()[:8]
+
+
+def by_hand(node):
+    path = ":".join(filter(None, [BY_HAND["LD_LIBRARY_PATH"], os.environ.get("LD_LIBRARY_PATH")]))
+    return BY_HAND | node | {"LD_LIBRARY_PATH": path}
 
 
 def sealed(folder, node, steps, *flags):
@@ -41,16 +53,16 @@ def sealed(folder, node, steps, *flags):
         excused = rank.lines("has no tuner") * (not HAS_TUNER) + rank.lines("falling back", "2.28") * (MINOR < 28)
         assert set(rank.lines("NCCL WARN NET/hushring")) <= set(excused)
         assert rank.stats()["auth_failures"] == 0
-    # Beside the plugin's bytes there are only those of NCCL's bootstrap, and no payload is among either.
+    # Beside the plugin's bytes there are only the guard's, and neither shows payload or NCCL's magic.
     assert len(wire) > sum(rank.stats()["wire_bytes_sent"] for rank in ranks) > 2 * SIZE
-    assert wire.count(MARKER) <= CHANCE
+    assert wire.count(MARKER) <= CHANCE and magic(folder) not in wire
     return ranks
 
 
 def test_the_tap_finds_the_marker_on_nccls_own_sockets(tmp_path):
     node = {"NCCL_NET": "Socket", "NCCL_NET_PLUGIN": "none"}
     _, wire = tapped(tmp_path, [node, node], ["create", f"marked:{SIZE}", "destroy"], launcher=())
-    assert wire.count(MARKER) >= SIZE // len(MARKER)
+    assert wire.count(MARKER) >= SIZE // len(MARKER) and magic(tmp_path) in wire
 
 
 def test_net(tmp_path, keyed):
@@ -76,10 +88,31 @@ def every_operation(size):
 
 def test_mixed_engines_between_nodes_with_the_plugin_alone(tmp_path, keyed):
     steps = ["create", *every_operation(1001), *every_operation(SIZE), "broadcasts:400000", "destroy"]
-    path = ":".join(filter(None, [BY_HAND["LD_LIBRARY_PATH"], os.environ.get("LD_LIBRARY_PATH")]))
-    node = BY_HAND | keyed | {"LD_LIBRARY_PATH": path}
-    ranks, _ = tapped(tmp_path, [node, node | {"HUSHRING_ENGINE": "host"}], steps, launcher=())
+    node = by_hand(keyed) | ({} if LOADS_ENV_PLUGIN else {"LD_PRELOAD": GUARD})
+    ranks, wire = tapped(tmp_path, [node, node | {"HUSHRING_ENGINE": "host"}], steps, launcher=())
     assert ranks[0].stats()[f"opened_bytes_{BEST_ENGINE}"] and ranks[1].stats()["opened_bytes_host"]
+    assert magic(tmp_path) not in wire
+
+
+@pytest.mark.skipif(LOADS_ENV_PLUGIN, reason="this release starts the guard by itself")
+def test_the_plugin_alone_stops_an_unguarded_release(tmp_path, host):
+    for rank in launch(tmp_path, [by_hand(host)] * 2, ["create", f"marked:{SIZE}"], launcher=(), switches=GPU):
+        assert rank.status == NCCL_ERROR and rank.lines("hushring: error", f"export LD_PRELOAD={GUARD}")
+
+
+def test_a_program_that_chooses_sockets_is_overruled_or_stopped(tmp_path, host):
+    steps = ["set:NCCL_NET=Socket", "alone"]
+    (rank,) = launch(tmp_path, [host], steps, switches=GPU)
+    if LOADS_ENV_PLUGIN:
+        assert rank.status == 0 and rank.lines("Using network hushring")
+    else:
+        assert rank.status == NCCL_ERROR and rank.lines("hushring: ", "NCCL_NET")
+
+
+def test_the_plugin_alone_outlasts_its_last_communicator(tmp_path, host):
+    line = {} if LOADS_ENV_PLUGIN else {"LD_PRELOAD": GUARD, "NCCL_NET_PLUGIN_REF_COUNT": 1}
+    (rank,) = run(tmp_path, [by_hand(host) | line], ["alone", "alone"], launcher=(), switches=GPU)
+    assert set(re.findall(r"Using network (\w+)", rank.log)) == {"hushring"}
 
 
 @pytest.mark.skipif(BEST_ENGINE == "host", reason="this release has only the host engine")

@@ -6,7 +6,7 @@ add_library(short_nccl MODULE short_nccl.cc)
 target_link_libraries(short_nccl PRIVATE hushring_options NCCL::nccl CUDA::toolkit)
 
 add_custom_target(gpu_check_programs)
-add_dependencies(gpu_check_programs api_device_tests hushring_plugin_alias nccl-pair
+add_dependencies(gpu_check_programs api_device_tests hushring_plugin nccl-pair
   hazards hushring_cli hushring_perf kernel-bench kernel_tests kernel_tests_table rehearsal_test softgpu)
 
 add_pytest(perf test_bench.py test_collective_modes.py test_gpu_check.py test_hushring_perf.py test_tune.py

@@ -1,7 +1,6 @@
 """The shared library as the loader and a profiler see it."""
 
 import re
-import shutil
 import subprocess
 
 import pytest
@@ -9,7 +8,8 @@ import pytest
 from harness import abi
 from harness.environment import environment
 from harness.node import payload
-from harness.paths import PLUGIN, TEST_BIN, TEST_LIB
+from harness.paths import GUARD, PLUGIN, TEST_BIN, TEST_LIB
+from harness.processes import lines_with
 
 
 def output(*command, **options):
@@ -38,22 +38,47 @@ def test_a_c_program_loads_it_without_a_gpu():
     assert log.count("hushring has 1 device") == 2 and "engine host" in log and "WARN" not in log
 
 
+def as_nccl(release, **variables):
+    command = TEST_BIN / "plugin_as_nccl", PLUGIN, str(release)
+    log = output(*command, env=environment(**{"NCCL_ENV_PLUGIN": None} | variables), stderr=subprocess.STDOUT)
+    return lines_with(log, "NCCL WARN")
+
+
 @pytest.mark.parametrize(
-    "release, references, alone, found",
+    ("release", "variables", "cause"),
     [
-        (22809, None, False, True),
-        (22907, 0, False, True),
-        (22809, None, True, False),
-        (22809, 1, False, False),
-        (23007, None, False, False),
+        (22707, {}, "NCCL 2.27.7 is older than 2.28.7"),
+        (22803, {}, "NCCL 2.28.3 is older than 2.28.7"),
+        (23007, {}, "whose folder must lead LD_LIBRARY_PATH"),
+        (23007, {"NCCL_ENV_PLUGIN": "none"}, "with NCCL_ENV_PLUGIN=none"),
+        (23007, {"LD_PRELOAD": GUARD, "HUSHRING_NO_SEAL": "program"}, "HUSHRING_NO_SEAL leaves out"),
     ],
 )
-def test_it_answers_to_the_name_that_nccl_falls_back_on(tmp_path, release, references, alone, found):
-    plugin = shutil.copy(PLUGIN, tmp_path) if alone else PLUGIN
-    variables = environment(NCCL_NET_PLUGIN_REF_COUNT=references)
-    log = output(TEST_BIN / "plugin_forgetful", plugin, str(release), env=variables, stderr=subprocess.STDOUT)
-    assert ("found it again" in log) == found
-    assert ("NCCL_NET_PLUGIN_REF_COUNT=1" in log) == ("NCCL WARN" in log) == alone
+def test_an_unguarded_nccl_is_given_the_line_to_add(release, variables, cause):
+    (warning,) = as_nccl(release, **variables)
+    assert cause in warning and f"`export LD_PRELOAD={GUARD}`" in warning and "Nothing will be sent" in warning
+
+
+@pytest.mark.parametrize("way", [{"LD_PRELOAD": GUARD}, {"HUSHRING_GUARD": "off"}, {"HUSHRING_NO_SEAL": "nccl"}])
+def test_an_old_nccl_runs_with_that_line_or_by_choice(way):
+    assert not as_nccl(22707, **way)
+
+
+@pytest.mark.parametrize(
+    ("release", "references", "warns"), [(22803, None, True), (22907, 0, True), (22803, 1, False), (23007, None, False)]
+)
+def test_a_release_that_would_forget_the_plugin_is_pointed_out(release, references, warns):
+    warnings = as_nccl(release, LD_PRELOAD=GUARD, NCCL_NET_PLUGIN_REF_COUNT=references)
+    assert ["NCCL_NET_PLUGIN_REF_COUNT=1" in each for each in warnings] == [True] * warns
+
+
+@pytest.mark.parametrize(
+    ("cluster", "choice", "warns"), [(1, None, True), (0, None, False), (1, "off", False), (1, "trusted", False)]
+)
+def test_nvlink_between_nodes_is_not_switched_off_silently(cluster, choice, warns):
+    machine = {"LD_LIBRARY_PATH": TEST_LIB / "rack", "TEST_NVLINK_CLUSTER": cluster}
+    warnings = as_nccl(23007, LD_PRELOAD=GUARD, HUSHRING_NVLINK=choice, **machine)
+    assert ["switched off" in each and "HUSHRING_NVLINK=trusted" in each for each in warnings] == [True] * warns
 
 
 def test_nvtx_ranges(start):

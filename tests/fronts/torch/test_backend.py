@@ -204,3 +204,28 @@ def test_a_callback_may_wait_for_a_collective_of_its_own():
         same(total, torch.full((4,), 9.0))
 
     ranks.run(body, THREE)
+
+
+def test_a_store_that_was_made_before_enable_stays_usable_and_is_named(capfd, port):
+    def main(rank):
+        holder = {"store": dist.PrefixStore("job", dist.TCPStore("localhost", port, 2, rank == 0))}
+        dist.init_process_group("gloo", store=holder["store"], rank=rank, world_size=2)
+        hushring.enable()
+        hushring.enable()
+        assert f"127.0.0.1:{port}" in os.environ["HUSHRING_OPEN_STORES"].split(",")
+        dist.TCPStore("localhost", port).set("later", "a new connection")
+        dist.barrier(dist.new_group(backend="gloo"))
+        dist.barrier()
+
+    ranks.fork(main, 2)
+    warnings = capfd.readouterr().err
+    assert warnings.count(f"the store at localhost:{port} was made before") == 2
+    assert warnings.count("Gloo groups that exist already stay in clear") == 2
+
+
+def test_a_group_of_some_ranks_leaves_them_able_to_meet_the_others():
+    def body(rank):
+        dist.new_group([0, 1], backend="hushring")
+        dist.barrier(dist.new_group(backend="gloo"))
+
+    ranks.run(body, nodes=(0, 1, 2), backend="gloo")

@@ -37,7 +37,8 @@ def test_the_wheels_files_run_by_themselves(tmp_path):
     subprocess.run(["cmake", "--install", BUILD, "--component", "wheel", "--prefix", site], check=True)
     assert {path.name for path in site.glob("hushring/???/*")} == {
         *("hushring", "hushring-perf"),
-        *("libhushring.so.0", "libnccl-net-hushring.so", "hushring-nccl-alias.so"),
+        *("libhushring.so.0", "libnccl-net-hushring.so", "libnccl-env.so"),
+        *("libhushring-guard.so", "libhushring-guard-core.so"),
     }
     notice = Path("libgcrypt20/copyright")
     assert (site / "hushring/licenses" / notice).exists() == ("/usr/share/doc" / notice).exists()

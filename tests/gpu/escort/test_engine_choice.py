@@ -6,6 +6,7 @@ from harness import hazard_job
 from harness.paths import TEST_LIB
 
 SOFTGPU = {"ON_GPU": "softgpu"}  # only it can pretend to be another GPU
+SITE = {"HUSHRING_ENV_PLUGIN": TEST_LIB / "libnccl-env-site2.so"}
 
 # Variables, softgpu's switches, and the reason.
 UNMET = {
@@ -14,7 +15,7 @@ UNMET = {
     "launch_blocking": ({"CUDA_LAUNCH_BLOCKING": "1"}, [], "CUDA_LAUNCH_BLOCKING"),
     "no_gdr_read": ({"NCCL_NET_GDR_READ": "0"}, [], "NCCL_NET_GDR_READ=0"),
     "gdr_level_off": ({"NCCL_NET_GDR_LEVEL": "LOC"}, [], "NCCL_NET_GDR_LEVEL=LOC"),
-    "environment_plugin": ({"NCCL_ENV_PLUGIN": "absent"}, [], "could hide NCCL_NET_GDR_LEVEL"),
+    "environment_plugin": (SITE | {"SITE_NCCL_NET_GDR_READ": "0"}, [], "NCCL_NET_GDR_READ=0"),
     "no_gdr": (SOFTGPU, ["--no-gdr"], "lacks GPUDirect RDMA"),
     "few_multiprocessors": (SOFTGPU, ["--sms", "8"], "has 8 multiprocessors"),
     "many_channels": (SOFTGPU | {"NCCL_MIN_P2P_NCHANNELS": "9"}, [], "launch 16 blocks, which leaves no room"),

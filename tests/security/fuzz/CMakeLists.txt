@@ -2,7 +2,7 @@
 add_executable(fuzzer main.cc sandbox.cc targets.cc)
 target_compile_options(fuzzer PRIVATE -O0) # a third of the compile time
 # These by file, since their targets would bring the kernels with them.
-foreach(layer hushring_nccl hushring_tune hushring_coll)
+foreach(layer hushring_nccl hushring_variables hushring_tune hushring_coll)
   target_link_libraries(fuzzer PRIVATE $<TARGET_FILE:${layer}>)
 endforeach()
 target_link_libraries(fuzzer PRIVATE hushring_net schedule_checker)

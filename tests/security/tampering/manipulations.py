@@ -25,7 +25,7 @@ class Ending(Enum):
     HARMLESS = "harmless"  # all the right data and no error: the change touched nothing that is used
     RETRIED = "retried"  # the same, since a handshake that got no answer was begun afresh
     WAITED = "waited"  # under NCCL a silent peer whose machine answers, as the relay's does, is named and waited for
-    CROSSED = "crossed"  # the limit in docs/reference/security.md: each receiver gets all of the other channel's data
+    CROSSED = "crossed"  # each receiver gets all of the other channel's data
 
 
 @dataclass(frozen=True)
@@ -321,7 +321,8 @@ def on_handles(scenario, rng):
     swapping = partial(Manipulation, forge=exchanging(0, 1, [0, 1]))
     yield swapping("swap the handles of two communicators", differing="communicator", cause="refused the handshake")
     yield swapping("swap the handles of two senders", differing="tag", cause="comes from another rank")
-    yield swapping("swap the handles of one sender").ending_in(Ending.CROSSED)
+    # These handles travel in clear, as under HUSHRING_GUARD=off. security/whole_job shows the guard stop this swap.
+    yield swapping("swap the unguarded handles of one sender").ending_in(Ending.CROSSED)
 
 
 def on_table(scenario, rng):

@@ -41,7 +41,10 @@ TEST(NcclEnvironment, IsTheSameOnEveryEngine) {
   EXPECT_EQ(tableFor("host"), tableFor("device"));
   EXPECT_EQ(tableFor("host"), tableFor("auto"));
   closeBypasses();
-  for (const NcclVariable& variable : scheduleVariables()) EXPECT_STREQ(getenv(variable.name), variable.value.c_str());
+  for (const NcclVariable& variable : ncclVariables()) {
+    if (variable.read != NcclVariable::kAfterInit) continue;
+    EXPECT_STREQ(getenv(variable.name), variable.value.c_str());
+  }
 }
 
 TEST(NcclEnvironment, NamesOurDevicesInEveryFormOfAnInterfaceList) {

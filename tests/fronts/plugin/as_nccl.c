@@ -1,7 +1,6 @@
-// forgetful LIBRARY RELEASE: looks for the plugin again as NCCL 2.28 does after its last communicator has closed.
+// as_nccl LIBRARY RELEASE: starts the plugin as that release of NCCL would, without loading an environment plugin.
 #include <dlfcn.h>
 #include <stdint.h>
-#include <stdio.h>
 #include <stdlib.h>
 
 typedef void Logger(int level, unsigned long subsystems, const char* file, int line, const char* format, ...);
@@ -12,6 +11,7 @@ struct NetV11 {
   int (*init)(void** context, uint64_t id, void* config, Logger*, void* profiler);
 };
 
+__attribute__((used)) static const char kBanner[] = "NCCL version 2.0.0+cuda0.0";  // by which the guard knows NCCL
 static int release;
 
 __attribute__((visibility("default"))) int ncclGetVersion(int* code) {
@@ -25,8 +25,5 @@ int main(int argc, char** argv) {
   void* library = dlopen(argv[1], RTLD_NOW | RTLD_LOCAL);
   const struct NetV11* net = library ? dlsym(library, "ncclNetPlugin_v11") : NULL;
   static void* context;  // stays open
-  if (!net || net->init(&context, 1, NULL, logLikeNccl, NULL) != 0 || dlclose(library) != 0) return 1;
-  library = dlopen("libnccl-net.so", RTLD_NOW | RTLD_LOCAL);
-  puts(library && dlsym(library, "ncclNetPlugin_v11") == net ? "found it again" : "lost it");
-  return 0;
+  return !net || net->init(&context, 1, NULL, logLikeNccl, NULL) != 0;
 }
