@@ -1,7 +1,9 @@
 """Running Python functions in a process with the guard, and opening sockets there as a named library would."""
 
 import ctypes
+import errno
 import os
+import select
 import shutil
 import socket
 import stat
@@ -9,11 +11,12 @@ import struct
 import subprocess
 import sys
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
 from harness.environment import environment
-from harness.paths import GUARD, ROOT, TEST_LIB
-from harness.processes import CAPTURED
+from harness.paths import GUARD, TEST_LIB
+from harness.processes import CAPTURED, MIB
 from harness.waiting import PATIENCE
 
 PYTHONS_SOCKETS = "_socket,program"  # the module is built into some interpreters
@@ -25,10 +28,10 @@ def guarded(**variables):
 
 
 def command_for(function, *arguments):
-    """The function's file must import with tests/ on the path, and the arguments must survive repr()."""
-    file = Path(function.__code__.co_filename).resolve()
-    module = ".".join(file.with_suffix("").relative_to(ROOT / "tests").parts)
-    return [sys.executable, "-c", f"from {module} import {function.__name__} as call; call(*{arguments!r})"]
+    """The arguments must survive repr()."""
+    folder = str(Path(function.__code__.co_filename).resolve().parent)
+    code = f"from {function.__module__} import {function.__name__} as call; call(*{arguments!r})"
+    return [sys.executable, "-c", f"import sys; sys.path.append({folder!r}); {code}"]
 
 
 def run(function, *arguments, **variables):
@@ -38,6 +41,37 @@ def run(function, *arguments, **variables):
     )
     assert done.returncode == 0, done.stdout
     return done.stdout
+
+
+@contextmanager
+def failing(*numbers):
+    try:
+        yield
+    except OSError as error:
+        assert error.errno in numbers, error
+    else:
+        raise AssertionError("no error")
+
+
+def fill(connection):
+    """Writes until nothing more has been taken for a while, and gives the count."""
+    connection.setblocking(False)
+    total = 0
+    while select.select([], [connection], [], 0.2)[1]:
+        total += connection.send(bytes(MIB))
+    connection.setblocking(True)
+    return total
+
+
+def in_child(function):
+    if (child := os.fork()) == 0:
+        status = 1
+        try:
+            function()
+            status = 0
+        finally:
+            os._exit(status)
+    return child
 
 
 def load_guard(scope):
@@ -59,7 +93,8 @@ def receive_all(connection):
 def receive_exactly(connection, size):
     data = bytearray()
     while len(data) < size:
-        assert (more := connection.recv(size - len(data))), "the connection ended early"
+        more = connection.recv(size - len(data))
+        assert more, "the connection ended early"
         data += more
     return bytes(data)
 
@@ -99,6 +134,17 @@ class Library:
 
 def port_of(listener):
     return listener.getsockname()[1]
+
+
+def ask(port):
+    """Prints the answer, or the name of the error."""
+    try:
+        connection = Library("libnccl.so.2").connect(port)
+        connection.sendall(b"question")
+        connection.shutdown(socket.SHUT_WR)
+        print(receive_all(connection).decode())
+    except OSError as error:
+        print(errno.errorcode[error.errno])
 
 
 def echo(library):

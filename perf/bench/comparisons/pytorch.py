@@ -2,7 +2,7 @@
 
 import json
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from bench.harness import MIB, Bench, Measurement, Unavailable
@@ -14,12 +14,13 @@ ROOT = Path(__file__).parents[3]
 PYTHON = ROOT / ".deps/torch/bin/python"
 
 
-def measure(nodes: Nodes, what: str, size: int) -> Measurement:
+def measure(nodes: Nodes, what: str, size: int, variables: Mapping[str, str] | None = None) -> Measurement:
     if not PYTHON.exists():
         return Measurement(skipped="needs PyTorch: run scripts/setup-torch.sh")
     build = nodes.bench.build
     program = [
         *("env", f"PYTHONPATH={build}/python", f"PYTHONPYCACHEPREFIX={build}/tests/torch/pycache"),
+        *(f"{name}={value}" for name, value in (variables or {}).items()),
         *(PYTHON, ROOT / "perf/bench/probes/torch_pair.py"),
     ]
     with tempfile.TemporaryDirectory() as folder:

@@ -1,5 +1,6 @@
-"""torch_pair.py allreduce|ddp BYTES ROUNDS STORE: one rank of two, timing Hushring's backend and Gloo in turns.
+"""torch_pair.py allreduce|ddp|guarded BYTES ROUNDS STORE: one rank of two, timing Hushring and Gloo in clear in turns.
 
+Hushring is the backend, or with `guarded` a Gloo group under the preloaded guard.
 It runs under two-nodes.sh. Rank 0 prints milliseconds for each round, as JSON.
 """
 
@@ -47,6 +48,16 @@ def ddp(group: dist.ProcessGroup, elements: int) -> Contender:
     return step, [weight.grad for weight in model.parameters()]
 
 
+def guarded_gloo() -> dist.ProcessGroup:
+    """The guard reads its switch at each call, so only this group's sockets are sealed."""
+    before = "hushring-guard-core" in Path("/proc/self/maps").read_text()
+    os.environ["HUSHRING_GUARD"] = "on"
+    group: dist.ProcessGroup = dist.new_group(backend="cpu:gloo")
+    if before or "hushring-guard-core" not in Path("/proc/self/maps").read_text():
+        sys.exit("the guard does not cover exactly one group")
+    return group
+
+
 def bytes_sent(interface: str) -> int:
     rows = (line.replace(":", " ").split() for line in Path("/proc/net/dev").read_text().splitlines())
     return next(int(row[9]) for row in rows if row[0] == interface)
@@ -57,9 +68,16 @@ def main() -> None:
     rank = int(os.environ["OMPI_COMM_WORLD_RANK"])
     interface = os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"].lstrip("=")
     torch.set_num_threads(1)
+    os.environ["HUSHRING_GUARD"] = "off"
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
-    prepare, expected, repeats = {"allreduce": (allreduce, 3.0, 4), "ddp": (ddp, 1.5, 2)}[what]
-    contenders = {name: prepare(dist.new_group(backend=f"cpu:{name}"), size // 4) for name in ("hushring", "gloo")}
+    prepare, expected, repeats = {
+        "allreduce": (allreduce, 3.0, 4),
+        "guarded": (allreduce, 3.0, 4),
+        "ddp": (ddp, 1.5, 2),
+    }[what]
+    clear = dist.new_group(backend="cpu:gloo")
+    ours = guarded_gloo() if what == "guarded" else dist.new_group(backend="cpu:hushring")
+    contenders = {"hushring": prepare(ours, size // 4), "gloo": prepare(clear, size // 4)}
 
     def time_once(name: str) -> float:
         step, tensors = contenders[name]

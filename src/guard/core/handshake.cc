@@ -7,10 +7,11 @@ namespace hushring::guard {
 namespace {
 
 constexpr std::string_view kMagic = "hushring";
-constexpr size_t kPreambleBytes = kMagic.size() + sizeof kProtocolVersion + 1;
-// The caller's byte in the place of an answer. TCP can connect a socket to itself when nothing listens on the port, and
-// the caller then reads that the listener is closed.
-constexpr Answer kGreeting = Answer::kClosed;
+constexpr size_t kPreambleBytes = Preamble::kFrozenBytes + 1;
+// The caller has the purpose in the place of an answer. TCP can connect a socket to itself when nothing listens on the
+// port, and the caller then reads that the listener is closed.
+constexpr auto kGreeting = static_cast<Answer>(Binding::Purpose::kGuard);
+static_assert(kGreeting == Answer::kClosed);
 constexpr size_t kHelloBytes = 1 + 16 + 2 + 1 + 1 + kMaxJobNameBytes;
 
 std::array<uint8_t, kHelloBytes> encode(const Hello& hello) {
@@ -83,8 +84,7 @@ bool Handshake::checkPreamble() {
   Reader reader(ConstBytes(input_).subspan(kMagic.size()));
   if (const auto version = reader.number<uint16_t>(); version != kProtocolVersion) {
     if (listens) output_ = encodeAnswer(Answer::kOtherVersion);
-    throw Error(Error::kUsage, "the peer has protocol version ", version, " and this release speaks ", kProtocolVersion,
-                "; use one release on every node");
+    throw Error(Error::kUsage, versionsDiffer("the peer", version));
   }
   const auto answer = static_cast<Answer>(reader.number<uint8_t>());
   if (answer == (listens ? kGreeting : Answer::kContinue)) return true;

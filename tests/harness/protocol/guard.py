@@ -11,7 +11,7 @@ from harness.protocol.peer import CLOSE, DATA, HEADER_BYTES, JOIN, MAGIC, PATIEN
 
 CONTINUE, BAD_HANDSHAKE, OTHER_VERSION, BUSY, CLOSED = (MAGIC + bytes([code]) for code in (1, 3, 4, 5, 6))
 GREETING = CLOSED
-MESSAGE_BYTES, MAX_PAYLOAD, AES_256 = 197, 32752, 2
+ANSWER_BYTES, MESSAGE_BYTES, MAX_PAYLOAD, AES_256 = 11, 197, 32752, 2
 
 
 @dataclass
@@ -46,7 +46,7 @@ class End:
         self.sent += data
         self.connection.sendall(data)
 
-    def read(self, size=len(CONTINUE)):
+    def read(self, size=ANSWER_BYTES):
         return read(self.connection, size)
 
     def write_hello(self, lead, hello):

@@ -5,7 +5,7 @@ target_compile_options(fuzzer PRIVATE -O0) # a third of the compile time
 foreach(layer hushring_nccl hushring_variables hushring_tune hushring_coll)
   target_link_libraries(fuzzer PRIVATE $<TARGET_FILE:${layer}>)
 endforeach()
-target_link_libraries(fuzzer PRIVATE hushring_net schedule_checker)
+target_link_libraries(fuzzer PRIVATE hushring_guard_wire schedule_checker)
 
 # sandbox.cc stands in for these. The last is std::chrono::steady_clock::now.
 foreach(function socket bind connect getsockname getaddrinfo getrandom gcry_ecc_mul_point nanosleep poll sched_yield

@@ -1,6 +1,7 @@
 // The targets are headers of this one file, since compiling the library's own headers is most of their cost.
 #include "base/log.h"
 #include "security/fuzz/targets/aggregator.h"
+#include "security/fuzz/targets/guard.h"
 #include "security/fuzz/targets/handle.h"
 #include "security/fuzz/targets/handshake.h"
 #include "security/fuzz/targets/key_file.h"
@@ -33,6 +34,7 @@ std::span<const Target> targets() {
       {"handle", handle::run, handle::seeds},
       {"handshake", handshake::run, handshake::seeds},
       {"record", record::run, record::seeds},
+      {"guard", guarded::run, guarded::seeds},
       {"rendezvous", rendezvous::run, rendezvous::seeds, rendezvous::findings},
       {"aggregator", aggregation::run, aggregation::seeds},
       {"profile", profile::run, profile::seeds},

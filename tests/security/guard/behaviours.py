@@ -12,9 +12,18 @@ import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
-from harness.guard import EVERYTHING, is_sealed, load_guard, port_of, receive_all, receive_exactly
+from harness.guard import (
+    EVERYTHING,
+    failing,
+    fill,
+    in_child,
+    is_sealed,
+    load_guard,
+    port_of,
+    receive_all,
+    receive_exactly,
+)
 from harness.processes import MIB, free_port
 from harness.waiting import PATIENCE, wait_for
 
@@ -28,16 +37,6 @@ def check(name, way):
         load_guard(EVERYTHING)
     signal.alarm(4 * int(PATIENCE))
     globals()[name]()
-
-
-@contextmanager
-def failing(*numbers):
-    try:
-        yield
-    except OSError as error:
-        assert error.errno in numbers, error
-    else:
-        raise AssertionError("no error")
 
 
 def server(host="127.0.0.1", **options):
@@ -55,27 +54,6 @@ def pair():
 
 def socket_error(connection):
     return connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
-
-
-def fill(connection):
-    """Writes until nothing more has been taken for a while, and gives the count."""
-    connection.setblocking(False)
-    total = 0
-    while select.select([], [connection], [], 0.2)[1]:
-        total += connection.send(bytes(MIB))
-    connection.setblocking(True)
-    return total
-
-
-def in_child(function):
-    if (child := os.fork()) == 0:
-        status = 1
-        try:
-            function()
-            status = 0
-        finally:
-            os._exit(status)
-    return child
 
 
 def names_and_options():

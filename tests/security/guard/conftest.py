@@ -7,7 +7,7 @@ from harness.guard import command_for, echo, guarded
 
 @pytest.fixture
 def start_guarded(processes, tmp_path):
-    """Starts a function in a guarded process, whose `line()` gives what it prints next and `log()` its standard error."""
+    """Starts a function in a guarded process. Its `line()` gives the next output, and `log()` its standard error."""
 
     def start(function, *arguments, **variables):
         log = tmp_path / f"{len(processes)}.log"

@@ -11,9 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from harness.guard import EVERYTHING, GUARD, NCCL_ONLY, Library, guarded, is_sealed, load_guard, port_of, run
+from harness.guard import EVERYTHING, GUARD, NCCL_ONLY, Library, failing, guarded, is_sealed, load_guard, port_of, run
 from harness.processes import free_port
-from security.guard.behaviours import failing
 
 NCCL, TORCH, ZMQ = "libnccl.so.2", "libtorch_cpu.so", "libzmq-a430b4ce.so.5.2.5"
 needs_own_network = pytest.mark.skipif("OWN_NETWORK" not in os.environ, reason="no network namespace can be made here")
@@ -111,7 +110,7 @@ def test_open_stores_and_the_port_of_ncclras_stay_in_clear():
 
 
 def add_addresses():
-    """Gives loopback two more. The first is the source of connections to the second, which so looks like another node."""
+    """Gives loopback a network whose first address is the source, so that the others look like other nodes."""
     for words in (
         "address replace 198.51.100.1/32 dev lo",
         "route replace local 198.51.100.0/24 dev lo src 198.51.100.1",

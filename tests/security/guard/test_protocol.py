@@ -2,11 +2,10 @@
 
 import errno
 import random
-import socket
 
 import pytest
 
-from harness.guard import Library, port_of, receive_all
+from harness.guard import ask, failing, port_of
 from harness.keys import KEY, OTHER_KEY, encoded
 from harness.protocol.guard import (
     BAD_HANDSHAKE,
@@ -22,18 +21,6 @@ from harness.protocol.guard import (
 )
 from harness.protocol.peer import ABORT, CLOSE, DATA, JOIN, KEEP_ALIVE, LAST_OF_EPOCH, server
 from harness.waiting import wait_for
-from security.guard.behaviours import failing
-
-
-def ask(port):
-    """Prints the answer, or the name of the error."""
-    try:
-        connection = Library("libnccl.so.2").connect(port)
-        connection.sendall(b"question")
-        connection.shutdown(socket.SHUT_WR)
-        print(receive_all(connection).decode())
-    except OSError as error:
-        print(errno.errorcode[error.errno])
 
 
 @pytest.fixture

@@ -8,14 +8,13 @@ import socket
 import subprocess
 import time
 
+import behaviours
 import pytest
 
-from harness.guard import PYTHONS_SOCKETS, guarded, port_of, receive_all, run
+from harness.guard import PYTHONS_SOCKETS, failing, fill, guarded, in_child, port_of, receive_all, run
 from harness.paths import TEST_BIN
 from harness.processes import MIB
 from harness.waiting import PATIENCE
-from security.guard import behaviours
-from security.guard.behaviours import failing
 
 SEAL = {"HUSHRING_SEAL": PYTHONS_SOCKETS}
 WAYS = {
@@ -69,14 +68,14 @@ def never_read():
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
     listener.bind(("127.0.0.1", 0))
     listener.listen()
-    if behaviours.in_child(lambda: fill_and_exit(listener.getsockname())):
+    if in_child(lambda: fill_and_exit(listener.getsockname())):
         assert os.wait()[1] == 0
     with failing(errno.ECONNRESET):
         receive_all(listener.accept()[0])
 
 
 def fill_and_exit(address):
-    behaviours.fill(connection := socket.create_connection(address))
+    fill(connection := socket.create_connection(address))
     connection.detach()
 
 
@@ -109,7 +108,7 @@ def dial_stopped_listener():
         os.kill(os.getpid(), signal.SIGSTOP)
         listener.accept()[0].sendall(b"awake")
 
-    child = behaviours.in_child(listen)
+    child = in_child(listen)
     address = ("127.0.0.1", int(reader.recv(9)))
     os.waitpid(child, os.WUNTRACED)
     with failing(errno.ETIMEDOUT):

@@ -8,11 +8,11 @@ import socket
 import pytest
 
 from harness.environment import SOAK
+from harness.guard import ask
 from harness.keys import KEY
 from harness.processes import MIB, descriptors, limit_descriptors, status
 from harness.protocol.guard import BUSY, GREETING, Caller
 from harness.waiting import wait_for
-from security.guard.test_protocol import ask
 
 CROWD = 5000 if SOAK else 400
 
