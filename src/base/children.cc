@@ -55,4 +55,11 @@ Descriptor keptFromChildren(const std::function<int()>& open) {
   return descriptor;
 }
 
+void closeAndForget(Descriptor descriptor) {
+  if (!guarded) return;
+  const std::lock_guard lock(registry().mutex);
+  registry().opened.erase(descriptor.get());
+  descriptor = {};
+}
+
 }  // namespace hushring

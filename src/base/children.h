@@ -15,4 +15,7 @@ void guardAgainstForks();
 // closes the descriptor, so a child must never destroy the object that owns it.
 Descriptor keptFromChildren(const std::function<int()>& open);
 
+// Closes such a descriptor, whose file the host may later get under the same number.
+void closeAndForget(Descriptor descriptor);
+
 }  // namespace hushring

@@ -38,12 +38,13 @@ struct Core {
   SocketCalls calls;
   // For the TCP socket of a covered library.
   int (*listenSealed)(int socket, int backlog, ListenerRules rules);
-  int (*connectSealed)(int socket, const sockaddr* address, socklen_t size);
+  // `anyAddress` allows a listener that has that rule.
+  int (*connectSealed)(int socket, const sockaddr* address, socklen_t size, bool anyAddress);
   // Sends what the process has written so far, and with `closing` ends every connection. Safe in a signal handler.
   void (*drain)(bool closing);
 };
 
 }  // namespace hushring::guard
 
-// Null if the host is of another release.
+// Null if the host is of another release, or memory has run out.
 extern "C" const hushring::guard::Core* hushring_guard_core(const hushring::guard::Host* host);

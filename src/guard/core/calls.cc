@@ -13,9 +13,21 @@ int failWith(int error) {
   return -1;
 }
 
-// Not catch (...), since a cancelled thread unwinds through `accept`.
+// Closing a descriptor is a cancellation point, and a destructor that is cancelled ends the process.
+class Uncancellable {
+ public:
+  Uncancellable() { pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &before_); }
+  Uncancellable(const Uncancellable&) = delete;
+  Uncancellable& operator=(const Uncancellable&) = delete;
+  ~Uncancellable() { pthread_setcancelstate(before_, nullptr); }
+
+ private:
+  int before_ = 0;
+};
+
 template <class Body>
-int translatingErrors(Body body) {
+int translatingErrors(Body body) noexcept {
+  const Uncancellable whole;
   try {
     return body();
   } catch (const std::system_error& error) {
@@ -26,11 +38,6 @@ int translatingErrors(Body body) {
     warnOnce("the guard refuses to open a socket", error.what());
     return failWith(EACCES);
   }
-}
-
-std::shared_ptr<StandIn> standInOf(int descriptor) {
-  const auto lock = lockStandIns();
-  return findStandIn(descriptor);
 }
 
 int giveName(const sockaddr_storage& name, socklen_t nameSize, sockaddr* into, socklen_t* size) {
@@ -55,10 +62,10 @@ void replace(int socket, const Descriptor& with, int flags) {
   checked(host().replace(socket, with.get()));
 }
 
-// Swaps the program's TCP socket for a stand-in, and hands the thread a source of type T. Needs lockStandIns().
-template <class T, class Argument>
-std::shared_ptr<StandIn> takeOver(int socket, int flags, SocketPair pair, StandIn::State state, const Names& names,
-                                  Argument argument, std::unique_lock<std::mutex> lock) {
+// Swaps the program's TCP socket for a stand-in, and hands the thread a source of type T.
+template <class T, class... Arguments>
+std::shared_ptr<StandIn> takeOver(StandInLock lock, int socket, int flags, SocketPair pair, StandIn::State state,
+                                  const Names& names, Arguments... arguments) {
   auto standIn = std::make_shared<StandIn>(state, names);
   Descriptor tcp = privateCopy(socket);
   addStandIn(pair.theirs.get(), standIn);
@@ -68,7 +75,7 @@ std::shared_ptr<StandIn> takeOver(int socket, int flags, SocketPair pair, StandI
   setOption(tcp.get(), SOL_SOCKET, SO_RCVLOWAT, 1);
   standIn->tcp = std::move(tcp);
   lock.unlock();
-  loop.post(std::make_shared<T>(Ends(standIn, std::move(pair.ours)), argument));
+  loop.post(std::make_shared<T>(Ends(standIn, std::move(pair.ours)), arguments...));
   return standIn;
 }
 
@@ -108,8 +115,8 @@ int listenSealed(int socket, int /*backlog*/, ListenerRules rules) {
       auto lock = lockStandIns();
       SocketPair pair = SocketPair::forListener();
       checked(fcntl(socket, F_SETFL, flags | O_NONBLOCK));
-      takeOver<Listener>(socket, flags, std::move(pair), StandIn::kListening, Names::of(socket), rules,
-                         std::move(lock));
+      takeOver<Listener>(std::move(lock), socket, flags, std::move(pair), StandIn::kListening, Names::of(socket),
+                         rules);
     } catch (const std::exception&) {
       disconnect(socket);  // it must not listen in clear
       fcntl(socket, F_SETFL, flags);
@@ -119,7 +126,7 @@ int listenSealed(int socket, int /*backlog*/, ListenerRules rules) {
   });
 }
 
-int connectSealed(int socket, const sockaddr* address, socklen_t size) {
+int connectSealed(int socket, const sockaddr* address, socklen_t size, bool anyAddress) {
   return translatingErrors([&] {
     jobKey();
     raiseDescriptorLimit();
@@ -142,7 +149,8 @@ int connectSealed(int socket, const sockaddr* address, socklen_t size) {
       auto lock = lockStandIns();
       SocketPair pair = SocketPair::forConnection(true);
       const size_t filler = pair.filler;
-      standIn = takeOver<Dialer>(socket, flags, std::move(pair), StandIn::kConnecting, names, filler, std::move(lock));
+      standIn = takeOver<Dialer>(std::move(lock), socket, flags, std::move(pair), StandIn::kConnecting, names, filler,
+                                 anyAddress);
     } catch (const std::exception&) {
       disconnect(socket);  // it must not connect in clear
       fcntl(socket, F_SETFL, flags);
@@ -153,18 +161,15 @@ int connectSealed(int socket, const sockaddr* address, socklen_t size) {
 }
 
 int connectAny(int socket, const sockaddr* address, socklen_t size) {
-  return translatingErrors([&] {
-    const std::shared_ptr<StandIn> standIn = standInOf(socket);
-    return standIn ? outcomeOfConnect(socket, *standIn, EALREADY) : libc().connect(socket, address, size);
-  });
+  const std::shared_ptr<StandIn> standIn = standInOf(socket);
+  if (!standIn) return libc().connect(socket, address, size);
+  return translatingErrors([&] { return outcomeOfConnect(socket, *standIn, EALREADY); });
 }
 
 int listenAny(int socket, int backlog) noexcept {
-  return translatingErrors([&] {
-    const std::shared_ptr<StandIn> standIn = standInOf(socket);
-    if (standIn) return standIn->state == StandIn::kListening ? 0 : failWith(EINVAL);
-    return retryingIfInUse([&] { return libc().listen(socket, backlog); });
-  });
+  const std::shared_ptr<StandIn> standIn = standInOf(socket);
+  if (standIn) return standIn->state == StandIn::kListening ? 0 : failWith(EINVAL);
+  return retryingIfInUse([&] { return libc().listen(socket, backlog); });
 }
 
 int bindAny(int socket, const sockaddr* address, socklen_t size) noexcept {
@@ -172,13 +177,13 @@ int bindAny(int socket, const sockaddr* address, socklen_t size) noexcept {
 }
 
 int acceptAny(int socket, sockaddr* address, socklen_t* size, int flags) {
+  const std::shared_ptr<StandIn> listener = standInOf(socket);
+  if (!listener || listener->state != StandIn::kListening) return libc().accept4(socket, address, size, flags);
+  Accepted accepted{};
+  const int number = takeFromQueue(socket, accepted);
+  if (number < 0) return -1;
   return translatingErrors([&] {
-    const std::shared_ptr<StandIn> listener = standInOf(socket);
-    if (!listener || listener->state != StandIn::kListening) return libc().accept4(socket, address, size, flags);
-    auto taken = takeFromQueue(socket);
-    if (!taken) return -1;
-    auto& [descriptor, accepted] = *taken;
-    const int number = descriptor.get();
+    Descriptor descriptor(number);
     if (accepted.sealed) {
       // It is unknown in a forked child, and where the connection was over before it was accepted.
       const auto lock = lockStandIns();
@@ -195,40 +200,33 @@ int acceptAny(int socket, sockaddr* address, socklen_t* size, int flags) {
 }
 
 int ownName(int socket, sockaddr* address, socklen_t* size) noexcept {
-  return translatingErrors([&] {
-    const std::shared_ptr<StandIn> standIn = standInOf(socket);
-    if (!standIn) return libc().getsockname(socket, address, size);
-    return giveName(standIn->names.own, standIn->names.size(), address, size);
-  });
+  const std::shared_ptr<StandIn> standIn = standInOf(socket);
+  if (!standIn) return libc().getsockname(socket, address, size);
+  return giveName(standIn->names.own, standIn->names.size(), address, size);
 }
 
 int peerName(int socket, sockaddr* address, socklen_t* size) noexcept {
-  return translatingErrors([&] {
-    const std::shared_ptr<StandIn> standIn = standInOf(socket);
-    if (!standIn) return libc().getpeername(socket, address, size);
-    if (standIn->state != StandIn::kConnected) return failWith(ENOTCONN);
-    return giveName(standIn->names.peer, standIn->names.size(), address, size);
-  });
+  const std::shared_ptr<StandIn> standIn = standInOf(socket);
+  if (!standIn) return libc().getpeername(socket, address, size);
+  if (standIn->state != StandIn::kConnected) return failWith(ENOTCONN);
+  return giveName(standIn->names.peer, standIn->names.size(), address, size);
 }
 
 // Runs `call` on the socket that an option belongs to. A fresh one serves where the TCP socket is gone.
 template <class Call>
 int onOwnerOfOption(int socket, int level, int option, Call call) {
-  auto lock = lockStandIns();
-  const std::shared_ptr<StandIn> standIn = findStandIn(socket);
-  if (standIn && !(level == SOL_SOCKET && belongsOnStandIn(option))) {
-    if (standIn->tcp) return call(standIn->tcp.get());
-    return call(Descriptor(checked(::socket(standIn->names.own.ss_family, SOCK_STREAM | SOCK_CLOEXEC, 0))).get());
-  }
-  lock.unlock();
-  return call(socket);
+  const std::shared_ptr<StandIn> standIn = standInOf(socket);
+  if (!standIn || (level == SOL_SOCKET && belongsOnStandIn(option))) return call(socket);
+  const auto lock = lockStandIns();
+  if (standIn->tcp) return call(standIn->tcp.get());
+  return call(Descriptor(checked(::socket(standIn->names.own.ss_family, SOCK_STREAM | SOCK_CLOEXEC, 0))).get());
 }
 
 int getOption(int socket, int level, int option, void* value, socklen_t* size) noexcept {
   return translatingErrors([&] {
-    checked(onOwnerOfOption(socket, level, option,
-                            [&](int owner) { return libc().getsockopt(owner, level, option, value, size); }));
-    if (level != SOL_SOCKET || option != SO_ERROR) return 0;
+    const int result = onOwnerOfOption(socket, level, option,
+                                       [&](int owner) { return libc().getsockopt(owner, level, option, value, size); });
+    if (result != 0 || level != SOL_SOCKET || option != SO_ERROR) return result;
     if (const std::shared_ptr<StandIn> standIn = standInOf(socket); standIn && standIn->state == StandIn::kFailed) {
       const int error = takeBackFailed(socket, *standIn);
       std::memcpy(value, &error, std::min<size_t>(*size, sizeof error));
@@ -256,6 +254,8 @@ constexpr Core kCore = {{acceptAny, bindAny, connectAny, peerName, ownName, getO
 
 const hushring::guard::Core* hushring_guard_core(const hushring::guard::Host* host) {
   if (std::string_view(host->version) != HUSHRING_VERSION) return nullptr;
-  hushring::guard::setHost(*host);
-  return &hushring::guard::kCore;
+  using namespace hushring::guard;
+  setHost(*host);
+  // After this no look-up of a stand-in can throw.
+  return translatingErrors([] { return lockStandIns() ? 0 : -1; }) == 0 ? &kCore : nullptr;
 }

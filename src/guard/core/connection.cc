@@ -9,10 +9,10 @@ namespace {
 
 constexpr size_t kSpareBuffers = 4;
 constexpr unsigned kMostUnwantedBatches = 16;
-// How long an exit waits for the acknowledgement of bytes that the kernel will go on sending anyway.
-constexpr auto kKernelPatience = std::chrono::seconds(1);
+// At exit, for bytes that have all been sent once.
+constexpr auto kPatienceForAcknowledgement = std::chrono::seconds(1);
 
-thread_local std::vector<std::unique_ptr<uint8_t[]>> spareBuffers;
+auto& spareBuffers() { return Loop::own<std::vector<std::unique_ptr<uint8_t[]>>>(); }
 
 size_t queued(int socket, unsigned long which) {
   int bytes = 0;
@@ -23,11 +23,11 @@ size_t queued(int socket, unsigned long which) {
 }  // namespace
 
 Bytes Buffer::space() {
-  if (!memory_ && spareBuffers.empty()) {
+  if (!memory_ && spareBuffers().empty()) {
     memory_ = std::make_unique_for_overwrite<uint8_t[]>(kBytes);
   } else if (!memory_) {
-    memory_ = std::move(spareBuffers.back());
-    spareBuffers.pop_back();
+    memory_ = std::move(spareBuffers().back());
+    spareBuffers().pop_back();
   }
   std::memmove(memory_.get(), &memory_[begin_], end_ - begin_);
   end_ -= std::exchange(begin_, 0);
@@ -37,7 +37,7 @@ Bytes Buffer::space() {
 void Buffer::releaseIfEmpty() {
   if (!memory_ || begin_ != end_) return;
   begin_ = end_ = 0;
-  if (spareBuffers.size() < kSpareBuffers) spareBuffers.push_back(std::move(memory_));
+  if (spareBuffers().size() < kSpareBuffers) spareBuffers().push_back(std::move(memory_));
   memory_.reset();
 }
 
@@ -73,6 +73,8 @@ void Connection::advance() {
 size_t Connection::unread() const { return std::max<size_t>(queued(ends_.ours(), SIOCINQ), 1) - 1; }
 
 size_t Connection::unacknowledged() const { return queued(ends_.tcp(), SIOCOUTQ); }
+
+bool Connection::programGone() const { return exiting_ || (standInEvents_ & EPOLLHUP); }
 
 bool Connection::send() {
   if (sendingStopped_ || tcpFull_) return false;
@@ -145,6 +147,7 @@ void Connection::stopSending() {
   if (std::exchange(sendingStopped_, true)) return;
   out_ = {};
   tcpFull_ = false;
+  if (exiting_) return;
   shutdown(ends_.ours(), SHUT_RD);
   dropFiller(ends_.ours(), unread() + 1);
 }
@@ -193,11 +196,11 @@ bool Connection::deliver() {
   if (firstOpened_ < endOpened_) {
     if (standInFull_) return false;
     const msghdr message = {.msg_iov = &opened_[firstOpened_], .msg_iovlen = endOpened_ - firstOpened_};
-    const ssize_t sent = sendmsg(ends_.ours(), &message, MSG_NOSIGNAL | MSG_DONTWAIT);
-    const bool unwanted = sent < 0 && (errno == EPIPE || errno == ECONNRESET);  // the program has closed
+    const ssize_t sent = exiting_ ? 0 : sendmsg(ends_.ours(), &message, MSG_NOSIGNAL | MSG_DONTWAIT);
+    const bool unwanted = exiting_ || (sent < 0 && (errno == EPIPE || errno == ECONNRESET));
     if (sent < 0 && !unwanted && errno != EAGAIN) checked(sent);
     // TCP would reset at the first such byte. A few are let pass, so that what the program wrote last still arrives.
-    if (unwanted && (standInEvents_ & EPOLLHUP) && ++unwantedBatches_ == kMostUnwantedBatches) breakOff({});
+    if (unwanted && programGone() && ++unwantedBatches_ == kMostUnwantedBatches) breakOff({});
     for (size_t left = unwanted ? SIZE_MAX : std::max<ssize_t>(sent, 0); firstOpened_ < endOpened_; ++firstOpened_) {
       iovec& payload = opened_[firstOpened_];
       if (left < payload.iov_len) {
@@ -214,7 +217,7 @@ bool Connection::deliver() {
 
 // The program gets what was authentic, and then a reset. The peer gets its reset now.
 void Connection::breakOff(const std::string& cause) {
-  if (!(standInEvents_ & EPOLLHUP) && !exiting_) warn(cause);
+  if (!programGone()) warn(cause);
   peersEnding_ = RecordKind::kAbort;
   stopSending();
   disconnect(ends_.tcp());
@@ -229,6 +232,7 @@ void Connection::watchForRoom() {
 }
 
 void Connection::finishIfOver() {
+  if (exiting_) return;  // the program's other threads must not see what its own exit has caused
   const bool allSent = sendingStopped_ || (lastSealed_ && out_.waiting().empty());
   if (peersEnding_ && endOpened_ == 0) {
     if (peersEnding_ == RecordKind::kClose && !std::exchange(endingPassedOn_, true)) shutdown(ends_.ours(), SHUT_WR);
@@ -249,24 +253,29 @@ void Connection::finishIfOver() {
 }
 
 bool Connection::serve(Request request, bool first) {
-  if (request == Request::kFreePorts || sendingStopped_) return true;
+  if (request == Request::kFreePorts) return true;
   if (first && !exiting_) {
     owed_ = lastSealed_ ? 0 : unread();
     exiting_ = request == Request::kCloseAll;
     written_ = true;
+    standInFull_ = false;
     stalled_.reset();
     Loop::get().resume(*this);
   }
+  if (sendingStopped_) return true;
   const bool inKernel = owed_ == 0 && out_.waiting().empty() && (lastSealed_ || !exiting_);
+  // The kernel goes on alone, but the peer's Close would make it drop what it has yet to send.
+  if (inKernel && peersEnding_) return true;
+  const bool onWire = inKernel && queued(ends_.tcp(), SIOCOUTQNSD) == 0;
   const size_t pending = unacknowledged();
-  if (inKernel && pending <= kHeaderBytes && queued(ends_.tcp(), SIOCOUTQNSD) == 0) return true;
+  if (onWire && pending <= kHeaderBytes) return true;
 
-  const uint64_t progress = 2 * sent_ - pending + inKernel;
+  const uint64_t progress = 2 * sent_ - pending + onWire;
   if (std::exchange(lastProgress_, progress) != progress || !stalled_) {
-    stalled_.emplace(inKernel ? kKernelPatience : settings().timeout);
+    stalled_.emplace(onWire ? kPatienceForAcknowledgement : settings().timeout);
   }
   if (!stalled_->expired()) return false;
-  if (!inKernel) warn("this process is ending, and the peer has not read its last bytes within HUSHRING_TIMEOUT");
+  if (!onWire) warn("this process is ending, and the peer has not read its last bytes within HUSHRING_TIMEOUT");
   return true;
 }
 

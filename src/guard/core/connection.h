@@ -43,6 +43,7 @@ class Connection : public Source {
   bool send();
   bool receive();
 
+  bool programGone() const;
   size_t unread() const;
   size_t unacknowledged() const;
   void sealWritten(size_t bytes);

@@ -1,6 +1,7 @@
 #include "guard/core/dialer.h"
 
 #include <sys/epoll.h>
+#include <sys/ioctl.h>
 
 #include "guard/core/connection.h"
 
@@ -24,13 +25,27 @@ void Dialer::start() {
 void Dialer::onEvents(Side side, uint32_t events) {
   if (step_ == Step::kFailed) return;
   if (side == Side::kStandIn) {
-    if (!(events & EPOLLHUP)) return;
+    if (!(events & EPOLLHUP) || holdsWrittenBytes()) return;
     giveUp(ECONNABORTED);
     ends_.close();
     return Loop::get().finish(*this);
   }
   if (step_ == Step::kConnecting && (events & (EPOLLOUT | EPOLLERR | EPOLLHUP))) greet();
   if (step_ == Step::kShakingHands && handshake_) hear(*handshake_);
+}
+
+// Unlike TCP, a stand-in takes bytes while it connects, so those must still arrive after a close.
+bool Dialer::holdsWrittenBytes() const {
+  int waiting = 0;
+  return step_ != Step::kFailed && ioctl(ends_.ours(), FIONREAD, &waiting) == 0 &&
+         static_cast<size_t>(waiting) > filler_;
+}
+
+bool Dialer::serve(Request request, bool) {
+  if (request == Request::kFreePorts || !holdsWrittenBytes()) return true;
+  if (!limit_) limit_.emplace(settings().timeout);
+  Loop::get().startTicking(*this);
+  return false;
 }
 
 void Dialer::greet() {
@@ -40,7 +55,7 @@ void Dialer::greet() {
   // After a reset there may still be an answer to read.
   if (error && error != ECONNRESET && error != EPIPE) return giveUp(error);
 
-  Hello hello = {.listener = addressOf(ends_.standIn().names.peer), .job = settings().job};
+  Hello hello = {addressOf(ends_.standIn().names.peer), anyAddress_, settings().job};
   handshake_.emplace(Role::kInitiator, jobKey(), std::move(hello), settings().rekeyBytes);
   if (!limit_) limit_.emplace(settings().timeout);
   step_ = Step::kShakingHands;

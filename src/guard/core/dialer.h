@@ -10,16 +10,19 @@ namespace hushring::guard {
 class Dialer : public Source {
  public:
   // The TCP socket has begun to connect to the stand-in's peer. `filler` is that of its SocketPair.
-  Dialer(Ends ends, size_t filler) : ends_(std::move(ends)), filler_(filler) {}
+  Dialer(Ends ends, size_t filler, bool anyAddress)
+      : ends_(std::move(ends)), filler_(filler), anyAddress_(anyAddress) {}
 
   void start() override;
   void onEvents(Side side, uint32_t events) override;
   void advance() override;
+  bool serve(Request request, bool first) override;
   void fail(const Error& cause) override;
 
  private:
   enum class Step { kConnecting, kShakingHands, kPausing, kFailed };
 
+  bool holdsWrittenBytes() const;
   void greet();
   void hear(Handshake& handshake);
   void pause();
@@ -29,6 +32,7 @@ class Dialer : public Source {
 
   Ends ends_;
   size_t filler_;
+  bool anyAddress_;
   Step step_ = Step::kConnecting;
   std::optional<Handshake> handshake_;
   // From the first time that TCP connects. Until then the kernel's limits apply.

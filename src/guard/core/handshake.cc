@@ -39,7 +39,7 @@ void requireAgreement(const Hello& caller, const Hello& listener) {
                 printable(listener.job), "\". If they are one job, give both the same HUSHRING_JOB");
   }
   const Address &dialled = caller.listener, &reached = listener.listener;
-  if (!listener.anyAddress && (!dialled.sameHost(reached) || dialled.port != reached.port)) {
+  if (!(listener.anyAddress && caller.anyAddress) && (!dialled.sameHost(reached) || dialled.port != reached.port)) {
     throw Error(
         Error::kAuthentication, "the caller dialled ", dialled.text(), " but reached ", reached.text(),
         ": the network has redirected the connection. Only PyTorch's store may sit behind a translated address");

@@ -19,8 +19,8 @@ std::vector<uint8_t> encodeAnswer(Answer answer, ConstBytes body = {});
 
 // What each end says inside its Noise message.
 struct Hello {
-  Address listener;  // as the caller dialled it, or as the listener was reached
-  bool anyAddress = false;
+  Address listener;         // as the caller dialled it, or as the listener was reached
+  bool anyAddress = false;  // the two may differ, if both ends say so
   std::string job;
 };
 

@@ -3,7 +3,9 @@
 #include <fcntl.h>
 #include <poll.h>
 #include <sys/epoll.h>
+#include <sys/syscall.h>
 
+#include "base/children.h"
 #include "guard/core/responder.h"
 
 namespace hushring::guard {
@@ -74,7 +76,7 @@ void Listener::enqueue(Descriptor descriptor, const Accepted& accepted) {
 
 void Listener::passOnQueued() {
   for (; !overflow_.empty(); overflow_.pop_front()) {
-    const auto& [descriptor, accepted] = overflow_.front();
+    auto& [descriptor, accepted] = overflow_.front();
     QueueMessage message(accepted);
     cmsghdr* const rights = CMSG_FIRSTHDR(&message.header);
     *rights = {.cmsg_len = CMSG_LEN(sizeof(int)), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
@@ -82,6 +84,7 @@ void Listener::passOnQueued() {
     std::memcpy(CMSG_DATA(rights), &number, sizeof number);
     // No event tells when the user's count of descriptors in flight falls below its limit.
     if (sendmsg(ends_.ours(), &message.header, MSG_NOSIGNAL | MSG_DONTWAIT) < 0) return Loop::get().startTicking(*this);
+    closeAndForget(std::move(descriptor));
   }
 }
 
@@ -120,20 +123,24 @@ void Listener::fail(const Error& cause) {
   Loop::get().startTicking(*this);
 }
 
-std::optional<std::pair<Descriptor, Accepted>> takeFromQueue(int standIn) {
-  // recvmsg would drop the connection where `accept` leaves it queued.
-  if (!Descriptor(fcntl(standIn, F_DUPFD_CLOEXEC, 0))) return std::nullopt;
+// The thread may be cancelled here, as in `accept`, so no destructor closes anything.
+int takeFromQueue(int standIn, Accepted& accepted) {
+  // With no free descriptor, recvmsg would drop the connection where `accept` leaves it queued.
+  const int spare = fcntl(standIn, F_DUPFD_CLOEXEC, 0);
+  if (spare < 0) return -1;
+  syscall(SYS_close, spare);
   QueueMessage message;
   const ssize_t got = recvmsg(standIn, &message.header, MSG_CMSG_CLOEXEC);
-  if (got < 0) return std::nullopt;
+  if (got < 0) return -1;
   const cmsghdr* const rights = got > 0 ? CMSG_FIRSTHDR(&message.header) : nullptr;
   if (!rights || rights->cmsg_len != CMSG_LEN(sizeof(int))) {
     errno = got == 0 ? EINVAL : EMFILE;
-    return std::nullopt;
+    return -1;
   }
   int number = -1;
   std::memcpy(&number, CMSG_DATA(rights), sizeof number);
-  return std::pair(Descriptor(number), message.accepted);
+  accepted = message.accepted;
+  return number;
 }
 
 }  // namespace hushring::guard

@@ -40,7 +40,7 @@ class Listener : public Source, public std::enable_shared_from_this<Listener> {
   std::deque<std::pair<Descriptor, Accepted>> overflow_;  // what the stand-in has no room for yet
 };
 
-// The program's side of the queue, which blocks as the stand-in does. Fails with errno set.
-std::optional<std::pair<Descriptor, Accepted>> takeFromQueue(int standIn);
+// The program's side of the queue, which blocks as the stand-in does. Gives a descriptor, or -1 with errno set.
+int takeFromQueue(int standIn, Accepted& accepted);
 
 }  // namespace hushring::guard

@@ -17,7 +17,6 @@ constexpr timespec kAwaitStep = {0, 200'000};
 constexpr unsigned kStepsWithoutTurn = 20'000;
 
 std::atomic<Loop*> instance;  // never destroyed
-thread_local Loop* ownLoop;
 
 // Not through libc's name, which the guard wraps.
 int control(int epoll, int operation, int descriptor, epoll_event event) {
@@ -55,25 +54,31 @@ Loop::Loop()
     : epoll_(privateCopy(Descriptor(checked(epoll_create1(EPOLL_CLOEXEC))).get())),
       wakeUp_(privateCopy(Descriptor(checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK))).get())) {
   checked(control(epoll_.get(), EPOLL_CTL_ADD, wakeUp_.get(), {.events = EPOLLIN | EPOLLET}));
-  startThread("hushring-guard", [this] {
-    for (ownLoop = this;; ++turns_) {
-      try {
-        turn();
-      } catch (const std::bad_alloc&) {
-        std::this_thread::sleep_for(kTick);
-      }
+}
+
+void Loop::run() {
+  {
+    const auto started = lockStandIns();
+  }  // by then get() gives this loop
+  for (;; ++turns_) {
+    try {
+      turn();
+    } catch (const std::bad_alloc&) {
+      std::this_thread::sleep_for(kTick);
     }
-  }).detach();
+  }
 }
 
 Loop& Loop::start() {
   if (!instance || instance.load()->mark_.inherited()) {
-    instance = new Loop;
+    std::unique_ptr<Loop> loop(new Loop);
+    startThread("hushring-guard", [running = loop.get()] { running->run(); }).detach();
+    instance = loop.release();
   }
   return *instance;
 }
 
-Loop& Loop::get() { return *ownLoop; }
+Loop& Loop::get() { return *instance; }
 
 void Loop::await(Request request) noexcept {
   Loop* const loop = instance;
@@ -106,6 +111,9 @@ void Loop::post(std::shared_ptr<Source> source) {
 void Loop::add(std::shared_ptr<Source> source) {
   Source& added = *source;
   sources_.emplace(&added, std::move(source));
+  for (Requests& requests : requests_) {
+    if (requests.serving != requests.served) requests.remaining.emplace(&added, true);
+  }
   call(added, [&] { added.start(); });
 }
 
@@ -121,7 +129,7 @@ void Loop::watch(int descriptor, Source& source, Side side, bool forWriting) {
 }
 
 void Loop::unwatch(int descriptor) noexcept {
-  if (ownLoop && descriptor >= 0) control(ownLoop->epoll_.get(), EPOLL_CTL_DEL, descriptor, {});
+  if (descriptor >= 0) control(get().epoll_.get(), EPOLL_CTL_DEL, descriptor, {});
 }
 
 template <class Call>
@@ -148,17 +156,17 @@ void Loop::serveRequests() {
     Requests& requests = requests_[kind];
     const uint64_t made = requests.made;
     if (made == requests.served) continue;
-    const bool first = requests.serving == requests.served;
-    if (first) {
+    if (requests.serving == requests.served) {
       takePosted();
-      for (const auto& [source, owner] : sources_) requests.remaining.insert(source);
+      for (const auto& [source, owner] : sources_) requests.remaining.emplace(source, true);
       requests.serving = made;
     }
-    std::erase_if(requests.remaining, [&](Source* source) {
+    for (auto each = requests.remaining.begin(); each != requests.remaining.end();) {
       bool served = true;
-      call(*source, [&] { served = source->serve(static_cast<Request>(kind), first); });
-      return served;
-    });
+      call(*each->first,
+           [&] { served = each->first->serve(static_cast<Request>(kind), std::exchange(each->second, false)); });
+      each = served ? requests.remaining.erase(each) : std::next(each);
+    }
     if (requests.remaining.empty()) requests.served = requests.serving;
   }
 }

@@ -69,6 +69,14 @@ class Loop {
   static void await(Request request) noexcept;
   // For the loop's own thread.
   static Loop& get();
+  // The loop's one T. Not thread_local, whose first use takes the loader's lock, which a constructor that waits for
+  // this thread may hold.
+  template <class T>
+  static T& own() {
+    static std::pair<const Loop*, T*> kept;
+    if (kept.first != &get()) kept = {&get(), new T};
+    return *kept.second;
+  }
 
   // From any thread.
   void post(std::shared_ptr<Source> source);
@@ -86,6 +94,7 @@ class Loop {
 
  private:
   Loop();
+  [[noreturn]] void run();
   void turn();
   void wake() const noexcept;
   void takePosted();
@@ -107,7 +116,7 @@ class Loop {
   struct Requests {
     std::atomic<uint64_t> made, served;
     uint64_t serving = 0;
-    std::set<Source*> remaining;
+    std::map<Source*, bool> remaining;  // with whether it has yet to be called
   };
   std::array<Requests, 3> requests_{};
   std::atomic<uint64_t> turns_ = 0;

@@ -11,7 +11,8 @@ namespace {
 // Bounds the memory and the timers of strangers where descriptors are plenty.
 constexpr size_t kMostHandshakes = 2048;
 
-thread_local std::list<Responder*> unfinished;  // of all listeners, oldest first
+// Of all listeners, oldest first.
+auto& unfinished() { return Loop::own<std::list<Responder*>>(); }
 
 }  // namespace
 
@@ -23,8 +24,8 @@ Responder::Responder(std::weak_ptr<Listener> listener, Descriptor tcp, const Nam
       limit_(settings().timeout) {}
 
 void Responder::start() {
-  if (unfinished.size() >= std::min(descriptorsForStrangers(), kMostHandshakes)) evictOne();
-  place_ = unfinished.insert(unfinished.end(), this);
+  if (unfinished().size() >= std::min(descriptorsForStrangers(), kMostHandshakes)) evictOne();
+  place_ = unfinished().insert(unfinished().end(), this);
   setOption(tcp_.get(), IPPROTO_TCP, TCP_NODELAY, 1);
   Loop::get().startTicking(*this);
   Loop::get().watch(tcp_.get(), *this, Side::kTcp);
@@ -89,7 +90,7 @@ void Responder::turnAway(Answer answer) {
 }
 
 void Responder::leave() {
-  if (place_) unfinished.erase(*place_);
+  if (place_) unfinished().erase(*place_);
   place_.reset();
   Loop::unwatch(tcp_.get());
   tcp_ = {};
@@ -98,14 +99,14 @@ void Responder::leave() {
 
 // A real caller greets in one piece as soon as it has connected, and joins a round trip later.
 void Responder::evictOne() {
-  if (unfinished.empty()) return;
+  if (unfinished().empty()) return;
   const auto unkeyed =
-      std::ranges::find_if(unfinished, [](const Responder* each) { return !each->handshake_.keyed(); });
-  (unkeyed != unfinished.end() ? *unkeyed : unfinished.front())->turnAway(Answer::kBusy);
+      std::ranges::find_if(unfinished(), [](const Responder* each) { return !each->handshake_.keyed(); });
+  (unkeyed != unfinished().end() ? *unkeyed : unfinished().front())->turnAway(Answer::kBusy);
 }
 
 void Responder::turnAwayAllOf(const Listener& listener) {
-  for (auto next = unfinished.begin(); next != unfinished.end();) {
+  for (auto next = unfinished().begin(); next != unfinished().end();) {
     if (Responder* const each = *next++; each->listener_.lock().get() == &listener) each->turnAway(Answer::kClosed);
   }
 }

@@ -15,6 +15,7 @@
 
 #include "base/children.h"
 #include "base/error.h"
+#include "base/thread.h"
 
 namespace hushring::guard {
 namespace {
@@ -26,7 +27,7 @@ constexpr int kLeastBufferBytes = 192 << 10;
 constexpr size_t kSweepSlack = 256;
 
 struct Table {
-  std::mutex mutex;
+  StandInMutex mutex;
   std::unordered_map<ino_t, std::shared_ptr<StandIn>> standIns;
   size_t sweepAt = kSweepSlack;
 };
@@ -44,7 +45,8 @@ void forgetInChild() {
 
 Table& table() {
   static Table* const instance = [] {
-    guardAgainstForks();  // first, so that fork() takes its lock after ours
+    guardAgainstForks();   // first, so that fork() takes its lock after ours
+    const ForkMark first;  // it registers a handler too, which some releases of glibc cannot do under our lock
     auto* const made = new Table;
     if (pthread_atfork([] { table().mutex.lock(); }, [] { table().mutex.unlock(); }, forgetInChild) != 0) {
       throw std::bad_alloc();
@@ -114,7 +116,13 @@ bool StandIn::awaitSettled(timeval timeout) const {
   return true;
 }
 
-std::unique_lock<std::mutex> lockStandIns() { return std::unique_lock(table().mutex); }
+StandInLock lockStandIns() { return StandInLock(table().mutex); }
+
+std::shared_ptr<StandIn> standInOf(int descriptor) {
+  if (table().mutex.heldByThisThread()) return nullptr;
+  const auto lock = lockStandIns();
+  return findStandIn(descriptor);
+}
 
 std::shared_ptr<StandIn> findStandIn(int descriptor) {
   const auto found = table().standIns.find(inodeOf(descriptor));

@@ -40,7 +40,29 @@ struct StandIn {
 
 // Guards the table of stand-ins and their TCP sockets. It also holds off fork(), which must not copy a descriptor that
 // the child would not know to close.
-[[nodiscard]] std::unique_lock<std::mutex> lockStandIns();
+class StandInMutex {
+ public:
+  void lock() {
+    mutex_.lock();
+    holder_ = pthread_self();
+  }
+  void unlock() {
+    holder_ = {};
+    mutex_.unlock();
+  }
+  bool heldByThisThread() const { return pthread_equal(holder_, pthread_self()); }
+
+ private:
+  std::mutex mutex_;
+  std::atomic<pthread_t> holder_{};
+};
+using StandInLock = std::unique_lock<StandInMutex>;
+
+// The first call may throw.
+[[nodiscard]] StandInLock lockStandIns();
+// Null if the descriptor is not a stand-in. Also null under the lock, where the call comes from a signal handler or
+// from another preloaded library that wraps one of ours.
+std::shared_ptr<StandIn> standInOf(int descriptor);
 
 // These need that lock. Null if the descriptor is not a stand-in.
 std::shared_ptr<StandIn> findStandIn(int descriptor);

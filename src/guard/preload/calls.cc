@@ -41,7 +41,7 @@ const Core* loadCore() {
   }
   const Host host = {HUSHRING_VERSION, libc(), replaceDescriptor, noteAuthenticPeer};
   const Core* const core = reinterpret_cast<decltype(&hushring_guard_core)>(entry)(&host);
-  if (!core) warnOnce({"the guard refuses to open sockets, as ", corePath(), " is of another release"});
+  if (!core) warnOnce({"the guard refuses to open sockets, as ", corePath(), " is of another release or cannot start"});
   return loadedCore = core;
 }
 
@@ -138,7 +138,7 @@ int connectFor(const void* caller, int socket, const sockaddr* address, socklen_
   if (!library.covered() || library.connectsInClear(*peer))
     return connectInClear(library, *peer, socket, address, size);
   const Core* const core = loadCore();
-  return core ? core->connectSealed(socket, address, size) : refuse();
+  return core ? core->connectSealed(socket, address, size, library.family == Family::kTorch) : refuse();
 }
 
 }  // namespace hushring::guard

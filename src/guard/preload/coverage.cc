@@ -105,6 +105,16 @@ bool isRasClientPort(const Endpoint& endpoint) {
   return endpoint.loopback() && endpoint.port == (chosen.empty() ? kRasClientPort : Endpoint::portIn(chosen));
 }
 
+bool isOfThisMachine(const Endpoint& endpoint) {
+  const sockaddr_in v4 = {.sin_family = AF_INET, .sin_addr = {endpoint.ip.s6_addr32[3]}};
+  const sockaddr_in6 v6 = {.sin6_family = AF_INET6, .sin6_addr = endpoint.ip};
+  const int probe = socket(endpoint.v4() ? AF_INET : AF_INET6, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+  const bool bound = (endpoint.v4() ? libc().bind(probe, reinterpret_cast<const sockaddr*>(&v4), sizeof v4)
+                                    : libc().bind(probe, reinterpret_cast<const sockaddr*>(&v6), sizeof v6)) == 0;
+  close(probe);
+  return bound;
+}
+
 template <class Predicate>
 bool anyOpenStore(uint16_t port, Predicate matches) {
   return anyEntry("HUSHRING_OPEN_STORES", [&](Text entry) {
@@ -149,7 +159,7 @@ bool Library::listensInClear(const Endpoint& own) const {
   if (family == Family::kNccl) return isRasClientPort(own);
   if (family == Family::kZeroMq) return own.loopback();
   return family == Family::kTorch && anyOpenStore(own.port, [&](const Endpoint& store) {
-           return own.wildcard() || own.ipBytes() == store.ipBytes();
+           return own.wildcard() ? isOfThisMachine(store) : own.ipBytes() == store.ipBytes();
          });
 }
 

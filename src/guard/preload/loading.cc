@@ -73,12 +73,14 @@ void* wrapperOf(const LoadedObject& object, std::string_view name) {
 }
 
 std::atomic<unsigned long long> loadsSeen;
-std::atomic<bool> rebindingFailed;
+std::atomic<bool> started, rebindingFailed;
 char ownPath[PATH_MAX + 32];
 
 void rebind(const LoadedObject& object) {
   const Library library = Library::named(object);
-  if ((preloaded() && !library.listed()) || object.contains(&loadsSeen) || rebindImports(object, wrapperOf)) return;
+  // Preloading reaches the objects that a process starts with. A later one may be loaded with RTLD_DEEPBIND.
+  const bool reached = preloaded() && !library.listed() && !(started && wrapsFirst());
+  if (reached || object.contains(&loadsSeen) || rebindImports(object, wrapperOf)) return;
   rebindingFailed = true;
   warnOnce({"the guard cannot change the imports of ", library.name, ", whose sockets may stay in clear"});
 }
@@ -109,7 +111,7 @@ void findCore() {
   std::memcpy(std::strrchr(ownPath, '/') + 1, kCoreFile, sizeof kCoreFile);
 }
 
-[[gnu::constructor]] void onLoad() {
+void onLoad() {
   const int cause = errno;
   if (!*ownPath) findCore();
   libc();
@@ -120,12 +122,17 @@ void findCore() {
   errno = cause;
 }
 
+[[gnu::constructor]] void onStart() {
+  onLoad();
+  started = true;
+}
+
 }  // namespace
 
 bool callsReachGuard(const void* address) {
   const std::optional<LoadedObject> object = objectAt(address);
   if (!object) return false;
-  return wrapsFirst() || (!rebindingFailed && (!preloaded() || Library::named(*object).listed()));
+  return !rebindingFailed && (wrapsFirst() || !preloaded() || Library::named(*object).listed());
 }
 
 const char* corePath() { return *ownPath ? ownPath : "libhushring-guard-core.so"; }

@@ -301,6 +301,7 @@ def a_lingering_child_does_not_hide_its_parents_death():
 
 def forks_amid_connects():
     listener, stop = server(), threading.Event()
+    pair()  # Python imports a codec at its first connect, and a child that is forked meanwhile would wait for that lock
 
     def churn():
         while not stop.is_set():

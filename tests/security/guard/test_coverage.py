@@ -61,6 +61,7 @@ def test_a_library_that_binds_deeply_is_covered_too():
     if "sanitize" in os.environ.get("PYTEST_PLUGINS", ""):
         pytest.skip("the sanitizers refuse RTLD_DEEPBIND")
     run(expect, NCCL, {"mode": os.RTLD_DEEPBIND}, True)
+    run(expect, "libtrainer.so", {"mode": os.RTLD_DEEPBIND, "with_nccl": True, "jumps": False}, True)
 
 
 def widen_scope():
@@ -81,6 +82,16 @@ def test_loaded_late_it_covers_its_scope_in_objects_from_before_and_after():
     assert run(widen_scope, LD_PRELOAD=None) == ""
 
 
+def talk_in_constructor():
+    os.environ["GUARD_TEST_CONSTRUCTOR"] = "1"
+    assert ctypes.c_int.in_dll(Library(NCCL).handle, "talkedInConstructor").value == 1
+    assert "guard-core" in Path("/proc/self/maps").read_text()
+
+
+def test_a_library_may_use_sockets_while_the_loader_holds_its_lock():
+    run(talk_in_constructor)
+
+
 def through_libuv():
     libuv, torch, other = Library("libuv.so.1", jumps=False), Library(TORCH), Library("libnode.so")
     for library in (torch, other):
@@ -99,13 +110,13 @@ def exemptions(store, ras):
     assert talk(torch, "127.0.0.2", port=store) and talk(torch) and talk(nccl, port=store)
     with nccl.listen(port=ras) as listener:
         assert not is_sealed(listener)
-    with torch.listen(port=ras) as listener:
+    with torch.listen("0.0.0.0", ras) as listener:
         assert is_sealed(listener)
 
 
 def test_open_stores_and_the_port_of_ncclras_stay_in_clear():
     store, ras = free_port(), free_port()
-    stores = f"[fd00::1]:1, 127.0.0.1:{store}"
+    stores = f"[fd00::1]:1, 203.0.113.1:{ras}, 127.0.0.1:{store}"
     assert run(exemptions, store, ras, HUSHRING_OPEN_STORES=stores, NCCL_RAS_ADDR=f"localhost:{ras}") == ""
 
 

@@ -94,6 +94,7 @@ def test_the_caller_fails_at_once_and_names_the_cause(asking, reply, error, caus
     ("fields", "cause"),
     [
         ({"port": 1}, "but reached 127.0.0.1:1"),
+        ({"port": 1, "any_address": True}, "but reached 127.0.0.1:1"),
         ({"host": "127.0.0.2"}, "but reached 127.0.0.2:"),
         (
             {"job": b"b\x1b"},
@@ -125,9 +126,11 @@ def test_the_listener_refuses_a_caller_that_meant_another(start_echo, fields, ca
     still_serves(echo)
 
 
-def test_the_store_may_sit_behind_another_address_but_not_in_another_job(start_echo):
+def test_the_store_may_sit_behind_another_address_but_takes_no_other_library_there_and_no_other_job(start_echo):
     echo = start_echo("libtorch_cpu.so", HUSHRING_JOB="a")
-    assert Caller(KEY, echo.port).connect(host="192.0.2.1", port=1, job=b"a").their_hello.any_address
+    assert Caller(KEY, echo.port).connect(host="192.0.2.1", port=1, any_address=True).their_hello.any_address
+    meant_for_nccl = Caller(KEY, echo.port)
+    assert meant_for_nccl.greet(port=1) == CONTINUE and meant_for_nccl.connection.recv(1) == b""
     other = Caller(KEY, echo.port)
     assert other.greet(job=b"b") == CONTINUE and other.connection.recv(1) == b""
 

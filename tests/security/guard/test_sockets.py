@@ -11,8 +11,8 @@ import time
 import behaviours
 import pytest
 
-from harness.guard import PYTHONS_SOCKETS, failing, fill, guarded, in_child, port_of, receive_all, run
-from harness.paths import TEST_BIN
+from harness.guard import GUARD, PYTHONS_SOCKETS, failing, fill, guarded, in_child, port_of, receive_all, run
+from harness.paths import TEST_BIN, TEST_LIB
 from harness.processes import MIB
 from harness.waiting import PATIENCE
 
@@ -61,6 +61,82 @@ def read_from_writer(ending):
 def test_what_a_process_wrote_arrives_however_it_ends(ending):
     printed = run(read_from_writer, ending, **SEAL)
     assert printed == "" or ending == "exec"
+
+
+@pytest.mark.parametrize("scene", ["exit", "cancel"])
+def test_threads_in_socket_calls_do_not_change_the_status(scene):
+    for _ in range(5):
+        subprocess.run(
+            [TEST_BIN / "guard_threads", scene], env=guarded(HUSHRING_SEAL="program"), check=True, timeout=PATIENCE
+        )
+
+
+def test_another_preloaded_library_may_call_back():
+    run(behaviours.check, "half_close", "preload", LD_PRELOAD=f"{GUARD}:{TEST_LIB}/libguard_spy.so", **SEAL)
+
+
+def exit_with_both_ways_full():
+    behaviours.sealed = True
+    for end in behaviours.pair():
+        fill(end)
+        end.detach()
+
+
+def test_ends_that_exit_together_do_not_wait_for_each_other():
+    assert run(exit_with_both_ways_full, HUSHRING_TIMEOUT=100_000, **SEAL) == ""
+
+
+def half_close_after_the_writers_exit():
+    listener = socket.socket()
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+    listener.bind(("127.0.0.1", 0))
+    listener.listen()
+    writer, accepted = start_writer(listener, size := 1_500_000, "return"), listener.accept()[0]
+    time.sleep(1.5)
+    accepted.shutdown(socket.SHUT_WR)
+    assert receive_all(accepted) == pattern(size) and writer.wait() == 0
+
+
+def test_an_exit_waits_for_a_slow_reader_whose_close_would_reset_the_socket():
+    assert run(half_close_after_the_writers_exit, **SEAL) == ""
+
+
+def write_while_connecting():
+    def write(closes):
+        early = socket.socket()
+        early.setblocking(False)
+        early.connect_ex(listener.getsockname())
+        assert early.send(b"early") == 5
+        early.close() if closes else early.detach()
+
+    listener = socket.create_server(("127.0.0.1", 0))
+    listener.settimeout(PATIENCE)
+    write(True)
+    assert os.waitpid(in_child(lambda: write(False)), 0)[1] == 0
+    assert [receive_all(listener.accept()[0]) for _ in range(2)] == [b"early"] * 2
+
+
+def test_bytes_that_were_taken_during_connect_arrive():
+    assert run(write_while_connecting, **SEAL) == ""
+
+
+def accept_under_the_guards_numbers():
+    resource.setrlimit(resource.RLIMIT_NOFILE, (4096, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+    listener = socket.create_server(("127.0.0.1", 0))
+    for skipped in range(6):
+        client, held = socket.create_connection(listener.getsockname()), [os.dup(0)]
+        while held[-1] < 1024:
+            held.append(os.dup(0))
+        os.close(held.pop())
+        held += [os.dup(0) for _ in range(skipped)]
+        accepted = listener.accept()[0]
+        assert os.waitpid(in_child(accepted.getpeername), 0)[1] == 0
+        for number in (*held, client.detach(), accepted.detach()):
+            os.close(number)
+
+
+def test_a_child_keeps_an_accepted_socket_whose_number_the_guard_has_used():
+    run(accept_under_the_guards_numbers, **SEAL)
 
 
 def never_read():

@@ -85,7 +85,7 @@ inline bool run(Input& input) {
   Handshake caller(Role::kInitiator, callersKey, dialled, kMinRekeyBytes);
   Handshake listener(Role::kResponder, key, reached, kMinRekeyBytes);
   const bool mayJoin = key.fingerprint() == callersKey.fingerprint() &&
-                       (reached.anyAddress || reached.listener == dialled.listener) &&
+                       ((reached.anyAddress && dialled.anyAddress) || reached.listener == dialled.listener) &&
                        (reached.job.empty() || dialled.job.empty() || reached.job == dialled.job);
 
   bool callerFailed = false, listenerFailed = false;
