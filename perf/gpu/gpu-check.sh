@@ -184,12 +184,12 @@ hazard_passes() {
 }
 
 check_kernels() {
-  # NIST's vectors do not travel in the bundle, and LostGpu makes the card fault on purpose.
+  # The published vectors do not travel in the bundle, and LostGpu makes the card fault on purpose.
   local tests=$root/tests/bin quick=() profile=$output/profile.json
   if $dry; then quick=(--quick) profile=$work/profile.json; fi
-  step kernels 60 tests_pass -- "$tests/kernel_tests" --gtest_filter='-*Nist*:LostGpu.*:*WasAskedFor'
+  step kernels 60 tests_pass -- "$tests/kernel_tests" --gtest_filter='-*Vectors*:LostGpu.*:*WasAskedFor'
   step kernels-table-ghash 30 tests_pass EXPECTED_GHASH=table -- "$tests/kernel_tests_table" \
-    --gtest_filter='*Cipher*-*Nist*'
+    --gtest_filter='*Cipher*-*Vectors*:*ChaCha*'
   step rehearsal 20 tests_pass -- "$tests/rehearsal_test" --gtest_filter=Rehearsal.Passes
   step c-api 60 tests_pass -- "$tests/api_device_tests"
   step kernel-speed 60 json_figures -- "$root/perf/kernel-bench" "${quick[@]}"

@@ -57,42 +57,47 @@ class Saturated {
     checkCuda(loadWorkerKernel(), "loading the worker");
     checkCuda(cudaMemset(claims_.get(), 0, sizeof(Claims)), "clearing the claims");
     checkCuda(cudaMemset(plain_.get(), 1, plan.stagingSlots * kSegmentBytes), "filling the plaintext");
-    for (const Cipher cipher : {Cipher::kAes128Gcm, Cipher::kAes256Gcm}) slots_[cipher] = keys_.take(keyFor(cipher));
+    for (const Cipher cipher : kCiphers) slots_[cipher] = keys_.take(keyFor(cipher));
   }
 
   Json measure(Cipher cipher, Staging staging, unsigned blocks) {
-    const auto rate = [&](Job::Kind kind) {
-      const uint16_t slot = slots_.at(cipher).value_or(0);
+    const auto rate = [&](Work work) {
       return plan_.stagingSlots * kSegmentBytes / 1e9 /
-             medianSeconds(plan_.repeats, [&] { run(kind, slot, staging, blocks); });
+             medianSeconds(plan_.repeats, [&] { run(cipher, work, staging, blocks); });
     };
-    const double seal = rate(Job::kSeal), open = rate(Job::kOpen);
+    const double seal = rate(kSeal), open = rate(kOpen), both = rate(kBoth);
     if (faults_[0]) throw Error(Error::kCuda, "the worker refused what it had sealed");
     return {{"cipher", cipherName(cipher)},
             {"staging", std::array{"device", "pinned", "pageable"}[staging]},
             {"blocks", blocks},
             {"seal_gb_s", seal},
-            {"open_gb_s", open}};
+            {"open_gb_s", open},
+            {"each_way_gb_s", both / 2}};
   }
 
  private:
   static constexpr uint16_t kJobSegments = 2;
 
-  void run(Job::Kind kind, uint16_t slot, Staging staging, unsigned blocks) {
+  // With kBoth, jobs seal and open in turn. All but kSeal need staging to have been sealed under the same key.
+  enum Work { kSeal, kOpen, kBoth };
+
+  void run(Cipher cipher, Work work, Staging staging, unsigned blocks) {
+    const uint16_t slot = slots_.at(cipher).value_or(0);
     for (size_t stagingSlot = 0; stagingSlot < plan_.stagingSlots; stagingSlot += kJobSegments) {
+      const bool seals = work == kBoth ? stagingSlot / kJobSegments % 2 == 0 : work == kSeal;
       Job job{.plain = plain_.get() + stagingSlot * kSegmentBytes,
               .message = stagingSlot,
               .bytes = kJobSegments * kSegmentBytes,
               .key = slot,
-              .kind = kind,
+              .kind = cipherJob(cipher, seals ? Engine::Operation::kSeal : Engine::Operation::kOpen),
               .keyIsCached = keys_.isCached(slot)};
       std::iota(job.stagingSlots, job.stagingSlots + kJobSegments, stagingSlot);
       mailbox_.post({&job, 1});
     }
     memory_.staging = staging == kPinned ? pinned_.get() : onDevice_.get();
-    if (staging == kPageable && kind == Job::kOpen) copy(onDevice_.get(), pageable_.data(), cudaMemcpyHostToDevice);
+    if (staging == kPageable && work != kSeal) copy(onDevice_.get(), pageable_.data(), cudaMemcpyHostToDevice);
     checkCuda(launchWorkerKernel(memory_, {}, blocks, nullptr), "launching the worker");
-    if (staging == kPageable && kind == Job::kSeal) copy(pageable_.data(), onDevice_.get(), cudaMemcpyDeviceToHost);
+    if (staging == kPageable && work != kOpen) copy(pageable_.data(), onDevice_.get(), cudaMemcpyDeviceToHost);
     checkCuda(cudaDeviceSynchronize(), "running the worker");
     if (!mailbox_.activity().idle()) throw Error(Error::kCuda, "the worker left jobs undone");
     keys_.noteCached(slot);
@@ -104,7 +109,7 @@ class Saturated {
 
   const Plan& plan_;
   Mailbox mailbox_{plan_.stagingSlots};
-  KeyTable keys_{2, mailbox_};
+  KeyTable keys_{kCiphers.size(), mailbox_};
   std::map<Cipher, std::optional<uint16_t>> slots_;
   std::vector<uint8_t> pageable_ = std::vector<uint8_t>(plan_.stagingSlots * kStagingSlotBytes);
   const PinnedMemory<uint8_t> pinned_ = allocatePinned<uint8_t>(pageable_.size());
@@ -149,6 +154,22 @@ Json measureChunks(DeviceEngine& engine, const Plan& plan) {
   return rows;
 }
 
+// The speed targets that only a GPU can show, with staging on the device.
+Json targets(const Json& rows) {
+  constexpr unsigned kMostBlocks = 20;
+  double eachWay = 0, oneBlock = 0;
+  for (const Json& row : rows) {
+    if (row["staging"] != "device") continue;
+    if (row["blocks"] <= kMostBlocks) eachWay = std::max<double>(eachWay, row["each_way_gb_s"]);
+    if (row["blocks"] == 1 && row["cipher"] == cipherName(Cipher::kAes128Gcm)) oneBlock = row["seal_gb_s"];
+  }
+  const auto verdict = [](const char* what, double rate, double least) {
+    return Json{{"what", what}, {"gb_s", rate}, {"at_least", least}, {"verdict", rate >= least ? "met" : "MISSED"}};
+  };
+  return {verdict("sealing and opening at once, each way, on at most 20 multiprocessors, best cipher", eachWay, 50),
+          verdict("sealing on one multiprocessor, aes128-gcm", oneBlock, 5.5)};
+}
+
 Json measure(int device, bool quick) {
   const CudaDeviceGuard onDevice(device);
   cudaDeviceProp properties;
@@ -169,7 +190,7 @@ Json measure(int device, bool quick) {
                  {"default_blocks", engine.width()},
                  {"chunks", measureChunks(engine, plan)}};
   Saturated saturated(plan);
-  for (const Cipher cipher : {Cipher::kAes128Gcm, Cipher::kAes256Gcm}) {
+  for (const Cipher cipher : kCiphers) {
     for (const unsigned blocks : plan.blocks) {
       for (const auto staging : {Saturated::kDevice, Saturated::kPinned}) {
         report["blocks"].push_back(saturated.measure(cipher, staging, blocks));
@@ -179,6 +200,7 @@ Json measure(int device, bool quick) {
   for (const auto staging : {Saturated::kPinned, Saturated::kPageable}) {
     report["staging"].push_back(saturated.measure(Cipher::kAes128Gcm, staging, engine.width()));
   }
+  report["targets"] = targets(report["blocks"]);
   return report;
 }
 

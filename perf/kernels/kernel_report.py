@@ -24,20 +24,28 @@ from statistics import median_high
 ROOT = Path(__file__).resolve().parents[2]
 FORMS = ("clmad", "table")
 ARCHITECTURES = (80, 90, 100, 120)
-GCM_JOBS = (("seal", 128), ("open", 128), ("seal", 256), ("open", 256))
+AES_128, AES_256, CHACHA = "aes128-gcm", "aes256-gcm", "chacha20-poly1305"
+CIPHER_JOBS = tuple((job, cipher) for cipher in (AES_128, AES_256, CHACHA) for job in ("seal", "open"))
 HEAR_JOBS = tuple(
-    (job, 128) for job in ("mask int32", "unmask int32", "exponents float32", "mask float32", "unmask float32")
+    (job, AES_128) for job in ("mask int32", "unmask int32", "exponents float32", "mask float32", "unmask float32")
 )
 # Boost clocks of the A100, H100 and B200. sm_120 has no rate, since its clmad is far slower than the model's.
 GIGAHERTZ = {80: 1.41, 90: 1.98, 100: 1.965}
 
 # Instructions and wavefronts per 16 bytes, for a kernel whose round keys are constants, and what a table adds to them.
-BUDGETS = {("seal", 128): (465, 150), ("open", 128): (500, 150), ("seal", 256): (650, 215), ("open", 256): (690, 215)}
+BUDGETS = {
+    ("seal", AES_128): (465, 150),
+    ("open", AES_128): (500, 150),
+    ("seal", AES_256): (650, 215),
+    ("open", AES_256): (690, 215),
+}
 TABLE_EXTRA = (135, 72)
 INSTRUCTION_SLACK, WAVEFRONT_SLACK, MAX_BUS_RATIO = 1.1, 1.2, 1.02
 # The same for each of HEAR's keystreams. Conversion and hash have no budget, so only unverified integers have limits.
 KEYSTREAM_BUDGET, KEYSTREAM_SLACK = (420, 145), 1.1
 KEYSTREAMS = {"mask int32": 2, "unmask int32": 1}
+# ChaCha20-Poly1305 is bound by the ALU, so its limit is a rate: so many times that of AES-128-GCM in the same build.
+MIN_CHACHA_SPEEDUP = 1.35
 MAX_REGISTERS, MAX_SHARED_BYTES = 128, 99 * 1024
 
 ALU_OPCODES = {"LOP3", "PRMT", "SHF", "SEL", "ISETP", "IADD3", "IADD", "VIADD", "LEA", "MOV", "CS2R", "PLOP3", "VIMNMX"}
@@ -61,8 +69,9 @@ class Row:
     ghash: str
     architecture: int
     operation: str
-    key_bits: int
+    cipher: str
     instructions: float
+    alu_instructions: float
     wavefronts: float
     bank_conflicts: int
     registers: int
@@ -75,10 +84,10 @@ class Row:
 
     def budgets(self) -> tuple[tuple[float, float], tuple[float, float]]:
         """For instructions and wavefronts: the budgets, and by what factors they may be passed."""
-        if (self.operation, self.key_bits) in HEAR_JOBS:
+        if (self.operation, self.cipher) not in BUDGETS:
             streams = KEYSTREAMS.get(self.operation, math.inf)
             return (KEYSTREAM_BUDGET[0] * streams, KEYSTREAM_BUDGET[1] * streams), (KEYSTREAM_SLACK, KEYSTREAM_SLACK)
-        instructions, wavefronts = BUDGETS[self.operation, self.key_bits]
+        instructions, wavefronts = BUDGETS[self.operation, self.cipher]
         extra = TABLE_EXTRA if self.ghash == "table" else (0, 0)
         return (instructions + extra[0], wavefronts + extra[1]), (INSTRUCTION_SLACK, WAVEFRONT_SLACK)
 
@@ -90,7 +99,16 @@ class Row:
         """A float32 travels with an exponent of one byte."""
         return MAX_BUS_RATIO + (0.25 if self.operation.endswith("mask float32") else 0)
 
-    def misses(self) -> Iterator[str]:
+    def under_aes_128(self, rows: list["Row"]) -> "Row":
+        """The same job of the same build."""
+        wanted = (self.ghash, self.architecture, self.operation, AES_128)
+        return next(row for row in rows if (row.ghash, row.architecture, row.operation, row.cipher) == wanted)
+
+    def misses(self, rows: list["Row"]) -> Iterator[str]:
+        job = f"{self.ghash} sm_{self.architecture} {self.operation} {self.cipher}"
+        speedup = self.under_aes_128(rows).modelled_clocks / self.modelled_clocks
+        if self.cipher == CHACHA and self.modelled_gb_s_per_sm and speedup < MIN_CHACHA_SPEEDUP:
+            yield f"{job}: {speedup:.3f} times the rate of {AES_128}, under the limit of {MIN_CHACHA_SPEEDUP}"
         instructions, wavefronts = self.limits()
         for name, value, limit in (
             ("instructions", self.instructions, instructions),
@@ -102,7 +120,6 @@ class Row:
             ("bus bytes per byte", self.bus_with_payload + self.bus_against_payload, self.bus_limit()),
         ):
             if value > limit:
-                job = f"{self.ghash} sm_{self.architecture} {self.operation} {self.key_bits}"
                 yield f"{job}: {value:g} {name}, over the limit of {limit:g}"
 
 
@@ -177,10 +194,9 @@ class Worker:
                 opcodes[instruction.opcode] += weight
         return opcodes
 
-    def measure(self, operation: str, key_bits: int, ways: int) -> Row:
+    def measure(self, operation: str, cipher: str, ways: int) -> Row:
         job, _, element = operation.partition(" ")
-        switches = ["--job", job, "--ways", str(ways)]
-        switches += ["--floats"] * (element == "float32") + ["--aes256"] * (key_bits == 256)
+        switches = ["--job", job, "--ways", str(ways), "--cipher", cipher] + ["--floats"] * (element == "float32")
         inward = job in ("open", "unmask")
         # A run with no chunks has all that is not the chunks' own: the launches, and expanding the key.
         _, idle_counters, idle_lines = self.observe(*switches, "--chunks", "0")
@@ -207,8 +223,9 @@ class Worker:
             ghash=self.form,
             architecture=self.architecture,
             operation=operation,
-            key_bits=key_bits,
+            cipher=cipher,
             instructions=instructions,
+            alu_instructions=count(*ALU_OPCODES),
             wavefronts=wavefronts,
             bank_conflicts=conflicts,
             registers=self.resources["REG"],
@@ -223,16 +240,16 @@ class Worker:
 
 def table(rows: list[Row]) -> Iterator[str]:
     yield (
-        "| GHASH | Arch | Job | Instructions (limit) | Wavefronts (limit) | Conflicts | Registers | Spilled | Shared "
-        "| Bus, with / against the payload | Modelled GB/s per SM |"
+        "| GHASH | Arch | Job | Instructions (limit) | On the ALU | Wavefronts (limit) | Conflicts "
+        "| Registers | Spilled | Shared | Bus, with / against the payload | Modelled GB/s per SM |"
     )
-    yield "|---" * 11 + "|"
+    yield "|---" * 12 + "|"
     for row in rows:
         instructions, wavefronts = (f" ({limit:.0f})" if limit < math.inf else "" for limit in row.limits())
         rate = f"{row.modelled_gb_s_per_sm:.1f}" if row.modelled_gb_s_per_sm else "-"
         yield (
-            f"| {row.ghash} | sm_{row.architecture} | {row.operation} {row.key_bits} "
-            f"| {row.instructions:.0f}{instructions} | {row.wavefronts:.0f}{wavefronts} "
+            f"| {row.ghash} | sm_{row.architecture} | {row.operation} {row.cipher} "
+            f"| {row.instructions:.0f}{instructions} | {row.alu_instructions:.0f} | {row.wavefronts:.0f}{wavefronts} "
             f"| {row.bank_conflicts} | {row.registers} | {row.spill_bytes} | {row.shared_bytes} "
             f"| {row.bus_with_payload:.4f} / {row.bus_against_payload:.4f} | {rate} |"
         )
@@ -250,7 +267,7 @@ def main() -> int:
 
     def measure(build: tuple[str, int]) -> list[Row]:
         worker = Worker(options.build.resolve(), options.tools.absolute(), *build)
-        return [worker.measure(operation, key_bits, options.ways) for operation, key_bits in GCM_JOBS + HEAR_JOBS]
+        return [worker.measure(operation, cipher, options.ways) for operation, cipher in CIPHER_JOBS + HEAR_JOBS]
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         rows = [row for rows in pool.map(measure, product(options.ghash, options.arch)) for row in rows]
@@ -260,7 +277,7 @@ def main() -> int:
     print(*table(rows), sep="\n")
     if options.json:
         options.json.write_text(json.dumps([asdict(row) for row in rows], indent=2) + "\n")
-    misses = [miss for row in rows for miss in row.misses()]
+    misses = [miss for row in rows for miss in row.misses(rows)]
     print("", *(misses or ["Every budget holds."]), sep="\n")
     return 1 if misses else 0
 

@@ -16,7 +16,8 @@ constexpr uint32_t kChunkBytes = kMaxChunkSegments * kSegmentBytes;
 
 struct Options {
   std::string job = "seal";
-  bool floats = false, aes256 = false;
+  std::string cipher{cipherName(Cipher::kAes128Gcm)};
+  bool floats = false;
   unsigned chunks = 1, ways = 1;
 };
 
@@ -32,11 +33,11 @@ void finish(DeviceEngine& engine, const std::vector<std::optional<Engine::Ticket
   }
 }
 
-void runGcm(const Options& options, const TrafficKey& traffic) {
+void runCipher(const Options& options, const TrafficKey& traffic) {
   DeviceEngine engine(0, (options.chunks + 1) * kMaxChunkSegments * kStagingSlotBytes, 1);
   const auto plain = allocateOnDevice<uint8_t>(kChunkBytes);
   const auto key = engine.prepare(traffic);
-  const auto gcm = Gcm::create(traffic.key());
+  const auto aead = traffic.aead();
 
   // Ciphertext of zeros is as good as random for the tables, and sealing makes its own.
   const auto work = [&](Engine::Operation operation, unsigned chunks, uint32_t bytes) {
@@ -47,8 +48,8 @@ void runGcm(const Options& options, const TrafficKey& traffic) {
       for (uint32_t i = 0; i < chunk.segments(); ++i) {
         uint8_t *stagingSlot = &engine.staging()[chunk.stagingSlots[i] * kStagingSlotBytes],
                 *text = stagingSlot + kSlotTextOffset;
-        gcm->seal(traffic.nonce(n, chunk.position(i)), {}, {text, chunk.segmentBytes(i)}, text,
-                  stagingSlot + kSlotTagOffset);
+        aead->seal(traffic.nonce(n, chunk.position(i)), {}, {text, chunk.segmentBytes(i)}, text,
+                   stagingSlot + kSlotTagOffset);
       }
       tickets.push_back(engine.start(operation, *key, chunk, options.ways));
     }
@@ -90,8 +91,8 @@ void runHear(const Options& options, const TrafficKey& traffic) {
 }
 
 void run(const Options& options) {
-  const TrafficKey traffic{.cipher = options.aes256 ? Cipher::kAes256Gcm : Cipher::kAes128Gcm};
-  options.job == "seal" || options.job == "open" ? runGcm(options, traffic) : runHear(options, traffic);
+  const TrafficKey traffic{.cipher = Settings::parse({{"HUSHRING_CIPHER", options.cipher}}).cipher};
+  options.job == "seal" || options.job == "open" ? runCipher(options, traffic) : runHear(options, traffic);
   std::cout << nlohmann::json{{"bytes", uint64_t{options.chunks} * kChunkBytes},
                               {"ghash", ghashForm()},
                               {"shared_bytes", workerSharedBytes()}}
@@ -106,7 +107,7 @@ int main(int argc, char** argv) try {
   CLI::App app("Gives the worker kernel a fixed amount of work");
   app.add_option("--job", options.job)->check(CLI::IsMember({"seal", "open", "mask", "unmask", "exponents"}));
   app.add_flag("--floats", options.floats, "For HEAR: verified float32 instead of unverified int32");
-  app.add_flag("--aes256", options.aes256, "AES-256 instead of AES-128");
+  app.add_option("--cipher", options.cipher, "As in HUSHRING_CIPHER");
   app.add_option("--chunks", options.chunks, "Chunks of 512 KiB")->check(CLI::Range(0, 16));
   app.add_option("--ways", options.ways, "Blocks to split each chunk over");
   CLI11_PARSE(app, argc, argv);

@@ -89,10 +89,13 @@ const Variable kVariables[] = {
        using enum EngineChoice;
        return keyword(v, s.engine, {{"auto", kAuto}, {"device", kDevice}, {"host", kHost}});
      }},
-    {"HUSHRING_CIPHER", "aes128-gcm or aes256-gcm",
+    {"HUSHRING_CIPHER", "aes128-gcm, aes256-gcm or chacha20-poly1305",
      [](Value v, Settings& s) {
        using enum Cipher;
-       return keyword(v, s.cipher, {{cipherName(kAes128Gcm), kAes128Gcm}, {cipherName(kAes256Gcm), kAes256Gcm}});
+       return keyword(v, s.cipher,
+                      {{cipherName(kAes128Gcm), kAes128Gcm},
+                       {cipherName(kAes256Gcm), kAes256Gcm},
+                       {cipherName(kChaCha20Poly1305), kChaCha20Poly1305}});
      }},
     {"HUSHRING_TRANSPORT", "auto, tcp, ucx, ucx:LIBRARY or plugin:LIBRARY", transport},
     // Hushring sets this itself, after the settings may have been read, so the transport reads it.
@@ -180,6 +183,8 @@ std::string_view cipherName(Cipher cipher) {
       return "aes128-gcm";
     case Cipher::kAes256Gcm:
       return "aes256-gcm";
+    case Cipher::kChaCha20Poly1305:
+      return "chacha20-poly1305";
   }
   return "an unknown cipher";
 }

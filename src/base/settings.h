@@ -14,7 +14,8 @@ namespace hushring {
 
 enum class EngineChoice { kAuto, kDevice, kHost };
 enum class TransportChoice { kAuto, kTcp, kUcx, kPlugin };
-enum class Cipher : uint8_t { kAes128Gcm = 1, kAes256Gcm = 2 };  // the numbers are on the wire
+enum class Cipher : uint8_t { kAes128Gcm = 1, kAes256Gcm = 2, kChaCha20Poly1305 = 3 };  // the numbers are on the wire
+inline constexpr std::array kCiphers = {Cipher::kAes128Gcm, Cipher::kAes256Gcm, Cipher::kChaCha20Poly1305};
 
 // The allreduce algorithms. docs/reference/algorithms.md describes them.
 enum class Algorithm : uint8_t { kAuto, kRd, kRs, kRing, kSlRd, kSlRs, kSlA, kMlRd, kMlRs, kMlRing, kBruck };

@@ -75,17 +75,17 @@ class IpsecMbCtr final : public Ctr {
 
 }  // namespace
 
-GcmLibrary ctrLibraryFor([[maybe_unused]] GcmLibrary library) {
+CipherLibrary ctrLibraryFor([[maybe_unused]] CipherLibrary library) {
 #ifdef IMB_SUBMIT_CIPHER_BURST_NOCHECK
   if (!__builtin_cpu_supports("vaes") || widestVectorUnit() == VectorUnit::kAvx512) return library;
 #endif
-  return GcmLibrary::kGcrypt;
+  return CipherLibrary::kGcrypt;
 }
 
-std::unique_ptr<Ctr> Ctr::create(ConstBytes key, [[maybe_unused]] GcmLibrary library) {
+std::unique_ptr<Ctr> Ctr::create(ConstBytes key, [[maybe_unused]] CipherLibrary library) {
   if (key.size() != 16 && key.size() != 32) throw Error(Error::kInternal, "an AES key of ", key.size(), " bytes");
 #ifdef IMB_SUBMIT_CIPHER_BURST_NOCHECK
-  if (library == GcmLibrary::kIpsecMb && fastestGcmLibrary() == library) return std::make_unique<IpsecMbCtr>(key);
+  if (library == CipherLibrary::kIpsecMb && fastestCipherLibrary() == library) return std::make_unique<IpsecMbCtr>(key);
 #endif
   return std::make_unique<GcryptCtr>(key);
 }

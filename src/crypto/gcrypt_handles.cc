@@ -28,7 +28,10 @@ gcry_error_t blank(GcryptKey::Handle& handle) {
   constexpr std::array<uint8_t, 32> kZeros{};
   handle.holds = nullptr;
   gcry_cipher_reset(handle.cipher);
-  return gcry_cipher_setkey(handle.cipher, kZeros.data(), handle.keyBytes);
+  const gcry_error_t status = gcry_cipher_setkey(handle.cipher, kZeros.data(), handle.keyBytes);
+  if (status || handle.mode != GCRY_CIPHER_MODE_POLY1305) return status;
+  // ChaCha20 keeps its last block of keystream through both. Setting a nonce makes another.
+  return gcry_cipher_setiv(handle.cipher, kZeros.data(), 12);
 }
 
 }  // namespace
@@ -66,8 +69,10 @@ Handles GcryptKey::openHandle() const {
   Handles opened = {{.mode = mode_, .keyBytes = keyBytes_}};
   Handle& handle = opened.front();
   const auto noFork = holdOffForks();
-  checkGcrypt(gcry_cipher_open(&handle.cipher, keyBytes_ == 16 ? GCRY_CIPHER_AES128 : GCRY_CIPHER_AES256, mode_, 0),
-              name_);
+  const int aes = keyBytes_ == 16 ? GCRY_CIPHER_AES128 : GCRY_CIPHER_AES256;
+  checkGcrypt(
+      gcry_cipher_open(&handle.cipher, mode_ == GCRY_CIPHER_MODE_POLY1305 ? GCRY_CIPHER_CHACHA20 : aes, mode_, 0),
+      name_);
   // Set the key under the lock too: a process's first key triggers a libgcrypt self-test that is not thread-safe.
   if (const gcry_error_t status = blank(handle)) {
     gcry_cipher_close(handle.cipher);

@@ -15,7 +15,7 @@ namespace hushring {
 // child forked meanwhile would inherit locked and wait on for ever.
 [[nodiscard]] std::unique_lock<std::mutex> holdOffForks();
 
-// An AES key for libgcrypt. Handles live on the program's heap, so each excludes a few heap pages from core dumps. To
+// A key for libgcrypt. Handles live on the program's heap, so each excludes a few heap pages from core dumps. To
 // limit that, all keys share a small set of handles, and a key is expanded again if another key took its handle.
 class GcryptKey {
  public:
@@ -40,12 +40,14 @@ class GcryptKey {
     std::list<Handle> handle_;  // one node of the shared list
   };
 
-  // `name` is the mode's, for errors.
+  // The cipher is ChaCha20 in the mode GCRY_CIPHER_MODE_POLY1305, and else AES. `name` is for errors.
   GcryptKey(ConstBytes key, int mode, const char* name);
   GcryptKey(const GcryptKey&) = delete;
   GcryptKey& operator=(const GcryptKey&) = delete;
   // Wipes the key from every handle.
   ~GcryptKey();
+
+  const char* name() const { return name_; }
 
  private:
   std::list<Handle> takeIdleHandle() const;

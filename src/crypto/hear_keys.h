@@ -15,11 +15,14 @@ struct Keys {
 class KeySequence {
  public:
   KeySequence(const Secret& groupKey, Cipher cipher)
-      : mask_(groupKey, "hushring hear mask", cipher), hash_(groupKey, "hushring hear hash", cipher) {}
+      : mask_(groupKey, "hushring hear mask", aesFor(cipher)), hash_(groupKey, "hushring hear hash", aesFor(cipher)) {}
 
   Keys next() { return {mask_.next(), hash_.next()}; }
 
  private:
+  // Masks are AES-CTR whatever seals the records, with a key of the same size.
+  static Cipher aesFor(Cipher cipher) { return keyBytesOf(cipher) == 16 ? Cipher::kAes128Gcm : Cipher::kAes256Gcm; }
+
   KeyRatchet mask_, hash_;
 };
 

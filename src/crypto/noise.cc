@@ -49,7 +49,7 @@ void NoiseHandshake::write(ConstBytes payload, Bytes message) {
   writer.bytes(ours);
   mixTokens(true, ours);
   const Bytes sealed = writer.take(payload.size() + kTagBytes);
-  Gcm::create(key_)->seal(kFirstNonce, hash_, payload, sealed.data(), &sealed[payload.size()]);
+  Aead::create(Cipher::kAes256Gcm, key_)->seal(kFirstNonce, hash_, payload, sealed.data(), &sealed[payload.size()]);
   mixHash(sealed);
 }
 
@@ -58,8 +58,8 @@ void NoiseHandshake::read(ConstBytes message, Bytes payload) {
   reader.bytes(remoteEphemeral_);
   mixTokens(false, remoteEphemeral_);
   const ConstBytes sealed = reader.take(payload.size() + kTagBytes);
-  if (!Gcm::create(key_)->open(kFirstNonce, hash_, sealed.first(payload.size()), payload.data(),
-                               &sealed[payload.size()])) {
+  if (!Aead::create(Cipher::kAes256Gcm, key_)
+           ->open(kFirstNonce, hash_, sealed.first(payload.size()), payload.data(), &sealed[payload.size()])) {
     if (!payload.empty()) wipe(payload.data(), payload.size());  // an empty one may have no address
     throw Error(Error::kAuthentication, "a handshake message failed authentication");
   }

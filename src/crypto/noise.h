@@ -4,7 +4,7 @@
 //            <- e, ee             <- e, ee, se
 #pragma once
 
-#include "crypto/gcm.h"
+#include "crypto/aead.h"
 #include "crypto/primitives.h"
 
 namespace hushring {

@@ -19,7 +19,7 @@ HeaderStream::HeaderStream(KeyRatchet ratchet, uint64_t rekeyBytes, size_t longe
 void HeaderStream::nextKey() {
   // Reset the counter last: if a step throws, the old key must not be used with a reset counter.
   const TrafficKey key = ratchet_.next();
-  gcm_ = Gcm::create(key.key());
+  aead_ = key.aead();
   key_ = key;
   counter_ = 0;
 }
@@ -34,14 +34,14 @@ void HeaderStream::seal(const Header& header, Bytes record) {
       .number(header.segments)
       .number(header.tag)
       .number(header.bytes);
-  gcm_->seal(key_.nonce(counter_++, 0), {}, text, text.data(), &record[text.size()]);
+  aead_->seal(key_.nonce(counter_++, 0), {}, text, text.data(), &record[text.size()]);
   if (last) nextKey();
 }
 
 Header HeaderStream::open(Bytes record) {
   const Bytes text = record.first(record.size() - kTagBytes);
   if (counter_ * text.size() >= kMaxRekeyBytes) throw Error(Error::kRemote, "the peer used a header key for too long");
-  if (!gcm_->open(key_.nonce(counter_++, 0), {}, text, text.data(), &record[text.size()])) {
+  if (!aead_->open(key_.nonce(counter_++, 0), {}, text, text.data(), &record[text.size()])) {
     count(Counter::kAuthFailures);
     throw Error(Error::kAuthentication, "a record's header failed authentication: bytes were changed on the way");
   }

@@ -43,7 +43,7 @@ class HeaderStream {
   uint64_t rekeyBytes_;
   size_t longestText_;
   TrafficKey key_;
-  std::unique_ptr<Gcm> gcm_;
+  std::unique_ptr<Aead> aead_;
   uint64_t counter_ = 0;
 };
 

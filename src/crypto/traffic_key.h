@@ -1,8 +1,7 @@
 // The keys of one stream, and the ratchet that replaces them.
 #pragma once
 
-#include "base/settings.h"
-#include "crypto/gcm.h"
+#include "crypto/aead.h"
 #include "crypto/secret.h"
 
 namespace hushring {
@@ -13,7 +12,10 @@ struct TrafficKey {
   Secret material;  // the key is its first 16 or 32 bytes
   SecretBytes<sizeof(Nonce)> iv;
 
-  ConstBytes key() const { return ConstBytes(material).first(cipher == Cipher::kAes128Gcm ? 16 : 32); }
+  ConstBytes key() const { return ConstBytes(material).first(keyBytesOf(cipher)); }
+  std::unique_ptr<Aead> aead(CipherLibrary library = fastestCipherLibrary()) const {
+    return Aead::create(cipher, key(), library);
+  }
 
   Nonce nonce(uint64_t counter, uint32_t position) const {
     Nonce nonce;

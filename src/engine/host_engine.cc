@@ -19,10 +19,10 @@ constexpr Engine::Ticket ticketFor(Engine::Outcome outcome) { return kJobs + sta
 constexpr size_t kMinPartBytes = 128 << 10;
 
 struct HostKey final : Engine::Key {
-  HostKey(const TrafficKey& key, GcmLibrary library) : traffic(key), gcm(Gcm::create(key.key(), library)) {}
+  HostKey(const TrafficKey& key, CipherLibrary library) : traffic(key), aead(key.aead(library)) {}
 
   TrafficKey traffic;
-  std::unique_ptr<Gcm> gcm;
+  std::unique_ptr<Aead> aead;
 };
 
 // Works on segments [first, end), and stops at a forged one. A library may pass over the ciphertext twice, to hash and
@@ -39,12 +39,12 @@ struct HostKey final : Engine::Key {
     uint8_t* const stagingSlot = &staging[chunk.stagingSlots[i] * kStagingSlotBytes];
     uint8_t* const sealed = exposed ? own : stagingSlot;
     if (operation == Engine::Operation::kSeal) {
-      key.gcm->seal(nonce, {}, {plain, bytes}, sealed + kSlotTextOffset, sealed + kSlotTagOffset);
+      key.aead->seal(nonce, {}, {plain, bytes}, sealed + kSlotTextOffset, sealed + kSlotTagOffset);
       if (exposed) std::memcpy(stagingSlot + kSlotTagOffset, own + kSlotTagOffset, kTagBytes + bytes);
       continue;
     }
     if (exposed) std::memcpy(own + kSlotTagOffset, stagingSlot + kSlotTagOffset, kTagBytes + bytes);
-    if (!key.gcm->open(nonce, {}, {sealed + kSlotTextOffset, bytes}, unverified, sealed + kSlotTagOffset)) {
+    if (!key.aead->open(nonce, {}, {sealed + kSlotTextOffset, bytes}, unverified, sealed + kSlotTagOffset)) {
       return Engine::Outcome::kForged;
     }
     publish(plain, {unverified, bytes});
@@ -108,7 +108,7 @@ class HostEngine::Job final : public Task {
   }
 };
 
-HostEngine::HostEngine(Bytes staging, ThreadPool& threadPool, Exposure exposure, GcmLibrary library)
+HostEngine::HostEngine(Bytes staging, ThreadPool& threadPool, Exposure exposure, CipherLibrary library)
     : staging_(staging), exposure_(exposure), threadPool_(threadPool), library_(library), jobs_(kJobs), idle_(kJobs) {
   std::iota(idle_.begin(), idle_.end(), 0);
 }
@@ -159,7 +159,7 @@ Engine::Outcome HostEngine::poll(Ticket ticket) {
   if (ticket >= kJobs) return static_cast<Outcome>(ticket - kJobs);
   const Job& job = jobs_[ticket];
   if (!job.finished()) return Outcome::kPending;
-  if (job.broken) throw Error(Error::kSystem, gcmLibraryName(library_), " failed in AES");
+  if (job.broken) throw Error(Error::kSystem, cipherLibraryName(library_), " failed in a cipher");
   const Outcome outcome = job.outcome;
   recycle(ticket);
   return outcome;

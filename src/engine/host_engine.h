@@ -15,7 +15,7 @@ enum class Exposure { kExposed, kPrivate };
 class HostEngine final : public Engine {
  public:
   HostEngine(Bytes staging, ThreadPool& threadPool, Exposure exposure = Exposure::kExposed,
-             GcmLibrary library = fastestGcmLibrary());
+             CipherLibrary library = fastestCipherLibrary());
   ~HostEngine() override;
 
   std::unique_ptr<Key> prepare(const TrafficKey& key) override;
@@ -37,7 +37,7 @@ class HostEngine final : public Engine {
   Bytes staging_;
   Exposure exposure_;
   ThreadPool& threadPool_;
-  GcmLibrary library_;
+  CipherLibrary library_;
   std::vector<Job> jobs_;
   std::mutex mutex_;
   std::vector<Ticket> idle_;

@@ -286,7 +286,7 @@ std::optional<Engine::Ticket> DeviceEngine::start(Operation operation, const Key
   std::array<Job, kMaxChunkSegments> jobs;
   for (uint32_t i = 0; i < count; ++i) {
     jobs[i] = jobFor(chunk, segments * i / count, segments * (i + 1) / count);
-    jobs[i].kind = operation == Operation::kSeal ? Job::kSeal : Job::kOpen;
+    jobs[i].kind = cipherJob(static_cast<const State::DeviceKey&>(key).key.cipher, operation);
   }
 
   const std::lock_guard lock(s.mutex);

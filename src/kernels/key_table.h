@@ -5,9 +5,17 @@
 #include <vector>
 
 #include "crypto/traffic_key.h"
+#include "engine/engine.h"
 #include "kernels/mailbox.h"
 
 namespace hushring {
+
+// The kind of job that does the operation under a key of this cipher.
+inline Job::Kind cipherJob(Cipher cipher, Engine::Operation operation) {
+  const bool seals = operation == Engine::Operation::kSeal;
+  if (cipher == Cipher::kChaCha20Poly1305) return seals ? Job::kSealChaCha : Job::kOpenChaCha;
+  return seals ? Job::kSeal : Job::kOpen;
+}
 
 // A slot goes from free to taken, then waits for its wipe job, and is free again. Callers serialise all methods, and
 // only the constructor and the destructor call CUDA or allocate.

@@ -1,4 +1,4 @@
-// DeviceEngine::selfTest: the kernel against the host's AES-GCM, arithmetic and masks, on this very GPU and driver.
+// DeviceEngine::selfTest: the kernel against the host's ciphers, arithmetic and masks, on this very GPU and driver.
 #include <numeric>
 #include <vector>
 
@@ -139,11 +139,11 @@ class SelfTest {
   }
 
   bool sealedAsOnHost() const {
-    const auto gcm = Gcm::create(traffic_.key());
+    const auto aead = traffic_.aead();
     for (uint32_t i = 0; i < chunk_.segments(); ++i) {
       const ConstBytes segment = ConstBytes(plain_).subspan(i * kSegmentBytes, chunk_.segmentBytes(i));
       std::vector<uint8_t> sealed(kTagBytes + segment.size());
-      gcm->seal(traffic_.nonce(chunk_.message, chunk_.position(i)), {}, segment, &sealed[kTagBytes], sealed.data());
+      aead->seal(traffic_.nonce(chunk_.message, chunk_.position(i)), {}, segment, &sealed[kTagBytes], sealed.data());
       if (!std::equal(sealed.begin(), sealed.end(), stagingSlot(i) + kSlotTagOffset)) return false;
     }
     return true;
@@ -169,7 +169,7 @@ class SelfTest {
 void DeviceEngine::selfTest() {
   const RelaxedCaptureGuard relaxed;
   const CudaDeviceGuard onDevice(device());
-  for (const Cipher cipher : {Cipher::kAes128Gcm, Cipher::kAes256Gcm}) SelfTest(*this, cipher).run();
+  for (const Cipher cipher : kCiphers) SelfTest(*this, cipher).run();
   SelfTest(*this, Cipher::kAes128Gcm).runArithmetic();
   SelfTest(*this, Cipher::kAes128Gcm).runHear();
 }

@@ -99,7 +99,8 @@ void Process::setUp(int abi) {
   setStatsLabel("key_fingerprint", hex(key.fingerprint()));
   logInfo("version " HUSHRING_VERSION ", cipher ", cipherName(chosen.cipher), ", engine ", engineName, " (",
           engine.reason, "), transport ", network.describeTransport(), ", key fingerprint ", hex(key.fingerprint()),
-          ", host threads ", network_->threadPool().helpers() + 1, " (", gcmLibraryName(fastestGcmLibrary()), ')');
+          ", host threads ", network_->threadPool().helpers() + 1, " (", cipherLibraryName(fastestCipherLibrary()),
+          ')');
 }
 
 Network& Process::network() {

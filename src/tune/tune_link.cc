@@ -80,7 +80,7 @@ class Tuner {
                 record_.systemCall);
 
     logInfo("timing the host engine");
-    adopt(concat("Host engine: ", cipherName(settings_.cipher), " by ", gcmLibraryName(fastestGcmLibrary()),
+    adopt(concat("Host engine: ", cipherName(settings_.cipher), " by ", cipherLibraryName(fastestCipherLibrary()),
                  ", threads: ", threadPool.helpers() + 1),
           timeHost(threadPool, settings_.cipher, record_, repeats(1000)), profile_.host);
 

@@ -29,7 +29,11 @@ def run(bench: Bench) -> Iterator[Row]:
 
     bench.results.facts["worker_kernel"] = f"counted from the SASS for sm_{ARCHITECTURE} and on softgpu; not timed"
     for job in jobs:
-        if job.key_bits != 128 or job.limits()[0] == math.inf:
+        if job.cipher == kernel_report.CHACHA:
+            rates = [[row.modelled_gb_s_per_sm or math.nan] for row in (job, job.under_aes_128(jobs))]
+            what = f"ChaCha20-Poly1305 kernel, {job.operation}: modelled, for each multiprocessor"
+            yield Row(what, "AES-128-GCM", Target("at least", kernel_report.MIN_CHACHA_SPEEDUP), "GB/s", *rates)
+        if job.cipher != kernel_report.AES_128 or job.limits()[0] == math.inf:
             continue
         budgets, slacks = job.budgets()
         counts = {"instructions": job.instructions, "wavefronts": job.wavefronts}

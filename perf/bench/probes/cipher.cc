@@ -100,7 +100,7 @@ std::unique_ptr<Sealer> makeSealer(const std::string& name, Buffers& buffers, si
   if (name == "hushring") return std::make_unique<Framed>(buffers, bytes);
   if (name != "ipsec-mb") throw Error(Error::kUsage, "the contenders are hushring and ipsec-mb, and not ", name);
 #ifdef HUSHRING_HAVE_IPSEC_MB
-  if (fastestGcmLibrary() == GcmLibrary::kIpsecMb) return std::make_unique<Bare>(buffers, bytes);
+  if (fastestCipherLibrary() == CipherLibrary::kIpsecMb) return std::make_unique<Bare>(buffers, bytes);
 #endif
   throw Unavailable{"ipsec-mb is not available in this build or on this CPU"};
 }
@@ -123,7 +123,7 @@ double measure(Operation operation, Sealer& sealer, double seconds) {
 
 Findings compare(Operation operation, const Options& options) {
   pin(0, 1);
-  Findings findings{.facts = {{"host_cipher_library", std::string(gcmLibraryName(fastestGcmLibrary()))}}};
+  Findings findings{.facts = {{"host_cipher_library", std::string(cipherLibraryName(fastestCipherLibrary()))}}};
   const auto buffers = std::make_unique<Buffers>();
   std::ranges::generate(buffers->plain, [random = std::minstd_rand()]() mutable { return random(); });
   for (const size_t bytes : options.sizes) {

@@ -92,7 +92,7 @@ class Arena {
 
   Work counterMode() {
 #ifdef HUSHRING_HAVE_IPSEC_MB
-    if (fastestGcmLibrary() == GcmLibrary::kIpsecMb) {
+    if (fastestCipherLibrary() == CipherLibrary::kIpsecMb) {
       const std::shared_ptr<IMB_MGR> manager(alloc_mb_mgr(0), free_mb_mgr);
       init_mb_mgr_auto(manager.get(), nullptr);
       return [this, manager] {
@@ -128,7 +128,7 @@ class Arena {
 Findings mask(const Options& options) {
   pin(0, 1);
   Findings findings{
-      .facts = {{"host_keystream_library", std::string(gcmLibraryName(ctrLibraryFor(fastestGcmLibrary())))}}};
+      .facts = {{"host_keystream_library", std::string(cipherLibraryName(ctrLibraryFor(fastestCipherLibrary())))}}};
   for (const size_t bytes : options.sizes) {
     Arena arena(bytes);
     for (unsigned round = 0; round < options.rounds; ++round) {

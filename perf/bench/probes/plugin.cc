@@ -1,5 +1,5 @@
 // Hushring as NCCL's proxy drives it: post while there is a free slot, and test the oldest request.
-#include "crypto/gcm.h"
+#include "crypto/aead.h"
 #include "probes/contender.h"
 #include "probes/net_plugin.h"
 
@@ -39,7 +39,7 @@ class Plugin final : public Contender {
 }  // namespace
 
 std::unique_ptr<Contender> plugin(const End& end, Findings& findings) {
-  findings.facts["host_cipher_library"] = gcmLibraryName(fastestGcmLibrary());
+  findings.facts["host_cipher_library"] = cipherLibraryName(fastestCipherLibrary());
   return std::make_unique<Plugin>(end);
 }
 

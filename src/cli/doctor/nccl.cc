@@ -5,7 +5,7 @@
 #include <filesystem>
 
 #include "cli/doctor/checks.h"
-#include "crypto/gcm.h"
+#include "crypto/aead.h"
 #include "kernels/device_engine.h"
 #include "nccl/device_conditions.h"
 #include "nccl/device_mode.h"
@@ -142,7 +142,7 @@ void checkEngine(Report& report, const Settings& settings, const std::optional<n
   const nccl::NcclRelease release = found.value_or(nccl::NcclRelease{2, nccl::kNewestTestedMinor, 0});
   // decideEngine recognises the plugin's profiler hook by address, which fails here, outside the plugin.
   if (environmentValue("NCCL_PROFILER_PLUGIN").ends_with("libnccl-net-hushring.so")) unsetenv("NCCL_PROFILER_PLUGIN");
-  const std::string host = concat("host, with ", gcmLibraryName(fastestGcmLibrary()), ": ");
+  const std::string host = concat("host, with ", cipherLibraryName(fastestCipherLibrary()), ": ");
   const int gpus = settings.engine == EngineChoice::kHost ? 0 : countGpus();
   if (gpus == 0) {
     const nccl::EngineDecision decision = nccl::decideEngine(settings, nccl::netAbiOf(release), release);

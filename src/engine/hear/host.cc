@@ -336,7 +336,7 @@ class Tiles {
 
 }  // namespace
 
-HostKeys::HostKeys(const Keys& keys, GcmLibrary library) : masks(Ctr::create(keys.mask.key(), library)) {
+HostKeys::HostKeys(const Keys& keys, CipherLibrary library) : masks(Ctr::create(keys.mask.key(), library)) {
   Ctr::create(keys.hash.key(), library)->generate({}, {reinterpret_cast<uint8_t*>(hash.whole), kHashKeyBytes});
   for (size_t j = 0; j < kBlockCodewords; ++j) {
     hash.low[j] = static_cast<int32_t>(hash.whole[j]);

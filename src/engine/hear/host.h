@@ -9,7 +9,7 @@ namespace hushring::hear {
 
 // HEAR's keys, expanded for the host. Threads may use them concurrently.
 struct HostKeys final : Engine::Key {
-  explicit HostKeys(const Keys& keys, GcmLibrary library = ctrLibraryFor(fastestGcmLibrary()));
+  explicit HostKeys(const Keys& keys, CipherLibrary library = ctrLibraryFor(fastestCipherLibrary()));
   ~HostKeys() override { wipe(&hash, sizeof hash); }
 
   std::unique_ptr<Ctr> masks;

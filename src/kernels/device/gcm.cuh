@@ -3,6 +3,7 @@
 
 #include "kernels/device/field.cuh"
 #include "kernels/device/keys.cuh"
+#include "kernels/device/segment_job.cuh"
 #include "kernels/device/thread_tile.cuh"
 
 namespace hushring::device {
@@ -19,7 +20,7 @@ class GroupGcm {
     ghash_.setStride(unpack(stride));
     Group::sync();
 #pragma unroll 1
-    for (unsigned i = 0; i * unsigned{kSegmentBytes} < job.bytes; ++i) runSegment(aes, job, memory, i);
+    for (unsigned i = 0; i * unsigned{kSegmentBytes} < job.bytes; ++i) runSegment(aes, {job, memory, i});
   }
 
   // Clears the key from shared memory, so that none stays there between jobs. Synchronise the group after run() first.
@@ -46,26 +47,18 @@ class GroupGcm {
 
   // The loads are issued first, so that making the keystream hides their latency. When opening, the ciphertext that was
   // hashed is the one that is decrypted, since it never leaves the registers.
-  __device__ void runSegment(Aes aes, const Job& job, const WorkerMemory& memory, unsigned segment) {
-    const bool seals = job.kind == Job::kSeal;
-    const unsigned rest = job.bytes - segment * unsigned{kSegmentBytes}, bytes = min(rest, unsigned{kSegmentBytes});
-    // Worked out at each use, which spares four registers.
-    const auto plain = [&] { return job.plain + segment * unsigned{kSegmentBytes}; };
-    const auto stagingSlot = [&](size_t offset) {
-      return memory.staging + job.stagingSlots[segment] * kStagingSlotBytes + offset;
-    };
-
-    ThreadTile text(seals ? plain() : stagingSlot(kSlotTextOffset), bytes);
+  __device__ void runSegment(Aes aes, const SegmentJob& segment) {
+    const bool seals = segment.job.kind == Job::kSeal;
+    const unsigned bytes = segment.bytes();
+    ThreadTile text(seals ? segment.plain() : segment.text(), bytes);
     // The last thread's counters end in the byte 1, as the tag's does.
     const bool ownsTag = Group::thread() == kGroupThreads - 1;
-    uint4 tag = ownsTag && !seals ? loadRelaxed(vectors(stagingSlot(kSlotTagOffset))) : uint4{};
+    const uint4 claimed = ownsTag && !seals ? loadRelaxed(segment.tag()) : uint4{};
 
-    const uint32_t position = (job.position & (rest == bytes ? ~0U : ~kLastSegmentBit)) + segment;
+    const uint3 nonce = segment.nonce(schedule_.iv);
     const unsigned counter = Group::thread() + 2;
-    const Aes::Keystream keystream(
-        aes, schedule_.roundKeys, schedule_.rounds,
-        {schedule_.iv[0] ^ swapBytes(job.message >> 32), schedule_.iv[1] ^ swapBytes(job.message),
-         schedule_.iv[2] ^ swapBytes(position), counter << 24});
+    const Aes::Keystream keystream(aes, schedule_.roundKeys, schedule_.rounds,
+                                   {nonce.x, nonce.y, nonce.z, counter << 24});
     uint4 pads[kRows] = {};
     if (bytes > kRowBytes) {
       keystream.generate<kRows / 2>(counter >> 8, pads);
@@ -73,31 +66,37 @@ class GroupGcm {
     } else if (text.has(0)) {
       pads[0] = keystream.block(counter >> 8);
     }
-    if (ownsTag) tag = tag ^ keystream.block(0);
+    if (ownsTag) tagTerm_ = claimed ^ keystream.block(0);
 
     if (seals) {
       text.add(pads);
-      text.storeAndPad(stagingSlot(kSlotTextOffset));
+      text.storeAndPad(segment.text());
     }
-    const Element sum = hashRows(text);
-    if (!seals) text.add(pads);  // the plaintext stays in registers, and this frees those of the pads
-    tag = Group::xorAll(tag ^ toBlock(finishHash(sum, bytes, memory.keys[job.key])), sums_[segment % 2]);
+    const Element sum = hashAndAdd(text, pads);
+    const CachedKey& key = segment.memory.keys[segment.job.key];
+    uint4 tag = toBlock(finishHash(sum, bytes, key));
+    if (ownsTag) tag = tag ^ tagTerm_;
+    tag = Group::xorAll(tag, sums_[segment.index % 2]);
     if (seals) {
-      if (ownsTag) storeRelaxed(vectors(stagingSlot(kSlotTagOffset)), tag);
+      if (ownsTag) storeRelaxed(segment.tag(), tag);
     } else if ((tag.x | tag.y | tag.z | tag.w) == 0) {
-      text.publish(plain());
+      text.publish(segment.plain());
     } else if (ownsTag) {
-      storeRelaxed(&memory.faults[job.ticket], kForgedFault);
+      segment.reportForgery();
     }
   }
 
-  // Horner's rule in H^256 over this thread's blocks.
-  __device__ Element hashRows(const ThreadTile& text) const {
+  // Horner's rule in H^256 over this thread's blocks. Each then gets its pad, which decrypts it when opening, and frees
+  // the pad's registers for the next product.
+  __device__ Element hashAndAdd(ThreadTile& text, const uint4 (&pads)[kRows]) const {
+    const unsigned thread = Group::thread();
     Element sum = text.has(0) ? fromBlock(text[0]) : Element{};
+    text.add(0, pads[0]);
 #pragma unroll
     for (unsigned row = 1; row < kRows; ++row) {
       if (!text.has(row)) break;
-      sum = ghash_.timesStride(sum) ^ fromBlock(text[row]);
+      sum = ghash_.timesStride(sum, thread) ^ fromBlock(text[row]);
+      text.add(row, pads[row]);
     }
     return sum;
   }
@@ -108,12 +107,13 @@ class GroupGcm {
     const unsigned lengthThread = (bytes + kAesBytes - 1) / kAesBytes % kGroupThreads;
     const uint4 power = loadRelaxed(&key.powers[(Group::thread() - lengthThread - 1) % kGroupThreads]);
     const Element length = {8 * bytes, 0};
-    if (Group::thread() == lengthThread) sum = ghash_.timesStride(sum) ^ length;
+    if (Group::thread() == lengthThread) sum = ghash_.timesStride(sum, lengthThread) ^ length;
     return Ghash::multiply(sum, unpack(power));
   }
 
   Ghash ghash_;
   KeySchedule schedule_;
+  uint4 tagTerm_;  // what the tag adds to the hash. One thread keeps it here, since hashing needs every register
   uint4 sums_[2][kGroupWarps];
 };
 

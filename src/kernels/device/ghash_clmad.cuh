@@ -15,7 +15,7 @@ class ClmadGhash {
   __device__ void setStride(Element stride) {
     if (Group::leads()) stride_ = Factor(stride);
   }
-  __device__ Element timesStride(Element a) const { return stride_.times(a); }
+  __device__ Element timesStride(Element a, unsigned /*thread*/) const { return stride_.times(a); }
 
   __device__ static Element multiply(Element a, Element b) { return Factor(b).times(a); }
   __device__ static Element multiply64(uint64_t a, uint64_t b) { return {low(a, b, 0), high(a, b, 0)}; }

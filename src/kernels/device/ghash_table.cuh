@@ -36,7 +36,11 @@ class alignas(128) TableGhash {
     for (unsigned i = 0; i < 8; ++i) table_[32 * i + lowBits][position] = entries[i];
   }
 
-  __device__ Element timesStride(Element a) const { return fold(timesWord(a.low)) ^ timesWord(a.high); }
+  // `thread` is Group::thread(). Products that are given one reading of it share the addresses that follow from it, and
+  // those take no registers before that reading.
+  __device__ Element timesStride(Element a, unsigned thread) const {
+    return fold(timesWord(a.low, thread % 8)) ^ timesWord(a.high, thread % 8);
+  }
 
   // Karatsuba's method, twice over.
   __device__ static Element multiply(Element a, Element b) {
@@ -58,12 +62,7 @@ class alignas(128) TableGhash {
   }
 
   // At step k a lane visits column k XOR its own number.
-  __device__ Element timesWord(uint64_t word) const {
-#if __CUDA_ARCH__ < 900 || __CUDA_ARCH__ == 1000  // the same value, in the way that is cheapest on each architecture
-    const uint32_t lane = Group::thread() % 8;
-#else
-    const uint32_t lane = Group::lane() % 8;
-#endif
+  __device__ Element timesWord(uint64_t word, uint32_t lane) const {
     const uint32_t order = 0x3210 ^ lane * 0x1111;
     const uint32_t column = static_cast<uint32_t>(__cvta_generic_to_shared(table_)) + lane * sizeof(Element);
     uint4 sum = {};

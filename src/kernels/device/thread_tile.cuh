@@ -32,6 +32,7 @@ class ThreadTile {
   __device__ bool has(unsigned row) const { return remaining_ > static_cast<int>(row * kRowBytes); }
   __device__ uint4 operator[](unsigned row) const { return blocks_[row]; }
 
+  __device__ void add(unsigned row, uint4 pad) { blocks_[row] = blocks_[row] ^ pad; }
   __device__ void add(const uint4 (&keystream)[kRows]) {
 #pragma unroll
     for (unsigned row = 0; row < kRows; ++row) blocks_[row] = blocks_[row] ^ keystream[row];

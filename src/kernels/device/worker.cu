@@ -1,5 +1,6 @@
 // The worker kernel: each group of each block takes jobs from the mailbox until it may leave.
 #include "kernels/device/arithmetic.cuh"
+#include "kernels/device/chacha_poly.cuh"
 #include "kernels/device/gcm.cuh"
 #include "kernels/device/hear/passes.cuh"
 #include "kernels/device/job_fetcher.cuh"
@@ -20,10 +21,13 @@ struct SharedMemory {
   Aes::Table aes;
   union {
     GroupGcm<Ghash> gcm;
+    GroupChaChaPoly chacha;
     GroupHear<Ghash> hear;
   } groups[kGroupsPerBlock];
-  Job jobs[kGroupsPerBlock];
-  uint64_t numbers[kGroupsPerBlock];
+  struct {  // together, so that one register addresses both
+    Job job;
+    uint64_t number;
+  } taken[kGroupsPerBlock];
   bool stays;
 };
 static_assert(sizeof(SharedMemory) <= 99 << 10, "the most that a block may have on every supported GPU");
@@ -37,8 +41,8 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
   // The shuffle tells the compiler that the index is warp-uniform, so values derived from it use uniform registers.
   const unsigned group = __shfl_sync(~0U, Group::index(), 0);
   GroupGcm<Ghash>& gcm = shared->groups[group].gcm;
-  Job& job = shared->jobs[group];
-  uint64_t& number = shared->numbers[group];
+  Job& job = shared->taken[group].job;
+  uint64_t& number = shared->taken[group].number;
 
   for (;;) {
     if (Group::leads()) number = shared->stays ? fetcher.take() : kNoJob;
@@ -54,12 +58,16 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
       GroupArithmetic(job).run();
     } else if (job.kind >= Job::kFindExponents) {
       shared->groups[group].hear.run(aes, job, memory);
+    } else if (job.kind >= Job::kSealChaCha) {
+      shared->groups[group].chacha.run(job, memory);
     } else {
       gcm.run(aes, job, memory);
     }
     Group::sync();
     if (job.kind >= Job::kFindExponents) {
       shared->groups[group].hear.wipe(job.pass.format);
+    } else if (job.kind >= Job::kSealChaCha) {
+      shared->groups[group].chacha.wipe();
     } else {
       gcm.wipe();
     }

@@ -43,7 +43,7 @@ inline constexpr uint32_t kForgedFault = 1, kRefusedFault = 2;
 
 // One group's share of the work. It is one cache line, so the worker fetches it in one round trip.
 struct alignas(64) Job {
-  enum Kind : uint8_t { kSeal, kOpen, kWipeKey, kArithmetic, kFindExponents, kMask, kUnmask };
+  enum Kind : uint8_t { kSeal, kOpen, kWipeKey, kArithmetic, kSealChaCha, kOpenChaCha, kFindExponents, kMask, kUnmask };
 
   uint8_t* plain;
   uint64_t message;
@@ -76,7 +76,7 @@ struct alignas(64) Progress {
 struct alignas(16) KeyMaterial {
   uint32_t key[8];
   uint32_t iv[3];
-  uint32_t rounds;  // 10 or 14
+  uint32_t rounds;  // AES's, for a key of this size: 10 or 14
 };
 
 using RoundKeys = uint4[2][15];  // for each half of a warp, in the form that aes.cuh needs
@@ -87,7 +87,7 @@ struct alignas(16) KeySchedule {
   uint32_t rounds;
 };
 
-// A key slot in device memory. Only workers touch it.
+// A key slot in device memory. Only workers touch it. A ChaCha20 key's begins with its KeyMaterial instead.
 struct CachedKey {
   KeySchedule schedule;
   uint4 powers[kGroupThreads];  // H^256 down to H^1, or half of HEAR's hash key

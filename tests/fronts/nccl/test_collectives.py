@@ -129,11 +129,12 @@ def test_8_mib_device(tmp_path, device):
     run_phases(tmp_path, [device, device], [Phase("Ring", "Simple", [("allreduce", 8 * MIB)])])
 
 
-def test_aes256_with_frequent_rekeys(tmp_path, device, host):
-    settings = {"HUSHRING_CIPHER": "aes256-gcm", "HUSHRING_REKEY_BYTES": "64K"}
+@pytest.mark.parametrize("cipher", ["aes256-gcm", "chacha20-poly1305"])
+def test_the_other_ciphers_with_frequent_rekeys(tmp_path, device, host, cipher):
+    settings = {"HUSHRING_CIPHER": cipher, "HUSHRING_REKEY_BYTES": "64K"}
     phase = Phase("Ring", "Simple", [("allreduce", MIB), ("sendrecv", 300_001)])
     for rank in run_phases(tmp_path, [device | settings, host | settings], [phase]):
-        assert rank.lines("NCCL INFO", "aes256-gcm") and not rank.lines("aes128-gcm")
+        assert rank.lines("NCCL INFO", cipher) and not rank.lines("aes128-gcm")
         assert rank.stats()["rekeys"] >= MIB // (64 << 10)
 
 

@@ -168,7 +168,7 @@ def test_a_bad_setting_fails_closed(tmp_path, keyed):
     cipher, engine = refused_by_the_plugin(
         tmp_path, [keyed | {"HUSHRING_CIPHER": "none"}, keyed | {"HUSHRING_ENGINE": "off"}]
     )
-    assert cipher.lines("NCCL WARN", 'HUSHRING_CIPHER is "none", but must be aes128-gcm or aes256-gcm')
+    assert cipher.lines("NCCL WARN", 'HUSHRING_CIPHER is "none", but must be aes128-gcm, aes256-gcm or')
     assert engine.lines("NCCL WARN", 'HUSHRING_ENGINE is "off", but must be auto, device or host')
 
 

@@ -115,7 +115,7 @@ TEST(Keys, ASlotIsReusedOnlyAfterItsWipeAndForgetsItsOldKey) {
   Plaintext plaintext(100);
   const Buffer plain = randomBytes(random, 100);
   const Chunk chunk = chunkOf(plaintext.write(plain), plain.size());
-  for (const Cipher cipher : {Cipher::kAes256Gcm, Cipher::kAes128Gcm, Cipher::kAes256Gcm}) {
+  for (const Cipher cipher : {Cipher::kAes256Gcm, Cipher::kChaCha20Poly1305, Cipher::kAes128Gcm, Cipher::kAes256Gcm}) {
     std::vector<std::unique_ptr<Engine::Key>> keys;
     for (size_t i = 0; i < kSlotsOfEightStagingSlots; ++i) {
       const TrafficKey key = randomKey(random, cipher);

@@ -285,7 +285,7 @@ TEST_F(Races, ManyThreadsShareSeveralWorkers) {
     std::mt19937_64 random(thread);
     uint8_t* buffer = &buffers[thread * kMost];
     for (int round = 0; round < 12; ++round) {
-      const TrafficKey traffic = randomKey(random, round % 2 ? Cipher::kAes128Gcm : Cipher::kAes256Gcm);
+      const TrafficKey traffic = randomKey(random, kCiphers[round % kCiphers.size()]);
       const auto key = engine_.prepare(traffic);
       const Buffer plain = randomBytes(random, 1 + random() % (kMost >> round % 6));
       const Chunk chunk = chunkOf(buffer, plain.size(), 3 * thread, random());

@@ -14,10 +14,12 @@ TEST(Publishing, AFlagAppearsOnlyWithItsWholeLineVerified) {
   const auto seen = allocatePinned<uint8_t>(kSegmentBytes);
   const auto watching = allocatePinned<uint32_t>(1);
   const CudaStream beside = makeUrgentStream();
-  const TrafficKey traffic = randomKey(random, Cipher::kAes128Gcm);
-  const auto key = rig.engine.prepare(traffic);
 
-  for (const size_t offset : {0, 8}) {  // the quick path and the slow one
+  // An offset of 8 takes the slow path.
+  for (const auto& [cipher, offset] :
+       {std::pair(Cipher::kAes128Gcm, 0), {Cipher::kAes128Gcm, 8}, {Cipher::kChaCha20Poly1305, 0}}) {
+    const TrafficKey traffic = randomKey(random, cipher);
+    const auto key = rig.engine.prepare(traffic);
     const Buffer plain = randomBytes(random, kSegmentBytes);
     const Chunk chunk = chunkOf(plaintext.blank(plain.size(), offset), plain.size());
     watching[0] = 0;

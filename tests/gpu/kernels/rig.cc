@@ -81,13 +81,13 @@ Buffer Plaintext::read() const {
   return {first, last};
 }
 
-Buffer sealOnHost(const TrafficKey& key, const Chunk& chunk, const Buffer& plain, GcmLibrary library) {
-  const auto gcm = Gcm::create(key.key(), library);
+Buffer sealOnHost(const TrafficKey& key, const Chunk& chunk, const Buffer& plain, CipherLibrary library) {
+  const auto aead = key.aead(library);
   Buffer stagingSlots(chunk.segments() * kStagingSlotBytes, kGuard);
   for (uint32_t i = 0; i < chunk.segments(); ++i) {
-    gcm->seal(key.nonce(chunk.message, chunk.position(i)), {}, {&plain[i * kSegmentBytes], chunk.segmentBytes(i)},
-              &stagingSlots[i * kStagingSlotBytes + kSlotTextOffset],
-              &stagingSlots[i * kStagingSlotBytes + kSlotTagOffset]);
+    aead->seal(key.nonce(chunk.message, chunk.position(i)), {}, {&plain[i * kSegmentBytes], chunk.segmentBytes(i)},
+               &stagingSlots[i * kStagingSlotBytes + kSlotTextOffset],
+               &stagingSlots[i * kStagingSlotBytes + kSlotTagOffset]);
   }
   return stagingSlots;
 }

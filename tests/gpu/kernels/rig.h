@@ -1,4 +1,4 @@
-// What the kernel tests share: an engine with a stream, and chunks that check themselves against the host's AES-GCM.
+// What the kernel tests share: an engine with a stream, and chunks that check themselves against the host's ciphers.
 #pragma once
 
 #include <gtest/gtest.h>
@@ -71,7 +71,7 @@ class Plaintext {
 
 // A chunk's staging slots, one after the other, as the host seals them. The bytes around tag and text are guards.
 Buffer sealOnHost(const TrafficKey& key, const Chunk& chunk, const Buffer& plain,
-                  GcmLibrary library = fastestGcmLibrary());
+                  CipherLibrary library = fastestCipherLibrary());
 Buffer readStagingSlots(const Rig& rig, const Chunk& chunk);
 void writeStagingSlots(const Rig& rig, const Chunk& chunk, const Buffer& stagingSlots);
 void blankStagingSlots(const Rig& rig, const Chunk& chunk);

@@ -9,6 +9,7 @@ namespace hushring::testing {
 
 std::vector<uint8_t> TestVector::bytes(const std::string& name) const {
   const std::string& digits = at(name);
+  if (digits.starts_with('"')) return {digits.begin() + 1, digits.end() - 1};
   std::vector<uint8_t> decoded;
   for (size_t i = 0; i + 1 < digits.size(); i += 2) decoded.push_back(std::stoi(digits.substr(i, 2), nullptr, 16));
   return decoded;

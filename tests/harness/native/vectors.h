@@ -10,6 +10,7 @@ namespace hushring::testing {
 
 // The "Name = value" lines of one case, with its section's. A bare word such as FAIL has an empty value.
 struct TestVector : std::map<std::string, std::string> {
+  // From hexadecimal, or from text in quotes.
   std::vector<uint8_t> bytes(const std::string& name) const;
 };
 

@@ -11,14 +11,14 @@ import socket
 import struct
 from dataclasses import astuple, dataclass
 
-from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM, ChaCha20Poly1305
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDFExpand
 from noise.connection import NoiseConnection
 
 MAGIC = b"hushring\0\2"  # with the version
-CIPHERS = {"aes128-gcm": 1, "aes256-gcm": 2}
-KEY_BYTES = {1: 16, 2: 32}
+CIPHERS = {"aes128-gcm": 1, "aes256-gcm": 2, "chacha20-poly1305": 3}
+AEADS = {1: (AESGCM, 16), 2: (AESGCM, 32), 3: (ChaCha20Poly1305, 32)}  # with the bytes of a key
 TCP, UCX, PLUGIN = 1, 2, 4
 JOIN, DATA, KEEP_ALIVE, CLOSE, ABORT = range(1, 6)
 NEW_PAYLOAD_EPOCH, LAST_OF_EPOCH = 0x01, 0x02
@@ -116,13 +116,13 @@ class Header:
 
 class Stream:
     def __init__(self, root, label, cipher):
-        self.key_bytes, self.epoch = KEY_BYTES[cipher], -1
+        (self.algorithm, self.key_bytes), self.epoch = AEADS[cipher], -1
         self.next_secret = expand(root, label, 32)
         self.rekey()
 
     def rekey(self):
         secret = self.next_secret
-        self.gcm = AESGCM(expand(secret, "hushring key", self.key_bytes))
+        self.aead = self.algorithm(expand(secret, "hushring key", self.key_bytes))
         self.iv = int.from_bytes(expand(secret, "hushring iv", 12), "big")
         self.next_secret = expand(secret, "hushring next", 32)
         self.epoch += 1
@@ -133,12 +133,12 @@ class Stream:
 
     def seal_header(self, header, size=HEADER_BYTES):
         plain = (Header.LAYOUT.pack(*astuple(header)[:-1]) + header.text).ljust(size - TAG_BYTES, b"\0")
-        sealed = self.gcm.encrypt(self.nonce(self.records, 0), plain, None)
+        sealed = self.aead.encrypt(self.nonce(self.records, 0), plain, None)
         self.advance(header)
         return sealed
 
     def open_header(self, sealed):
-        plain = self.gcm.decrypt(self.nonce(self.records, 0), sealed, None)
+        plain = self.aead.decrypt(self.nonce(self.records, 0), sealed, None)
         header = Header(*Header.LAYOUT.unpack_from(plain), plain[Header.LAYOUT.size :].rstrip(b"\0"))
         assert header.flags & ~(NEW_PAYLOAD_EPOCH | LAST_OF_EPOCH) == 0
         self.advance(header)
@@ -248,7 +248,7 @@ class Initiator(End):
         record = self.headers[lane].seal_header(header)
         for index in range(first, first + count):
             plain = message[index * SEGMENT_BYTES :][:SEGMENT_BYTES]
-            sealed = self.payload.gcm.encrypt(
+            sealed = self.payload.aead.encrypt(
                 self.payload.segment_nonce(self.messages, index, len(message)), plain, None
             )
             record += sealed[-TAG_BYTES:] + sealed[:-TAG_BYTES]
@@ -323,7 +323,7 @@ class Responder(End):
                 assert length > 0
                 sealed = self.read_data(lane, TAG_BYTES + length)
                 nonce = self.payload.segment_nonce(self.messages, len(message) // SEGMENT_BYTES, size)
-                message += self.payload.gcm.decrypt(nonce, sealed[TAG_BYTES:] + sealed[:TAG_BYTES], None)
+                message += self.payload.aead.decrypt(nonce, sealed[TAG_BYTES:] + sealed[:TAG_BYTES], None)
                 self.payload.bytes += length
             self.longest_epoch = max(self.longest_epoch, self.payload.bytes)
         self.messages += 1

@@ -92,7 +92,7 @@ class Sealer {
 
   void nextKey() {
     key_ = ratchet_.next();
-    gcm_ = Gcm::create(key_.key());
+    aead_ = key_.aead();
     counter_ = 0;
   }
 
@@ -101,7 +101,7 @@ class Sealer {
     Buffer sealed = fields.encode().raw(text);
     sealed.resize(bytes);
     const Bytes body = Bytes(sealed).first(bytes - kTagBytes);
-    gcm_->seal(key_.nonce(counter_++, 0), {}, body, body.data(), &sealed[body.size()]);
+    aead_->seal(key_.nonce(counter_++, 0), {}, body, body.data(), &sealed[body.size()]);
     if (fields.flags & Fields::kLastUnderKey) nextKey();
     return sealed;
   }
@@ -118,14 +118,14 @@ class Sealer {
     Buffer sealed(kTagBytes + bytes);
     const Bytes text = Bytes(sealed).subspan(kTagBytes);
     std::memset(text.data(), filler, bytes);
-    gcm_->seal(key_.nonce(message, position), {}, text, text.data(), sealed.data());
+    aead_->seal(key_.nonce(message, position), {}, text, text.data(), sealed.data());
     return sealed;
   }
 
  private:
   KeyRatchet ratchet_;
   TrafficKey key_;
-  std::unique_ptr<Gcm> gcm_;
+  std::unique_ptr<Aead> aead_;
   uint64_t counter_ = 0;
 };
 

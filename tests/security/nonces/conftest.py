@@ -8,8 +8,9 @@ pytest.register_assert_rewrite("journal")
 
 from journal import Journal  # noqa: E402
 
-# Each library with one of the ciphers.
+# Each library with one size of AES, and with ChaCha20.
 LIBRARIES = {"fastest": {}, "libgcrypt": {"RECORDER_WITHOUT_IPSEC_MB": 1, "HUSHRING_CIPHER": "aes256-gcm"}}
+LIBRARIES |= {f"{name}-chacha": each | {"HUSHRING_CIPHER": "chacha20-poly1305"} for name, each in LIBRARIES.items()}
 
 
 class Recording:

@@ -364,9 +364,10 @@ class Gpu : public ::testing::Test {
     checkCuda(cudaDeviceSynchronize(), "working");
   }
 
-  // One job, under a key whose end is another.
+  // One job, under a key whose end is another. The ciphers take turns.
   void seals(uint64_t message, uint32_t segment) {
-    const TrafficKey traffic = ratchet.next();
+    TrafficKey traffic = ratchet.next();
+    traffic.cipher = kCiphers[keysUsed++ % kCiphers.size()];
     const Chunk chunk{
         .plain = plain.get(), .bytes = 100, .message = message, .firstSegment = segment, .endsMessage = true};
     const auto key = engine.prepare(traffic);
@@ -375,14 +376,14 @@ class Gpu : public ::testing::Test {
     drain();
     EXPECT_EQ(engine.poll(ticket), Engine::Outcome::kDone);
     Buffer opened(chunk.bytes);
-    EXPECT_TRUE(Gcm::create(traffic.key())
-                    ->open(traffic.nonce(message, segment | kLastSegmentBit), {},
-                           engine.staging().subspan(kSlotTextOffset, chunk.bytes), opened.data(),
-                           &engine.staging()[kSlotTagOffset]));
+    EXPECT_TRUE(traffic.aead()->open(traffic.nonce(message, segment | kLastSegmentBit), {},
+                                     engine.staging().subspan(kSlotTextOffset, chunk.bytes), opened.data(),
+                                     &engine.staging()[kSlotTagOffset]));
   }
 
   DeviceEngine engine{0, 4 * kStagingSlotBytes, 1};
-  KeyRatchet ratchet{Secret(), "test", Cipher::kAes128Gcm};
+  KeyRatchet ratchet{Secret(), "test", Cipher::kAes256Gcm};
+  size_t keysUsed = 0;
   const PinnedMemory<EndWord> end = allocatePinned<EndWord>(1);
   const PinnedMemory<uint8_t> plain = allocatePinned<uint8_t>(100);
 };

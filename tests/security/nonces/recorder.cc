@@ -69,6 +69,16 @@ void watch(IMB_MGR& manager) {
     real(key, context, out, in, bytes, nonce, rest...);
   };
 }
+
+template <chacha_poly_enc_dec_update_t IMB_MGR::* kEntry, bool kSeals>
+void watchChaCha(IMB_MGR& manager) {
+  static const chacha_poly_enc_dec_update_t real = manager.*kEntry;
+  manager.*
+      kEntry = [](const void* key, chacha20_poly1305_context_data* context, void* out, const void* in, uint64_t bytes) {
+    record(kSeals ? "seal" : "open", hex(key, 32), hex(context->IV, 12), "x", bytes);
+    real(key, context, out, in, bytes);
+  };
+}
 #endif
 
 // ---- The mailbox ----
@@ -83,14 +93,14 @@ struct Watched {
 };
 auto& mailboxes = *new std::map<const Job*, Watched>;  // the library's threads outlive static objects
 
-void recordSegments(const Job& job, const std::string& key, const uint32_t* iv) {
+void recordSegments(const Job& job, bool seals, const std::string& key, const uint32_t* iv) {
   for (uint32_t i = 0, left = job.bytes; left > 0; ++i) {
     const uint32_t bytes = std::min<size_t>(left, hushring::kSegmentBytes);
     left -= bytes;
     const uint32_t position = (left > 0 ? job.position & ~hushring::kLastSegmentBit : job.position) + i;
     const uint32_t nonce[] = {iv[0] ^ htobe32(job.message >> 32), iv[1] ^ htobe32(job.message),
                               iv[2] ^ htobe32(position)};
-    record(job.kind == Job::kSeal ? "device_seal" : "device_open", key, hex(nonce, sizeof nonce), "x", bytes);
+    record(seals ? "device_seal" : "device_open", key, hex(nonce, sizeof nonce), "x", bytes);
   }
 }
 
@@ -112,7 +122,8 @@ void recordNewJobs() {
       const Job& job = ring[mailbox.seen & mailbox.memory.ringMask];
       const hushring::KeyMaterial& material = mailbox.memory.keyMaterial[job.key];
       const auto key = [&] { return hex(material.key, material.rounds == 14 ? 32 : 16); };
-      if (job.kind == Job::kSeal || job.kind == Job::kOpen) recordSegments(job, key(), material.iv);
+      if (job.kind == Job::kSeal || job.kind == Job::kSealChaCha) recordSegments(job, true, key(), material.iv);
+      if (job.kind == Job::kOpen || job.kind == Job::kOpenChaCha) recordSegments(job, false, key(), material.iv);
       if (job.kind == Job::kMask || job.kind == Job::kUnmask) recordMasks(job, key());
     }
   }
@@ -185,6 +196,8 @@ void init_mb_mgr_auto(IMB_MGR* manager, IMB_ARCH* architecture) {
   watch<&IMB_MGR::gcm256_enc, 32, true>(*manager);
   watch<&IMB_MGR::gcm128_dec, 16, false>(*manager);
   watch<&IMB_MGR::gcm256_dec, 32, false>(*manager);
+  watchChaCha<&IMB_MGR::chacha20_poly1305_enc_update, true>(*manager);
+  watchChaCha<&IMB_MGR::chacha20_poly1305_dec_update, false>(*manager);
 #ifdef IMB_SUBMIT_CIPHER_BURST_NOCHECK
   static const submit_cipher_burst_t real = manager->submit_cipher_burst_nocheck;
   manager->submit_cipher_burst_nocheck = [](IMB_MGR* self, IMB_JOB* jobs, uint32_t count, auto... rest) {

@@ -57,7 +57,11 @@ def stream(sender, receiver, connections, sizes):
         receiver.call("closeRecv", receive)
 
 
-@cases("transport", [("libgcrypt", "tcp"), ("fastest", "plugin")], [("fastest", "tcp"), ("libgcrypt", "plugin")])
+@cases(
+    "transport",
+    [("libgcrypt", "tcp"), ("fastest", "plugin"), ("fastest-chacha", "tcp")],
+    [("fastest", "tcp"), ("libgcrypt", "plugin"), ("libgcrypt-chacha", "tcp")],
+)
 def test_the_plugin_through_rekeys_short_cells_and_reconnects(recording, transport):
     # Seven connections take all that this pool admits, and have too few staging slots for their requests.
     options = {"HUSHRING_POOL_BYTES": "1M", "HUSHRING_SOCKETS": 2, "HUSHRING_THREADS": 2}
@@ -157,7 +161,7 @@ def test_the_device_engine_through_a_full_mailbox_and_cancelled_jobs(recording):
 
 @cases(
     "engine, aborts",
-    [("libgcrypt", "host", False), ("fastest", "device", True)],
+    [("libgcrypt", "host", False), ("fastest", "device", True), ("libgcrypt-chacha", "device", False)],
     [("libgcrypt", "host", True), ("fastest", "host", True), ("fastest", "host", False), ("fastest", "device", False)],
 )
 def test_collnet(recording, engine, aborts):

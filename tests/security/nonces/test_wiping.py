@@ -52,7 +52,7 @@ def current(journal):
     return set(latest.values())
 
 
-@pytest.mark.parametrize("recording", ["fastest", "libgcrypt"], indirect=True)
+@pytest.mark.parametrize("recording", ["fastest", "libgcrypt", "fastest-chacha", "libgcrypt-chacha"], indirect=True)
 def test_a_connection_keeps_only_its_current_keys_and_none_once_closed(recording):
     node = recording.node("net", **VARIABLES)
     sending, receiving = node.connect_to_self()
@@ -81,7 +81,7 @@ def key_file(path):
     return {"HUSHRING_KEY": None, "HUSHRING_KEY_FILE": path}, {base64.b64decode(text): "key", text[:40]: "key file"}
 
 
-@pytest.mark.parametrize("recording", ["fastest", "libgcrypt"], indirect=True)
+@pytest.mark.parametrize("recording", ["fastest", "libgcrypt", "fastest-chacha", "libgcrypt-chacha"], indirect=True)
 def test_a_core_dump_of_a_connection_would_hold_no_key(recording, tmp_path):
     variables, key = key_file(tmp_path / "job.key")
     node = recording.node("net", **VARIABLES | variables)

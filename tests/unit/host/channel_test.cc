@@ -27,7 +27,8 @@ class Channels : public ::testing::TestWithParam<Shape> {};
 INSTANTIATE_TEST_SUITE_P(
     Shapes, Channels,
     ::testing::Values(
-        Shape{"defaults", {}}, Shape{"aes256", {.cipher = Cipher::kAes256Gcm}}, Shape{"threads", {.threads = 4}},
+        Shape{"defaults", {}}, Shape{"aes256", {.cipher = Cipher::kAes256Gcm}},
+        Shape{"chacha", {.cipher = Cipher::kChaCha20Poly1305}}, Shape{"threads", {.threads = 4}},
         Shape{"sockets", {.sockets = 8}}, Shape{"threads_and_sockets", {.threads = 3, .sockets = 3}},
         Shape{"constant_rekeying", {.rekeyBytes = kMinRekeyBytes, .threads = 3, .sockets = 2}, {.threads = 3}},
         Shape{"odd_rekeying", {.rekeyBytes = 300'001}},

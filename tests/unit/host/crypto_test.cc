@@ -28,29 +28,33 @@ Array arrayOf(const Buffer& bytes) {
   return array;
 }
 
-class EachLibrary : public ::testing::TestWithParam<GcmLibrary> {
+class EachLibrary : public ::testing::TestWithParam<CipherLibrary> {
   void SetUp() override {
-    if (GetParam() == GcmLibrary::kIpsecMb && fastestGcmLibrary() != GetParam()) GTEST_SKIP() << "no ipsec-mb here";
+    if (GetParam() == CipherLibrary::kIpsecMb && fastestCipherLibrary() != GetParam())
+      GTEST_SKIP() << "no ipsec-mb here";
   }
 };
-INSTANTIATE_TEST_SUITE_P(Gcm, EachLibrary, ::testing::Values(GcmLibrary::kIpsecMb, GcmLibrary::kGcrypt),
-                         [](const auto& test) { return test.param == GcmLibrary::kGcrypt ? "libgcrypt" : "ipsec_mb"; });
+INSTANTIATE_TEST_SUITE_P(Aead, EachLibrary, ::testing::Values(CipherLibrary::kIpsecMb, CipherLibrary::kGcrypt),
+                         [](const auto& test) {
+                           return test.param == CipherLibrary::kGcrypt ? "libgcrypt" : "ipsec_mb";
+                         });
 
 TEST_P(EachLibrary, MatchesNist) {
   int accepted = 0, refused = 0;
   for (const char* file : {"gcmEncryptExtIV128", "gcmEncryptExtIV256", "gcmDecrypt128", "gcmDecrypt256"}) {
     for (const TestVector& vector : readVectors(concat("ciphers/AES/GCM/", file, ".rsp"))) {
       if (vector.at("IVlen") != "96" || vector.at("Taglen") != "128") continue;
-      const auto gcm = Gcm::create(vector.bytes("Key"), GetParam());
+      const Buffer key = vector.bytes("Key");
+      const auto aead = Aead::create(key.size() == 16 ? Cipher::kAes128Gcm : Cipher::kAes256Gcm, key, GetParam());
       const auto nonce = arrayOf<Nonce>(vector.bytes("IV"));
       const Buffer associated = vector.bytes("AAD"), sealed = vector.bytes("CT"), tag = vector.bytes("Tag");
       Buffer out(sealed.size()), outTag(kTagBytes);
-      const bool authentic = gcm->open(nonce, associated, sealed, out.data(), tag.data());
+      const bool authentic = aead->open(nonce, associated, sealed, out.data(), tag.data());
       ASSERT_EQ(authentic, !vector.contains("FAIL")) << file << ' ' << vector.at("Key");
       ++(authentic ? accepted : refused);
       if (!authentic) continue;
       ASSERT_EQ(out, vector.bytes("PT"));
-      gcm->seal(nonce, associated, out, out.data(), outTag.data());
+      aead->seal(nonce, associated, out, out.data(), outTag.data());
       ASSERT_EQ(out, sealed);
       ASSERT_EQ(outTag, tag);
     }
@@ -59,18 +63,43 @@ TEST_P(EachLibrary, MatchesNist) {
   EXPECT_GT(refused, 300);
 }
 
+// BoringSSL's begin with that of RFC 8439, and OpenSSL's include a forgery.
+TEST_P(EachLibrary, MatchesTheVectorsOfChaCha20Poly1305) {
+  int accepted = 0, refused = 0;
+  for (const auto& [file, key, iv, aad, in, ct, mac] :
+       {std::array{"boringssl", "KEY", "NONCE", "AD", "IN", "CT", "TAG"},
+        std::array{"openssl", "Key", "IV", "AAD", "Plaintext", "Ciphertext", "Tag"}}) {
+    for (const TestVector& vector : readVectors(concat("ciphers/ChaCha20Poly1305/", file, ".txt"))) {
+      SCOPED_TRACE(concat(file, ' ', vector.at("COUNT")));
+      const auto aead = Aead::create(Cipher::kChaCha20Poly1305, vector.bytes(key), GetParam());
+      const auto nonce = arrayOf<Nonce>(vector.bytes(iv));
+      const Buffer associated = vector.bytes(aad), sealed = vector.bytes(ct), tag = vector.bytes(mac);
+      Buffer out(sealed.size()), outTag(kTagBytes);
+      const bool authentic = aead->open(nonce, associated, sealed, out.data(), tag.data());
+      ASSERT_EQ(authentic, !vector.contains("Result"));
+      ++(authentic ? accepted : refused);
+      if (!authentic) continue;
+      ASSERT_EQ(out, vector.bytes(in));
+      aead->seal(nonce, associated, out, out.data(), outTag.data());
+      ASSERT_EQ(out, sealed);
+      ASSERT_EQ(outTag, tag);
+    }
+  }
+  EXPECT_GE(accepted, 70);
+  EXPECT_GE(refused, 1);
+}
+
 // One library seals and the other opens, at seeded lengths, alignments and thread counts.
 TEST_P(EachLibrary, OpensWhatTheOtherSealsAndPublishesOnlyVerifiedSegments) {
   Buffer staging(kMaxChunkSegments * kStagingSlotBytes);
   ThreadPool threadPool(2);
   std::mt19937_64 random(1);
-  for (int round = 0; round < 120; ++round) {
+  for (int round = 0; round < 180; ++round) {
     HostEngine sealer(staging, threadPool, round & 2 ? Exposure::kExposed : Exposure::kPrivate, GetParam());
     HostEngine opener(staging, threadPool, round & 4 ? Exposure::kExposed : Exposure::kPrivate,
-                      GetParam() == GcmLibrary::kGcrypt ? fastestGcmLibrary() : GcmLibrary::kGcrypt);
+                      GetParam() == CipherLibrary::kGcrypt ? fastestCipherLibrary() : CipherLibrary::kGcrypt);
     const TrafficKey key =
-        KeyRatchet(arrayOf<Secret>(randomBytes(32, round)), "test", round % 2 ? Cipher::kAes128Gcm : Cipher::kAes256Gcm)
-            .next();
+        KeyRatchet(arrayOf<Secret>(randomBytes(32, round)), "test", kCiphers[round % kCiphers.size()]).next();
     Chunk chunk{.bytes = static_cast<uint32_t>(1 + random() % (size_t{2} << random() % 19)),
                 .message = random(),
                 .firstSegment = static_cast<uint32_t>(random() % 1000),
@@ -192,20 +221,21 @@ TEST(Libgcrypt, LeavesNoPartOfAnX25519SecretOnTheHeap) {
 
 TEST(Libgcrypt, SealsRightlyWithMoreKeysThanHandlesOnSeveralThreads) {
   struct Case {
-    std::unique_ptr<Gcm> gcm;
+    std::unique_ptr<Aead> aead;
     Buffer tag = Buffer(kTagBytes);
   };
   const Buffer plain = randomBytes(100, 0);
-  const auto tagOf = [&](const Gcm& gcm) {
+  const auto tagOf = [&](const Aead& aead) {
     Buffer sealed(plain.size()), tag(kTagBytes);
-    gcm.seal({}, {}, plain, sealed.data(), tag.data());
+    aead.seal({}, {}, plain, sealed.data(), tag.data());
     return tag;
   };
   std::vector<Case> cases(300);
   for (size_t i = 0; i < cases.size(); ++i) {
-    const Buffer key = randomBytes(i % 3 ? 16 : 32, i);
-    cases[i].tag = tagOf(*Gcm::create(key));
-    cases[i].gcm = Gcm::create(key, GcmLibrary::kGcrypt);
+    const Cipher cipher = kCiphers[i % kCiphers.size()];
+    const Buffer key = randomBytes(keyBytesOf(cipher), i);
+    cases[i].tag = tagOf(*Aead::create(cipher, key));
+    cases[i].aead = Aead::create(cipher, key, CipherLibrary::kGcrypt);
   }
   std::array<std::jthread, 4> threads;
   for (unsigned seed = 0; seed < threads.size(); ++seed) {
@@ -213,7 +243,7 @@ TEST(Libgcrypt, SealsRightlyWithMoreKeysThanHandlesOnSeveralThreads) {
       std::mt19937 random(seed);
       for (int round = 0; round < 5000; ++round) {
         const Case& each = cases[random() % (round % 2 ? cases.size() : 3)];
-        ASSERT_EQ(tagOf(*each.gcm), each.tag);
+        ASSERT_EQ(tagOf(*each.aead), each.tag);
       }
     });
   }
@@ -221,7 +251,7 @@ TEST(Libgcrypt, SealsRightlyWithMoreKeysThanHandlesOnSeveralThreads) {
 
 // Once a host has drawn random bytes from libgcrypt, opening a handle holds its lock for longer.
 TEST(Libgcrypt, ServesAChildThatWasForkedWhileAnotherThreadUsedIt) {
-  const auto use = [] { Gcm::create(hkdfExtract(Secret(), {}), GcmLibrary::kGcrypt); };
+  const auto use = [] { Aead::create(Cipher::kAes256Gcm, hkdfExtract(Secret(), {}), CipherLibrary::kGcrypt); };
   use();
   uint8_t drawn = 0;
   gcry_randomize(&drawn, 1, GCRY_STRONG_RANDOM);

@@ -118,7 +118,7 @@ TEST_F(Hear, MasksAreOpenSslsKeystream) {
   constexpr size_t kCount = 5001;
   constexpr uint64_t kOperation = 0x0123456789abcdef, kFirst = (uint64_t{1} << 34) - 1024;  // across a carry
   const Buffer plain = randomBytes(4 * kCount, 1);
-  for (const GcmLibrary library : {GcmLibrary::kGcrypt, fastestGcmLibrary()}) {
+  for (const CipherLibrary library : {CipherLibrary::kGcrypt, fastestCipherLibrary()}) {
     for (const Cipher cipher : {Cipher::kAes128Gcm, Cipher::kAes256Gcm}) {
       const hear::Keys raw = hearKeys(2, cipher);
       const hear::HostKeys keys(raw, library);
@@ -134,7 +134,7 @@ TEST_F(Hear, MasksAreOpenSslsKeystream) {
         Masked sent(allreduce.format, kCount);
         allreduce.run(PassKind::kMask, rank, plain, sent);
         EXPECT_TRUE(sent.codewords == wanted)
-            << gcmLibraryName(library) << ", " << cipherName(cipher) << ", rank " << rank;
+            << cipherLibraryName(library) << ", " << cipherName(cipher) << ", rank " << rank;
       }
     }
   }

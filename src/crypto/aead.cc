@@ -1,4 +1,4 @@
-#include "crypto/gcm.h"
+#include "crypto/aead.h"
 
 #include "base/error.h"
 #include "base/log.h"
@@ -18,9 +18,9 @@ struct ExpectedTag {
   ~ExpectedTag() { wipe(bytes.data(), bytes.size()); }
 };
 
-class GcryptGcm final : public Gcm {
+class GcryptAead final : public Aead {
  public:
-  explicit GcryptGcm(ConstBytes key) : key_(key, GCRY_CIPHER_MODE_GCM, "AES-GCM") {}
+  GcryptAead(ConstBytes key, int mode, const char* name) : key_(key, mode, name) {}
 
   void seal(const Nonce& nonce, ConstBytes associated, ConstBytes in, uint8_t* out, uint8_t* tag) const override {
     run(gcry_cipher_encrypt, nonce, associated, in, out, tag);
@@ -36,12 +36,12 @@ class GcryptGcm final : public Gcm {
   void run(decltype(&gcry_cipher_encrypt) transform, const Nonce& nonce, ConstBytes associated, ConstBytes in,
            uint8_t* out, uint8_t* tag) const {
     const GcryptKey::ScopedHandle handle(key_);
-    checkGcrypt(gcry_cipher_setiv(handle.get(), nonce.data(), nonce.size()), "AES-GCM");
+    checkGcrypt(gcry_cipher_setiv(handle.get(), nonce.data(), nonce.size()), key_.name());
     if (!associated.empty()) {
-      checkGcrypt(gcry_cipher_authenticate(handle.get(), associated.data(), associated.size()), "AES-GCM");
+      checkGcrypt(gcry_cipher_authenticate(handle.get(), associated.data(), associated.size()), key_.name());
     }
-    if (!in.empty()) checkGcrypt(transform(handle.get(), out, in.size(), in.data(), in.size()), "AES-GCM");
-    checkGcrypt(gcry_cipher_gettag(handle.get(), tag, kTagBytes), "AES-GCM");
+    if (!in.empty()) checkGcrypt(transform(handle.get(), out, in.size(), in.data(), in.size()), key_.name());
+    checkGcrypt(gcry_cipher_gettag(handle.get(), tag, kTagBytes), key_.name());
   }
 
   GcryptKey key_;
@@ -67,7 +67,12 @@ const IMB_MGR* ipsecMb() {
   return manager;
 }
 
-class IpsecMbGcm final : public Gcm {
+// ipsec-mb answers a null buffer by doing nothing, which would leave an expected tag that covers no text.
+void requireBuffers(ConstBytes in, const uint8_t* out) {
+  if (!in.empty() && (!in.data() || !out)) throw Error(Error::kUsage, "a buffer's address is null");
+}
+
+class IpsecMbGcm final : public Aead {
  public:
   IpsecMbGcm(const IMB_MGR& manager, ConstBytes key)
       : encrypt_(key.size() == 16 ? manager.gcm128_enc : manager.gcm256_enc),
@@ -88,8 +93,7 @@ class IpsecMbGcm final : public Gcm {
  private:
   void run(aes_gcm_enc_dec_t transform, const Nonce& nonce, ConstBytes associated, ConstBytes in, uint8_t* out,
            uint8_t* tag) const {
-    // ipsec-mb answers a null buffer by doing nothing, which would leave an expected tag of zeros.
-    if (!in.empty() && (!in.data() || !out)) throw Error(Error::kUsage, "a buffer's address is null");
+    requireBuffers(in, out);
     gcm_context_data context;
     transform(&key_, &context, out, in.data(), in.size(), nonce.data(), associated.data(), associated.size(), tag,
               kTagBytes);
@@ -100,25 +104,61 @@ class IpsecMbGcm final : public Gcm {
   alignas(64) gcm_key_data key_{};
 };
 
+class IpsecMbChaChaPoly final : public Aead {
+ public:
+  IpsecMbChaChaPoly(const IMB_MGR& manager, ConstBytes key) : manager_(manager) { Writer(key_).bytes(key); }
+
+  void seal(const Nonce& nonce, ConstBytes associated, ConstBytes in, uint8_t* out, uint8_t* tag) const override {
+    run(manager_.chacha20_poly1305_enc_update, nonce, associated, in, out, tag);
+  }
+
+  bool open(const Nonce& nonce, ConstBytes associated, ConstBytes in, uint8_t* out, const uint8_t* tag) const override {
+    ExpectedTag expected;
+    run(manager_.chacha20_poly1305_dec_update, nonce, associated, in, out, expected.bytes.data());
+    return equalInConstantTime(expected.bytes, {tag, kTagBytes});
+  }
+
+ private:
+  void run(chacha_poly_enc_dec_update_t transform, const Nonce& nonce, ConstBytes associated, ConstBytes in,
+           uint8_t* out, uint8_t* tag) const {
+    requireBuffers(in, out);
+    chacha20_poly1305_context_data context;
+    manager_.chacha20_poly1305_init(key_.data(), &context, nonce.data(), associated.data(), associated.size());
+    if (!in.empty()) transform(key_.data(), &context, out, in.data(), in.size());
+    manager_.chacha20_poly1305_finalize(&context, tag, kTagBytes);
+    wipe(&context, sizeof context);
+  }
+
+  const IMB_MGR& manager_;
+  Secret key_;
+};
+
 #endif
 
 }  // namespace
 
-GcmLibrary fastestGcmLibrary() {
+CipherLibrary fastestCipherLibrary() {
 #ifdef HUSHRING_HAVE_IPSEC_MB
-  if (ipsecMb()) return GcmLibrary::kIpsecMb;
+  if (ipsecMb()) return CipherLibrary::kIpsecMb;
 #endif
-  return GcmLibrary::kGcrypt;
+  return CipherLibrary::kGcrypt;
 }
 
-std::string_view gcmLibraryName(GcmLibrary library) {
-  return library == GcmLibrary::kIpsecMb ? "ipsec-mb" : "libgcrypt";
+std::string_view cipherLibraryName(CipherLibrary library) {
+  return library == CipherLibrary::kIpsecMb ? "ipsec-mb" : "libgcrypt";
 }
 
-std::unique_ptr<Gcm> Gcm::create(ConstBytes key, GcmLibrary library) {
-  if (key.size() != 16 && key.size() != 32) throw Error(Error::kInternal, "an AES key of ", key.size(), " bytes");
-  if (library == GcmLibrary::kGcrypt) return std::make_unique<GcryptGcm>(key);
+std::unique_ptr<Aead> Aead::create(Cipher cipher, ConstBytes key, CipherLibrary library) {
+  if (key.size() != keyBytesOf(cipher)) {
+    throw Error(Error::kInternal, "a key of ", key.size(), " bytes for ", cipherName(cipher));
+  }
+  const bool chacha = cipher == Cipher::kChaCha20Poly1305;
+  if (library == CipherLibrary::kGcrypt) {
+    return chacha ? std::make_unique<GcryptAead>(key, GCRY_CIPHER_MODE_POLY1305, "ChaCha20-Poly1305")
+                  : std::make_unique<GcryptAead>(key, GCRY_CIPHER_MODE_GCM, "AES-GCM");
+  }
 #ifdef HUSHRING_HAVE_IPSEC_MB
+  if (ipsecMb() && chacha) return std::make_unique<IpsecMbChaChaPoly>(*ipsecMb(), key);
   if (ipsecMb()) return std::make_unique<IpsecMbGcm>(*ipsecMb(), key);
 #endif
   throw Error(Error::kUsage, "ipsec-mb is not available in this build or on this machine");
