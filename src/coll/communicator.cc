@@ -19,7 +19,8 @@ Communicator::Communicator(Identity identity, LocalMember local, const MemberTab
                            GpuMemory* gpu, const Options& options)
     : polledByCaller_(options.polledByCaller),
       group_(std::move(identity), std::move(local), table, workspace, gpu),
-      maskedBlockBytes_(hear::blockBytesFor(layout(), std::min(options.sliceBytes, hearSettings().rekeyBytes))),
+      maskingLimit_(std::min(options.sliceBytes, hearSettings().rekeyBytes)),
+      maskedBlockBytes_(hear::blockBytesFor(layout(), maskingLimit_)),
       dispatcher_(group_, options.concurrency),
       planner_(group_.layout(), group_.rank(), Profile::parse(confirm(), "rank 0's profile"), options.sliceBytes,
                maskedBlockBytes_),
@@ -31,7 +32,7 @@ std::string Communicator::confirm() {
   profile.link = group_.network().link(group_.interface());
   try {
     std::string note = dispatcher_.confirm(profile.json());
-    if (hearSettings().on && layout().nodes() > 1) dispatcher_.startMasking(maskedBlockBytes_);
+    if (hearSettings().on && layout().nodes() > 1) dispatcher_.startMasking(maskedBlockBytes_, maskingLimit_);
     return note;
   } catch (...) {
     throw dispatcher_.fail(currentError());

@@ -68,6 +68,8 @@ class Communicator {
   const ForkMark mark_;
   const bool polledByCaller_;
   Group group_;
+  const uint64_t
+      maskingLimit_;  // the most bytes of a block, or of a batch: so only a few epochs' keys are alive at once
   const uint64_t maskedBlockBytes_;
   Dispatcher dispatcher_;
   Planner planner_;

@@ -161,6 +161,8 @@ class Client final : public Reducer {
     });
   }
 
+  std::chrono::microseconds roundTrip() const { return socket_->socket().roundTrip(); }
+
   bool post(Direction direction, const Message& message) override {
     Queue& queue = queues_[direction];
     if (queue.messages.full()) return false;
@@ -341,23 +343,26 @@ JobKey keyFor(const Group& group) {
 
 }  // namespace
 
-void join(Group& group, const Secret& groupKey, unsigned lanes) {
+std::chrono::microseconds join(Group& group, const Secret& groupKey, unsigned lanes) {
   const Settings& settings = group.network().settings();
-  if (settings.aggregators.empty()) return;
+  if (settings.aggregators.empty()) return {};
   const JobKey key = keyFor(group);
   const Layout& layout = group.layout();
   const uint32_t node = layout.nodeOf(group.rank());
   const size_t rail = std::ranges::find(layout.members(node), group.rank()) - layout.members(node).begin();
-  if (rail >= layout.smallestNode()) return;
+  if (rail >= layout.smallestNode()) return {};
 
+  std::chrono::microseconds longest{};
   JoinRequest request{.members = layout.nodes(), .member = node, .timeout = settings.timeout};
   for (unsigned lane = 0; lane < lanes; ++lane) {
     for (unsigned server = 0; server < settings.aggregators.size(); ++server) {
       hkdfExpand(groupKey, asBytes(concat("hushring hear team ", lane, ' ', rail, ' ', server)), request.team);
-      group.attach(server, kFirstCollectiveLane + lane,
-                   std::make_shared<Client>(group, settings.aggregators[server], key, request));
+      const auto client = std::make_shared<Client>(group, settings.aggregators[server], key, request);
+      longest = std::max(longest, client->roundTrip());
+      group.attach(server, kFirstCollectiveLane + lane, client);
     }
   }
+  return longest;
 }
 
 }  // namespace hushring::aggregator

@@ -6,7 +6,8 @@
 namespace hushring::aggregator {
 
 // Attaches the servers of HUSHRING_AGGREGATOR to the first `lanes` collective lanes, as reducers. There is a team for
-// each lane, rail and server. Blocks until this rank's teams are complete.
-void join(Group& group, const Secret& groupKey, unsigned lanes);
+// each lane, rail and server. Blocks until this rank's teams are complete, and returns the longest round trip to a
+// server.
+std::chrono::microseconds join(Group& group, const Secret& groupKey, unsigned lanes);
 
 }  // namespace hushring::aggregator

@@ -6,8 +6,9 @@
 namespace hushring::hear {
 namespace {
 
-// A block is cut again for each node, and its rounds do not overlap the next block's, so it grows with the nodes.
+// A block is cut again for each node, so it grows with the nodes.
 constexpr uint64_t kBytesPerNode = 512 << 10, kLargestBlockBytes = 16 << 20;
+constexpr uint64_t kMostBatchBlocks = 16, kLargestBatchBytes = 32 << 20;
 
 BlockPlan::Part partFor(Combination combination, uint64_t bytes, const Method& method, const Layout& layout,
                         uint32_t rank) {
@@ -40,6 +41,12 @@ Call allreduceOf(Combination combination, uint64_t bytes) {
 
 uint64_t blockBytesFor(const Layout& layout, uint64_t limit) {
   return std::bit_floor(std::min({layout.nodes() * kBytesPerNode, kLargestBlockBytes, limit}));
+}
+
+// A ring's round sends kBytesPerNode of each block, and lasts half a round trip.
+uint32_t batchBlocksFor(uint64_t bytesInFlight, uint64_t blockBytes, uint64_t limit) {
+  const uint64_t most = std::min(kMostBatchBlocks, std::min(kLargestBatchBytes, limit) / blockBytes);
+  return std::max<uint64_t>(std::min(bytesInFlight / (2 * kBytesPerNode), most), 1);
 }
 
 Masking maskingFor(const Call& call, Options options, const HearSettings& agreed, const Layout& layout) {

@@ -27,6 +27,10 @@ Call allreduceOf(Combination combination, uint64_t bytes);
 // The size of a whole block's codewords: a power of two, of at most `limit` bytes.
 uint64_t blockBytesFor(const Layout& layout, uint64_t limit);
 
+// How many blocks are reduced together, so that each round keeps `bytesInFlight`, a round trip's worth, on a node's
+// link. Together they have at most `limit` bytes, unless one alone has more.
+uint32_t batchBlocksFor(uint64_t bytesInFlight, uint64_t blockBytes, uint64_t limit);
+
 // Decides how an allreduce travels. Where the options allow no scheme it is sealed, never masked more weakly.
 Masking maskingFor(const Call& call, Options options, const HearSettings& agreed, const Layout& layout);
 

@@ -199,12 +199,13 @@ Plan::Plan(const Call& call, const Method& method, bool inPlace, const Layout& l
 
   if (call.averagesFloats()) {
     scratchBytes = planAverageOfFloats(call, method, layout, rank, append) * elementBytes;
-    return;
+  } else {
+    const Schedule schedule = makeSchedule(call.problem, method, layout, rank);
+    scratchBytes = schedule.scratch * elementBytes;
+    for (const Step& step : schedule.steps) append(actionFor(step, call));
   }
-  const Schedule schedule = makeSchedule(call.problem, method, layout, rank);
-  scratchBytes = schedule.scratch * elementBytes;
-  for (const Step& step : schedule.steps) append(actionFor(step, call));
-  if (call.reduces() && call.op == ReduceOp::kAvg) {
+  for (const auto& [pipe, last] : lastOnPipe) lastOnPipes.push_back(last);
+  if (call.reduces() && call.op == ReduceOp::kAvg && !call.averagesFloats()) {
     const uint64_t count = call.problem.counts.empty() ? call.problem.count : call.problem.counts[rank];
     append({.kind = Action::Kind::kCompute,
             .arithmetic = Arithmetic::Kind::kDivide,

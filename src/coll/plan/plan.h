@@ -36,6 +36,7 @@ struct Plan {
   Plan(const Call& call, const Method& method, bool inPlace, const Layout& layout, uint32_t rank);
 
   std::vector<Action> actions;
+  std::vector<uint32_t> lastOnPipes;  // the last action for each peer and direction
   uint64_t scratchBytes = 0;
   uint32_t networkRounds = 0;
 };

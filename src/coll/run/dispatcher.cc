@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "base/counters.h"
+#include "base/log.h"
 #include "base/serial.h"
 #include "coll/aggregator/client.h"
 
@@ -19,12 +20,18 @@ Dispatcher::Dispatcher(Group& group, unsigned concurrency) : group_(group), tree
   }
 }
 
-void Dispatcher::startMasking(uint64_t blockBytes) {
+void Dispatcher::startMasking(uint64_t blockBytes, uint64_t limit) {
   const Secret groupKey = tree_.shareFreshSecret();
+  const std::chrono::microseconds toReducers = aggregator::join(group_, groupKey, runners_.size());
+  // The measured time decides only how many blocks travel together, and so no bit of a result.
+  const LinkCost link = group_.network().link(group_.interface());
+  const double roundTrip = std::max<double>(2 * link.latency, std::max(toReducers, tree_.roundTrip()).count());
+  const uint64_t bytesInFlight = tree_.greatest(static_cast<uint64_t>(std::min(1e3 * link.rate * roundTrip, 1e12)));
+  const uint32_t batchBlocks = hear::batchBlocksFor(bytesInFlight, blockBytes, limit);
+  logInfo("masked allreduces have blocks of ", blockBytes, " bytes, in batches of ", batchBlocks);
   for (unsigned i = 0; i < runners_.size(); ++i) {
-    runners_[i].masker = std::make_unique<hear::Masker>(group_, i, groupKey, blockBytes);
+    runners_[i].masker = std::make_unique<hear::Masker>(group_, i, groupKey, blockBytes, batchBlocks);
   }
-  aggregator::join(group_, groupKey, runners_.size());
 }
 
 void Dispatcher::attach(const std::function<std::shared_ptr<Reducer>(Bytes pool)>& open) {

@@ -16,8 +16,9 @@ class Dispatcher {
   Dispatcher(Group& group, unsigned concurrency);
 
   std::string confirm(std::string note) { return tree_.confirm(std::move(note)); }
-  // After confirm, for HEAR: shares a fresh key, gets the pools, and joins any aggregators.
-  void startMasking(uint64_t blockBytes);
+  // After confirm, for HEAR: shares a fresh key, joins any aggregators, agrees on the length of a batch, and gets
+  // the pools. A batch has at most `limit` bytes.
+  void startMasking(uint64_t blockBytes, uint64_t limit);
   // Gives each collective lane the reducer that `open` makes for the memory that holds its codewords.
   void attach(const std::function<std::shared_ptr<Reducer>(Bytes pool)>& open);
   void reserve(uint64_t scratchBytes, bool onDevice);

@@ -38,7 +38,16 @@ void Executor::reserve(uint64_t scratchBytes, bool onDevice) {
 }
 
 void Executor::begin(const Plan& plan, const Call& call, const CallBuffers& buffers, uint32_t tag) {
-  reserve(plan.scratchBytes, buffers.onDevice);
+  begin(plan, call, buffers, tag, {.vectors = 1});
+  allow(1);
+}
+
+void Executor::begin(const Plan& plan, const Call& call, const CallBuffers& buffers, uint32_t tag, const Batch& batch) {
+  constexpr uint64_t kLineBytes = 64;
+  scratchStride_ = divideRoundingUp(plan.scratchBytes, kLineBytes) * kLineBytes;
+  reserve(scratchStride_ * batch.vectors, buffers.onDevice);
+  batch_ = batch;
+  allowed_ = 0;
   plan_ = &plan;
   type_ = call.type;
   op_ = call.op;
@@ -69,51 +78,74 @@ bool Executor::advance() {
   return first_ == actions.size();
 }
 
+uint32_t Executor::vectorsDone() const {
+  uint64_t least = batch_.vectors;
+  for (size_t i = plan_->actions.size(); i > first_ && least > 0; --i) {
+    least = std::min(least, progress_[i - 1].done / plan_->actions[i - 1].pieces);
+  }
+  return least;
+}
+
+bool Executor::hasTurn(const Plan::Action& action, uint64_t Progress::* count) const {
+  if (const uint32_t previous = action.previousOnPipe; previous != Plan::kNone) {
+    return progress_[previous].*count == piecesOf(previous);
+  }
+  const Executor* const earlier = batch_.earlier;
+  return !earlier || std::ranges::all_of(earlier->plan_->lastOnPipes, [&](uint32_t last) {
+    const Plan::Action& theirs = earlier->plan_->actions[last];
+    return theirs.kind != action.kind || theirs.peer != action.peer ||
+           earlier->progress_[last].*count == earlier->piecesOf(last);
+  });
+}
+
 bool Executor::mayBeginPiece(uint32_t index) const {
   const Plan::Action& action = plan_->actions[index];
-  const uint64_t piece = progress_[index].begun;
-  if (piece == action.pieces) return false;
+  if (progress_[index].begun >= allowed_ * action.pieces) return false;
+  const uint64_t vector = progress_[index].begun / action.pieces, piece = progress_[index].begun % action.pieces;
   const uint64_t begin = piece * Plan::kPieceBytes, end = begin + pieceBytes(action, piece);
   return std::ranges::all_of(action.needs, [&](const Plan::Need& need) {
+    const uint64_t earlierVectors = vector * plan_->actions[need.step].pieces * Plan::kPieceBytes;
     return need.end <= begin || need.begin >= end ||
-           progress_[need.step].done * Plan::kPieceBytes >= std::min(end, need.end) + need.shift;
+           progress_[need.step].done * Plan::kPieceBytes >= earlierVectors + std::min(end, need.end) + need.shift;
   });
 }
 
 void Executor::transfer(uint32_t index, bool mayBegin) {
   const Plan::Action& action = plan_->actions[index];
   Progress& progress = progress_[index];
-  const bool sends = action.kind == Kind::kSend, first = action.previousOnPipe == Plan::kNone;
-  if (!first && progress_[action.previousOnPipe].begun < plan_->actions[action.previousOnPipe].pieces) return;
+  const bool sends = action.kind == Kind::kSend;
+  if (!hasTurn(action, &Progress::begun)) return;
 
   for (; mayBegin && mayBeginPiece(index); ++progress.begun) {
     // Make the pipe only now, since a connection that is begun must be polled until it is up.
     if (!progress.pipe) progress.pipe = sends ? &group_.to({action.peer, lane_}) : &group_.from({action.peer, lane_});
-    uint8_t* const data = address(sends ? action.left : action.to, progress.begun);
-    const uint64_t bytes = pieceBytes(action, progress.begun);
+    const uint64_t vector = progress.begun / action.pieces, piece = progress.begun % action.pieces;
+    uint8_t* const data = address(sends ? action.left : action.to, vector, piece);
+    const uint64_t bytes = pieceBytes(action, piece);
     if (!progress.pipe->post({data, bytes, onDevice_, tag_, masked_, type_, op_})) break;
   }
-  for (; progress.done < progress.begun && (first || isDone(action.previousOnPipe)); ++progress.done) {
+  for (; progress.done < progress.begun && hasTurn(action, &Progress::done); ++progress.done) {
     const std::optional<uint64_t> bytes = progress.pipe->poll();
     if (!bytes) return;
     ++threadProgress;
-    if (*bytes != pieceBytes(action, progress.done)) {
-      throw Error(Error::kRemote, "rank ", action.peer, " sent ", *bytes, " bytes where ",
-                  pieceBytes(action, progress.done), " were due");
+    if (const uint64_t due = pieceBytes(action, progress.done % action.pieces); *bytes != due) {
+      throw Error(Error::kRemote, "rank ", action.peer, " sent ", *bytes, " bytes where ", due, " were due");
     }
   }
 }
 
 void Executor::compute(uint32_t index) {
   const Plan::Action& action = plan_->actions[index];
-  for (uint64_t& piece = progress_[index].begun; !computations_.full() && mayBeginPiece(index); ++piece) {
-    const Arithmetic whole{action.arithmetic,
-                           action.type,
-                           action.op,
-                           group_.ranks(),
-                           address(action.to, 0),
-                           address(action.left, 0),
-                           action.arithmetic == Arithmetic::Kind::kCombine ? address(action.right, 0) : nullptr};
+  for (uint64_t& begun = progress_[index].begun; !computations_.full() && mayBeginPiece(index); ++begun) {
+    const uint64_t vector = begun / action.pieces, piece = begun % action.pieces;
+    const Arithmetic whole{
+        action.arithmetic,
+        action.type,
+        action.op,
+        group_.ranks(),
+        address(action.to, vector, 0),
+        address(action.left, vector, 0),
+        action.arithmetic == Arithmetic::Kind::kCombine ? address(action.right, vector, 0) : nullptr};
     const std::optional<Engine::Ticket> ticket =
         engine().compute(whole.slice(piece * Plan::kPieceBytes, pieceBytes(action, piece)));
     if (!ticket) return;
@@ -134,9 +166,11 @@ void Executor::halt() noexcept {
   for (; !computations_.empty(); computations_.pop()) engine().cancel(computations_[0].ticket);
 }
 
-uint8_t* Executor::address(Place place, uint64_t piece) const {
+uint8_t* Executor::address(Place place, uint64_t vector, uint64_t piece) const {
   uint8_t* const base = spaces_[static_cast<size_t>(place.space)];
-  return base ? base + place.offset + piece * Plan::kPieceBytes : nullptr;  // an empty buffer may have no address
+  if (!base) return nullptr;  // an empty buffer may have no address
+  const uint64_t stride = place.space == Place::Space::kScratch ? scratchStride_ : batch_.stride;
+  return base + vector * stride + place.offset + piece * Plan::kPieceBytes;
 }
 
 }  // namespace hushring

@@ -31,28 +31,31 @@ bool within(ConstBytes part, ConstBytes whole) {
 
 }  // namespace
 
-Masker::Masker(Group& group, unsigned index, const Secret& groupKey, uint64_t blockBytes)
+// The side pool is sized for the worst cases: an exponent byte for each two-byte codeword, and tags on one-byte
+// codewords.
+Masker::Masker(Group& group, unsigned index, const Secret& groupKey, uint64_t blockBytes, uint32_t batchBlocks)
     : group_(group),
       blockBytes_(blockBytes),
+      sideBytes_(blockBytes / 2 + blockBytes / kBlockCodewords * kBlockTagBytes),
+      batchBlocks_(batchBlocks),
+      slots_(std::max(kLeastSlots, 2 * batchBlocks)),
       masked_(group, kFirstCollectiveLane + index, this),
       sealed_(group, kFirstSideLane + index),
       root_(keyOfMasker(groupKey, index)),
       keys_(root_, group.network().settings().cipher) {
-  // Sized for the worst cases: an exponent byte for each two-byte codeword, and tags on one-byte codewords.
-  const uint64_t exponentBytes = blockBytes / 2,
-                 sideBytes = exponentBytes + blockBytes / kBlockCodewords * kBlockTagBytes;
-  codewordPool_ = allocatePool(group, kSlots * blockBytes);
-  sidePool_ = allocatePool(group, kSlots * sideBytes);
-  masked_.reserve(2 * blockBytes, false);
-  sealed_.reserve(2 * sideBytes, false);
-  for (unsigned i = 0; i < kSlots; ++i) {
-    uint8_t* const side = sidePool_.get() + i * sideBytes;
-    slots_[i] = {codewordPool_.get() + i * blockBytes, side, side + exponentBytes};
+  codewordPool_ = allocatePool(group, slots_.size() * blockBytes);
+  sidePool_ = allocatePool(group, slots_.size() * sideBytes_);
+  masked_.reserve(2 * blockBytes * batchBlocks);
+  sealed_.reserve(2 * sideBytes_ * batchBlocks);
+  for (size_t i = 0; i < slots_.size(); ++i) {
+    uint8_t* const side = sidePool_.get() + i * sideBytes_;
+    slots_[i] = {codewordPool_.get() + i * blockBytes, side, side + blockBytes / 2};
   }
 }
 
 bool Masker::holds(ConstBytes bytes) const {
-  return bytes.empty() || within(bytes, codewordPool()) || within(bytes, masked_.hostScratch());
+  return bytes.empty() || within(bytes, codewordPool()) ||
+         std::ranges::any_of(masked_.scratch(), [&](ConstBytes scratch) { return within(bytes, scratch); });
 }
 
 void Masker::begin(const Program& program, const CallBuffers& buffers, uint32_t tag) {
@@ -64,6 +67,7 @@ void Masker::begin(const Program& program, const CallBuffers& buffers, uint32_t 
   tag_ = format_.scheme == Scheme::kFixedPoint ? conceal(tag, root_) : tag;
   blocks_ = program.slices + 1;
   admitted_ = masking_.done = unmasking_.done = codewords_.done = 0;
+  for (ReduceStage* stage : {&exponents_, &codewords_, &tags_}) stage->begun = stage->batches = 0;
   // A stage that the format does without is done from the start.
   finding_.done = exponents_.done = planOf(0).exponents ? 0 : blocks_;
   tags_.done = planOf(0).tags ? 0 : blocks_;
@@ -74,7 +78,7 @@ bool Masker::advance() {
   run(finding_, admitted_);
   runSideLane();
   run(masking_, std::min(exponents_.done, admitted_));
-  run(codewords_, masking_.done, masked_, planOf(codewords_.done).codewords, slotOf(codewords_.done).codewords);
+  runCodewordLane();
   runSideLane();
   run(unmasking_, std::min(codewords_.done, tags_.done));
   return unmasking_.done == blocks_;
@@ -83,7 +87,7 @@ bool Masker::advance() {
 // Every rank admits the same blocks in the same order, so all give them the same keys and numbers without
 // communicating.
 void Masker::admitBlocks() {
-  for (; admitted_ < std::min(blocks_, unmasking_.done + kSlots); ++admitted_) {
+  for (; admitted_ < std::min(blocks_, unmasking_.done + slots_.size()); ++admitted_) {
     const uint64_t bytes = format_.codewordBytes(planOf(admitted_).count);
     if (!epoch_ || epoch_->bytes + bytes > group_.hearSettings().rekeyBytes) {
       if (epoch_) count(Counter::kRekeys);
@@ -95,22 +99,39 @@ void Masker::admitBlocks() {
   }
 }
 
-// The order depends on no timing: the exponents of blocks 0 and 1, the tags of 0, the exponents of 2, and so on.
-void Masker::runSideLane() {
-  const auto &exponents = planOf(exponents_.done).exponents, &tags = planOf(tags_.done).tags;
-  if (exponents && exponents_.done < blocks_ && exponents_.done <= tags_.done + 1) {
-    run(exponents_, finding_.done, sealed_, *exponents, slotOf(exponents_.done).exponents);
-  } else if (tags) {
-    run(tags_, masking_.done, sealed_, *tags, slotOf(tags_.done).tags);
+void Masker::runCodewordLane() {
+  while (codewords_.begun < blocks_ && !masked_.full()) {
+    const uint64_t next = codewords_.begun;
+    beginBatch(codewords_, masked_, planOf(next).codewords, slotOf(next).codewords, blockBytes_);
   }
+  masked_.advance();
 }
 
-void Masker::run(ReduceStage& stage, uint64_t ready, Executor& executor, const BlockPlan::Part& part, uint8_t* data) {
-  if (stage.done >= ready) return;
-  if (!std::exchange(stage.running, true)) executor.begin(part.plan, part.call, {data, data}, tag_);
-  if (!executor.advance()) return;
-  stage.running = false;
-  ++stage.done;
+// The order depends on no timing: the exponents of batches 0 and 1, the tags of 0, the exponents of 2, and so on. The
+// slots hold two batches, so no batch waits for a slot that only a later one in this order would free.
+void Masker::runSideLane() {
+  while (!sealed_.full()) {
+    const auto &exponents = planOf(exponents_.begun).exponents, &tags = planOf(tags_.begun).tags;
+    if (exponents && exponents_.begun < blocks_ && (!tags || exponents_.batches <= tags_.batches + 1)) {
+      beginBatch(exponents_, sealed_, *exponents, slotOf(exponents_.begun).exponents, sideBytes_);
+    } else if (tags && tags_.begun < blocks_) {
+      beginBatch(tags_, sealed_, *tags, slotOf(tags_.begun).tags, sideBytes_);
+    } else {
+      break;
+    }
+  }
+  sealed_.advance();
+}
+
+// A batch's blocks have one plan, so a short last block goes alone. Their slots are adjacent, since a longer batch
+// begins at a multiple of batchBlocks_, which divides the number of slots.
+void Masker::beginBatch(ReduceStage& stage, BatchLane& lane, const BlockPlan::Part& part, uint8_t* data,
+                        uint64_t stride) {
+  const uint64_t alike = planOf(stage.begun).count == planOf(blocks_ - 1).count ? blocks_ : blocks_ - 1;
+  const auto blocks = static_cast<uint32_t>(std::min<uint64_t>(batchBlocks_, alike - stage.begun));
+  lane.begin(stage, stage.begun, blocks, part, data, stride, tag_);
+  stage.begun += blocks;
+  ++stage.batches;
 }
 
 void Masker::run(PassStage& stage, uint64_t ready) {

@@ -11,7 +11,7 @@ constexpr size_t kMaxNoteBytes = 1 << 20;
 // Blocks until the message has gone or come, and returns its size. `toPeer` shows whether the peer is alive. A live
 // peer may itself be waiting for a rank that is lost, and will name that rank, so it is given time. Once it has gone,
 // only its last bytes are waited for, and not for a second time-out.
-uint64_t transfer(Pipe& pipe, Pipe& toPeer, uint32_t peer, const Message& message, Milliseconds timeout) {
+uint64_t awaitTransfer(Pipe& pipe, Pipe& toPeer, uint32_t peer, const Message& message, Milliseconds timeout) {
   // Under NCCL a connector waits for a frozen peer, but an abort cannot interrupt this call. Elsewhere the
   // connector gives up first.
   AwakeTimer connecting(outageLimit(timeout) + 2 * silenceLimit(timeout));
@@ -59,13 +59,16 @@ Tree::Tree(Group& group) : group_(group) {
   }
 }
 
+uint64_t Tree::transfer(Pipe& (Group::*direction)(Route), const Neighbour& neighbour, const Message& message) {
+  const Route route{neighbour.rank, kTreeLane};
+  return awaitTransfer((group_.*direction)(route), group_.to(route), neighbour.rank, message,
+                       group_.network().settings().timeout);
+}
+
 uint64_t Tree::over(Pipe& (Group::*direction)(Route), Side side, const Message& message) {
   uint64_t size = 0;
   for (const Neighbour& neighbour : neighbours_) {
-    if ((neighbour.rank < group_.rank()) != (side == kParent)) continue;
-    const Route route{neighbour.rank, kTreeLane};
-    size = transfer((group_.*direction)(route), group_.to(route), neighbour.rank, message,
-                    group_.network().settings().timeout);
+    if (isOn(side, neighbour)) size = transfer(direction, neighbour, message);
   }
   return size;
 }
@@ -98,6 +101,34 @@ Secret Tree::shareFreshSecret() {
   }
   over(&Group::to, kChildren, message);
   return std::exchange(secret_, {});
+}
+
+uint64_t Tree::greatest(uint64_t own) {
+  const Message message{number_.data(), number_.size()};
+  const auto receiveFrom = [&](Side side) {
+    for (const Neighbour& neighbour : neighbours_) {
+      if (!isOn(side, neighbour)) continue;
+      if (transfer(&Group::from, neighbour, message) != message.bytes) {
+        throw Error(Error::kRemote, "rank ", neighbour.rank, " sent a number of the wrong size");
+      }
+      own = std::max(own, Reader(number_).number<uint64_t>());
+    }
+    Writer(number_).number(own);
+  };
+  receiveFrom(kChildren);
+  over(&Group::to, kParent, message);
+  receiveFrom(kParent);
+  over(&Group::to, kChildren, message);
+  return own;
+}
+
+std::chrono::microseconds Tree::roundTrip() {
+  std::chrono::microseconds longest{};
+  for (const Neighbour& neighbour : neighbours_) {
+    const Control* const control = group_.to({neighbour.rank, kTreeLane}).control();
+    if (control) longest = std::max(longest, control->roundTrip());
+  }
+  return longest;
 }
 
 void Tree::compare(const std::optional<CallSummary>& waiting) {

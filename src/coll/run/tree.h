@@ -21,6 +21,10 @@ class Tree {
   std::string confirm(std::string note);
   // Once, after that: blocks until this rank has a secret that rank 0 has just drawn.
   Secret shareFreshSecret();
+  // After confirm, and before compare: blocks until this rank has the greatest of all ranks' values.
+  uint64_t greatest(uint64_t own);
+  // The longest to a neighbour. If the ranks lie at several sites, some neighbours do too.
+  std::chrono::microseconds roundTrip();
 
   // To be called now and then, with the oldest unfinished collective if that has been waiting.
   void compare(const std::optional<CallSummary>& waiting);
@@ -40,13 +44,18 @@ class Tree {
 
   // Blocks until the message has gone to, or come from, each neighbour on that side. Returns its size.
   uint64_t over(Pipe& (Group::*direction)(Route), Side side, const Message& message);
+  uint64_t transfer(Pipe& (Group::*direction)(Route), const Neighbour& neighbour, const Message& message);
+  bool isOn(Side side, const Neighbour& neighbour) const {
+    return (neighbour.rank < group_.rank()) == (side == kParent);
+  }
   void listen(Neighbour& neighbour);
   void show(Neighbour& neighbour, const CallSummary& call);
 
   Group& group_;
   std::deque<Neighbour> neighbours_;  // the parent first, if there is one
   std::string note_;
-  Secret secret_;  // a member, like the note, so that it outlives a failed receive
+  Secret secret_;                                   // a member, like the note, so that it outlives a failed receive
+  std::array<uint8_t, sizeof(uint64_t)> number_{};  // likewise
 };
 
 }  // namespace hushring

@@ -71,6 +71,7 @@ class Control final : public Lingering::Connection {
   // See Liveness.
   Milliseconds backOff() const { return backOff_.load(std::memory_order_relaxed); }
   bool overFabric() const { return data_.all.empty(); }
+  std::chrono::microseconds roundTrip() const { return socket_->roundTrip(); }
 
   void leave() noexcept override;
   bool lingers() noexcept override;

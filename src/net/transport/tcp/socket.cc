@@ -143,6 +143,11 @@ std::optional<uint32_t> Socket::segmentsReceived() const noexcept {
   return open ? std::optional(info.tcpi_segs_in) : std::nullopt;
 }
 
+std::chrono::microseconds Socket::roundTrip() const noexcept {
+  const uint32_t least = infoOf(descriptor_).tcpi_min_rtt;
+  return std::chrono::microseconds(least == UINT32_MAX ? 0 : least);
+}
+
 size_t Socket::unacknowledged() const noexcept {
   int bytes = 0;
   ioctl(descriptor(), SIOCOUTQ, &bytes);

@@ -44,6 +44,8 @@ class Socket final : public Stream {
   std::optional<uint32_t> segmentsReceived() const noexcept;
   // The bytes written that the peer's machine does not have yet. None once the connection has been reset.
   size_t unacknowledged() const noexcept;
+  // The shortest that the kernel has measured, or zero.
+  std::chrono::microseconds roundTrip() const noexcept;
   // Whether the end of the stream has arrived, though bytes before it may be unread.
   bool hungUp() const noexcept;
   void endWriting() noexcept;
