@@ -146,8 +146,9 @@ class Aes::Keystream {
   }
 
   // The kCount blocks whose byte 14 counts up from `byte14`. They go through the rounds together, so each round key is
-  // loaded once for all of them, and one small loop serves both key sizes.
-  template <unsigned kCount>
+  // loaded once for all of them, and one small loop serves both key sizes. Taking the rounds in pairs spares copying
+  // the state back after each, for nearly twice the code.
+  template <unsigned kCount, bool kInPairs = false>
   __device__ void generate(uint32_t byte14, uint4* blocks) const {
 #pragma unroll
     for (unsigned i = 0; i < kCount; ++i) {
@@ -156,16 +157,21 @@ class Aes::Keystream {
                                   aes_.term<2>(y)};
     }
     const uint4* key = keys_ + 3;
-#pragma unroll 1
-    do {
-      const uint4 k = *key;
+    const auto round = [&] {
+      const uint4 k = *key++;
 #pragma unroll
       for (unsigned i = 0; i < kCount; ++i) {
         const uint4 s = blocks[i];
         blocks[i] = {aes_.column(s.x, s.y, s.z, s.w, k.x), aes_.column(s.y, s.z, s.w, s.x, k.y),
                      aes_.column(s.z, s.w, s.x, s.y, k.z), aes_.column(s.w, s.x, s.y, s.z, k.w)};
       }
-    } while (++key != keys_ + rounds_);
+    };
+    if (kInPairs) round();  // both key sizes have an odd number of these rounds
+#pragma unroll 1
+    do {
+      round();
+      if (kInPairs) round();
+    } while (key != keys_ + rounds_);
     const uint4 k = *key;
 #pragma unroll
     for (unsigned i = 0; i < kCount; ++i) {

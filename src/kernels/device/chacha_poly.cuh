@@ -133,7 +133,7 @@ class GroupChaChaPoly {
   // whose turn it is. Then each thread multiplies by the power of r that its last block still lacks.
   __device__ Residue hash(const ThreadTile& text, unsigned bytes) const {
     const Residue stride = highPowers_[kGroupWarps];
-    Residue sum = Residue::of(text[0], text.has(0));
+    Residue sum = text.has(0) ? Residue::of(text[0], 1) : Residue{};
 #pragma unroll
     for (unsigned row = 1; row < kRows; ++row) {
       if (!text.has(row)) break;

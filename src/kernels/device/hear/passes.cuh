@@ -281,7 +281,7 @@ class GroupHear {
     if (batch.isEmpty()) return;
     Rows rows, masks;
     batch.load<Width::kCodewords>(rows, step.job.pass.codewords, format.elementBytes());
-    own.generate<kBatchRows>(step.byte14, masks);
+    own.generate<kBatchRows, true>(step.byte14, masks);
     applyMasks<false>(format, rows, masks);
     batch.store<Width::kCodewords>(rows, step.job.plain, format.elementBytes());
   }
