@@ -26,17 +26,20 @@ class Nodes:
     gigabits: int  # 0 is loopback
     ranks_per_node: int
     element: str = "float32"  # or int32
-    settings: Mapping[str, str] = field(default_factory=dict)  # which reach both nodes only on loopback
+    settings: Mapping[str, str] = field(default_factory=dict)
+    round_trip: int = 0  # milliseconds, in place of a limit on the rate
 
     def __str__(self) -> str:
-        return f"2 nodes of {self.ranks_per_node}, " + (f"{self.gigabits} Gbit/s" if self.gigabits else "loopback")
+        link = f"{self.gigabits} Gbit/s" if self.gigabits else "loopback"
+        return f"2 nodes of {self.ranks_per_node}, " + (f"{self.round_trip} ms round trip" if self.round_trip else link)
 
     def launch(self, *command: object, profile: str = "") -> str:
         if not (self.bench.build / "perf/allreduce").exists():
             raise Unavailable("the build found no MPI")
         key = base64.b64encode(os.urandom(32)).decode()
         variables = {"HUSHRING_KEY": key, "HUSHRING_KEY_FILE": "", "HUSHRING_PROFILE": profile, **self.settings}
-        return self.bench.execute(SCRIPT, self.gigabits, self.ranks_per_node, *command, variables=variables).stdout
+        link = f"{self.round_trip}ms" if self.round_trip else self.gigabits
+        return self.bench.execute(SCRIPT, link, self.ranks_per_node, *command, variables=variables).stdout
 
     def allreduce(
         self, contenders: Sequence[str], sizes: Sequence[int], rounds: int, seconds: float, profile: str = ""
@@ -53,7 +56,7 @@ class Nodes:
             findings = json.loads(self.launch(*words, profile=profile))
         except Unavailable as reason:
             return Measurement(skipped=str(reason))
-        if self.gigabits:
+        if self.gigabits or self.round_trip:
             require_fair_paths(findings["traffic"])
         self.bench.results.facts |= findings["facts"]
         return Measurement(findings["samples"])

@@ -1,4 +1,4 @@
-"""The encrypted allreduce beside Open MPI's unencrypted one, and beside a plain exchange of as many bytes."""
+"""The encrypted allreduce beside Open MPI's unencrypted one, and beside the time that the link needs for its bytes."""
 
 from collections.abc import Iterator
 
@@ -13,10 +13,13 @@ MPI = "Open MPI, in clear"
 def run(bench: Bench) -> Iterator[Row]:
     for gigabits in (1, 10):
         nodes = Nodes(bench, gigabits, ranks_per_node=2)
-        measured = nodes.allreduce(["hushring", "mpi", "tcp"], [MIB, 16 * MIB], min(bench.rounds, 11), bench.seconds)
+        measured = nodes.allreduce(["hushring", "mpi"], [MIB, 16 * MIB], min(bench.rounds, 11), bench.seconds)
         for size in (MIB, 16 * MIB):
             what = f"Allreduce of {size // MIB} MiB, {nodes}"
-            for peer, name, bound in (("mpi", MPI, 1), ("tcp", "plain TCP exchange", 1.1)):
+            if samples := measured.samples.get(str(size)):
+                # Two nodes send each other one vector. Packets' headers count against the allreduce.
+                samples["link"] = [8 * size / (1e3 * gigabits)] * len(samples["hushring"])
+            for peer, name, bound in (("mpi", MPI, 1), ("link", "the link's own rate", 1.15)):
                 target = Target("at most", bound) if gigabits == 1 else None
                 yield measured.at(size).fill(Row(what, name, target, "us"), peer)
 

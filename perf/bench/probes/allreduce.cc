@@ -1,6 +1,6 @@
 // allreduce TYPE ROUNDS SECONDS BYTES,... CONTENDER...
 // A rank of two-nodes.sh. It times sums of float32 or int32 in interleaved rounds, and prints each figure as JSON.
-// A contender is mpi, hushring, one of Hushring's algorithms, or tcp: a plain exchange of as many bytes each way.
+// A contender is mpi, hushring, one of Hushring's algorithms, or sealed: hushring without HEAR's masks.
 #include <mpi.h>
 
 #include <bit>
@@ -13,25 +13,16 @@
 #include "base/error.h"
 #include "base/file.h"
 #include "net/transport/tcp/interfaces.h"
-#include "tune/plain_socket.h"
 #include "tune/stopwatch.h"
 
 namespace hushring::perf {
 namespace {
 
-using namespace std::chrono_literals;
 using Json = nlohmann::ordered_json;
 
 double greatest(double ours) {
   MPI_Allreduce(MPI_IN_PLACE, &ours, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
   return ours;
-}
-
-// Ranks that take no part must leave the cores to those that do.
-void sleepingBarrier() {
-  MPI_Request request = MPI_REQUEST_NULL;
-  MPI_Ibarrier(MPI_COMM_WORLD, &request);
-  for (int done = 0; MPI_Test(&request, &done, MPI_STATUS_IGNORE), !done;) std::this_thread::sleep_for(1ms);
 }
 
 double bytesSentOn(const std::string& interface) {
@@ -49,7 +40,6 @@ class Job {
       : integers_(integers), input_(mostBytes / sizeof(float)), output_(input_.size()) {
     for (size_t i = 0; i < input_.size(); ++i) input_[i] = bitsOf(i % kPeriod + comm_.rank());
     if (comm_.nodes() != 2) throw Error(Error::kUsage, "this needs two nodes, and not ", comm_.nodes());
-    connectFirstRanks();
   }
 
   int rank() const { return comm_.rank(); }
@@ -57,30 +47,27 @@ class Job {
   // Microseconds for one iteration, at the slowest rank.
   double time(const std::string& contender, size_t bytes, unsigned iterations) {
     const int count = static_cast<int>(bytes / sizeof(float));
-    const bool mpi = contender == "mpi", tcp = contender == "tcp";
-    if (!mpi && !tcp) comm_.setAlgorithm(contender == "hushring" ? "auto" : contender.c_str());
+    const bool mpi = contender == "mpi", sealed = contender == "sealed";
+    if (!mpi) comm_.setAlgorithm(contender == "hushring" || sealed ? "auto" : contender.c_str());
+    comm_.setMasking(sealed ? HUSHRING_MASK_NOTHING : HUSHRING_MASK_OWN_EXPONENTS);
     MPI_Barrier(MPI_COMM_WORLD);
     const tuning::Stopwatch watch;
     for (unsigned i = 0; i < iterations; ++i) {
       if (mpi) {
         MPI_Allreduce(input_.data(), output_.data(), count, integers_ ? MPI_INT : MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
-      } else if (!tcp) {
+      } else {
         comm_.allreduce(input_.data(), output_.data(), count, integers_ ? HUSHRING_INT32 : HUSHRING_FLOAT32,
                         HUSHRING_SUM);
-      } else if (socket_) {
-        exchange(bytes);
       }
     }
-    const double each = watch.microseconds() / iterations;
-    if (tcp) sleepingBarrier();
-    return greatest(each);
+    return greatest(watch.microseconds() / iterations);
   }
 
   void check(const std::string& contender, size_t bytes) {
     std::fill_n(output_.begin(), bytes / sizeof(float), -1);
     time(contender, bytes, 1);
     const size_t ranks = comm_.size();
-    for (size_t i = 0; contender != "tcp" && i < bytes / sizeof(float); ++i) {
+    for (size_t i = 0; i < bytes / sizeof(float); ++i) {
       const size_t sum = i % kPeriod * ranks + ranks * (ranks - 1) / 2;
       if (output_[i] != bitsOf(sum)) throw Error(Error::kInternal, contender, " gave a wrong sum");
     }
@@ -98,35 +85,10 @@ class Job {
 
   uint32_t bitsOf(size_t value) const { return integers_ ? value : std::bit_cast<uint32_t>(static_cast<float>(value)); }
 
-  void connectFirstRanks() {
-    std::optional<ListeningSocket> listening;
-    Address address = rank() == 0 ? listening.emplace(interface_.address, PortRange()).address() : Address();
-    MPI_Bcast(&address, sizeof address, MPI_BYTE, 0, MPI_COMM_WORLD);
-    if (listening) {
-      std::optional<tuning::PlainAcceptor::Accepted> accepted =
-          tuning::PlainAcceptor(std::move(*listening), {}).admit(30s);
-      if (!accepted) throw Error(Error::kRemote, "the second node did not connect");
-      socket_ = std::move(accepted->socket);
-    } else if (rank() == comm_.size() / 2) {
-      socket_ = tuning::connectWithin(address, 30s);
-      tuning::PlainAcceptor::sendGreeting(*socket_, {}, 0, 30s);
-    }
-  }
-
-  void exchange(size_t bytes) {
-    ConstBytes unsent(reinterpret_cast<uint8_t*>(input_.data()), bytes);
-    Bytes unread(reinterpret_cast<uint8_t*>(output_.data()), bytes);
-    while (!unsent.empty() || !unread.empty()) {
-      if (!unsent.empty()) unsent = unsent.subspan(socket_->write(unsent));
-      if (!unread.empty()) unread = unread.subspan(socket_->read(unread));
-    }
-  }
-
   const bool integers_;
   Comm comm_;
   const Interface interface_ = configuredInterfaces().at(0);
   std::vector<uint32_t> input_, output_;
-  std::unique_ptr<Socket> socket_;
 };
 
 std::string mpiVersion() {

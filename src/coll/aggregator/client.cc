@@ -130,6 +130,9 @@ std::unique_ptr<FrameSocket> shakeHands(JoinDeadline& deadline, const HostAndPor
     throw Error(Error::kAuthentication,
                 "it refused the handshake: its key is not that of HUSHRING_AGGREGATOR_KEY_FILE, or bytes were changed");
   }
+  if (static_cast<Verdict>(reply[0]) == Verdict::kOtherVersion && received >= sizeof(VersionAnswer::Encoded)) {
+    throw Error(Error::kUsage, VersionAnswer::explain(reply));
+  }
   if (received == 0) return nullptr;
   if (hungUp || static_cast<Verdict>(reply[0]) != Verdict::kContinue) {
     throw Error(Error::kRemote, "what listens there is not `hushring aggregate`");
@@ -157,7 +160,7 @@ class Client final : public Reducer {
         liveness_.emplace(socket_->socket(), timeout_);
         return;
       }
-      throw Error(Error::kRemote, "it hung up during the handshake, ", kMaxHangUps, " times");
+      throw Error(Error::kRemote, "it hung up during the handshake, ", kMaxHangUps, " times", noteOnHangUp());
     });
   }
 

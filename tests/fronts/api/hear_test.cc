@@ -4,7 +4,9 @@
 #include <unistd.h>
 
 #include <cmath>
+#include <cstring>
 #include <deque>
+#include <fstream>
 #include <set>
 #include <span>
 
@@ -38,6 +40,13 @@ class MaskedJob : public Job {
     std::string list;
     for (const Aggregator& each : aggregators_) list += each.address() + ',';
     set("HUSHRING_ALLREDUCE", "hear").set("HUSHRING_AGGREGATOR", list);
+  }
+
+  // One rank's profile says that a round trip holds three blocks' bytes, and the others must learn of it.
+  MaskedJob& inBatchesOfThree() {
+    std::ofstream(folder() / "far.json") << R"({"version": 1, "link": {"latency_us": 1600, "gb_per_s": 1}})";
+    set("HUSHRING_PROFILE", folder() / "far.json", size() - 1);
+    return *this;
   }
 
  private:
@@ -115,6 +124,38 @@ TEST(Masks, LongVectorsPassInWholeBlocksOnAnyThreads) {
       EXPECT_EQ(run(comm, {.count = 700'001, .inPlace = comm.rank() == 1}), "");
     });
   }
+}
+
+// With more blocks than slots, last batches that are short, and last blocks that are short or whole.
+TEST(Masks, BatchesGiveThePlainResultsOnEveryAlgorithm) {
+  for (const Shape& shape : {Shape{"abc", 0, "on"}, Shape{"abab", 0, "off"}, Shape{"aab", 2, "on"}}) {
+    MaskedJob job(shape.hosts, shape.aggregators);
+    job.inBatchesOfThree().set("HUSHRING_VERIFY", shape.verify).set("HUSHRING_REKEY_BYTES", "3M");
+    job.inProcesses([&](Comm& comm) {
+      constexpr size_t kBlock = 256 << 10;
+      std::vector<float> input(11 * kBlock), sums(input.size());
+      for (size_t i = 0; i < input.size(); ++i) {
+        input[i] = static_cast<float>(i % 65521 * (comm.rank() + 1));
+        sums[i] = static_cast<float>(i % 65521 * (comm.size() * (comm.size() + 1) / 2));
+      }
+      std::mt19937 random(comm.size());
+      for (const char* algorithm : kAlgorithms) {
+        const size_t count = (3 + random() % 8) * kBlock + random() % 2 * (random() % kBlock);
+        comm.setAlgorithm(algorithm);
+        const std::vector<float> result = reduced(comm, {input.data(), input.data() + count});
+        EXPECT_EQ(std::memcmp(result.data(), sums.data(), count * sizeof(float)), 0) << algorithm << ", " << count;
+      }
+      EXPECT_EQ(counter("mask_fallbacks"), 0U);
+    });
+  }
+}
+
+TEST(Masks, ABatchSharesItsRounds) {
+  MaskedJob("ab").inBatchesOfThree().set("HUSHRING_ALGO", "ring").inProcesses([](Comm& comm) {
+    reduced(comm, std::vector<float>(6 * (256 << 10)));
+    // Two batches, each with three allreduces of two rounds.
+    EXPECT_EQ(counter("network_rounds"), 2U * 3 * 2);
+  });
 }
 
 TEST(Masks, FloatSumsKeepTheirBoundAndTheirBitsInAnyOrder) {

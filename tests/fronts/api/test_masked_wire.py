@@ -118,7 +118,8 @@ def test_masking_runs_ahead_of_a_total_and_unmasking_behind(masked_job, listenin
     for guest in guests * 20:  # a rank takes one at each turn, so it has many turns before the first total
         guest.send(KEEP_ALIVE)
     serve_honestly(guests, 1)
-    gather(guests)
+    for _ in range(2):  # two blocks are under way at a time, so the third shows that the first total has come
+        gather(guests)
     for guest in guests:
         guest.socket.close()
     for ((status, _, output),) in job.answers():
@@ -126,6 +127,24 @@ def test_masking_runs_ahead_of_a_total_and_unmasking_behind(masked_job, listenin
     job.process.stdin.close()
     assert job.process.wait(60) == 0
     assert json.loads((tmp_path / "stats").read_text())["masked_bytes"] == 2 * 5 * FRAME_BYTES  # the first, and four
+
+
+def test_on_a_long_link_two_batches_go_before_any_total_and_no_mask_comes_twice(masked_job, listening, tmp_path):
+    profile, block_frames, window = tmp_path / "far.json", (1 << 20) // FRAME_BYTES, 2 * 2
+    profile.write_text(json.dumps({"version": 1, "link": {"latency_us": 1100, "gb_per_s": 1}}))
+    job = masked_job(listening.getsockname()[1], HUSHRING_PROFILE=profile, HUSHRING_REKEY_BYTES="3M")
+    zeros = call(FLOAT32, SUM, np.zeros((2, 2 * window * block_frames * FRAME_BYTES // 4), "f4"))
+    job.begin(zeros)
+    guests, words = welcome(listening, 2), []
+    for _ in range(2):  # every slot is used again, and the key changes within a batch
+        frames = [gather(guests) for _ in range(window * block_frames)]
+        for header, codewords, combine in frames:
+            words.append(codewords.view("u8").ravel())
+            for guest in guests:
+                answer(guest, header, combine(codewords))
+    assert job.answers() == [[(0, "", zeros[3][0])]] * 2
+    words = np.sort(np.concatenate(words))
+    assert (words[1:] != words[:-1]).all()
 
 
 def forge(lie, chance, codewords, earlier, combine):

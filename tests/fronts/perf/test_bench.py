@@ -6,10 +6,11 @@ import sys
 import pytest
 from programs import run
 
+from bench.comparisons.long_link import distant_nodes
 from bench.comparisons.proxy_calls import ITERATIONS, calls_during_transfers
 from bench.comparisons.selection import FORCED
 from bench.comparisons.selection import rows as selection_rows
-from bench.harness import MIB, Measurement
+from bench.harness import MIB, Bench, Measurement
 from bench.results import Results, Row, Target
 from bench.two_nodes import require_fair_paths
 from harness.paths import BUILD, ROOT
@@ -58,6 +59,21 @@ def test_the_allreduce_comparisons_run(tmp_path):
     if reasons := {row["skipped"] for row in rows} - {""}:
         pytest.skip("; ".join(reasons))
     assert all(row["figure"] == row["ours"][0] / row["theirs"][0] > 0 for row in rows)
+
+
+def test_masked_blocks_share_their_rounds_on_a_link_that_is_really_long(tmp_path):
+    stats = tmp_path / "stats.json"
+    nodes = distant_nodes(Bench(BUILD, 1, 0.001, False), HUSHRING_STATS_FILE=f"{stats}.%h", HUSHRING_VERIFY="off")
+    nodes.element = "int32"
+    if reason := nodes.allreduce(["ring"], [4 * MIB], 1, 0.001).skipped:
+        pytest.skip(reason)
+    counters = [json.loads(file.read_text()) for file in tmp_path.glob("stats.json.*")]
+    assert len(counters) == 2
+    for each in counters:  # one ring for all four blocks
+        assert (
+            each["masked_bytes"] == 4 * MIB * each["collectives"]
+            and each["network_rounds"] == 2 * each["collectives"] > 0
+        )
 
 
 @pytest.mark.parametrize("sent", [{"link": 100, "loopback": 0}, {"link": MIB, "loopback": MIB}])
