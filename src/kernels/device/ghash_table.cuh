@@ -39,7 +39,7 @@ class alignas(128) TableGhash {
   // `thread` is Group::thread(). Products that are given one reading of it share the addresses that follow from it, and
   // those take no registers before that reading.
   __device__ Element timesStride(Element a, unsigned thread) const {
-    return fold(timesWord(a.low, thread % 8)) ^ timesWord(a.high, thread % 8);
+    return addProduct(fold(addProduct({}, a.low, thread % 8)), a.high, thread % 8);
   }
 
   // Karatsuba's method, twice over.
@@ -61,11 +61,11 @@ class alignas(128) TableGhash {
     return {a.high ^ a.low << 63 ^ a.low << 62 ^ a.low << 57, a.low ^ a.low >> 1 ^ a.low >> 2 ^ a.low >> 7};
   }
 
-  // At step k a lane visits column k XOR its own number.
-  __device__ Element timesWord(uint64_t word, uint32_t lane) const {
+  // start + word * stride * x^-64. At step k a lane visits column k XOR its own number.
+  __device__ Element addProduct(Element start, uint64_t word, uint32_t lane) const {
     const uint32_t order = 0x3210 ^ lane * 0x1111;
     const uint32_t column = static_cast<uint32_t>(__cvta_generic_to_shared(table_)) + lane * sizeof(Element);
-    uint4 sum = {};
+    uint4 sum = pack(start);
 #pragma unroll
     for (unsigned k = 0; k < 8; k += 4) {
       const uint32_t bytes = permute(word, word >> 32, order ^ k * 0x1111);
