@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <charconv>
 #include <filesystem>
 #include <vector>
@@ -26,12 +27,6 @@ std::optional<double> quotaIn(const std::filesystem::path& folder) {
   return static_cast<double>(*quota) / static_cast<double>(*period);
 }
 
-unsigned affinityCores(unsigned fallback) {
-  std::vector<cpu_set_t> sets(8);
-  const size_t bytes = sets.size() * sizeof(cpu_set_t);
-  return sched_getaffinity(0, bytes, sets.data()) == 0 ? CPU_COUNT_S(bytes, sets.data()) : fallback;
-}
-
 unsigned launcherRanksOnNode(unsigned fallback) {
   for (const char* name : {"LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS",
                            "SLURM_STEP_TASKS_PER_NODE", "SLURM_NTASKS_PER_NODE"}) {
@@ -48,6 +43,15 @@ unsigned launcherRanksOnNode(unsigned fallback) {
 std::string hostName() {
   char name[256] = {};
   return gethostname(name, sizeof name - 1) == 0 ? name : "unknown";
+}
+
+std::optional<unsigned> coresOf(std::span<const pid_t> processes) {
+  std::array<cpu_set_t, 8> any{}, own{};
+  for (const pid_t process : processes) {
+    if (sched_getaffinity(process, sizeof own, own.data()) != 0) return std::nullopt;
+    CPU_OR_S(sizeof any, any.data(), any.data(), own.data());
+  }
+  return CPU_COUNT_S(sizeof any, any.data());
 }
 
 std::optional<double> cgroupQuota(const std::string& root) {
@@ -69,7 +73,7 @@ std::optional<double> cgroupQuota(const std::string& root) {
 
 CoreLimits CoreLimits::ofThisProcess(unsigned gpus) {
   const auto cores = static_cast<unsigned>(std::max(sysconf(_SC_NPROCESSORS_ONLN), 1L));
-  return {cores, affinityCores(cores), cgroupQuota(), launcherRanksOnNode(gpus)};
+  return {cores, coresOf(std::array<pid_t, 1>{0}).value_or(cores), cgroupQuota(), launcherRanksOnNode(gpus)};
 }
 
 unsigned CoreLimits::usable() const {

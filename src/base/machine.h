@@ -1,8 +1,11 @@
 // What this machine is called, and how much of it this rank may use.
 #pragma once
 
+#include <sys/types.h>
+
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string>
 
 namespace hushring {
@@ -21,6 +24,9 @@ struct CoreLimits {
   // How many cores this rank may use: at least 1.
   unsigned usable() const;
 };
+
+// How many cores are in any of these processes' affinity masks. Nothing if one cannot be read.
+std::optional<unsigned> coresOf(std::span<const pid_t> processes);
 
 // The tightest CPU quota of this process's cgroup and its ancestors, v1 or v2. `root` prefixes /proc and /sys.
 std::optional<double> cgroupQuota(const std::string& root = "");

@@ -173,6 +173,7 @@ Profile Profile::parse(std::string_view json, std::string_view source) {
   forEachNumber(profile, [&](const std::string& pointer, double& value, double least) {
     if (entries.has(pointer)) value = entries.number(pointer, least);
   });
+  if (entries.has("/node_cores")) profile.nodeCores = entries.count("/node_cores", 1);
   for (const std::string& row : entries.list("/exchanges")) {
     auto& times = profile.exchanges[entries.count(row + "/peers", 1)];
     const uint64_t bytes = entries.count(row + "/bytes", 1, kMaxMeasuredBytes);
@@ -201,6 +202,7 @@ std::string Profile::json() const {
   forEachNumber(copy, [&](const std::string& pointer, double value, double) {
     json[decltype(json)::json_pointer(pointer)] = value;
   });
+  if (nodeCores) json["node_cores"] = *nodeCores;
   for (const auto& [peers, times] : exchanges) {
     for (const auto& [bytes, time] : times)
       json["exchanges"].push_back({{"peers", peers}, {"bytes", bytes}, {"us", time}});

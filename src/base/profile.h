@@ -77,6 +77,8 @@ struct Profile {
   double socketRate = 4;
 
   RankCost rank;
+  // The cores that a node's ranks have among them. If unset, a group takes those of rank 0's node, if they are known.
+  std::optional<uint32_t> nodeCores;
   // Measured results, which take precedence over the model.
   ExchangeTimes exchanges;
   std::vector<BestAllreduce> bestAllreduces;

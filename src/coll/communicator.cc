@@ -30,6 +30,11 @@ Communicator::Communicator(Identity identity, LocalMember local, const MemberTab
 std::string Communicator::confirm() {
   Profile profile = group_.network().profile();
   profile.link = group_.network().link(group_.interface());
+  // Only a shortage counts: a node with fewer ranks than the others says nothing of their cores.
+  if (const std::optional<uint32_t> cores = group_.nodeCores();
+      !profile.nodeCores && cores && *cores < layout().members(layout().nodeOf(rank())).size()) {
+    profile.nodeCores = cores;
+  }
   try {
     std::string note = dispatcher_.confirm(profile.json());
     if (hearSettings().on && layout().nodes() > 1) dispatcher_.startMasking(maskedBlockBytes_, maskingLimit_);

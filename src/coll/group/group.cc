@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/machine.h"
 #include "coll/group/shared_pipe.h"
 
 namespace hushring {
@@ -91,6 +92,15 @@ Binding Group::binding(uint32_t from, uint32_t to, uint16_t lane) const {
 // Containers on one host may be unable to share memory, and then use sealed connections.
 bool Group::sharesMemory(uint32_t peer) const {
   return layout_.nodeOf(peer) == layout_.nodeOf(rank()) && members_[peer].segment.domain == local_.row.segment.domain;
+}
+
+std::optional<uint32_t> Group::nodeCores() const {
+  std::vector<pid_t> processes;
+  for (const uint32_t peer : layout_.members(layout_.nodeOf(rank()))) {
+    if (!sharesMemory(peer)) return std::nullopt;
+    processes.push_back(static_cast<pid_t>(members_[peer].segment.process));
+  }
+  return coresOf(processes);
 }
 
 std::unique_ptr<Pipe> Group::sharedPipe(bool sending, Route route) {

@@ -36,6 +36,8 @@ class Group {
   Workspace& workspace() const { return context_.workspace; }
   GpuMemory* gpu() const { return gpu_; }
   bool underNccl() const { return context_.endpoint.underNccl; }
+  // The cores that this node's ranks may run on, all together. Nothing if some are in another container.
+  std::optional<uint32_t> nodeCores() const;
 
   // Made at first use, and kept.
   Pipe& to(Route route);

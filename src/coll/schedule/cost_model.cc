@@ -61,18 +61,21 @@ double CostModel::predict(const Method& method) const {
 double CostModel::time(const Round& round) const {
   const RankCost& rank = profile_.rank;
   const double reducing = microseconds(round.reduced, rank.reduceRate);
+  // Ranks that work at the same time take turns on the node's cores.
+  const double busy = round.sharers == 0 ? layout_.largestNode() : round.sharers;
+  const double turns = profile_.nodeCores ? std::max(busy / *profile_.nodeCores, 1.0) : 1;
   if (round.sharers == 0) {
     const double copying = microseconds(2 * round.bytes, rank.copyRate);
-    return rank.localLatency + round.messages * rank.localMessage + copying + reducing;
+    return rank.localLatency + turns * (round.messages * rank.localMessage + copying + reducing);
   }
   const double wire = microseconds(round.bytes * round.sharers, link_.rate);
   if (!profile_.exchanges.empty()) {
     const double alone = measuredExchange(profile_.exchanges, round.messages, round.bytes / round.messages);
     return std::max(alone, wire) + reducing;
   }
-  const double work = microseconds(round.bytes, rank.sealedRate) + reducing;
+  const double work = turns * (microseconds(round.bytes, rank.sealedRate) + reducing);
   const double exposed = std::min(work, wire) * kChunkBytes / std::max(round.bytes, kChunkBytes);
-  return link_.latency + round.messages * rank.message + std::max(work, wire) + exposed;
+  return link_.latency + turns * round.messages * rank.message + std::max(work, wire) + exposed;
 }
 
 double CostModel::bothHalves(Round round) const {

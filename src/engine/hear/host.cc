@@ -102,7 +102,7 @@ class Tiles {
       // Tiles are aligned in the whole vector, so the counter's low word never carries within one.
       const Pass tile =
           pass_.slice(done, std::min(pass_.count - done, tileElements_ - (pass_.first + done) % tileElements_));
-      prefetch(tile);
+      if (converts_ || format_.verified) prefetch(tile);
       generate(tile, stream, own_);
       if (hasNext) generate(tile, stream + 1, next_);
       for (size_t at = 0; at < tile.count; at += blockElements_) {
@@ -116,7 +116,8 @@ class Tiles {
   }
 
  private:
-  // The caller's elements are seldom cached, so fetch them while the keystream is made.
+  // The caller's elements are seldom cached, so fetch them while the keystream is made. That pays only before a loop
+  // that computes much: the bare one outruns it with the processor's own prefetching.
   void prefetch(const Pass& tile) const {
     for (size_t at = 0; at < tile.count * sizeOf(format_.type); at += 64) __builtin_prefetch(tile.plain + at, 0, 2);
   }

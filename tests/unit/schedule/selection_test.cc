@@ -36,6 +36,20 @@ TEST(Selection, EveryRankLeadsForLongVectorsAndOneForShort) {
   EXPECT_EQ(leadersOf(choose(8, layout)), 1);
 }
 
+TEST(Selection, RanksThatShareACoreLeaveShortVectorsToOneLeader) {
+  const Layout layout = makeLayout(2, 2);
+  const Profile crowded = Profile::parse(Profile{.nodeCores = 1}.json(), "it"), roomy{.nodeCores = 2};
+  const auto methodFor = [&](uint64_t bytes, const Profile& profile) {
+    return chooseMethod({kAllreduce, bytes / 4}, 4, kAuto, layout, profile, {20, 1.25});
+  };
+  for (uint64_t bytes = 16; bytes <= 64 << 20; bytes *= 4) {
+    EXPECT_EQ(methodFor(bytes, roomy), methodFor(bytes, {})) << bytes;
+    if (bytes > 16 << 10) continue;
+    EXPECT_EQ(methodFor(bytes, crowded).algorithm, kSlRd) << bytes;
+    EXPECT_NE(methodFor(bytes, roomy).algorithm, kSlRd) << bytes;
+  }
+}
+
 TEST(Selection, BroadcastsByATreeThenByAChain) {
   const auto algorithmFor = [](uint64_t bytes) {
     return chooseMethod({kBroadcast, bytes}, 1, kAuto, makeLayout(16, 2), {}, kFastLink).algorithm;
