@@ -61,9 +61,10 @@ double CostModel::predict(const Method& method) const {
 double CostModel::time(const Round& round) const {
   const RankCost& rank = profile_.rank;
   const double reducing = microseconds(round.reduced, rank.reduceRate);
-  // Ranks that work at the same time take turns on the node's cores.
+  // Ranks that work at the same time take turns on the node's cores. That decides only for a short vector, where
+  // each further leader adds a message. A long one is the same work however it is shared.
   const double busy = round.sharers == 0 ? layout_.largestNode() : round.sharers;
-  const double turns = profile_.nodeCores ? std::max(busy / *profile_.nodeCores, 1.0) : 1;
+  const double turns = profile_.nodeCores && bytes_ <= kChunkBytes ? std::max(busy / *profile_.nodeCores, 1.0) : 1;
   if (round.sharers == 0) {
     const double copying = microseconds(2 * round.bytes, rank.copyRate);
     return rank.localLatency + turns * (round.messages * rank.localMessage + copying + reducing);

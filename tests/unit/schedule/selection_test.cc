@@ -44,10 +44,10 @@ TEST(Selection, RanksThatShareACoreLeaveShortVectorsToOneLeader) {
   };
   for (uint64_t bytes = 16; bytes <= 64 << 20; bytes *= 4) {
     EXPECT_EQ(methodFor(bytes, roomy), methodFor(bytes, {})) << bytes;
-    if (bytes > 16 << 10) continue;
-    EXPECT_EQ(methodFor(bytes, crowded).algorithm, kSlRd) << bytes;
-    EXPECT_NE(methodFor(bytes, roomy).algorithm, kSlRd) << bytes;
+    EXPECT_EQ(methodFor(bytes, crowded), bytes <= 16 << 10 ? Method{kSlRd} : methodFor(bytes, roomy)) << bytes;
   }
+  EXPECT_EQ(methodFor(16, roomy).algorithm, kRd);
+  EXPECT_EQ(leadersOf(methodFor(16 << 10, roomy)), 2);
 }
 
 TEST(Selection, BroadcastsByATreeThenByAChain) {
