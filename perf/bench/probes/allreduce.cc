@@ -49,7 +49,7 @@ class Job {
     const int count = static_cast<int>(bytes / sizeof(float));
     const bool mpi = contender == "mpi", sealed = contender == "sealed";
     if (!mpi) comm_.setAlgorithm(contender == "hushring" || sealed ? "auto" : contender.c_str());
-    comm_.setMasking(sealed ? HUSHRING_MASK_NOTHING : HUSHRING_MASK_OWN_EXPONENTS);
+    if (settings().hear) comm_.setMasking(sealed ? HUSHRING_MASK_NOTHING : HUSHRING_MASK_OWN_EXPONENTS);
     MPI_Barrier(MPI_COMM_WORLD);
     const tuning::Stopwatch watch;
     for (unsigned i = 0; i < iterations; ++i) {
