@@ -12,6 +12,7 @@
 
 #include "base/error.h"
 #include "base/file.h"
+#include "base/settings.h"
 #include "net/transport/tcp/interfaces.h"
 #include "tune/stopwatch.h"
 
