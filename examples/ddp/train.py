@@ -4,7 +4,7 @@ On each of two nodes, with the same job.key:
 
     HUSHRING_KEY_FILE=job.key torchrun --nnodes 2 --node-rank 0 --master-addr node0 --master-port 29500 train.py
 
-HUSHRING_ALLREDUCE=hear masks the gradients instead of sealing them. `--backend gloo` trains in clear, to compare.
+HUSHRING_ALLREDUCE=hear masks the gradients instead of sealing them. `--backend gloo` trains on Gloo, to compare.
 """
 
 import argparse

@@ -74,8 +74,8 @@ def _tcp_stores() -> Iterator[Any]:
         while frame:
             objects += frame.f_locals.values()
             frame = frame.f_back
-    kinds = {kind for kind in set(map(type, objects)) if type.__subclasscheck__(dist.Store, kind)}
-    for store in (each for each in objects if type(each) in kinds):
+    # Not isinstance, which would run the code of any lazy proxy among them.
+    for store in (each for each in objects if issubclass(type(each), dist.Store)):
         while isinstance(store, dist.PrefixStore):
             store = store.underlying_store
         if isinstance(store, dist.TCPStore):

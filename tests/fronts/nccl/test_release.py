@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 
 import pytest
 
@@ -96,8 +97,11 @@ def test_mixed_engines_between_nodes_with_the_plugin_alone(tmp_path, keyed):
 
 @pytest.mark.skipif(LOADS_ENV_PLUGIN, reason="this release starts the guard by itself")
 def test_the_plugin_alone_stops_an_unguarded_release(tmp_path, host):
+    # Releases that connect in ncclCommInitRank leave their proxy thread on freed memory when that call fails.
+    statuses = [NCCL_ERROR, -signal.SIGSEGV] if MINOR < 22 else [NCCL_ERROR]
     for rank in launch(tmp_path, [by_hand(host)] * 2, ["create", f"marked:{SIZE}"], launcher=(), switches=GPU):
-        assert rank.status == NCCL_ERROR and rank.lines("hushring: error", f"export LD_PRELOAD={GUARD}")
+        assert rank.status in statuses and not rank.lines("passed marked")
+        assert rank.lines("hushring: error", f"export LD_PRELOAD={GUARD}")
 
 
 def test_a_program_that_chooses_sockets_is_overruled_or_stopped(tmp_path, host):
