@@ -24,6 +24,7 @@ else:
     subscriber.subscribe("")
     client.send(b"a private request")
     assert client.recv() == b"A PRIVATE REQUEST" and subscriber.recv_pyobj() == "a published prompt" * 10_000
+    subscriber.close(linger=0)  # it would wait to subscribe again once the publisher has gone
     client.send(b"")
 context.destroy(linger=60_000)
 """

@@ -13,7 +13,7 @@ ETH_P_ALL, SOL_PACKET, PACKET_VNET_HDR = 3, 263, 15
 # With the virtio header a frame keeps its offloads, so it may be longer than the MTU and needs no checksum.
 IP_START = 10 + 14
 HANDLE, HANDLE_BYTES = b"hushring\0\2\4\x0a\0\0", 64
-RECORD_OVERHEAD = 100  # more than the guard adds to a write
+RECORD_OVERHEAD = 300  # more than the guard adds to the writes of one message
 
 
 def open_port(name):
