@@ -138,7 +138,7 @@ std::optional<fs::path> findProgram(const std::string& word) {
   };
   if (word.find('/') != std::string::npos) return runs(word) ? std::optional<fs::path>(word) : std::nullopt;
   for (const std::string_view folder : split(environmentValue("PATH"), ':')) {
-    if (const fs::path file = fs::path(folder) / word; runs(file)) return file;
+    if (fs::path file = fs::path(folder) / word; runs(file)) return file;
   }
   return std::nullopt;
 }

@@ -42,11 +42,12 @@ static const char* keep(char* text) {
   pthread_mutex_lock(&mutex);
   struct Kept* kept = all;
   while (kept && strcmp(kept->text, text) != 0) kept = kept->next;
-  if (kept || !(kept = malloc(sizeof *kept))) {
-    free(text);
+  struct Kept* const fresh = kept ? NULL : malloc(sizeof *fresh);
+  if (fresh) {
+    *fresh = (struct Kept){all, text};
+    all = kept = fresh;
   } else {
-    *kept = (struct Kept){all, text};
-    all = kept;
+    free(text);
   }
   pthread_mutex_unlock(&mutex);
   return kept ? kept->text : NULL;

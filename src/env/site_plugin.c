@@ -58,7 +58,9 @@ static void* openInCache(struct Search* search, const char* file) {
   if (cache == MAP_FAILED) return NULL;
   void* library = NULL;
   const char* const end = cache + status.st_size;
-  for (const char* at = cache; !library && (at = memmem(at, end - at, file, strlen(file) + 1)); ++at) {
+  for (const char* at = cache; !library; ++at) {
+    at = memmem(at, end - at, file, strlen(file) + 1);
+    if (!at) break;
     const char* const before = memrchr(cache, '\0', at - cache);
     if (before && before[1] == '/' && at[-1] == '/') library = openUnlessOurs(search, before + 1);
   }
