@@ -6,6 +6,7 @@ install(DIRECTORY include/hushring TYPE INCLUDE)
 install(TARGETS hushring_library hushring_plugin hushring_cli hushring_perf EXPORT hushring
   LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
 install(TARGETS hushring_env hushring_guard hushring_guard_core LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
+install(TARGETS hushring_copy_helper RUNTIME DESTINATION ${CMAKE_INSTALL_LIBDIR})
 install(FILES LICENSE TYPE DOC)
 
 # The folder that `hushring run` puts on LD_LIBRARY_PATH holds only links to what is found by its name.

@@ -5,6 +5,7 @@ set(only_in_wheel COMPONENT wheel EXCLUDE_FROM_ALL)
 install(TARGETS hushring_cli hushring_perf RUNTIME DESTINATION hushring/bin ${only_in_wheel})
 install(TARGETS hushring_library hushring_plugin hushring_env hushring_guard hushring_guard_core
   LIBRARY DESTINATION hushring/lib NAMELINK_SKIP ${only_in_wheel})
+install(TARGETS hushring_copy_helper RUNTIME DESTINATION hushring/lib ${only_in_wheel})
 
 # The licences of the libraries that scripts/wheel.sh bundles.
 foreach(library libgcrypt20 libgpg-error0 libipsec-mb-dev)

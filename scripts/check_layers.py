@@ -9,7 +9,7 @@ SOURCES = Path(__file__).resolve().parents[1] / "src"
 # docs/internals/architecture.md says what each folder is for.
 ORDER = [
     *("base", "crypto", "engine"),
-    *("kernels/device", "kernels", "kernels/escort"),
+    *("kernels/device", "kernels", "kernels/helper", "kernels/escort"),
     *("net/transport", "net/connection", "net/channel", "net"),
     *("coll/schedule", "coll/group", "coll/bootstrap", "coll/aggregator", "coll/plan", "coll/run", "coll"),
     *("guard", "env", "nccl", "tune"),

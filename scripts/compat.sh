@@ -10,7 +10,7 @@ cd "$(dirname "$0")/.."
 readonly oldest_minor=18 first_escorted_minor=28
 deps=$(realpath .deps)
 pip=("$deps/venv/bin/pip" --disable-pip-version-check)
-scenarios='(pageable_copy|free|graph|broadcast_late_root|send_late_receiver|nonblocking_comm|abort|free_before_launch)\.'
+scenarios='(pageable_copy|free|graph|broadcast_late_root|send_late_receiver|nonblocking_comm|abort|undisturbed|free_before_and_after_launch)\.'
 [[ ${SOAK-} != 1 ]] || scenarios=
 
 # newest_wheels cu12|cu13: the last release of each minor release.

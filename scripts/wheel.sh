@@ -21,6 +21,7 @@ python3 -m venv "$work/trial"
   export HUSHRING_KEY_FILE=job.key NCCL_SOCKET_IFNAME='=lo'
   bin/hushring run -- bin/python -c 'import hushring; hushring.enable(); print("hushring", hushring.version())'
   bin/python -c 'import ctypes, hushring; hushring.enable(); ctypes.CDLL("libhushring-guard.so").hushring_guard_covers'
+  { bin/hushring doctor || true; } | grep 'copy helper is' # which it says only of a file that may be run
   bin/hushring-perf allreduce -b 1M -e 1M
 )
 mkdir -p dist

@@ -18,18 +18,20 @@ LIMIT = 50 << 20
 PROGRAMS = [
     "bin/hushring",
     "bin/hushring-perf",
+    "lib/hushring-copy-helper",
     "lib/libhushring-guard-core.so",
     "lib/libhushring-guard.so",
     "lib/libhushring.so.0",
     "lib/libnccl-env.so",
     "lib/libnccl-net-hushring.so",
+    "perf/helper-probe",
     "perf/kernel-bench",
     "perf/nccl-pair",
     "tests/bin/api_device_tests",
     "tests/bin/hazards",
+    "tests/bin/helper_test",
     "tests/bin/kernel_tests",
     "tests/bin/kernel_tests_table",
-    "tests/bin/rehearsal_test",
 ]
 GLIBC = re.compile(r"lib(c|m|dl|rt|pthread)\.so")
 CXX_RUNTIME = re.compile(r"lib(stdc\+\+|gcc_s)\.so")
@@ -91,6 +93,7 @@ def add_programs(build: Path, folder: Path) -> None:
     shutil.copytree(build / "tests/softgpu/lib", folder / "tests/softgpu/lib", symlinks=True)
     shutil.copy(build / "tests/softgpu/softgpu", folder / "tests/softgpu")
     shutil.copy(ROOT / "perf/gpu/gpu-check.sh", folder / "gpu-check")
+    shutil.copy(ROOT / "perf/gpu/ddp_pair.py", folder)
     shutil.copy(ROOT / "LICENSE", folder)
 
     needed = output_of("ldd", *(build / program for program in [*PROGRAMS, "tests/softgpu/lib/libsoftgpu.so"]))

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Checks and measures Hushring on a real GPU, within eight minutes, and writes one report. It needs only bash and
+# Checks and measures Hushring on a real GPU, within ten minutes, and writes one report. It needs only bash and
 # coreutils, since it also runs from the bundle. docs/guide/measuring.md describes the steps.
 set -uo pipefail
 
@@ -10,6 +10,7 @@ usage: gpu-check [OPTION...]
   --nccl FOLDER    where libnccl.so.2 is (the bundle's if it has code for this GPU, else the machine's)
   --only PATTERN   just the steps whose names match this regular expression
   --build FOLDER   where the programs are (beside this script)
+  --python PROGRAM one with PyTorch for CUDA, for the steps that train (python3)
   --dry-run        on softgpu, to see that the steps work; it reports no figures
 END
 }
@@ -19,14 +20,16 @@ refuse() {
   exit 2
 }
 
-root=$(dirname "$(realpath "$0")") output=gpu-check-report nccl='' only='' dry=false
+here=$(dirname "$(realpath "$0")")
+root=$here output=gpu-check-report nccl='' only='' python=python3 dry=false
 while (($#)); do
   case $1 in
-    --output | --nccl | --only | --build) (($# > 1)) || refuse "$1 needs a value" ;;&
+    --output | --nccl | --only | --build | --python) (($# > 1)) || refuse "$1 needs a value" ;;&
     --output) output=$2 && shift ;;
     --nccl) nccl=$(realpath -m "$2") && shift ;;
     --only) only=$2 && shift ;;
     --build) root=$(realpath -m "$2") && shift ;;
+    --python) python=$2 && shift ;;
     --dry-run) dry=true ;;
     -h | --help) usage && exit ;;
     *) usage >&2 && exit 2 ;;
@@ -34,7 +37,7 @@ while (($#)); do
   shift
 done
 
-deadline=465 # seconds, which leaves time to end the last step
+deadline=585 # seconds, which leaves time to end the last step
 patience=1   # multiplies every limit
 launcher=()
 stalled='device engine has failed: stalled' # the watchdog's words, after which a job may hang
@@ -119,7 +122,7 @@ step() {
     return
   fi
   if ((left < 3)); then
-    record "$name" FAILED '' "not run: the eight minutes were spent"
+    record "$name" FAILED '' "not run: the ten minutes were spent"
     return
   fi
   ((limit <= left)) || limit=$left
@@ -162,25 +165,54 @@ counted() { # COUNTER: whether any rank's is above zero
   grep -qsE "\"$1\": *[1-9]" "$work"/*.stats
 }
 
-device_figures() {
-  figures "$@" || return
-  counted opened_bytes_device || { note="the kernels opened nothing" && false; }
+total() { # PATTERN: the sum of those counters over all ranks
+  local sum=0 number
+  while read -r number; do ((sum += number)); done < <(grep -ohsE "\"($1)\": *[0-9]+" "$work"/*.stats | cut -d: -f2)
+  echo "$sum"
 }
 
-# The scenarios that may end in the gap that docs/internals/escort.md describes, which the watchdog must then report.
+on_device() {
+  counted opened_bytes_device || { note="the device engine opened nothing" && return 1; }
+  helped=$(total helper_bytes) moved=$(total '(sealed|opened)_bytes_device')
+  ((helped == 0)) || note="the helper moved $helped of $moved bytes"
+}
+
+# A run that nothing disturbs must leave the helper under 1% of the bytes.
+device_figures() {
+  local helped moved
+  figures "$@" && on_device && ((100 * helped < moved))
+}
+
+held_up() { grep -osm1 'held up [0-9]*' "$1" | cut -d' ' -f3; }
+
+# On NCCL's sockets a scenario only has to end. Its log is then the yardstick for ours.
 hazard_passes() {
-  if [[ $1 =~ free_before_and_after_launch|thread_frees_many ]] && grep -q "$stalled" "$2"; then
-    note="ended in the known gap"
-    return
-  fi
+  local helped moved ours sockets
   (($3 == 0)) || return
-  if [[ $1 == *one_queue* ]] && grep -q 'end signal holds up other streams' "$2"; then
-    note="on the host engine, which the rehearsal chose"
+  [[ $1 != *-Socket ]] && ((nodes > 1)) || return 0
+  on_device || return
+  [[ $1 != *undisturbed* ]] || ((100 * helped < moved)) || return
+  ours=$(held_up "$2") sockets=$(held_up "${2%-*}-Socket.log")
+  [[ -n $ours ]] || return 0
+  note="held up $ours streams, and NCCL's sockets ${sockets:-were not run}"
+  [[ -n $sockets ]] && ((ours <= sockets))
+}
+
+# target NAME COLUMN TENTHS: in the first row of nccl-pair, the device engine takes at most so many tenths of the time
+# in clear.
+target() {
+  local ours stock hundredths verdict=passed
+  [[ $1 =~ $only ]] || return 0
+  read -ra ours < <(grep -sE '^ +64 ' "$output/pair-device-engine.log")
+  read -ra stock < <(grep -sE '^ +64 ' "$output/pair-in-clear.log")
+  if $dry || [[ -z ${ours[$2]-} || -z ${stock[$2]-} ]]; then
+    record "$1" skipped '' "needs the figures of pair-in-clear and pair-device-engine"
     return
   fi
-  ((nodes == 1)) || counted opened_bytes_device || { note="the kernels opened nothing" && return 1; }
-  note=$(grep -om1 'held up [1-9].*' "$2") && note="ended in a known limit: $note"
-  if counted rescues; then note="with a rescue"; fi
+  hundredths=$((100 * 10#${ours[$2]/./} / 10#${stock[$2]/./}))
+  ((hundredths <= 10 * $3)) || verdict=FAILED
+  record "$1" "$verdict" '' "$(printf '%s us against %s us is %d.%02dx; the target is %d.%dx' "${ours[$2]}" \
+    "${stock[$2]}" $((hundredths / 100)) $((hundredths % 100)) $(($3 / 10)) $(($3 % 10)))"
 }
 
 check_kernels() {
@@ -190,7 +222,8 @@ check_kernels() {
   step kernels 60 tests_pass -- "$tests/kernel_tests" --gtest_filter='-*Vectors*:LostGpu.*:*WasAskedFor'
   step kernels-table-ghash 30 tests_pass EXPECTED_GHASH=table -- "$tests/kernel_tests_table" \
     --gtest_filter='*Cipher*-*Vectors*:*ChaCha*'
-  step rehearsal 20 tests_pass -- "$tests/rehearsal_test" --gtest_filter=Rehearsal.Passes
+  step helper 90 tests_pass -- "$tests/helper_test"
+  step helper-speed 40 figures -- "$root/perf/helper-probe" "$root/lib/hushring-copy-helper" "${quick[@]}"
   step c-api 60 tests_pass -- "$tests/api_device_tests"
   step kernel-speed 60 json_figures -- "$root/perf/kernel-bench" "${quick[@]}"
   step tune 40 figures -- "$root/bin/hushring" tune --gpu 0 -o "$profile" "${quick[@]}"
@@ -208,23 +241,40 @@ check_transfers() {
   if $dry; then pair+=(4K); fi
   step pair-in-clear 30 figures NCCL_NET=Socket -- "${pair[@]}"
   step pair-host-engine 30 figures HUSHRING_ENGINE=host -- "${run[@]}" "${pair[@]}"
-  step pair-device-engine 30 device_figures HUSHRING_ENGINE=device -- "${run[@]}" "${pair[@]}"
+  step pair-host-14-threads 30 figures HUSHRING_ENGINE=host HUSHRING_THREADS=14 HUSHRING_SOCKETS=2 -- \
+    "${run[@]}" "${pair[@]}"
+  step pair-device-engine 30 device_figures -- "${run[@]}" "${pair[@]}"
+  target target-launch 3 25
+  target target-64-bytes 1 15
+}
+
+# With the NCCL that PyTorch finds.
+check_training() {
+  local unmet='' train=("$root/bin/hushring" run -- "$python" "$here/ddp_pair.py")
+  [[ ddp =~ $only || ddp-one-queue =~ $only ]] || return 0
+  if $dry || ! timeout 60 "$python" -c 'import torch; assert torch.cuda.is_available()' &>/dev/null; then
+    unmet="no PyTorch that runs on this GPU: see --python"
+  fi
+  step ddp 60 device_figures -- "${train[@]}"
+  step ddp-one-queue 60 device_figures CUDA_DEVICE_MAX_CONNECTIONS=1 -- "${train[@]}"
 }
 
 check_escort() {
   local hazards=$root/tests/bin/hazards scenarios scenario nodes ranks unmet='' turn=0 protocols=(Simple LL)
-  local protocol engine
+  local protocol
   [[ -n $nccl_source ]] || unmet="no NCCL: see --nccl"
   if [[ -n $unmet ]] || ! scenarios=$("$hazards" --list); then
     step escort 10 figures -- "$hazards" --list
     return
   fi
   while read -r scenario nodes ranks; do
-    protocol=${protocols[turn++ % 2]} unmet='' engine=device
-    [[ $scenario != one_queue* ]] || engine=auto
-    [[ ! $scenario =~ ^(send|broadcast) ]] || protocol=Simple # under LL the host seals
+    protocol=${protocols[turn++ % 2]} unmet=''
+    [[ ! $scenario =~ ^(send|broadcast|unshareable) ]] || protocol=Simple # under LL the host seals
     ((ranks <= gpus)) || unmet="needs $ranks GPUs"
-    step "escort-$scenario-$protocol" 25 hazard_passes "HUSHRING_ENGINE=$engine" "HUSHRING_TIMEOUT=$((5 * patience))" \
+    if [[ $scenario == overlapping_streams* ]]; then
+      step "escort-$scenario-Socket" 25 hazard_passes NCCL_NET=Socket -- "$hazards" "$scenario"
+    fi
+    step "escort-$scenario-$protocol" 25 hazard_passes "HUSHRING_TIMEOUT=$((5 * patience))" \
       HUSHRING_POOL_BYTES=32M "NCCL_PROTO=$protocol" NCCL_DEBUG=INFO NCCL_DEBUG_SUBSYS=INIT,NET -- \
       "$root/bin/hushring" run -- "$hazards" "$scenario"
   done <<<"$scenarios"
@@ -258,6 +308,7 @@ export NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1 NCCL_RAS_ENABLE=0 NCCL_CONF_FILE=
 
 check_kernels
 check_transfers
+check_training
 check_escort
 [[ -n $table ]] || refuse "no step matches $only"
 write_report >"$output/report.md"

@@ -29,7 +29,7 @@ namespace hushring {
   X(kAuthFailures, "auth_failures")            \
   X(kEscortLaunches, "escort_launches")        \
   X(kSweeperLaunches, "sweeper_launches")      \
-  X(kRescues, "rescues")                       \
+  X(kHelperBytes, "helper_bytes")              \
   X(kStalls, "stalls")
 
 enum class Counter {

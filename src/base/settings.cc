@@ -127,6 +127,7 @@ const Variable kVariables[] = {
      [](Value v, Settings& s) { return servers(v, s.aggregators); }},
     {"HUSHRING_AGGREGATOR_KEY_FILE", "a path", [](Value v, Settings& s) { return text(v, s.aggregatorKeyFile); }},
     {"HUSHRING_INNER_COLLNET", "a library", [](Value v, Settings& s) { return text(v, s.innerCollNet); }},
+    {"HUSHRING_PROFILER_PLUGIN", "a library", [](Value, Settings&) { return true; }},  // read where it is set
     {"HUSHRING_HOSTID", "any text", [](Value v, Settings& s) { return text(v, s.hostId); }},
     {"HUSHRING_RENDEZVOUS", "HOST:PORT",
      [](Value v, Settings& s) { return parseHostAndPort(v) && text(v, s.rendezvous); }},

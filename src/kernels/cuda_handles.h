@@ -83,6 +83,12 @@ inline CudaEvent makeEvent() {
   return CudaEvent(event);
 }
 
+// Later work on `waiter` runs after all that `first` holds now.
+inline void order(cudaStream_t first, cudaStream_t waiter, cudaEvent_t scratch) {
+  checkCuda(cudaEventRecord(scratch, first), "cudaEventRecord");
+  checkCuda(cudaStreamWaitEvent(waiter, scratch), "cudaStreamWaitEvent");
+}
+
 // Zeroed, and at the same address for the host and every GPU.
 template <class T>
 PinnedMemory<T> allocatePinned(size_t count) {

@@ -1,5 +1,6 @@
 #include "kernels/device_engine.h"
 
+#include <chrono>
 #include <condition_variable>
 #include <mutex>
 #include <numeric>
@@ -14,7 +15,7 @@ namespace {
 
 constexpr size_t kMinStagingSlots = 4;
 constexpr size_t kSpareKeys = 16;
-constexpr uint32_t kDepartureCounters = 64 << 10;  // the sweeper uses counter 0
+constexpr std::chrono::nanoseconds kSweeperLinger = std::chrono::microseconds(200);
 // The mailbox holds at least this many waiting jobs, many times what the widest worker can run at once.
 constexpr size_t kMinQueuedJobs = 256;
 // About as many blocks as saturate a PCIe 5 link in both directions: see docs/internals/kernels.md.
@@ -96,6 +97,10 @@ struct DeviceEngine::State {
     unsigned tickets = 0;  // outstanding tickets that use the key
   };
 
+  struct SweeperWords {
+    uint32_t sweeping, status;
+  };
+
   // What a ticket stands for.
   struct Request {
     uint64_t firstJob = 0, endJob = 0;
@@ -108,9 +113,9 @@ struct DeviceEngine::State {
         stagingSlots(stagingSlotsOf(poolBytes)),
         staging(device, stagingSlots),
         faults(allocatePinned<uint32_t>(stagingSlots)),
-        sweeping(allocatePinned<uint32_t>(1)),
+        sweeper(allocatePinned<SweeperWords>(1)),
         claims(allocateOnDevice<Claims>(1)),
-        departures(allocateOnDevice<uint32_t>(kDepartureCounters)),
+        departed(allocateOnDevice<uint32_t>(1)),
         mailbox(keySlots() + kMinQueuedJobs),
         keys(keySlots(), mailbox),
         keySlotUses(keySlots()),
@@ -209,18 +214,15 @@ struct DeviceEngine::State {
     if (failed.load(std::memory_order_acquire) && failure) throw Error(*failure);
   }
 
-  void launch(const WorkerExit& exit, cudaStream_t stream) const {
-    checkCuda(launchWorkerKernel(memory, exit, blocks, stream), "launching the worker");
-  }
-
   const int device;
   const unsigned blocks;
   const size_t stagingSlots;
   PinnedStaging staging;
-  const PinnedMemory<uint32_t> faults, sweeping;
+  const PinnedMemory<uint32_t> faults;
+  const PinnedMemory<SweeperWords> sweeper;
   const DeviceMemory<Claims> claims;
-  const DeviceMemory<uint32_t> departures;
-  std::atomic<uint32_t> countersInUse = 1;
+  const DeviceMemory<uint32_t> departed;  // the sweeper's
+  std::atomic<uint32_t> sweepers = 0;     // launched so far
   const Error stuck{Error::kCuda, "GPU ", device,
                     " did not finish a job that it had started"};  // cancel cannot allocate
   WorkerMemory memory{};
@@ -249,9 +251,8 @@ DeviceEngine::DeviceEngine(int device, size_t poolBytes, unsigned blocks) {
   // The first launch may load code or grow the context, and so wait for the whole device. Let that be now.
   const CudaStream stream = makeUrgentStream();
   checkCuda(cudaMemsetAsync(state_->claims.get(), 0, sizeof(Claims), stream.get()), "clearing the worker's state");
-  checkCuda(cudaMemsetAsync(state_->departures.get(), 0, kDepartureCounters * sizeof(uint32_t), stream.get()),
-            "clearing the worker's state");
-  launchSweeper(stream.get(), {});
+  checkCuda(cudaMemsetAsync(state_->departed.get(), 0, sizeof(uint32_t), stream.get()), "clearing the worker's state");
+  launchWorker(stream.get(), WorkerExit{}, width());
   checkCuda(cudaStreamSynchronize(stream.get()), "running the worker");
 }
 
@@ -384,6 +385,17 @@ bool DeviceEngine::cancel(Ticket ticket) noexcept {
   return stopped;
 }
 
+bool DeviceEngine::recall(Ticket ticket) noexcept {
+  State& s = *state_;
+  const State::Request request = s.requests[ticket];
+  const std::lock_guard lock(s.mutex);
+  if (!s.mailbox.recall(request.firstJob, request.endJob)) return false;
+  s.endTicket(ticket);
+  return true;
+}
+
+size_t DeviceEngine::tickets() const { return state_->requests.size(); }
+
 unsigned DeviceEngine::width() const { return state_->blocks; }
 
 int DeviceEngine::device() const { return state_->device; }
@@ -399,36 +411,47 @@ Bytes DeviceEngine::extendStaging(size_t stagingSlots) {
   return added;
 }
 
-void DeviceEngine::launchWorker(cudaStream_t stream, EndWord& end) { state_->launch({.end = &end.ended}, stream); }
-
-void DeviceEngine::launchRearmingWorker(cudaStream_t stream, EndWord& end) {
-  if (end.counter == 0) end.counter = state_->countersInUse++;
-  if (end.counter >= kDepartureCounters)
-    throw Error(Error::kInternal, "an engine has over ", kDepartureCounters, " end words");
-  state_->launch({.end = &end.ended, .clear = &end.ended, .departed = &state_->departures[end.counter]}, stream);
+void DeviceEngine::launchWorker(cudaStream_t stream, EndWord& end) {
+  launchWorker(stream, {.end = &end.ended}, width());
 }
 
-bool DeviceEngine::launchSweeper(cudaStream_t stream, std::chrono::microseconds linger) {
-  const State& s = *state_;
-  const std::atomic_ref sweeping(s.sweeping[0]);
+void DeviceEngine::launchWorker(cudaStream_t stream, const WorkerExit& exit, unsigned blocks) {
+  checkCuda(launchWorkerKernel(state_->memory, exit, blocks, stream), "launching the worker");
+}
+
+bool DeviceEngine::launchSweeper(cudaStream_t stream, unsigned blocks) {
+  State& s = *state_;
+  const std::atomic_ref sweeping(s.sweeper[0].sweeping);
   if (sweeping.exchange(1)) return false;
   try {
-    s.launch({.lingerNanoseconds = static_cast<uint64_t>(std::chrono::nanoseconds(linger).count()),
-              .clear = s.sweeping.get(),
-              .departed = s.departures.get()},
-             stream);
+    launchWorker(stream,
+                 {.launch = s.sweepers + 1,
+                  .lingerNanoseconds = kSweeperLinger.count(),
+                  .status = &s.sweeper[0].status,
+                  .departed = s.departed.get(),
+                  .clear = &s.sweeper[0].sweeping},
+                 blocks ? blocks : width());
   } catch (...) {
     sweeping = 0;
     throw;
   }
+  ++s.sweepers;
   return true;
 }
 
-bool DeviceEngine::sweeping() const noexcept { return std::atomic_ref(state_->sweeping[0]).load() != 0; }
+bool DeviceEngine::sweeping() const noexcept { return std::atomic_ref(state_->sweeper[0].sweeping).load() != 0; }
+
+Presence DeviceEngine::sweeper() const noexcept {
+  const uint32_t launched = state_->sweepers, status = std::atomic_ref(state_->sweeper[0].status).load();
+  if (status % 2 != 0) return Presence::kRunning;
+  return status == goneStatus(launched - 1) ? Presence::kQueued : Presence::kNone;
+}
 
 MailboxActivity DeviceEngine::activity() const noexcept {
   const std::lock_guard lock(state_->mutex);
-  return state_->mailbox.activity();
+  MailboxActivity activity = state_->mailbox.activity();
+  activity.tickets = state_->requests.size() - state_->freeTickets.size();
+  return activity;
 }
 
 void DeviceEngine::waitForPost(uint64_t posted) noexcept {
@@ -442,6 +465,8 @@ void DeviceEngine::wake() noexcept {
   state_->woken = true;
   state_->posting.notify_one();
 }
+
+void DeviceEngine::throwIfFailed() const { state_->throwIfFailed(); }
 
 void DeviceEngine::fail(const Error& error) noexcept {
   const std::lock_guard lock(state_->mutex);

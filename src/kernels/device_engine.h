@@ -2,17 +2,16 @@
 // the engine's owner must launch the workers. docs/internals/kernels.md has the design.
 #pragma once
 
-#include <chrono>
-
 #include "engine/engine.h"
 #include "kernels/cuda_handles.h"
 
 namespace hushring {
 
-// Tells a worker when it may leave. It lies in pinned memory, starts as zeros, and outlives the worker.
+struct WorkerExit;
+
+// Tells a worker when it may leave. It lies in pinned memory, and outlives the worker.
 struct EndWord {
-  uint32_t ended;    // set to 1 by a release store, a host function or cuStreamWriteValue32
-  uint32_t counter;  // set by the engine: the index of the departure counter that a rearming worker uses
+  uint32_t ended;  // set to 1 by a release store
 };
 
 // Positions in the mailbox's sequence of jobs. None ever falls or wraps, and finished <= claimed <= posted.
@@ -20,12 +19,16 @@ struct MailboxActivity {
   uint64_t posted = 0;
   uint64_t claimed = 0;   // workers have taken every job before this one
   uint64_t finished = 0;  // and have finished every job before this one
+  size_t tickets = 0;     // that have not ended; with none, nobody waits for the jobs
 
   bool waiting() const { return claimed < posted; }
   bool idle() const { return finished == posted; }
 };
 
-// One for each GPU. Only the constructor, the destructor, extendStaging, selfTest and the three launches call CUDA.
+// Whether there is a worker to take a job.
+enum class Presence { kNone, kQueued, kRunning };
+
+// One for each GPU. Only the constructor, the destructor, extendStaging, selfTest and the launches call CUDA.
 class DeviceEngine final : public Engine {
  public:
   // Allocates, then loads the kernel and runs it once. Staging has poolBytes / kStagingSlotBytes slots, and at most
@@ -46,6 +49,12 @@ class DeviceEngine final : public Engine {
   bool cancel(Ticket ticket) noexcept override;
   unsigned width() const override;
 
+  // Ends the ticket and returns true if no worker has started any of its jobs, and then none will touch their memory.
+  // Otherwise the ticket goes on, and its worker finishes it. Never waits.
+  bool recall(Ticket ticket) noexcept;
+  // The most tickets that can be outstanding.
+  size_t tickets() const;
+
   int device() const;
   Bytes staging() const;
   // Pins `stagingSlots` more slots, which lie beyond staging() and are numbered from its start. Each also raises the
@@ -61,12 +70,14 @@ class DeviceEngine final : public Engine {
 
   // Leaves once `end` is set and no job is left to claim.
   void launchWorker(cudaStream_t stream, EndWord& end);
-  // The same, but its last block to leave clears `end`, so that a graph can replay it. One at a time for each word.
-  void launchRearmingWorker(cudaStream_t stream, EndWord& end);
-  // Leaves once it has found no job for `linger`. Returns false, and launches nothing, while sweeping().
-  bool launchSweeper(cudaStream_t stream, std::chrono::microseconds linger = std::chrono::microseconds(200));
+  void launchWorker(cudaStream_t stream, const WorkerExit& exit, unsigned blocks);
+  // Leaves once it has found no job for 200 us. Returns false, and launches nothing, while sweeping(). With 0 it has
+  // width() blocks.
+  bool launchSweeper(cudaStream_t stream, unsigned blocks = 0);
   // From the start of launchSweeper until that worker's last block leaves.
   bool sweeping() const noexcept;
+  // A queued sweeper has yet to start, and so will find every job that was posted before this call.
+  Presence sweeper() const noexcept;
 
   MailboxActivity activity() const noexcept;
   // Sleeps until activity().posted exceeds `posted`, or wake is called. For one thread at a time.
@@ -76,6 +87,7 @@ class DeviceEngine final : public Engine {
 
   // From now on start and poll throw `error`, or the one of an earlier call. cancel goes on working.
   void fail(const Error& error) noexcept;
+  void throwIfFailed() const;
 
  private:
   struct State;

@@ -40,7 +40,26 @@ MailboxActivity Mailbox::activity() {
 
 void Mailbox::cancel(uint64_t job) {
   // A finished job's entry may already hold another's.
-  if (!hasFinished(job)) std::atomic_ref(ring_[job & (size_ - 1)].cancelled).store(1);
+  if (!hasFinished(job)) std::atomic_ref(ring_[job & (size_ - 1)].cancelled).store(kCancelled);
+}
+
+// A worker stores "started" and then reads `cancelled`, and this does the reverse. So if no job is seen as started,
+// each worker will find kBeingRecalled or the decision. No entry is reused meanwhile, since nothing is posted.
+bool Mailbox::recall(uint64_t first, uint64_t end) {
+  const auto anyStarted = [&] {
+    for (uint64_t job = first; job < end; ++job) {
+      if (hasStarted(job)) return true;
+    }
+    return false;
+  };
+  const auto mark = [&](uint16_t value) {
+    for (uint64_t job = first; job < end; ++job) std::atomic_ref(ring_[job & (size_ - 1)].cancelled).store(value);
+  };
+  if (anyStarted()) return false;
+  mark(kBeingRecalled);
+  const bool recalled = !anyStarted();
+  mark(recalled ? kRecalled : 0);
+  return recalled;
 }
 
 }  // namespace hushring

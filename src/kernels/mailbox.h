@@ -31,6 +31,8 @@ class Mailbox {
 
   // From now on, a job that has not started never will.
   void cancel(uint64_t job);
+  // Either none of jobs [first, end) will ever run, or this returns false and all of them do.
+  bool recall(uint64_t first, uint64_t end);
 
  private:
   struct alignas(64) Doorbell {

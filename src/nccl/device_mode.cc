@@ -24,12 +24,12 @@ EngineDecision decideEngine(const Settings& settings, int abi, const std::option
   const bool demanded = settings.engine == EngineChoice::kDevice;
   try {
     requireSuitableNccl(abi);
-    if (!demanded) requireTestedRelease(release);
     requireSameChannelsOnBothEngines(release, kMayBeGrace);
-    currentGpu(settings);
+    const bool helped = static_cast<const EscortedGpu&>(currentGpu(settings)).helper;
     askForDevicePointers();
-    return {true, concat("the self-test and the rehearsal passed, on NCCL ",
-                         release ? concat(*release) : "of unknown release")};
+    return {true,
+            concat("the self-test ", helped ? "and the copy helper's proof passed" : "passed, with no copy helper",
+                   ", on NCCL ", release ? concat(*release) : "of unknown release")};
   } catch (const Error& unmet) {
     if (demanded) throw Error(unmet.kind(), "HUSHRING_ENGINE=device cannot be met: ", unmet.what());
     return {false, unmet.what()};
@@ -60,19 +60,21 @@ void warnOfHostEngine(std::string_view reason) {
              ". HUSHRING_ENGINE=host chooses it without this warning");
 }
 
-void EndEscortUse::operator()(const Gpu* gpu) const noexcept {
-  static_cast<const EscortedGpu*>(gpu)->escort.dropUser();
+Hold escortKernels(const Gpu& gpu, uint64_t commId, size_t interface, double rate) {
+  escort::Escort& escort = static_cast<const EscortedGpu&>(gpu).escort;
+  const escort::Escort::Use use{commId, interface, rate};
+  escort.add(use);
+  return {&gpu, [&escort, use, mark = ForkMark()](const void*) {
+            if (!mark.inherited()) escort.drop(use);
+          }};
 }
 
-EscortUse requireEscort(const Gpu& gpu) {
-  escort::Escort& escort = static_cast<const EscortedGpu&>(gpu).escort;
-  if (escort.openComms() == 0) {
-    throw Error(Error::kUsage,
-                "NCCL has not loaded the profiler hook that launches the device engine's worker; unset "
-                "NCCL_PROFILER_PLUGIN or set HUSHRING_ENGINE=host");
-  }
-  escort.addUser();
-  return EscortUse(&gpu);
+Hold attachMemory(const Gpu& gpu, const void* data, size_t bytes, bool onDevice) {
+  helper::CopyHelper* const helper = static_cast<const EscortedGpu&>(gpu).helper;
+  if (!helper || bytes == 0) return nullptr;
+  if (!onDevice) return helper->attachHost(data, bytes);
+  const CudaDeviceGuard selected(static_cast<const EscortedGpu&>(gpu).device);
+  return helper->attach(data, bytes);
 }
 
 // Reads /proc instead of asking CUDA, which the host engine never calls, and which would leave out other ranks' GPUs.

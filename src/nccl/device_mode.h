@@ -37,14 +37,16 @@ const Gpu* currentGpuOrHost(const Settings& settings);
 
 void warnOfHostEngine(std::string_view reason);
 
-// While an EscortUse lives, each of NCCL's kernels on its GPU gets a worker.
-struct EndEscortUse {
-  void operator()(const Gpu* gpu) const noexcept;
-};
-using EscortUse = std::unique_ptr<const Gpu, EndEscortUse>;
+// Something is in force for as long as this is held. Dropping it makes no CUDA call.
+using Hold = std::shared_ptr<const void>;
 
-// Throws unless NCCL has taken our profiler table for this GPU. No CUDA call.
-[[nodiscard]] EscortUse requireEscort(const Gpu& gpu);
+// Has the communicator's kernels escorted, by workers that can keep up with the interface. Its `rate` is in GB/s, or 0
+// if unknown. No CUDA call.
+[[nodiscard]] Hold escortKernels(const Gpu& gpu, uint64_t commId, size_t interface, double rate);
+
+// Lets the GPU's engine finish jobs on this memory without a worker. For device memory it makes CUDA calls,
+// and throws if the copy helper cannot map it. It must be dropped before the memory is freed.
+[[nodiscard]] Hold attachMemory(const Gpu& gpu, const void* data, size_t bytes, bool onDevice);
 
 // How many GPUs the driver shows, or 0 without one.
 unsigned visibleGpus() noexcept;

@@ -3,25 +3,31 @@
 #include <atomic>
 #include <mutex>
 
+#include "base/log.h"
 #include "kernels/escort/gpu_runtime.h"
-#include "kernels/escort/rehearsal.h"
+#include "kernels/helper/proof.h"
+#include "kernels/helper/spawn.h"
+#include "kernels/helper/takeover_engine.h"
+#include "kernels/pinned_staging.h"
 
 namespace hushring::nccl {
 namespace {
 
-// CUDA makes a launch wait at about 1,024 unfinished ones in each of at most 32 hardware queues.
-constexpr size_t kEndWords = 32 << 10;
-// A rehearsal that passes takes milliseconds. This leaves room for a GPU or a core that others are using.
-constexpr std::chrono::seconds kRehearsalTimeout{5};
+using namespace std::chrono_literals;
 
-// The mailbox, the keys and the end words are pinned too, so 1/128 of the pool's bytes is set aside for them, which is
-// enough at the default size.
+constexpr size_t kCommunicators = 4096;
+// A proof that passes takes milliseconds, and so does a copy. This leaves room for a GPU or a core that others use.
+constexpr std::chrono::milliseconds kHelperTimeout = 10s;
+constexpr std::chrono::milliseconds kBranchTimeout = 1s;
+
+// The mailbox, the keys and the escort's words are pinned too, so 1/128 of the pool's bytes is set aside for them,
+// which is enough at the default size.
 constexpr size_t kBookkeepingShare = 128;
 
 // The most that a kernel needs in NVIDIA's wheels of NCCL 2.28.9, 2.30.7 and 2.32.7 is 2,040, by cuobjdump -res-usage.
 constexpr size_t kNcclStackBytes = 2048;
 
-// A launch that needs a larger stack waits for the GPU to go idle, and so NCCL's would wait for its own worker.
+// A launch that needs a larger stack waits for the GPU to go idle, and so NCCL's would wait for its worker to leave.
 // NCCL_SET_STACK_SIZE would avoid that too, but it also lowers a limit that the program has raised.
 void raiseStackLimit() {
   size_t limit = 0;
@@ -30,23 +36,82 @@ void raiseStackLimit() {
   checkCuda(cudaDeviceSetLimit(cudaLimitStackSize, kNcclStackBytes), "raising the GPU's stack limit");
 }
 
-void prepareForNccl(DeviceEngine& engine, escort::RuntimeCalls& cuda) {
-  escort::rehearse(engine, cuda, kRehearsalTimeout);
-  raiseStackLimit();
-}
-
-struct GpuEntry {
+class GpuEntry {
+ public:
   GpuEntry(int device, const Settings& settings)
-      : runtime(device, {.poolBytes = settings.poolBytes - settings.poolBytes / kBookkeepingShare,
-                         .timeout = settings.timeout,
-                         .endWords = kEndWords,
-                         .prepare = prepareForNccl}) {}
+      : helper_(startHelper(settings)),
+        runtime_(device, {.poolBytes = settings.poolBytes - settings.poolBytes / kBookkeepingShare,
+                          .timeout = settings.timeout,
+                          .communicators = kCommunicators}),
+        gpu_{{engineFor(settings), engine().staging(), [this](size_t slots) { return engine().extendStaging(slots); }},
+             device,
+             runtime_.escort(),
+             helper_.get()} {
+    int multiprocessors = 0;
+    checkCuda(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device), "counting SMs");
+    escort::Escort::Policy policy{.inGraphs = helper::branchesOverlap(kBranchTimeout),
+                                  .multiprocessors = static_cast<unsigned>(multiprocessors),
+                                  .blocksForUnknownLink = engine().width(),
+                                  .cipher = settings.cipher};
+    // Without a helper, a worker that leaves too soon can mean a stall.
+    if (!helper_)
+      policy.brief = policy.forLaunch = std::exchange(policy.linger, std::max(policy.linger, settings.timeout));
+    if (!policy.inGraphs) logInfo("a graph's branches do not overlap on GPU ", device, ", so graphs get no worker");
+    runtime_.escort().setPolicy(policy);
+    raiseStackLimit();
+  }
 
-  GpuRuntime runtime;
-  DeviceEngine& engine = runtime.engine();
-  const EscortedGpu gpu{{engine, engine.staging(), [this](size_t slots) { return engine.extendStaging(slots); }},
-                        runtime.escort()};
+  DeviceEngine& engine() { return runtime_.engine(); }
+  const EscortedGpu& gpu() const { return gpu_; }
+  void stopThreadsAtExit() { runtime_.stopThreadsAtExit(); }
+
   GpuEntry* next = nullptr;
+
+ private:
+  static void doWithoutHelper(const Settings& settings, const Error& why) {
+    if (settings.engine != EngineChoice::kDevice) throw why;
+    logWarning(why.what(), ". HUSHRING_ENGINE=device goes on without it, so a CUDA call that blocks can stall the job");
+  }
+
+  // It starts while the kernels are being tested.
+  static std::unique_ptr<helper::CopyHelper> startHelper(const Settings& settings) {
+    try {
+      return std::make_unique<helper::CopyHelper>(helper::findProgram(), std::max(settings.timeout, kHelperTimeout));
+    } catch (const Error& error) {
+      doWithoutHelper(settings, error);
+      return nullptr;
+    }
+  }
+
+  Engine& engineFor(const Settings& settings) {
+    if (!helper_) return engine();
+    try {
+      helper_->process().awaitStart();
+      helper::prove(*helper_, kHelperTimeout);
+    } catch (const Error& error) {
+      doWithoutHelper(settings, error);
+      helper_.reset();
+      return engine();
+    }
+    uint8_t* const staging = engine().staging().data();
+    staging_ = helper_->attachHost(staging, PinnedStaging::kMaxStagingSlots * kStagingSlotBytes);
+    escort::Escort& escort = runtime_.escort();
+    escort.noteHelper();
+    return takeover_.emplace(
+        engine(), *helper_,
+        helper::TakeoverEngine::Options{
+            .slotOf = [staging](const Chunk& chunk,
+                                uint32_t segment) { return staging + chunk.stagingSlots[segment] * kStagingSlotBytes; },
+            .presence = [&escort] { return escort.presence(); },
+            .fail = [&escort](const Error& error) { escort.fail(error); },
+            .timeout = settings.timeout});
+  }
+
+  std::unique_ptr<helper::CopyHelper> helper_;
+  GpuRuntime runtime_;
+  helper::CopyHelper::Attachment staging_;
+  std::optional<helper::TakeoverEngine> takeover_;
+  const EscortedGpu gpu_;
 };
 
 // A list that only grows, so that a look-up never waits for another GPU's set-up.
@@ -54,7 +119,7 @@ std::atomic<GpuEntry*> entries;
 
 GpuEntry* findEntry(int device) {
   GpuEntry* entry = entries;
-  while (entry && entry->engine.device() != device) entry = entry->next;
+  while (entry && entry->engine().device() != device) entry = entry->next;
   return entry;
 }
 
@@ -63,13 +128,13 @@ GpuEntry* findEntry(int device) {
 const EscortedGpu& escortGpu(int device, const Settings& settings) {
   static std::mutex mutex;
   const std::lock_guard lock(mutex);
-  if (const GpuEntry* known = findEntry(device)) return known->gpu;
+  if (const GpuEntry* known = findEntry(device)) return known->gpu();
   const RelaxedCaptureGuard relaxed;
   auto* const entry = new GpuEntry(device, settings);
   entry->next = entries;
   entries = entry;
-  entry->runtime.stopThreadsAtExit();
-  return entry->gpu;
+  entry->stopThreadsAtExit();
+  return entry->gpu();
 }
 
 escort::Escort* currentEscort() {
@@ -77,7 +142,7 @@ escort::Escort* currentEscort() {
   int device = 0;
   checkCuda(cudaGetDevice(&device), "cudaGetDevice");
   GpuEntry* const entry = findEntry(device);
-  return entry ? &entry->gpu.escort : nullptr;
+  return entry ? &entry->gpu().escort : nullptr;
 }
 
 bool anyGpuEscorted() noexcept { return entries != nullptr; }

@@ -13,8 +13,6 @@ struct Quirks {
   bool forgetsPluginName = false;
   // It finalizes a communicator while splits that share its resources still use its context.
   bool finalizesSharedContexts = false;
-  // It gives up a reference to its profiler for a communicator that failed before it took one.
-  bool miscountsProfilerReferences = false;
 };
 
 inline Quirks quirksOf(const std::optional<NcclRelease>& release) {
@@ -22,8 +20,7 @@ inline Quirks quirksOf(const std::optional<NcclRelease>& release) {
   const int minor = release->minor;
   return {.cannotTuneCollNet = minor < 22,
           .forgetsPluginName = minor == 28 || minor == 29,
-          .finalizesSharedContexts = minor == 28 && release->patch == 3,
-          .miscountsProfilerReferences = minor <= 31};
+          .finalizesSharedContexts = minor == 28 && release->patch == 3};
 }
 
 // The newest net table that both the release and the plugin know.

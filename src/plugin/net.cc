@@ -1,12 +1,13 @@
 #include "plugin/net.h"
 
 #include <climits>
+#include <mutex>
 
 #include "base/counters.h"
 #include "base/log.h"
-#include "nccl/profiler_ref_check.h"
 #include "plugin/boundary.h"
 #include "plugin/net_context.h"
+#include "plugin/profiler/site.h"
 
 namespace hushring::plugin::net {
 namespace {
@@ -28,7 +29,8 @@ struct NcclHandle {
 // What NCCL knows as an mhandle.
 struct Registration {
   Region region;
-  nccl::EscortUse escort;  // for device memory
+  nccl::Hold attachment, escort;  // for device memory
+  bool everPolled = false;
 };
 
 std::atomic<NetContext*> sharedContext;
@@ -60,6 +62,20 @@ void* post(void* connection, void* data, int64_t bytes, int tag, void* region) {
 
 }  // namespace
 
+bool attachOrWarn(const nccl::Gpu& gpu, const void* data, size_t bytes, bool onDevice, nccl::Hold& attachment) {
+  try {
+    attachment = nccl::attachMemory(gpu, data, bytes, onDevice);
+    return true;
+  } catch (const Error& error) {
+    if (error.kind() == Error::kSystem) throw;  // the helper is lost
+    if (static std::atomic<bool> warned; !warned.exchange(true)) {
+      logWarning("refusing a buffer that the copy helper cannot map: ", error.what(),
+                 ". If it is the program's, NCCL goes through its own instead");
+    }
+    return false;
+  }
+}
+
 NetContext& contextOf(void* context) { return objectAt<NetContext>(context ? context : sharedContext.load()); }
 
 Result init(int abi, void** context, uint64_t commId, nccl::Logger logger) {
@@ -71,7 +87,8 @@ Result init(int abi, void** context, uint64_t commId, nccl::Logger logger) {
     if (const auto& release = process.release()) logInfo("NCCL ", *release, " calls with ABI v", abi);
     if (context) {
       *context = new NetContext(process, commId);
-      if (process.hasDeviceEngine()) nccl::ProfilerRefCheck::get().netOpens(*context, commId, process.release());
+      static std::once_flag once;
+      if (process.hasDeviceEngine()) std::call_once(once, profiler::takeProfilersPlace);
       return;
     }
     static std::mutex mutex;
@@ -83,10 +100,7 @@ Result init(int abi, void** context, uint64_t commId, nccl::Logger logger) {
 
 Result finalize(void* context) {
   auto* netContext = static_cast<NetContext*>(context);
-  if (netContext && !netContext->inherited()) {
-    guarded([&] { nccl::ProfilerRefCheck::get().netCloses(context); });
-    if (!netContext->outlivesFinalize()) delete netContext;
-  }
+  if (netContext && !netContext->inherited() && !netContext->outlivesFinalize()) delete netContext;
   writeStatsFile();
   return Result::kSuccess;
 }
@@ -157,16 +171,24 @@ Result closeConnection(void* connection) {
 
 Result registerRegion(void* connection, void* data, size_t bytes, int pointerType, void** region) {
   *region = nullptr;
-  return guarded([&] {
+  bool refused = false;
+  const Result result = guarded([&] {
     auto& open = objectAt<Connection>(connection);
     const bool onDevice = pointerType == nccl::kDevicePointer && open.gpu;
     if (!onDevice && pointerType != nccl::kHostPointer) {
       throw Error(Error::kUsage, "memory of type ", pointerType, " was registered, which this engine does not take",
                   pointerType == nccl::kDevicePointer ? kWhyDevicePointers : "");
     }
-    *region = new Registration{{.onDevice = onDevice}, onDevice ? nccl::requireEscort(*open.gpu) : nullptr};
+    auto registration = std::make_unique<Registration>(Registration{{.onDevice = onDevice}});
+    if (onDevice) {
+      refused = !attachOrWarn(*open.gpu, data, bytes, true, registration->attachment);
+      if (refused) return;
+      registration->escort = nccl::escortKernels(*open.gpu, open.commId, open.interface, open.rate);
+    }
+    *region = registration.release();
     if (Process::get().release()) open.hostLl128.noteRegistered(*region, data, bytes, onDevice);
   });
+  return refused ? Result::kInvalidUsage : result;
 }
 
 Result deregisterRegion(void* connection, void* region) {
@@ -184,11 +206,16 @@ Result send(void* connection, void* data, int64_t bytes, int tag, void* region, 
   return guarded([&] { *request = post(connection, data, bytes, tag, region); });
 }
 
-// On entry *request may offer to let the receive complete early. We decline, since that would hide a forgery.
+// On entry *request may offer to let the receive complete early. We decline, since that would hide a forgery. But
+// the offer shows that NCCL's kernel polls the buffer.
 Result receive(void* connection, int count, void* data, int64_t capacity, int tag, void* region, void** request) {
-  *request = nullptr;
+  const bool marked = std::exchange(*request, nullptr) == reinterpret_cast<void*>(1);
   return guarded([&] {
     if (count != 1) throw Error(Error::kUsage, "a grouped receive of ", count, " buffers is over the limit of 1");
+    if (auto* const registration = static_cast<Registration*>(region); registration && registration->attachment) {
+      registration->everPolled |= marked;
+      registration->region.polled = registration->everPolled || !objectAt<Connection>(connection).marksPolledReceives;
+    }
     *request = post(connection, data, std::min(capacity, kMaxBytes), tag, region);
   });
 }

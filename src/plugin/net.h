@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/nccl_abi.h"
+#include "nccl/device_mode.h"
 
 namespace hushring::plugin {
 class NetContext;
@@ -26,8 +27,10 @@ Result finalize(void* context);
 Result devices(int* count);
 Result describe(int device, DeviceFacts* facts);
 
-// Unlike the rest, this throws.
+// Unlike the rest, these throw.
 NetContext& contextOf(void* context);
+// False, with one warning for the process, if the copy helper cannot map the memory.
+bool attachOrWarn(const nccl::Gpu& gpu, const void* data, size_t bytes, bool onDevice, nccl::Hold& attachment);
 
 Result listen(void* context, int device, void* handle, void** listener);
 Result connect(void* context, int device, void* handle, void** connection);

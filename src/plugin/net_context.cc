@@ -1,6 +1,7 @@
 #include "plugin/net_context.h"
 
 #include "nccl/broken_handle.h"
+#include "nccl/device_conditions.h"
 
 namespace hushring::plugin {
 namespace {
@@ -14,6 +15,7 @@ constexpr int kTicksPerTimeout = 8;
 NetContext::NetContext(Process& process, uint64_t id) : process_(process), binding_{.communicator = id} {
   try {
     gpu_ = process.currentGpu();
+    marksPolledReceives_ = gpu_ && nccl::marksPolledReceives(process.release());
   } catch (...) {
     error_ = currentError();
   }
@@ -41,6 +43,16 @@ size_t NetContext::interfaceOf(int device) const {
   return devices[device].interface;
 }
 
+double NetContext::rateOf(size_t interface) {
+  const Network& on = network();
+  return on.profile().link || on.interfaces()[interface].megabits ? on.link(interface).rate : 0;
+}
+
+std::unique_ptr<Connection> NetContext::connectionOf(std::unique_ptr<Channel> channel, size_t interface) {
+  return std::make_unique<Connection>(
+      Connection{std::move(channel), gpu_, binding_.communicator, interface, rateOf(interface), marksPolledReceives_});
+}
+
 NetContext::Listening& NetContext::listen(int device, Handle::Encoded& handle) {
   Listening listening{*this, interfaceOf(device)};
   try {
@@ -62,8 +74,8 @@ NetContext::CollListener& NetContext::listenCollNet(int device, Member::Encoded&
     LocalMember local(on, interface, identity, "", on.settings().algorithm);
     local.row.onDevice = gpu_ && !nccl::NodeEngine::isHost(binding_.communicator);
     handle = local.row.encode();
-    collListener.pending.emplace(
-        PendingGroup{std::move(identity), std::move(local), workspace(interface), gpu_, binding_.communicator, device});
+    collListener.pending.emplace(PendingGroup{std::move(identity), std::move(local), workspace(interface), gpu_,
+                                              binding_.communicator, device, interface, rateOf(interface)});
   } catch (...) {
     nccl::writeBrokenHandle(handle, collListener.error.emplace(currentError()));
   }
@@ -104,8 +116,7 @@ std::unique_ptr<Connection> NetContext::connect(int device, const Handle::Encode
   state.shakeHands();
   if (state.error) throw Error(*state.error);
   if (std::optional<Session> session = std::exchange(state.session, std::nullopt)) {
-    state.connection = std::make_unique<Connection>(
-        Connection{network.sender(interface, std::move(*session), workspace(interface)), gpu_});
+    state.connection = connectionOf(network.sender(interface, std::move(*session), workspace(interface)), interface);
   }
   if (state.connection && state.connection->channel->setUp()) return std::move(state.connection);
   lock.lock();
@@ -142,8 +153,9 @@ std::unique_ptr<Connection> NetContext::accept(Listening& listening) {
   Network& network = process_.network();
   std::unique_ptr<Connection>& connection = listening.connection;
   if (std::optional<Session> session = connection ? std::nullopt : listening.listener->poll()) {
-    connection = std::make_unique<Connection>(
-        Connection{network.receiver(listening.interface, std::move(*session), workspace(listening.interface)), gpu_});
+    connection =
+        connectionOf(network.receiver(listening.interface, std::move(*session), workspace(listening.interface)),
+                     listening.interface);
   }
   return connection && connection->channel->setUp() ? std::move(connection) : nullptr;
 }

@@ -15,6 +15,11 @@ namespace hushring::plugin {
 struct Connection {
   std::unique_ptr<Channel> channel;
   const nccl::Gpu* gpu;
+  // For its workers.
+  uint64_t commId;
+  size_t interface;
+  double rate;
+  bool marksPolledReceives;
   nccl::HostLl128Buffer hostLl128{};
 };
 
@@ -65,6 +70,9 @@ class NetContext {
     std::unique_ptr<Connection> connection;  // while it is being set up
   };
 
+  std::unique_ptr<Connection> connectionOf(std::unique_ptr<Channel> channel, size_t interface);
+  // In GB/s, or 0 if the interface does not say.
+  double rateOf(size_t interface);
   void finishHandshakes();
   Network& network();
   // May pin more staging memory, so it must not be called on NCCL's progress thread.
@@ -75,6 +83,7 @@ class NetContext {
   const Binding binding_;
   const ForkMark mark_;
   const nccl::Gpu* gpu_ = nullptr;
+  bool marksPolledReceives_ = false;
   std::optional<Error> error_;
   std::optional<nccl::NodeEngine> nodeEngine_;
 

@@ -11,14 +11,16 @@ from pathlib import Path
 
 from harness.environment import scrubbed
 from harness.keys import new_key
-from harness.paths import BUILD, ON_GPU, TEST_BIN
+from harness.paths import BUILD, ON_GPU, TEST_BIN, TEST_LIB
 
 TIMEOUT_SECONDS = 120
+# Variables under which none of the plugin's workers ever runs.
+NO_WORKER = {"ON_GPU": "softgpu", "LD_PRELOAD": TEST_LIB / "libworker_watch.so", "WORKERS": "none"}
 
 
 @dataclass
 class Outcome:
-    status: int | None  # None if the job was ended on seeing `until`
+    status: int
     log: str
     ranks: list[dict]
 
@@ -30,8 +32,8 @@ class Outcome:
         return sum(rank[counter] for rank in self.ranks)
 
 
-def run(scenario, variables, switches=(), until=None):
-    """A variable whose value is None is unset. `until` is a text in the log at which to end a job that would hang."""
+def run(scenario, variables, switches=()):
+    """A variable whose value is None is unset."""
     with tempfile.TemporaryDirectory() as folder:
         defaults = {
             "LD_LIBRARY_PATH": os.pathsep.join(filter(None, [f"{BUILD}/lib", os.environ.get("LD_LIBRARY_PATH")])),
@@ -44,23 +46,17 @@ def run(scenario, variables, switches=(), until=None):
             "HUSHRING_POOL_BYTES": "32M",
         }
         command = [ON_GPU, *switches, "--", TEST_BIN / "hazards", scenario]
-        status, log = _watch(command, scrubbed(defaults | variables), until)
+        status, log = _watch(command, scrubbed(defaults | variables))
         return Outcome(status, log, [json.loads(path.read_text()) for path in Path(folder).glob("*.json")])
 
 
-def _watch(command, environment, until):
+def _watch(command, environment):
     # Killing the program is enough: its ranks die with it.
     with subprocess.Popen(
         command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
     ) as job:
         timer = threading.Timer(TIMEOUT_SECONDS, job.send_signal, [signal.SIGALRM])
         timer.start()
-        log, seen = "", False
-        for line in job.stdout:
-            log += line
-            if until and until in line:
-                seen = True
-                job.kill()
+        log = job.stdout.read()
         timer.cancel()
-        status = job.wait()
-        return None if seen else status, log
+        return job.wait(), log

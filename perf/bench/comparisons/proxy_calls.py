@@ -1,4 +1,4 @@
-"""CUDA calls on NCCL's proxy threads while the device engine transfers, from softgpu's trace of real NCCL."""
+"""CUDA calls that the device engine adds to a collective and to a transfer, from softgpu's trace of real NCCL."""
 
 import json
 import re
@@ -31,11 +31,20 @@ def calls_during_transfers(log: str) -> list[str]:
     return found
 
 
-def run(bench: Bench) -> Iterator[Row]:
+def calls_between_launches(log: str) -> int:
+    """The fewest that a rank makes from one of NCCL's launches to the next."""
+    counts = []
+    for process in set(re.findall(r"softgpu\[(\d+)\]", log)):
+        calls = " ".join(re.findall(rf"softgpu\[{process}\]: thread {process}: (\w+)", log))
+        counts += [len(each.split()) for each in calls.split("cuLaunchKernelEx")[1:-1]]
+    return min(counts)
+
+
+def trace(bench: Bench, engine: str) -> str:
     with tempfile.TemporaryDirectory() as folder:
         variables = {
             "ON_GPU": "softgpu",
-            "HUSHRING_ENGINE": "device",
+            "HUSHRING_ENGINE": engine,
             "HUSHRING_POOL_BYTES": "16M",
             "HUSHRING_STATS_FILE": f"{folder}/%p",
             "NCCL_PROTO": "Simple",
@@ -61,7 +70,14 @@ def run(bench: Bench) -> Iterator[Row]:
         log = bench.execute(*traced, "nccl", *options, variables=variables).stderr
         log += "".join(path.read_text() for path in Path(folder).glob("*.log"))
         counters = [json.loads(path.read_text()) for path in Path(folder).iterdir() if path.suffix != ".log"]
-    if not counters or not all(rank["sealed_bytes_device"] and rank["opened_bytes_device"] for rank in counters):
-        raise RuntimeError("the device engine did not carry the transfers")
+    if not counters or not all(rank[f"sealed_bytes_{engine}"] and rank[f"opened_bytes_{engine}"] for rank in counters):
+        raise RuntimeError(f"the {engine} engine did not carry the transfers")
+    return log
+
+
+def run(bench: Bench) -> Iterator[Row]:
+    log = trace(bench, "device")
     what = "CUDA calls on NCCL's proxy threads during transfers"
     yield Row(what, target=Target("at most", 0), ours=[len(calls_during_transfers(log))])
+    added = calls_between_launches(log) - calls_between_launches(trace(bench, "host"))
+    yield Row("CUDA calls that the escort adds to a collective", target=Target("at most", 4), ours=[added])

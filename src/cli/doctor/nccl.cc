@@ -7,6 +7,7 @@
 #include "cli/doctor/checks.h"
 #include "crypto/aead.h"
 #include "kernels/device_engine.h"
+#include "kernels/helper/spawn.h"
 #include "nccl/device_conditions.h"
 #include "nccl/device_mode.h"
 #include "nccl/job_environment.h"
@@ -78,6 +79,11 @@ void checkNccl(Report& report, NodeFacts& node, const std::string& library) {
 
 void checkPlugin(Report& report) {
   report.add(Health::kOk, concat("NCCL will load ", nccl::pluginFolder(), "/libnccl-net-hushring.so"));
+  try {
+    report.add(Health::kOk, concat("the device engine's copy helper is ", helper::findProgram()));
+  } catch (const Error& missing) {
+    report.add(Health::kWarning, missing.what(), "install it beside the plugin; until then GPUs get the host engine");
+  }
   nccl::warnOfVendorPlugin();
 }
 
@@ -140,8 +146,6 @@ void checkBypasses(Report& report) {
 
 void checkEngine(Report& report, const Settings& settings, const std::optional<nccl::NcclRelease>& found) {
   const nccl::NcclRelease release = found.value_or(nccl::NcclRelease{2, nccl::kNewestTestedMinor, 0});
-  // decideEngine recognises the plugin's profiler hook by address, which fails here, outside the plugin.
-  if (environmentValue("NCCL_PROFILER_PLUGIN").ends_with("libnccl-net-hushring.so")) unsetenv("NCCL_PROFILER_PLUGIN");
   const std::string host = concat("host, with ", cipherLibraryName(fastestCipherLibrary()), ": ");
   const int gpus = settings.engine == EngineChoice::kHost ? 0 : countGpus();
   if (gpus == 0) {

@@ -2,6 +2,8 @@
 // docs/internals/kernels.md argues the memory order. Only a group's leader runs this, unless noted.
 #pragma once
 
+#include <cstddef>
+
 #include "kernels/device/group.cuh"
 
 namespace hushring::device {
@@ -10,6 +12,8 @@ inline constexpr uint64_t kNoJob = ~uint64_t{0};
 inline constexpr unsigned kNapNanoseconds = 128;
 // Reading the end word crosses PCIe. Block 0 does it about once in this many naps, as do all other blocks together.
 inline constexpr unsigned kTurnsBetweenEndChecks = 8;
+// Time in which the GPU ran another process is not idleness, so a bound also takes this many checks.
+inline constexpr unsigned kMinIdleChecks = 4;
 // Added to WorkerExit::departed, besides the 1, by each group that leaves because the worker has ended.
 inline constexpr uint32_t kSawTheEnd = 1 << 16;
 
@@ -24,7 +28,8 @@ class JobFetcher {
   // worker gets about half of the remaining budget.
   __device__ bool tryToStay() const {
     const unsigned taken = atomicAdd(&memory_.claims->resident, kGroupsPerBlock) / kGroupsPerBlock;
-    return blockIdx.x == 0 || taken + blockIdx.x < kWholeWorkers * gridDim.x;
+    report(runningStatus(exit_.launch));
+    return blockIdx.x == 0 || taken + blockIdx.x < (exit_.budget ? exit_.budget : kWholeWorkers * gridDim.x);
   }
 
   // Returns the number of the next job, now marked as started, or kNoJob when it is time to leave.
@@ -41,7 +46,13 @@ class JobFetcher {
   // For the whole group, after a barrier. Adjacent threads make it one read over PCIe.
   __device__ void fetch(uint64_t number, Job& job) const {
     const uint4* from = vectors(&memory_.ring[number & memory_.ringMask]);
-    Group::forEachVector<Job>([&](unsigned i) { vectors(&job)[i] = loadRelaxed(from + i); });
+    static_assert(offsetof(Job, cancelled) == 2 * sizeof(uint4) - sizeof(uint16_t));
+    Group::forEachVector<Job>([&](unsigned i) {
+      uint4 part;
+      do part = loadRelaxed(from + i);
+      while (i == 1 && part.w >> 16 == kBeingRecalled);
+      vectors(&job)[i] = part;
+    });
   }
 
   // After the group's barrier, which makes the fence cover every thread's loads and stores.
@@ -51,16 +62,46 @@ class JobFetcher {
   }
 
   __device__ void leave(bool sawTheEnd) const {
+    report(goneStatus(exit_.launch));
     atomicSub(&memory_.claims->resident, 1);
-    if (!exit_.clear) return;
-    fenceDevice();  // every group's last look at the word comes before it is cleared
+    if (!exit_.departed) return;
+    fenceDevice();  // every group's last look at the mailbox comes before the word is cleared
     if (atomicAdd(exit_.departed, sawTheEnd ? kSawTheEnd + 1 : 1) % kSawTheEnd != groups() - 1) return;
     storeRelaxed(exit_.departed, 0);
+    if (!exit_.clear) return;
     fenceSystem();
     storeRelaxed(exit_.clear, 0);
   }
 
  private:
+  enum class Verdict { kStay, kEnd, kYield };
+
+  __device__ void report(uint32_t status) const {
+    if (exit_.status && blockIdx.x == 0 && threadIdx.x == 0) storeRelaxed(exit_.status, status);
+  }
+
+  // `checks` counts those since a job was last claimed. A worker that yields takes no new job, however many come: the
+  // next one has been sized for them.
+  __device__ Verdict judge(bool checksNow, uint64_t quietSince, unsigned& checks) const {
+    uint64_t bound = exit_.lingerNanoseconds;
+    if (exit_.end || exit_.words) {
+      if (!checksNow) return Verdict::kStay;
+      if (exit_.end) {
+        if (loadAcquire(exit_.end) != 0) return Verdict::kEnd;
+      } else {
+        const uint4 words = loadRelaxed(vectors(exit_.words));
+        const uint32_t reached = words.x, begun = words.z, oldestOpen = words.w;
+        if (comesAfter(reached, exit_.launch)) return Verdict::kYield;
+        if (comesAfter(oldestOpen, exit_.launch)) {
+          if (!comesAfter(exit_.launch, begun)) return Verdict::kEnd;
+          bound = exit_.briefNanoseconds;
+        }
+      }
+      if (bound == 0 || ++checks < kMinIdleChecks) return Verdict::kStay;
+    }
+    return nanoseconds() - quietSince >= bound ? Verdict::kEnd : Verdict::kStay;
+  }
+
   __device__ static unsigned groups() { return gridDim.x * kGroupsPerBlock; }
   __device__ static unsigned long long* forAtomics(uint64_t& word) {
     return reinterpret_cast<unsigned long long*>(&word);
@@ -70,6 +111,7 @@ class JobFetcher {
   __device__ uint64_t claim() const {
     Claims& claims = *memory_.claims;
     uint64_t lastClaimed = kNoJob, quietSince = 0;
+    unsigned checks = 0;
     unsigned turn = (blockIdx.x * kGroupsPerBlock + Group::index() + 1) * kTurnsBetweenEndChecks - 1;
     for (;; __nanosleep(kNapNanoseconds)) {
       uint64_t posted = loadRelaxed(&claims.posted);
@@ -77,13 +119,13 @@ class JobFetcher {
       bool permitsLeft = static_cast<int>(loadRelaxed(&claims.permits)) > 0;
       const bool someonePolls = loadRelaxed(&claims.polling) != 0;
       const bool someoneLeft = exit_.departed && loadRelaxed(exit_.departed) >= kSawTheEnd;
-      if (next != lastClaimed) lastClaimed = next, quietSince = nanoseconds();
+      if (next != lastClaimed) lastClaimed = next, quietSince = nanoseconds(), checks = 0;
       if (++turn == (blockIdx.x == 0 ? kGroupsPerBlock : groups()) * kTurnsBetweenEndChecks) turn = 0;
 
       if (next >= posted) {
-        if (someoneLeft) return kNoJob;
-        if (exit_.end ? turn == 0 && loadAcquire(exit_.end) != 0
-                      : nanoseconds() - quietSince >= exit_.lingerNanoseconds) {
+        const Verdict verdict = someoneLeft ? Verdict::kYield : judge(turn == 0, quietSince, checks);
+        if (verdict == Verdict::kYield) return kNoJob;
+        if (verdict == Verdict::kEnd) {
           posted = readPosted(posted);  // a job may have come just before the end
           if (next >= posted) return kNoJob;
         } else if (!someonePolls && atomicExch(&claims.polling, 1) == 0) {

@@ -16,7 +16,7 @@ inline constexpr unsigned kGroupThreads = 256;
 inline constexpr unsigned kGroupsPerBlock = 2;
 inline constexpr unsigned kBlockThreads = kGroupsPerBlock * kGroupThreads;
 // A block takes all of a multiprocessor's registers, each communicator has a worker, and NCCL's kernels need room too.
-// So all workers together keep at most this many full workers' blocks resident, plus one block each.
+// So by default all workers together keep at most this many full workers' blocks resident, plus one block each.
 inline constexpr unsigned kWholeWorkers = 3;
 
 // The inputs of an arithmetic job, whose result goes to Job::plain. With one operand, both pointers are the same.
@@ -53,7 +53,7 @@ struct alignas(64) Job {
   uint16_t ticket;    // where to report a fault
   Kind kind;
   bool keyIsCached;
-  uint16_t cancelled;  // the one field that changes after posting
+  uint16_t cancelled;  // 0 or one of the values below: the one field that changes after posting
   union {
     uint16_t stagingSlots[kMaxChunkSegments];
     Operands operands;
@@ -61,6 +61,9 @@ struct alignas(64) Job {
   };
 };
 static_assert(sizeof(Job) == 64);
+
+// A worker skips a job with either of the first two. With the last it reads the job again, until the host has decided.
+inline constexpr uint16_t kCancelled = 1, kRecalled = 2, kBeingRecalled = 3;
 
 // Jobs are numbered from 0 in 64 bits, which never wrap. A ring entry's progress word only rises, so a value from a
 // later lap also says that this job has finished.
@@ -119,12 +122,35 @@ struct WorkerMemory {
   uint32_t ringMask;
 };
 
-// When an idle worker exits, and what it resets as it does.
+// Where one communicator's launches stand, in pinned memory. They are numbered modulo 2^32.
+struct alignas(16) LaunchWords {
+  uint32_t reached;  // the newest launch whose turn has come in its stream
+  uint32_t unused;
+  // One store of the host's: in the low half the newest launch whose network operations have begun, and in the high
+  // half the oldest that has one open.
+  uint64_t operations;
+};
+
+__host__ __device__ constexpr bool comesAfter(uint32_t launch, uint32_t other) {
+  return static_cast<int32_t>(launch - other) > 0;
+}
+
+// What a worker stores in WorkerExit::status as it starts, and as it leaves.
+__host__ __device__ constexpr uint32_t runningStatus(uint32_t launch) { return 2 * launch + 1; }
+__host__ __device__ constexpr uint32_t goneStatus(uint32_t launch) { return 2 * launch; }
+
+// When a worker leaves, and what it reports. It leaves only with no job left that it knows of, so a ticket with one
+// started job is always finished. docs/internals/escort.md has the table of conditions.
 struct WorkerExit {
-  const uint32_t* end = nullptr;   // leave once this is set
-  uint64_t lingerNanoseconds = 0;  // with no `end`: once no job has been claimed for so long
-  uint32_t* clear = nullptr;       // if any, the last group to leave zeroes it
-  uint32_t* departed = nullptr;    // with `clear`, on the device: counts the groups, from zero and back to zero
+  const uint32_t* end = nullptr;       // leave once this is set
+  const LaunchWords* words = nullptr;  // or else by what these say of `launch`
+  uint32_t launch = 0;
+  uint32_t budget = 0;             // if not 0, the resident blocks of all workers at which further ones give up
+  uint64_t lingerNanoseconds = 0;  // or once no job has been claimed for so long; with `end`, 0 is never
+  uint64_t briefNanoseconds = 0;   // the same while no operation of `launch` has begun, and no earlier one is open
+  uint32_t* status = nullptr;      // if any, pinned
+  uint32_t* departed = nullptr;    // if any, on the device: counts the groups, from zero and back to zero
+  uint32_t* clear = nullptr;       // if any, with `departed`: the last group to leave zeroes it
 };
 
 // Loads the kernel on the current device and grants it its shared memory.

@@ -1,8 +1,6 @@
 // A GPU that is ready to seal: its tested engine, its escort and their threads.
 #pragma once
 
-#include <functional>
-
 #include "kernels/escort/monitor_threads.h"
 #include "kernels/escort/runtime_calls.h"
 
@@ -13,10 +11,8 @@ class GpuRuntime {
   struct Options {
     size_t poolBytes;
     std::chrono::milliseconds timeout;
-    // With 0, no launch can be escorted, and the sweeper launches a worker whenever there are jobs.
-    size_t endWords = 0;
-    // Runs after the self-test, while nothing else launches workers.
-    std::function<void(DeviceEngine&, escort::RuntimeCalls&)> prepare;
+    // How many can be escorted at a time. With 0, the sweeper launches every worker.
+    size_t communicators = 0;
   };
 
   // `device` must be the calling thread's current GPU.
@@ -29,9 +25,12 @@ class GpuRuntime {
   escort::Escort& escort() { return escort_; }
 
  private:
+  void prepareEscort(size_t communicators);
+
   DeviceEngine engine_;
   escort::RuntimeCalls cuda_{engine_};
-  PinnedMemory<EndWord> endWords_;
+  PinnedMemory<escort::CommWords> words_;
+  DeviceMemory<escort::CommCounters> counters_;
   escort::Escort escort_;
   std::optional<escort::MonitorThreads> threads_;
   const pid_t process_;

@@ -61,19 +61,23 @@ void MonitorThreads::sweep() {
     uint64_t posted = 0;
     for (unsigned idleLooks = 0; !stopping_ && !escort_.failed();) {
       const MailboxActivity mailbox = cuda.activity();
-      idleLooks = mailbox.idle() && mailbox.posted == posted ? idleLooks + 1 : 0;
+      const bool settled = mailbox.idle() || cuda.sweeper() == Presence::kQueued;
+      idleLooks = settled && mailbox.posted == posted ? idleLooks + 1 : 0;
       posted = mailbox.posted;
       if (idleLooks >= kIdleLooksBeforeSleep) {
         cuda.waitForPost(posted);
         continue;
       }
+      looking_ = true;
       if (!mailbox.idle()) alertWatchdog();
       sweeper.look(mailbox);
+      looking_ = false;
       std::this_thread::sleep_for(kBetweenLooks);
     }
   } catch (...) {
     if (!stopping_) escort_.fail(currentError());
   }
+  looking_ = false;
   const std::lock_guard lock(mutex_);
   sweeperEnded_ = true;
   changed_.notify_all();
@@ -83,10 +87,11 @@ void MonitorThreads::watch(std::chrono::milliseconds timeout) {
   Watchdog watchdog(escort_, timeout);
   while (!stopping_) {
     const bool alerted = alerted_.exchange(false);
-    const bool busy = watchdog.tick() || alerted;
+    const bool looking = looking_;
+    const bool busy = watchdog.tick() || alerted || looking;
     std::unique_lock lock(mutex_);
     if (!busy) changed_.wait(lock, [&] { return stopping_ || alerted_; });
-    changed_.wait_for(lock, Watchdog::kTick, [&] { return stopping_.load(); });
+    changed_.wait_for(lock, Escort::kTick, [&] { return stopping_.load(); });
   }
 }
 

@@ -26,6 +26,7 @@ class MonitorThreads {
   Escort& escort_;
   std::atomic<bool> stopping_ = false;
   std::atomic<bool> alerted_ = false;  // there was activity since the watchdog's last tick
+  std::atomic<bool> looking_ = false;  // the sweeper may be blocked in a launch, and so unable to tell of new jobs
   std::mutex mutex_;
   std::condition_variable changed_;
   bool sweeperEnded_ = false;

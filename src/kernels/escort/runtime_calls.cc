@@ -1,42 +1,22 @@
 #include "kernels/escort/runtime_calls.h"
 
+#include "kernels/escort/marker.h"
+
 namespace hushring::escort {
-namespace {
-
-// Looked up through the CUDA runtime rather than linked, so that the library loads where there is no driver.
-PFN_cuStreamWriteValue32_v11070 findWriteValue() {
-  constexpr const char* kName = "cuStreamWriteValue32";
-  void* function = nullptr;
-#if CUDART_VERSION >= 12050
-  checkCuda(cudaGetDriverEntryPointByVersion(kName, &function, 12000, cudaEnableLegacyStream), kName);
-#else
-  checkCuda(cudaGetDriverEntryPoint(kName, &function, cudaEnableLegacyStream), kName);
-#endif
-  if (!function) throw Error(Error::kCuda, "the driver lacks ", kName);
-  return reinterpret_cast<PFN_cuStreamWriteValue32_v11070>(function);
-}
-
-}  // namespace
-
-RuntimeCalls::RuntimeCalls(DeviceEngine& engine)
-    : engine_(engine), device_(engine.device()), writeValue_(findWriteValue()), sweeperStream_(makeUrgentStream()) {}
 
 cudaStream_t RuntimeCalls::addStream() {
-  const CudaDeviceGuard selected(device_);
   CudaStream stream = makeUrgentStream();
   const std::lock_guard lock(mutex_);
   return streams_.emplace_back(std::move(stream)).get();
 }
 
 cudaEvent_t RuntimeCalls::addEvent() {
-  const CudaDeviceGuard selected(device_);
   CudaEvent event = makeEvent();
   const std::lock_guard lock(mutex_);
   return events_.emplace_back(std::move(event)).get();
 }
 
 std::optional<uint64_t> RuntimeCalls::captureOf(cudaStream_t stream) {
-  const CudaDeviceGuard selected(device_);
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
   unsigned long long id = 0;
   checkCuda(cudaStreamGetCaptureInfo(stream, &status, &id), "cudaStreamGetCaptureInfo");
@@ -45,32 +25,25 @@ std::optional<uint64_t> RuntimeCalls::captureOf(cudaStream_t stream) {
 }
 
 void RuntimeCalls::order(cudaStream_t first, cudaStream_t waiter, cudaEvent_t scratch) {
-  const CudaDeviceGuard selected(device_);
-  checkCuda(cudaEventRecord(scratch, first), "cudaEventRecord");
-  checkCuda(cudaStreamWaitEvent(waiter, scratch), "cudaStreamWaitEvent");
+  hushring::order(first, waiter, scratch);
 }
 
-void RuntimeCalls::launchWorker(cudaStream_t stream, EndWord& end) {
-  const CudaDeviceGuard selected(device_);
-  engine_.launchRearmingWorker(stream, end);
+void RuntimeCalls::launchWorker(cudaStream_t stream, const WorkerExit& exit, unsigned blocks) {
+  engine_.launchWorker(stream, exit, blocks);
 }
 
-void RuntimeCalls::callOnHost(cudaStream_t stream, cudaHostFn_t function, void* argument) {
-  const CudaDeviceGuard selected(device_);
-  checkCuda(cudaLaunchHostFunc(stream, function, argument), "cudaLaunchHostFunc");
+void RuntimeCalls::storeInStream(cudaStream_t stream, uint32_t& word, uint32_t value) {
+  checkCuda(launchMarker(stream, &word, value), "launching the escort's marker");
 }
 
-void RuntimeCalls::setInStream(cudaStream_t stream, EndWord& end) {
-  const CudaDeviceGuard selected(device_);
-  const CUresult status = writeValue_(stream, reinterpret_cast<CUdeviceptr>(&end.ended), 1, 0);
-  if (status != CUDA_SUCCESS)
-    throw Error(Error::kCuda, "cuStreamWriteValue32: driver error ", static_cast<int>(status));
+void RuntimeCalls::awaitInStream(cudaStream_t stream, uint32_t& word, uint32_t value) {
+  waitValue_(stream, reinterpret_cast<CUdeviceptr>(&word), value, CU_STREAM_WAIT_VALUE_GEQ);
 }
 
-bool RuntimeCalls::launchSweeper() {
+bool RuntimeCalls::launchSweeper(unsigned blocks) {
   // No guard: going back to the thread's default device would create a context there.
-  checkCuda(cudaSetDevice(device_), "cudaSetDevice");
-  return engine_.launchSweeper(sweeperStream_.get());
+  checkCuda(cudaSetDevice(engine_.device()), "cudaSetDevice");
+  return engine_.launchSweeper(sweeperStream_.get(), blocks);
 }
 
 }  // namespace hushring::escort

@@ -1,30 +1,30 @@
 // The escort's CudaCalls on a real GPU.
 #pragma once
 
-#include <cudaTypedefs.h>
-
 #include <mutex>
 #include <vector>
 
+#include "kernels/driver_calls.h"
 #include "kernels/escort/cuda_calls.h"
 
 namespace hushring::escort {
 
 class RuntimeCalls : public CudaCalls {
  public:
-  // The engine's device must be current here. Later calls select it themselves.
-  explicit RuntimeCalls(DeviceEngine& engine);
+  // The engine's device must be current.
+  explicit RuntimeCalls(DeviceEngine& engine) : engine_(engine) {}
 
   cudaStream_t addStream() override;
   cudaEvent_t addEvent() override;
   std::optional<uint64_t> captureOf(cudaStream_t stream) override;
   void order(cudaStream_t first, cudaStream_t waiter, cudaEvent_t scratch) override;
-  void launchWorker(cudaStream_t stream, EndWord& end) override;
-  void callOnHost(cudaStream_t stream, cudaHostFn_t function, void* argument) override;
-  void setInStream(cudaStream_t stream, EndWord& end) override;
-  bool launchSweeper() override;
+  void launchWorker(cudaStream_t stream, const WorkerExit& exit, unsigned blocks) override;
+  void storeInStream(cudaStream_t stream, uint32_t& word, uint32_t value) override;
+  void awaitInStream(cudaStream_t stream, uint32_t& word, uint32_t value) override;
+  bool launchSweeper(unsigned blocks) override;
 
   bool sweeping() const noexcept override { return engine_.sweeping(); }
+  Presence sweeper() const noexcept override { return engine_.sweeper(); }
   MailboxActivity activity() const noexcept override { return engine_.activity(); }
   void waitForPost(uint64_t posted) noexcept override { engine_.waitForPost(posted); }
   void wake() noexcept override { engine_.wake(); }
@@ -32,9 +32,8 @@ class RuntimeCalls : public CudaCalls {
 
  private:
   DeviceEngine& engine_;
-  const int device_;
-  const PFN_cuStreamWriteValue32_v11070 writeValue_;
-  const CudaStream sweeperStream_;
+  HUSHRING_DRIVER_CALL(waitValue_, cuStreamWaitValue32);
+  const CudaStream sweeperStream_ = makeUrgentStream();
 
   std::mutex mutex_;
   std::vector<CudaStream> streams_;

@@ -9,9 +9,8 @@ class Sweeper {
  public:
   explicit Sweeper(Escort& escort) : escort_(escort) {}
 
-  // Launches at once if no worker is expected, else when the previous call saw the same job unclaimed. The launch may
-  // block, but cannot deadlock: a thread that holds the driver's lock waits either for kernels that end unaided or for
-  // NCCL's, whose own workers take the job.
+  // Launches at once if no worker is running or queued, and for a queued one when the previous call saw the same job
+  // unclaimed. The launch may block, as behind another thread's cudaFree.
   void look(const MailboxActivity& mailbox);
 
  private:

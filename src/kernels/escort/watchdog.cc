@@ -6,27 +6,31 @@
 
 namespace hushring::escort {
 
-// A job may have to wait for a rescue, so the limit is at least twice as long as one takes.
+namespace {
+
+// However short the time-out, a worker gets half a second to start.
+constexpr uint64_t kLeastTicks = 20;
+
+}  // namespace
+
 Watchdog::Watchdog(Escort& escort, std::chrono::milliseconds timeout)
-    : escort_(escort), timeout_(timeout), limitTicks_(std::max<uint64_t>(timeout / kTick, 2 * Escort::kRescueTicks)) {}
+    : escort_(escort), timeout_(timeout), limitTicks_(std::max<uint64_t>(timeout / Escort::kTick, kLeastTicks)) {}
 
 bool Watchdog::tick() noexcept {
-  const Escort::Inspection commStates = escort_.inspect();
-  if (escort_.failed()) return commStates.busy;
+  const bool workersWait = escort_.tick();
+  if (escort_.failed()) return workersWait;
 
   const MailboxActivity mailbox = escort_.cuda().activity();
+  const bool awaited = mailbox.tickets > 0 && !mailbox.idle(), taken = mailbox.finished < mailbox.claimed;
   const uint64_t progress = mailbox.claimed + mailbox.finished;
-  stalledTicks_ = mailbox.idle() || progress != progress_ ? 0 : stalledTicks_ + 1;
+  const bool stalled = awaited && progress == progress_ && (taken || !escort_.hasHelper());
+  stalledTicks_ = stalled ? stalledTicks_ + 1 : 0;
   progress_ = progress;
-
-  if (commStates.exposedTicks >= limitTicks_) {
-    report("another thread's CUDA call, such as cudaFree, waits for NCCL's kernel and keeps its worker from launching");
-  } else if (stalledTicks_ >= limitTicks_) {
-    report(mailbox.claimed == mailbox.finished ? "jobs wait, and no worker runs on the GPU to take them"
-                                               : "a worker has taken a job and not finished it");
+  if (stalledTicks_ >= limitTicks_) {
+    report(taken ? "a worker has taken a job and not finished it"
+                 : "jobs wait, and no worker runs on the GPU to take them");
   }
-  // While its launch is blocked, the sweeper's thread could not tell us of a new job.
-  return commStates.busy || !mailbox.idle() || escort_.cuda().sweeping();
+  return workersWait || awaited;
 }
 
 void Watchdog::report(const char* what) noexcept {

@@ -1,4 +1,4 @@
-// Runs the rescue, and turns a stall into a message and an error. It never calls CUDA, so it cannot be held up itself.
+// Ticks the escort, and turns a stall into a message and an error. It never calls CUDA, so it cannot be held up itself.
 #pragma once
 
 #include <chrono>
@@ -10,11 +10,9 @@ namespace hushring::escort {
 // It counts its own ticks rather than time, so that a process that was stopped or starved does not look stuck.
 class Watchdog {
  public:
-  static constexpr std::chrono::milliseconds kTick{25};
-
   Watchdog(Escort& escort, std::chrono::milliseconds timeout);
 
-  // False if there is nothing to watch.
+  // Once in each Escort::kTick. False if there is nothing to watch.
   bool tick() noexcept;
 
  private:
@@ -22,7 +20,7 @@ class Watchdog {
 
   Escort& escort_;
   const std::chrono::milliseconds timeout_;
-  const uint64_t limitTicks_;  // in ticks
+  const uint64_t limitTicks_;
   uint64_t progress_ = 0, stalledTicks_ = 0;
 };
 

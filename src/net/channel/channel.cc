@@ -159,6 +159,7 @@ Channel::Piece* Channel::cutPiece(unsigned segments, unsigned ways) {
   pieces_.push();
   chunk.plain = request.data + offset_;
   chunk.bytes = std::min<uint64_t>(bytesLeft(), segments * kSegmentBytes);
+  chunk.polled = request.region->polled;
   chunk.message = message_;
   chunk.firstSegment = offset_ / kSegmentBytes;
   chunk.endsMessage = chunk.bytes == bytesLeft();

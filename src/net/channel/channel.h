@@ -28,6 +28,7 @@ struct Region {
   bool payload = true;  // false for the library's own messages, which the byte counters leave out
   // With it only headers are sealed, and the sockets read and write the message where it lies.
   const MaskedMemory* masked = nullptr;
+  bool polled = true;  // as in Chunk
 
   RecordKind recordKind() const { return masked ? RecordKind::kMasked : RecordKind::kData; }
 };

@@ -71,6 +71,12 @@ class CollComm {
   std::optional<Error> failure_;
 };
 
+// What NCCL knows as an mhandle.
+struct Registration {
+  Leader::Region region;
+  nccl::Hold attachment;
+};
+
 // NCCL turns an average into a sum, and scales on the GPU.
 bool canReduce(int type, int op) {
   return type >= 0 && type < static_cast<int>(kDataTypes) && op >= 0 && op <= static_cast<int>(ReduceOp::kMin);
@@ -159,15 +165,20 @@ Result registerRegion(void* group, void* data, size_t bytes, int pointerType, vo
     if (onDevice ? leader && !leader->takesDevicePointers() : pointerType != nccl::kHostPointer) {
       throw Error(Error::kUsage, "memory of type ", pointerType, " was registered, which this engine does not take");
     }
-    *region = new Leader::Region{data, bytes, onDevice};
+    auto registration = std::make_unique<Registration>(Registration{{data, bytes, onDevice}});
+    // Host memory too, since one buffer of an allreduce may be on the device and the other not.
+    refused =
+        leader && leader->gpu() && !net::attachOrWarn(*leader->gpu(), data, bytes, onDevice, registration->attachment);
+    if (!refused) *region = registration.release();
   });
   return refused ? Result::kInvalidUsage : result;
 }
 
 Result deregisterRegion(void* group, void* region) {
   return guarded([&] {
-    const std::unique_ptr<Leader::Region> ending(static_cast<Leader::Region*>(region));
-    if (Leader* leader = group && ending ? objectAt<CollComm>(group).joined() : nullptr) leader->withdraw(*ending);
+    const std::unique_ptr<Registration> ending(static_cast<Registration*>(region));
+    if (Leader* leader = group && ending ? objectAt<CollComm>(group).joined() : nullptr)
+      leader->withdraw(ending->region);
   });
 }
 
@@ -180,8 +191,8 @@ Result allreduce(void* group, void* input, void* output, int64_t count, int type
       throw Error(Error::kUsage, "an allreduce of ", count, " elements is outside the limits of 0 and ", INT_MAX,
                   " bytes");
     }
-    *request = objectAt<CollComm>(group).leader().allreduce(objectAt<Leader::Region>(inputRegion), input,
-                                                            objectAt<Leader::Region>(outputRegion), output, count,
+    *request = objectAt<CollComm>(group).leader().allreduce(objectAt<Registration>(inputRegion).region, input,
+                                                            objectAt<Registration>(outputRegion).region, output, count,
                                                             static_cast<DataType>(type), static_cast<ReduceOp>(op));
   });
 }

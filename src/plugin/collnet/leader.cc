@@ -20,21 +20,21 @@ Identity Leader::identify(PendingGroup& pending, const MemberTable& table) {
 }
 
 Leader::Leader(PendingGroup pending, const MemberTable& table)
-    : hasGpu_(pending.gpu),
+    : gpu_(pending.gpu),
       communicator_([&] {
         Identity identity = identify(pending, table);  // before the local member moves
         // One collective at a time with an inner CollNet: its group takes calls in one order, and a switch has few
         // groups to give.
         const unsigned concurrency = pending.local.row.hear.innerCollNet ? 1 : kCollectiveLanes;
         return Communicator(
-            std::move(identity), std::move(pending.local), table, pending.workspace, hasGpu_ ? &scratch_ : nullptr,
+            std::move(identity), std::move(pending.local), table, pending.workspace, gpu_ ? &scratch_ : nullptr,
             {.concurrency = concurrency, .sliceBytes = SizeClasses::kSliceBytes, .polledByCaller = true});
       }()),
       classes_(communicator_.planner(), communicator_.algorithm(), communicator_.layout(), communicator_.rank()) {
   allOnDevice_ = std::ranges::all_of(table, [](const Member::Encoded& row) { return Member::decode(row).onDevice; });
   communicator_.reserve(classes_.scratchBytes(), false);
-  if (hasGpu_) {
-    escort_ = nccl::requireEscort(*pending.gpu);
+  if (gpu_) {
+    escort_ = nccl::escortKernels(*gpu_, pending.commId, pending.interface, pending.rate);
     communicator_.reserve(classes_.scratchBytes(), true);
   }
   scratch_.endSetUp();

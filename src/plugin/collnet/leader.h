@@ -15,9 +15,10 @@ struct PendingGroup {
   LocalMember local;
   Workspace& workspace;
   const nccl::Gpu* gpu;
-  // For an inner CollNet.
   uint64_t commId;
-  int device;
+  int device;  // for an inner CollNet
+  size_t interface;
+  double rate;  // as in nccl::escortKernels
 };
 
 // Safe from any thread.
@@ -52,7 +53,9 @@ class Leader {
   // pointers. So the program's device memory is accepted only if every member takes them.
   bool declines(const Region& region);
 
-  bool takesDevicePointers() const { return hasGpu_; }
+  // Null on the host engine.
+  const nccl::Gpu* gpu() const { return gpu_; }
+  bool takesDevicePointers() const { return gpu_; }
   bool inherited() const { return communicator_.inherited(); }
 
  private:
@@ -60,11 +63,11 @@ class Leader {
 
   static Identity identify(PendingGroup& pending, const MemberTable& table);
 
-  const bool hasGpu_;
+  const nccl::Gpu* const gpu_;
   bool allOnDevice_ = false;
   nccl::CollNetBuffer ncclBuffer_;
-  nccl::EscortUse escort_;
-  Scratch scratch_;
+  nccl::Hold escort_;
+  Scratch scratch_{gpu_};
   std::mutex mutex_;
   std::array<Request, kMaxRequests> requests_;
   Communicator communicator_;  // declared late, so that it is destroyed before the members that it uses

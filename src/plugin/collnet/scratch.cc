@@ -39,7 +39,10 @@ std::shared_ptr<uint8_t> Scratch::take(size_t bytes, bool onHost) const {
     const RelaxedCaptureGuard relaxed;
     memory = onHost ? allocatePinned<uint8_t>(bytes).release() : allocateOnDevice<uint8_t>(bytes).release();
   }
-  return {memory, [kind](uint8_t* done) { pool.give(kind, done); }};
+  const std::shared_ptr<uint8_t> taken(memory, [kind](uint8_t* done) { pool.give(kind, done); });
+  return {std::make_shared<std::pair<std::shared_ptr<uint8_t>, nccl::Hold>>(
+              taken, nccl::attachMemory(*gpu_, memory, bytes, !onHost)),
+          memory};
 }
 
 std::shared_ptr<uint8_t> Scratch::pin(Bytes) { throw Error(Error::kInternal, "leaders share no memory"); }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "coll/group/gpu_memory.h"
+#include "nccl/device_mode.h"
 
 namespace hushring::plugin {
 
@@ -9,6 +10,9 @@ namespace hushring::plugin {
 // being set up, on a thread that has its GPU selected, and goes back to a pool of the process's, never to CUDA.
 class Scratch final : public GpuMemory {
  public:
+  // `gpu` may be null if nothing is allocated.
+  explicit Scratch(const nccl::Gpu* gpu) : gpu_(gpu) {}
+
   void endSetUp() { settingUp_ = false; }
 
   void adoptThread() override {}
@@ -19,6 +23,7 @@ class Scratch final : public GpuMemory {
  private:
   std::shared_ptr<uint8_t> take(size_t bytes, bool onHost) const;
 
+  const nccl::Gpu* const gpu_;
   bool settingUp_ = true;
 };
 

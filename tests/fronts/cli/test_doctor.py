@@ -192,8 +192,9 @@ def test_another_release_of_ipsec_mb_gives_way_to_libgcrypt(doctor):
 def test_each_gpu_gets_the_plugins_decision_and_the_self_test(doctor):
     report = doctor(softgpu=["--gpus", "2"])
     for gpu in range(2):
-        assert report.says("engine", "ok", f"GPU {gpu}: device: the self-test and the rehearsal passed")
+        assert report.says("engine", "ok", f"GPU {gpu}: device: the self-test and the copy helper's proof passed")
         assert report.says("kernels", "ok", f"GPU {gpu} ")
+    assert report.says("plugin", "ok", "lib/hushring-copy-helper")
     old = doctor(softgpu=[], TEST_NCCL_VERSION=22707)
     assert old.ok
     assert old.says("engine", "note", "needs NCCL 2.28")

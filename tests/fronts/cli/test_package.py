@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from harness.environment import environment
 from harness.paths import BUILD, ROOT
 
 CMAKE = os.environ.get("CMAKE_COMMAND", "cmake")
@@ -59,6 +60,9 @@ def test_a_moved_installation_is_found_and_runs(tmp_path):
     assert (prefix / "include/hushring/hushring.hpp").exists()
 
     [lib] = {path.parent for path in prefix.rglob("libhushring.so")}
+    doctor = subprocess.run([prefix / "bin/hushring", "doctor"], env=environment(), capture_output=True, text=True)
+    assert f"copy helper is {lib}/hushring-copy-helper" in doctor.stdout
+    assert subprocess.run([lib / "hushring-copy-helper"], capture_output=True).returncode == 2
     variables = os.environ | {"PKG_CONFIG_PATH": str(lib / "pkgconfig"), "LD_LIBRARY_PATH": str(lib)}
     flags = subprocess.check_output(["pkg-config", "--cflags", "--libs", "hushring"], env=variables, text=True)
     subprocess.run(["cc", example, *shlex.split(flags), "-o", "average"], check=True)

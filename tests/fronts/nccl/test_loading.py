@@ -194,8 +194,7 @@ def test_a_missing_plugin_fails_closed(tmp_path, keyed):
         assert rank.lines("NCCL WARN", "Failed to initialize any NET plugin")
 
 
-def test_a_hook_that_nccl_drops_is_reported_and_results_stay_right(tmp_path, device):
+def test_a_hook_that_nccl_drops_leaves_the_results_right(tmp_path, device):
     steps = ["create", "set:NCCL_GRAPH_FILE=/nonexistent", "misfire", "allreduce:4000", "destroy"]
     for rank in run(tmp_path, [device] * 2, steps):
-        assert len(rank.lines("NCCL WARN", "can drop the hook", "NCCL 2.32")) == 1
         assert rank.stats()["escort_launches"] == 0 < rank.stats()["sweeper_launches"]

@@ -17,10 +17,10 @@ def opened_by(rank):
 
 
 def test_between_nodes_with_the_plugin_alone(tmp_path, keyed):
-    nodes = [BY_HAND | keyed, BY_HAND | keyed | {"NCCL_PROFILER_PLUGIN": "none"}]
+    nodes = [BY_HAND | keyed, BY_HAND | keyed | {"NCCL_NET_GDR_READ": "0"}]
     chosen, fallen = run(tmp_path, nodes, ["create", *EVERYTHING, "destroy"], launcher=())
     assert opened_by(chosen) == {"device"} and not chosen.lines("NCCL WARN")
-    assert opened_by(fallen) == {"host"} and len(fallen.lines("NCCL WARN", FALLS_BACK, "NCCL_PROFILER_PLUGIN")) == 1
+    assert opened_by(fallen) == {"host"} and len(fallen.lines("NCCL WARN", FALLS_BACK, "NCCL_NET_GDR_READ")) == 1
 
 
 def test_within_a_node(tmp_path, device):

@@ -7,7 +7,7 @@ target_link_libraries(short_nccl PRIVATE hushring_options NCCL::nccl CUDA::toolk
 
 add_custom_target(gpu_check_programs)
 add_dependencies(gpu_check_programs api_device_tests hushring_plugin nccl-pair
-  hazards hushring_cli hushring_perf kernel-bench kernel_tests kernel_tests_table rehearsal_test softgpu)
+  hazards helper-probe helper_test hushring_cli hushring_perf kernel-bench kernel_tests kernel_tests_table softgpu)
 
 add_pytest(perf test_bench.py test_collective_modes.py test_gpu_check.py test_hushring_perf.py test_tune.py
   EACH_FUNCTION)

@@ -30,10 +30,10 @@ def test_the_report_names_the_card_and_counts_every_outcome(tmp_path):
     script(tmp_path / "nvidia-smi", "echo 'Mock Card, 9.0, 580.1, 81559 MiB'")
     script(tmp_path / "bin/hushring", "echo mock")
     script(tmp_path / "perf/kernel-bench", """echo '{ "blocks": [ { "blocks": 1, "seal_gb_s": 1.23456 } ] }'""")
-    script(tmp_path / "tests/bin/rehearsal_test", "echo the cause; exit 1")
+    script(tmp_path / "tests/bin/helper_test", "echo the cause; exit 1")
     script(tmp_path / "tests/bin/hazards", "[ $1 != --list ] || printf 'wide 1 2\\nidle 2 1\\n'")
     script(tmp_path / "libnccl.so.2", "")
-    options = ["--build", tmp_path, "--nccl", tmp_path, "--output", tmp_path, "--only", "speed|rehearsal|escort"]
+    options = ["--build", tmp_path, "--nccl", tmp_path, "--output", tmp_path, "--only", "kernel-speed|helper$|escort"]
     result = run(CHECK, *options, PATH=f"{tmp_path}:{os.environ['PATH']}", CUDA_VISIBLE_DEVICES="0")
     assert result.returncode == 1
     report = (tmp_path / "report.md").read_text()
@@ -43,9 +43,24 @@ def test_the_report_names_the_card_and_counts_every_outcome(tmp_path):
         "blocks: 1, seal_gb_s: 1.23\n",
         "the cause",
         "needs 2 GPUs",
-        "the kernels opened nothing",
+        "the device engine opened nothing",
     ):
         assert text in report
+
+
+def test_the_targets_are_ratios_to_the_run_in_clear_and_the_helper_must_stay_idle(tmp_path):
+    script(tmp_path / "nvidia-smi", "echo 'Mock Card, 9.0, 580.1, 81559 MiB'")
+    script(tmp_path / "bin/hushring", '[ "$1" = run ] || exit 0; shift 2; exec "$@"')
+    counters = '{"sealed_bytes_device": 600, "opened_bytes_device": 400, "helper_bytes": 10}'
+    pair = f"""[ "$NCCL_NET" != Socket ] || exec echo '   64 29.1 0.00 10.0 99'
+        echo '{counters}' >"$HUSHRING_STATS_FILE"; echo '   64 58.3 0.00 25.0 99'"""
+    script(tmp_path / "perf/nccl-pair", pair)
+    script(tmp_path / "libnccl.so.2", "")
+    options = ["--build", tmp_path, "--nccl", tmp_path, "--output", tmp_path, "--only", "clear|pair-device|target"]
+    output = run(CHECK, *options, PATH=f"{tmp_path}:{os.environ['PATH']}").stdout
+    assert "pair-device-engine: FAILED (the helper moved 10 of 1000 bytes)" in output
+    assert "target-launch: passed (25.0 us against 10.0 us is 2.50x" in output
+    assert "target-64-bytes: FAILED (58.3 us against 29.1 us is 2.00x; the target is 1.5x)" in output
 
 
 def test_an_unpacked_bundle_runs_dry_and_reports_no_figures(tmp_path):
@@ -54,9 +69,11 @@ def test_an_unpacked_bundle_runs_dry_and_reports_no_figures(tmp_path):
     with tarfile.open(tmp_path / "bundle.txz") as archive:
         archive.extractall(tmp_path)
     check = tmp_path / "hushring-gpu-check/gpu-check"
-    assert run(check, "--dry-run", "--only", "device-buffers", "--output", tmp_path / "out").returncode == 0
+    assert (
+        run(check, "--dry-run", "--only", "device-buffers|helper-speed", "--output", tmp_path / "out").returncode == 0
+    )
     report = (tmp_path / "out/report.md").read_text()
-    assert "1 passed, 0 failed" in report and "dry run on softgpu" in report
+    assert "2 passed, 0 failed" in report and "dry run on softgpu" in report
     assert "GB/s" not in report
 
 

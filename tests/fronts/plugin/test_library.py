@@ -22,7 +22,7 @@ def test_only_nccls_tables_are_exported():
     expected = {f"nccl{kind}Plugin_v{version}": size for kind in tables for version, size in tables[kind].items()}
     sizes = {name: int(size, 16) for name, _, _, size in symbols}
     assert sizes.pop("hushring_private_stats")  # through which it shares a stats file with libhushring
-    assert sizes == expected | {"ncclProfiler_v5": 48}
+    assert sizes == expected | {"ncclProfiler_v5": 48, "ncclProfiler_v6": 48}
 
 
 def test_it_needs_no_cuda_library_and_is_never_unmapped():

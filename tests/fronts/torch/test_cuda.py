@@ -11,7 +11,6 @@ TIME_LIMIT = 900  # seconds
 SETTINGS = {
     "HUSHRING_KEY_FILE": "job.key",
     "GLOO_SOCKET_IFNAME": "lo",
-    "HUSHRING_ENGINE": "device",
     "NCCL_PROTO": "Simple",  # under LL, NCCL sends from host memory
     "LD_PRELOAD": str(DEPS / "nccl/lib/libnccl.so.2"),  # the release that the other tests cover
 }
@@ -26,12 +25,21 @@ def train(*arguments, launcher=(), **variables):
     assert all(rank.status == 0 and "trained" in rank.log for rank in ranks)
     through_nccl = "nccl" in arguments[0] or "subgroup" in arguments
     assert all(("Using network hushring" in rank.log) == through_nccl for rank in ranks)
-    return [rank.stats() for rank in ranks]
+    stats = [rank.stats() for rank in ranks]
+    for counters in stats:
+        moved = counters["sealed_bytes_device"] + counters["opened_bytes_device"] + counters["masked_bytes"]
+        assert counters["helper_bytes"] < moved / 100
+    return stats
 
 
 def test_an_unmodified_script_is_sealed_on_the_device():
     for counters in train("nccl", launcher=RUN):
         assert counters["engine"] == "device" and counters["sealed_bytes_device"] >= GRADIENT_BYTES
+
+
+def test_one_hardware_queue_keeps_the_kernels():
+    for counters in train("nccl", launcher=RUN, CUDA_DEVICE_MAX_CONNECTIONS="1"):
+        assert counters["engine"] == "device" and counters["escort_launches"] > 0
 
 
 def test_an_unmodified_script_is_masked():

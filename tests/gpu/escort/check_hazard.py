@@ -1,5 +1,7 @@
-"""check_hazard.py SCENARIO NODES RANKS_PER_NODE PROTOCOL: the scenario must pass with the device engine, and the
-counters must show that its kernels did the work, in the way that the scenario is about."""
+"""check_hazard.py SCENARIO NODES RANKS_PER_NODE PROTOCOL MODE [VARIABLE=VALUE...]: the scenario must pass with default
+settings, and the counters must show that the device engine did the work, in the way that the scenario is about.
+
+PROTOCOL is Simple, LL or CollNet. MODE is default, no_worker or no_hook."""
 
 import os
 import re
@@ -7,60 +9,70 @@ import sys
 
 from harness import hazard_job
 
-WATCHDOG = "hushring: error: the device engine has failed: stalled"
-HELD_UP = "end signal holds up other streams"
-SWEPT = {"send", "send_late_receiver", "broadcast", "broadcast_late_receiver"}
-RESCUED = {"free_before_launch", "free_after_launch"}
-GAP = "free_before_and_after_launch"
-MAY_HIT_THE_GAP = {GAP, "thread_frees_many"}
+MODES = {"default": {}, "no_worker": hazard_job.NO_WORKER, "no_hook": {"NCCL_PROFILER_PLUGIN": "none"}}
+SOCKETS = {"NCCL_NET": "Socket", "NCCL_NET_PLUGIN": "none", "NCCL_PROTO": "Simple"}
+# In these the driver's lock is held while NCCL's kernel waits and its worker has left, so only the helper can end them.
+HELPED = {"free_before_and_after_launch", "very_late_peer"}
 
 
-def check_stall(outcome):
-    [message] = [line for line in outcome.log.splitlines() if WATCHDOG in line]
-    assert "keeps its worker from launching" in message
-    assert "HUSHRING_ENGINE=host" in message
-    print("ended in the known gap:", message)
+def collnet_variables(several):
+    return {
+        "NCCL_PROTO": "Simple",
+        "NCCL_COLLNET_ENABLE": "1",
+        # Left to itself NCCL prefers CollNet to the tree, which is for the splits that get no CollNet.
+        "NCCL_TUNER_PLUGIN": "none",
+        "NCCL_ALGO": "allreduce:collnetdirect" if several else "allreduce:collnetchain,tree",
+    }
 
 
-def check_counters(outcome, scenario, nodes, ranks, protocol):
-    assert [rank["engine"] for rank in outcome.ranks] == ["device"] * ranks
-    assert outcome.total("stalls") == outcome.total("auth_failures") == 0
-    if nodes == 1:
-        assert outcome.total("escort_launches") == outcome.total("messages_sent") == 0
-        return
-    assert all(rank["escort_launches"] > 0 for rank in outcome.ranks if rank["messages_sent"] > 0)
-    assert outcome.total("opened_bytes_device") > 0
-    assert outcome.total("opened_bytes_host") == 0
-    if protocol == "Simple":  # under LL, NCCL keeps send buffers in host memory
-        assert outcome.total("sealed_bytes_device") > 0
-        assert outcome.total("sealed_bytes_host") == 0
-        assert scenario not in SWEPT or outcome.total("sweeper_launches") > 0
-    if scenario == "overlapping_streams" and "held up 0 of" not in outcome.log:
-        assert not outcome.on_softgpu
-        print("ended in a known limit:", re.search("held up .*", outcome.log)[0])
-    # A real driver may hold its lock for less than softgpu does.
-    assert scenario not in RESCUED or not outcome.on_softgpu or outcome.total("rescues") > 0
+def held_up(outcome):
+    return int(re.search(r"held up (\d+) of", outcome.log)[1])
 
 
-def main(scenario, nodes, ranks_per_node, protocol):
-    variables = {"HUSHRING_ENGINE": "device", "NCCL_PROTO": protocol}
-    if scenario in MAY_HIT_THE_GAP:
-        variables |= {"HUSHRING_TIMEOUT": "4", "NCCL_DEBUG": "VERSION"}  # the message must not need NCCL's log
-    outcome = hazard_job.run(scenario, variables, ["--crowded", "--gpus", ranks_per_node], until=WATCHDOG)
+def check_work(outcome, scenario, protocol):
+    assert outcome.total("opened_bytes_device") > 0 == outcome.total("opened_bytes_host")
+    if protocol != "LL":  # under LL, NCCL keeps send buffers in host memory
+        assert outcome.total("sealed_bytes_device") > 0 == outcome.total("sealed_bytes_host")
+    assert protocol != "CollNet" or sum(rank["collnet_allreduces"] > 0 for rank in outcome.ranks) >= 2
+    assert (outcome.total("auth_failures") > 0) == (scenario == "flipped_bit")
+    assert ("cannot map" in outcome.log) == (scenario == "unshareable_buffer" and protocol != "LL")
+
+
+def check_workers(outcome, scenario, mode):
+    helped, moved = outcome.total("helper_bytes"), outcome.total("sealed_bytes_device")
+    moved += outcome.total("opened_bytes_device")
+    print(f"the helper moved {helped} bytes, of {moved} that were sealed or opened")
+    working = [rank for rank in outcome.ranks if rank["sealed_bytes_device"] + rank["opened_bytes_device"] > 0]
+    assert all((rank["escort_launches"] > 0) == (mode != "no_hook") for rank in working)
+    if mode == "no_worker":
+        assert helped >= moved
+    elif mode == "default" and scenario.endswith("undisturbed"):
+        assert helped < moved / 100
+    elif scenario in HELPED and outcome.on_softgpu:  # a real driver may hold its lock for less
+        assert helped > 0
+
+
+def main(scenario, nodes, ranks_per_node, protocol, mode, *assignments):
+    several, collnet = int(ranks_per_node) > 1, protocol == "CollNet"
+    variables = collnet_variables(several) if collnet else {"NCCL_PROTO": protocol}
+    variables |= MODES[mode] | dict(each.split("=", 1) for each in assignments)
+    switches = ["--crowded", "--gpus", ranks_per_node, *["--nvlink"] * (collnet and several)]
+    outcome = hazard_job.run(scenario, variables, switches)
     print(outcome.log.partition("\n")[0])
-    if scenario.startswith("one_queue") and not outcome.on_softgpu and HELD_UP in outcome.log:
-        outcome = hazard_job.run(scenario, variables | {"HUSHRING_ENGINE": "auto"})
-        assert outcome.status == 0 and outcome.total("sealed_bytes_host") > 0, outcome.log
-        print("passed on the host engine, since on this GPU the", HELD_UP)
-        return
     try:
         assert f"NCCL version {os.environ.get('EXPECTED_NCCL', '')}" in outcome.log
-        if scenario in MAY_HIT_THE_GAP and outcome.status is None:
-            check_stall(outcome)
-            return
         assert outcome.status == 0
-        assert scenario != GAP or not outcome.on_softgpu, "the gap has closed: say so in docs/internals/escort.md"
-        check_counters(outcome, scenario, int(nodes), int(nodes) * int(ranks_per_node), protocol)
+        assert {rank["engine"] for rank in outcome.ranks} == {"device"}
+        assert outcome.total("stalls") == 0
+        if nodes == "1":
+            assert outcome.total("escort_launches") == outcome.total("messages_sent") == 0
+            return
+        check_work(outcome, scenario, protocol)
+        check_workers(outcome, scenario, mode)
+        if scenario.startswith("overlapping_streams"):
+            ours, sockets = held_up(outcome), held_up(hazard_job.run(scenario, SOCKETS, switches))
+            print(f"held up {ours} streams, and NCCL's sockets {sockets}")
+            assert ours <= sockets
     except AssertionError:
         print(outcome.log, *outcome.ranks, f"exit status {outcome.status}", sep="\n")
         raise

@@ -32,11 +32,10 @@ TEST(NcclRelease, IsTheCallersAmongSeveralLoadedLocally) {
   EXPECT_EQ(callingNcclRelease(), std::nullopt);
 }
 
-TEST(NcclRelease, OnlyTestedOnesAreTrusted) {
-  for (const int minor : {kOldestTestedMinor, kNewestTestedMinor}) requireTestedRelease(NcclRelease{2, minor, 99});
-  for (const Found& release : {Found(), Found({2, kOldestTestedMinor - 1, 9}), Found({2, kNewestTestedMinor + 1, 0}),
-                               Found({3, kNewestTestedMinor, 0})}) {
-    EXPECT_THAT([&] { requireTestedRelease(release); }, ThrowsMessage<Error>(HasSubstr("HUSHRING_ENGINE=device")));
+TEST(NcclRelease, OnlyATestedOneIsTrustedToMarkItsPolledReceives) {
+  EXPECT_TRUE(marksPolledReceives(NcclRelease{2, kNewestTestedMinor, 99}));
+  for (const Found& release : {Found(), Found({2, kNewestTestedMinor + 1, 0}), Found({3, 0, 0})}) {
+    EXPECT_FALSE(marksPolledReceives(release));
   }
 }
 
@@ -57,14 +56,16 @@ void expectHost(const EngineDecision& decision, const char* reason) {
 
 TEST(Decision, AnOldAbiHasNoLaunchHook) { expectHost(decideEngine({}, 10), "NCCL 2.28 or later"); }
 
-TEST(Decision, AnUnknownReleaseMeansHost) { expectHost(decideEngine({}, 12), "release is unknown"); }
+TEST(Decision, AnUnknownOrNewReleaseIsNoObstacle) {
+  for (const Found& release : {Found(), Found({2, 99, 0})}) expectHost(decideEngine({}, 12, release), "no usable GPU");
+}
 
 TEST(Decision, NoGpuMeansHost) {
   callFrom(FAKE_NCCL_SHARED, [] { expectHost(decideEngine({}, 12), "no usable GPU"); });
   EXPECT_EQ(getenv("NCCL_NET_GDR_LEVEL"), nullptr);
 }
 
-TEST(Decision, DeviceOverlooksTheReleaseButNotAMissingGpu) {
+TEST(Decision, DeviceMakesAMissingGpuAnError) {
   EXPECT_THAT([] { decideEngine({.engine = EngineChoice::kDevice}, 12); },
               ThrowsMessage<Error>(HasSubstr("HUSHRING_ENGINE=device cannot be met: no usable GPU")));
 }

@@ -1,24 +1,22 @@
 """Which engine a real NCCL job gets, and what the log says of why."""
 
+import shutil
+
 import pytest
 
 from harness import hazard_job
-from harness.paths import TEST_LIB
+from harness.paths import PLUGIN, TEST_LIB
 
 SOFTGPU = {"ON_GPU": "softgpu"}  # only it can pretend to be another GPU
 SITE = {"HUSHRING_ENV_PLUGIN": TEST_LIB / "libnccl-env-site2.so"}
 
 # Variables, softgpu's switches, and the reason.
 UNMET = {
-    "no_profiler": ({"NCCL_PROFILER_PLUGIN": "None"}, [], "NCCL_PROFILER_PLUGIN=none"),
-    "foreign_profiler": ({"NCCL_PROFILER_PLUGIN": f"{TEST_LIB}/libfake_nccl_hidden.so"}, [], "in place of"),
     "launch_blocking": ({"CUDA_LAUNCH_BLOCKING": "1"}, [], "CUDA_LAUNCH_BLOCKING"),
     "no_gdr_read": ({"NCCL_NET_GDR_READ": "0"}, [], "NCCL_NET_GDR_READ=0"),
     "gdr_level_off": ({"NCCL_NET_GDR_LEVEL": "LOC"}, [], "NCCL_NET_GDR_LEVEL=LOC"),
     "environment_plugin": (SITE | {"SITE_NCCL_NET_GDR_READ": "0"}, [], "NCCL_NET_GDR_READ=0"),
     "no_gdr": (SOFTGPU, ["--no-gdr"], "lacks GPUDirect RDMA"),
-    "few_multiprocessors": (SOFTGPU, ["--sms", "8"], "has 8 multiprocessors"),
-    "many_channels": (SOFTGPU | {"NCCL_MIN_P2P_NCHANNELS": "9"}, [], "launch 16 blocks, which leaves no room"),
     "little_shared_memory": (SOFTGPU, ["--shared-kib", "98"], "98 KiB of shared memory"),
 }
 
@@ -41,7 +39,7 @@ def assert_sealed_by(engine, outcome):
 def test_two_variables_and_a_key_get_the_device_engine():
     outcome = run({})
     assert_sealed_by("device", outcome)
-    assert "the self-test and the rehearsal passed, on NCCL 2." in outcome.log
+    assert "the self-test and the copy helper's proof passed, on NCCL 2." in outcome.log
     assert "overriding" not in outcome.log and "falling back" not in outcome.log
 
 
@@ -56,6 +54,30 @@ def test_our_own_library_may_be_named_as_the_profiler():
     assert_sealed_by("device", run({"NCCL_PROFILER_PLUGIN": "libnccl-net-hushring.so"}))
 
 
+def test_a_profiler_that_cannot_be_forwarded_to_keeps_its_place_and_the_job_its_engine():
+    outcome = run({"NCCL_PROFILER_PLUGIN": f"{TEST_LIB}/libfake_nccl_hidden.so"})
+    assert outcome.status == 0 and outcome.total("sealed_bytes_device") > 0 == outcome.total("escort_launches")
+    assert "keeps the place of the plugin's hook" in outcome.log
+
+
+def test_a_gpu_that_nccl_can_fill_gets_the_device_engine():
+    assert_sealed_by("device", run(SOFTGPU | {"NCCL_MIN_NCHANNELS": "2"}, ["--sms", "2", "--crowded"]))
+
+
+def test_without_a_helper_auto_takes_the_host_engine_and_device_warns(tmp_path):
+    for library in PLUGIN.parent.glob("lib*.so"):
+        shutil.copy(library, tmp_path)
+    moved = {"LD_LIBRARY_PATH": tmp_path}
+    outcome = run(moved)
+    assert_sealed_by("host", outcome)
+    assert "hushring: warning: falling back" in outcome.log and "cannot run the copy helper" in outcome.log
+
+    (tmp_path / "hushring-copy-helper").symlink_to(shutil.which("true"))
+    outcome = run(moved | {"HUSHRING_ENGINE": "device"})
+    assert_sealed_by("device", outcome)
+    assert "the copy helper has ended. HUSHRING_ENGINE=device goes on without it" in outcome.log
+
+
 @pytest.mark.parametrize("condition", UNMET)
 def test_auto_takes_the_host_engine_and_says_why(condition):
     variables, switches, reason = UNMET[condition]
@@ -64,7 +86,7 @@ def test_auto_takes_the_host_engine_and_says_why(condition):
     assert any("NCCL WARN" in line and "falling back" in line and reason in line for line in outcome.log.splitlines())
 
 
-@pytest.mark.parametrize("condition", ["no_profiler", "no_gdr"])
+@pytest.mark.parametrize("condition", ["no_gdr_read", "no_gdr"])
 def test_device_makes_it_an_error(condition):
     variables, switches, reason = UNMET[condition]
     outcome = run(variables | {"HUSHRING_ENGINE": "device"}, switches)
@@ -83,5 +105,5 @@ def test_host_leaves_the_hook_off_and_the_gdr_level_alone_and_warns_of_nothing()
 def test_the_hook_is_harmless_beside_another_network():
     outcome = run({"NCCL_NET": "Socket", "NCCL_NET_PLUGIN": "none", "NCCL_PROFILER_PLUGIN": "libnccl-net-hushring.so"})
     assert outcome.status == 0
-    assert "Loaded hushring (v5)" in outcome.log
+    assert "Loaded hushring (v" in outcome.log
     assert "Profiler event mask" not in outcome.log

@@ -8,10 +8,13 @@ if(NOT present MATCHES "^[0-9]")
   set_target_properties(table_worker PROPERTIES CUDA_ARCHITECTURES "90-real;80-virtual")
 endif()
 
+add_library(kernel_rig STATIC rig.cc watcher.cu)
+target_link_libraries(kernel_rig PUBLIC hushring_kernels GTest::gtest)
+
 add_library(kernel_test_cases OBJECT
-  arithmetic_test.cc cipher_test.cc hear_test.cc keys_test.cc mailbox_test.cc publish_test.cc rig.cc watcher.cu
+  arithmetic_test.cc cipher_test.cc hear_test.cc keys_test.cc mailbox_test.cc publish_test.cc
   lost_gpu_test.cc)
-target_link_libraries(kernel_test_cases PUBLIC hushring_kernels hushring_test_support GTest::gtest_main)
+target_link_libraries(kernel_test_cases PUBLIC kernel_rig hushring_test_support GTest::gtest_main)
 
 add_executable(kernel_tests)
 target_link_libraries(kernel_tests PRIVATE kernel_test_cases)

@@ -19,7 +19,7 @@ FENCES = {
     "a line before its LL128 flag": ("store64", SYSTEM, "store64"),
     "finishing a job": ("barrier", SYSTEM, "store64"),
     "counting a group as gone": ("add32", GPU, "add32"),
-    "clearing the end word": ("store32", SYSTEM, "store32"),
+    "clearing the sweeper's word": ("store32", SYSTEM, "store32"),
 }
 
 

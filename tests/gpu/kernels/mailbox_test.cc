@@ -1,4 +1,4 @@
-// Tickets, the ring, cancelling, and the three ways in which a worker leaves.
+// Tickets, the ring, cancelling, recalling, and the ways in which a worker leaves.
 #include "kernels/mailbox.h"
 
 #include <atomic>
@@ -180,23 +180,84 @@ TEST_F(Races, AWorkerStaysUntilItsEndAndTakesWhatCameBefore) {
   EXPECT_EQ(ends_[0].ended, 1);
 }
 
-TEST_F(Races, ARearmingWorkerCanBeReplayedFromAGraph) {
-  cudaGraph_t graph = nullptr;
-  cudaGraphExec_t replay = nullptr;
-  checkCuda(cudaStreamBeginCapture(rig_.stream.get(), cudaStreamCaptureModeGlobal), "beginning a capture");
-  engine_.launchRearmingWorker(rig_.stream.get(), ends_[0]);
-  checkCuda(cudaStreamEndCapture(rig_.stream.get(), &graph), "ending a capture");
-  checkCuda(cudaGraphInstantiate(&replay, graph), "instantiating a graph");
-  for (uint64_t message = 0; message < 3; ++message) {
-    checkCuda(cudaGraphLaunch(replay, rig_.stream.get()), "launching a graph");
-    EXPECT_EQ(await(seal(small(0, message))), Outcome::kDone);
-    EXPECT_TRUE(isSealed(small(0, message)));
-    std::atomic_ref(ends_[0].ended) = 1;
+TEST_F(Jobs, ATicketIsRecalledWholeOrNotAtAll) {
+  const auto recalled = seal(large(), 4), kept = seal(small(8));
+  EXPECT_TRUE(engine_.recall(recalled));
+  EXPECT_EQ(engine_.activity().tickets, 1);
+  rig_.drain();
+  EXPECT_FALSE(engine_.recall(kept));
+  EXPECT_EQ(engine_.poll(kept), Outcome::kDone);
+  EXPECT_TRUE(isSealed(small(8)));
+  EXPECT_TRUE(isBlank(large()));
+}
+
+TEST_F(Races, AWorkerWaitsForTheHostToDecideOnARecall) {
+  Mailbox mailbox(1);
+  const auto claims = allocateOnDevice<Claims>(1);
+  checkCuda(cudaMemsetAsync(claims.get(), 0, sizeof(Claims), rig_.stream.get()), "clearing");
+  WorkerMemory memory{.claims = claims.get()};
+  mailbox.describe(memory);
+  for (const uint16_t decision : {kRecalled, uint16_t{0}}) {
+    const uint64_t number = mailbox.posted();
+    pinned_[0] = 1, pinned_[1] = 2;
+    Job job{.plain = &pinned_[0], .bytes = 1, .kind = Job::kArithmetic, .cancelled = kBeingRecalled};
+    job.operands = {&pinned_[1], &pinned_[1], Formula::of({})};
+    mailbox.post({&job, 1});
+    checkCuda(launchWorkerKernel(memory, {}, 1, rig_.stream.get()), "launching a worker");
+    EXPECT_TRUE(eventually([&] { return mailbox.hasStarted(number); }));
+    std::this_thread::sleep_for(50ms);
+    EXPECT_FALSE(mailbox.hasFinished(number));
+    std::atomic_ref(const_cast<Job*>(memory.ring)->cancelled) = decision;
     rig_.synchronize();
-    EXPECT_EQ(ends_[0].ended, 0);
+    EXPECT_EQ(pinned_[0], decision ? 1 : 2);
   }
-  cudaGraphExecDestroy(replay);
-  cudaGraphDestroy(graph);
+}
+
+// The numbers are about to wrap.
+TEST_F(Races, AWorkerLeavesByWhatItsLaunchHasReachedOrAfterItsBounds) {
+  constexpr uint32_t kLaunch = ~0U;
+  constexpr uint64_t kNever = 600'000'000'000, kSoon = 1'000'000;
+  const auto words = allocatePinned<LaunchWords>(1);
+  const auto status = allocatePinned<uint32_t>(1);
+  const auto operations = [&](uint32_t begun, uint32_t oldestOpen) {
+    std::atomic_ref(words[0].operations) = uint64_t{oldestOpen} << 32 | begun;
+  };
+  const auto launch = [&](uint64_t linger, uint64_t brief) {
+    words[0].reached = kLaunch;
+    engine_.launchWorker(rig_.stream.get(), {nullptr, words.get(), kLaunch, 0, linger, brief, status.get()}, 1);
+  };
+  const auto expectStays = [&] {
+    EXPECT_EQ(await(seal(small(0))), Outcome::kDone);
+    std::this_thread::sleep_for(100ms);
+    EXPECT_EQ(std::atomic_ref(status[0]), runningStatus(kLaunch));
+  };
+  const auto expectLeaves = [&] {
+    rig_.synchronize();
+    EXPECT_EQ(std::exchange(status[0], 0), goneStatus(kLaunch));
+  };
+
+  operations(kLaunch - 1, kLaunch - 1);  // an earlier launch's late send
+  launch(kNever, kSoon);
+  expectStays();
+  operations(kLaunch + 2, kLaunch);
+  expectStays();
+  std::atomic_ref(words[0].reached) = kLaunch + 2;
+  expectLeaves();
+  launch(kSoon, kNever);
+  expectLeaves();
+
+  operations(kLaunch - 1, kLaunch + 1000);  // nothing has begun
+  launch(kNever, kSoon);
+  expectLeaves();
+  launch(kNever, kNever);
+  expectStays();
+  operations(kLaunch + 2, kLaunch + 2);  // only a later launch's are open
+  expectLeaves();
+
+  engine_.launchWorker(rig_.stream.get(),
+                       {.end = &ends_[0].ended, .launch = kLaunch, .lingerNanoseconds = kSoon, .status = status.get()},
+                       1);
+  expectLeaves();
 }
 
 TEST_F(Races, OneSweeperAtATimeLeavesByItselfAndSaysSo) {
@@ -207,9 +268,11 @@ TEST_F(Races, OneSweeperAtATimeLeavesByItselfAndSaysSo) {
     const auto ticket = seal(large(), 4);
     EXPECT_TRUE(engine_.launchSweeper(rig_.stream.get()));
     EXPECT_TRUE(engine_.sweeping());
+    EXPECT_EQ(engine_.sweeper(), Presence::kQueued);
     EXPECT_FALSE(engine_.launchSweeper(rig_.stream.get()));
     std::atomic_ref(other.end[0].ended) = 1;
     EXPECT_TRUE(eventually([&] { return !engine_.sweeping(); }));
+    EXPECT_EQ(engine_.sweeper(), Presence::kNone);
     EXPECT_EQ(engine_.poll(ticket), Outcome::kDone);
     EXPECT_TRUE(isSealed(large()));
     rig_.synchronize();
@@ -238,7 +301,7 @@ TEST_F(Races, ManyWorkersMakeRoomAndTheLastStillWorks) {
   std::vector<CudaStream> streams(kWorkers);
   std::ranges::generate(streams, makeUrgentStream);
   for (unsigned i = 0; i < kWorkers; ++i) {
-    const WorkerExit exit{.end = &ends[i], .clear = &ends[i], .departed = &state[0].departed[i]};
+    const WorkerExit exit{.end = &ends[i], .departed = &state[0].departed[i], .clear = &ends[i]};
     checkCuda(launchWorkerKernel(memory, exit, kBlocks, streams[i].get()), "launching a worker");
     const unsigned most = (kWholeWorkers * kBlocks + i) * kGroupsPerBlock;
     EXPECT_TRUE(eventually([&] {

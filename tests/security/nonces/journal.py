@@ -38,8 +38,9 @@ class Journal:
                 # Before its first handshake, the device engine tests itself with public keys on public data.
                 assert key in self.origins or process not in connecting, "a key was not derived from any secret"
                 if key in self.origins:
-                    use = Use(process, event.startswith("device_"), key, second, int(size))
-                    uses[event.removeprefix("device_")].append(use)
+                    source, _, kind = event.rpartition("_")
+                    use = Use(process, bool(source), key, second, int(size))
+                    uses[kind].remove(use) if source == "recalled" else uses[kind].append(use)
 
     def derive(self, secret, label, output):
         if label == "next":

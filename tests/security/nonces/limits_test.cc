@@ -360,7 +360,7 @@ class Gpu : public ::testing::Test {
 
   void drain() {
     end[0].ended = 1;
-    engine.launchRearmingWorker(nullptr, end[0]);
+    engine.launchWorker(nullptr, end[0]);
     checkCuda(cudaDeviceSynchronize(), "working");
   }
 
@@ -396,14 +396,6 @@ TEST_F(Gpu, CountsJobsPast32BitsAndFailsAtTheLastNumber) {
     EXPECT_TRUE(engine.activity().idle());
   }
   EXPECT_THAT(errorOf([&] { seals(0, 0); }), HasSubstr("numbers for the GPU's jobs have run out"));
-}
-
-TEST_F(Gpu, FailsAtItsLastEndWord) {
-  engine.state_->countersInUse = kDepartureCounters - 1;
-  seals(0, 0);
-  EXPECT_EQ(end[0].ended, 0U);
-  end[0] = {};
-  EXPECT_THAT(errorOf([&] { drain(); }), HasSubstr("end words"));
 }
 
 }  // namespace

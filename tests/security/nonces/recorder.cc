@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <gcrypt.h>
+#include <sys/prctl.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -11,6 +12,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <map>
+#include <set>
 #include <string>
 
 #include "kernels/device/worker.h"
@@ -39,9 +41,13 @@ void record(const char* event, const std::string& first, const std::string& seco
             uint64_t bytes = 0) {
   static const char* const path = std::getenv("RECORDER_FILE");
   static const int file = open(path ? path : "", O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0600);
+  // What the CPU does in a worker's place counts as the device engine's.
+  char thread[16] = {};
+  prctl(PR_GET_NAME, thread);
+  const bool takenOver = std::strcmp(thread, "hushring copy") == 0 && !std::strchr(event, '_');
   char line[512];
-  const int size = std::snprintf(line, sizeof line, "%d %s %s %s %s %lu\n", getpid(), event, first.c_str(),
-                                 second.c_str(), third.c_str(), bytes);
+  const int size = std::snprintf(line, sizeof line, "%d %s%s %s %s %s %lu\n", getpid(), takenOver ? "device_" : "",
+                                 event, first.c_str(), second.c_str(), third.c_str(), bytes);
   if (write(file, line, size) != size) std::abort();
 }
 
@@ -90,48 +96,59 @@ std::mutex mailboxMutex;
 struct Watched {
   hushring::WorkerMemory memory;
   uint64_t seen;
+  std::set<uint64_t> recalled;
 };
 auto& mailboxes = *new std::map<const Job*, Watched>;  // the library's threads outlive static objects
 
-void recordSegments(const Job& job, bool seals, const std::string& key, const uint32_t* iv) {
+void recordSegments(const Job& job, const std::string& event, const std::string& key, const uint32_t* iv) {
   for (uint32_t i = 0, left = job.bytes; left > 0; ++i) {
     const uint32_t bytes = std::min<size_t>(left, hushring::kSegmentBytes);
     left -= bytes;
     const uint32_t position = (left > 0 ? job.position & ~hushring::kLastSegmentBit : job.position) + i;
     const uint32_t nonce[] = {iv[0] ^ htobe32(job.message >> 32), iv[1] ^ htobe32(job.message),
                               iv[2] ^ htobe32(position)};
-    record(seals ? "device_seal" : "device_open", key, hex(nonce, sizeof nonce), "x", bytes);
+    record(event.c_str(), key, hex(nonce, sizeof nonce), "x", bytes);
   }
 }
 
-void recordMasks(const Job& job, const std::string& key) {
+void recordMasks(const Job& job, const std::string& source, const std::string& key) {
   const hushring::PackedFormat format = job.pass.format;
   const bool chained = job.kind == Job::kMask && format.scheme() != hushring::hear::Scheme::kHfpSumV1;
   const uint64_t first = chained ? job.pass.contributor : 0, width = format.elementBytes();
   for (uint64_t stream = first; stream <= first + chained && stream < format.contributors(); ++stream) {
     const uint64_t counter[] = {htobe64(job.message),
                                 htobe64(stream << 48 | job.position * width * hushring::hear::kBlockCodewords / 16)};
-    record("device_keystream", key, hex(counter, sizeof counter), "x", job.bytes * width);
+    record((source + "keystream").c_str(), key, hex(counter, sizeof counter), "x", job.bytes * width);
   }
 }
 
+void recordJob(const hushring::WorkerMemory& memory, const Job& job, const std::string& source) {
+  const hushring::KeyMaterial& material = memory.keyMaterial[job.key];
+  const auto key = [&] { return hex(material.key, material.rounds == 14 ? 32 : 16); };
+  if (job.kind == Job::kSeal || job.kind == Job::kSealChaCha) recordSegments(job, source + "seal", key(), material.iv);
+  if (job.kind == Job::kOpen || job.kind == Job::kOpenChaCha) recordSegments(job, source + "open", key(), material.iv);
+  if (job.kind == Job::kMask || job.kind == Job::kUnmask) recordMasks(job, source, key());
+}
+
+// No worker runs a job that was recalled, so its line is taken back.
 void recordNewJobs() {
   const std::lock_guard lock(mailboxMutex);
   for (auto& [ring, mailbox] : mailboxes) {
+    const uint64_t mask = mailbox.memory.ringMask;
     for (; mailbox.seen < __atomic_load_n(mailbox.memory.posted, __ATOMIC_ACQUIRE); ++mailbox.seen) {
-      const Job& job = ring[mailbox.seen & mailbox.memory.ringMask];
-      const hushring::KeyMaterial& material = mailbox.memory.keyMaterial[job.key];
-      const auto key = [&] { return hex(material.key, material.rounds == 14 ? 32 : 16); };
-      if (job.kind == Job::kSeal || job.kind == Job::kSealChaCha) recordSegments(job, true, key(), material.iv);
-      if (job.kind == Job::kOpen || job.kind == Job::kOpenChaCha) recordSegments(job, false, key(), material.iv);
-      if (job.kind == Job::kMask || job.kind == Job::kUnmask) recordMasks(job, key());
+      recordJob(mailbox.memory, ring[mailbox.seen & mask], "device_");
+    }
+    for (uint64_t job = mailbox.seen - std::min(mailbox.seen, mask); job < mailbox.seen; ++job) {
+      if (ring[job & mask].cancelled == hushring::kRecalled && mailbox.recalled.insert(job).second) {
+        recordJob(mailbox.memory, ring[job & mask], "recalled_");
+      }
     }
   }
 }
 
 }  // namespace
 
-// The engine calls this after each post, before the job's key or its place in the ring can go.
+// The engine calls this after each post and each recall, before the job's key or its place in the ring can go.
 void std::condition_variable::notify_one() noexcept {
   if (gpuOwner == getpid()) recordNewJobs();
   pthread_cond_signal(native_handle());

@@ -18,6 +18,7 @@ from harness.node import COMM_ID, connect, together
 from harness.paths import HUSHRING
 from harness.protocol.connections import connected_to_peer
 from harness.protocol.peer import ACCEPTED, Handle, Hello, Initiator, Responder, read
+from harness.waiting import wait_for
 
 ROUNDS = 20 if SOAK else 1
 SIZES = [0, 1, 1, 32768, 32769, 5, 300_000, 0, 70_000]
@@ -141,7 +142,8 @@ def test_the_device_engine_through_a_full_mailbox_and_cancelled_jobs(recording):
         before = len(recording.journal().seals)
         sender.hold_workers(True)
         posts = sender.post_many(sending, messages, 20)
-        assert 256 <= sum(use.on_device for use in recording.journal().seals[before:]) < 17 * messages
+        # The CPU takes over what finds the mailbox full, and the jobs that have waited too long.
+        assert wait_for(lambda start=before: sum(use.on_device for use in recording.journal().seals[start:]) > 258)
         for comm, (region, _) in zip(sending[:cancelled], posts, strict=False):
             sender.call("deregMr", comm, region)
         sender.hold_workers(False)
@@ -156,7 +158,7 @@ def test_the_device_engine_through_a_full_mailbox_and_cancelled_jobs(recording):
         recording, [sender, receiver], uncounted=(1 + ROUNDS // 5) * 20 * 17 * messages, payload=5
     )
     journal.check_all_opened_was_seen_sealed()
-    assert counters[0]["sealed_bytes_device"] > 100_000
+    assert counters[0]["sealed_bytes_device"] > 100_000 and counters[0]["helper_bytes"] > 0
 
 
 @cases(

@@ -1,4 +1,4 @@
-// A GPU on paper: it notes the escort's calls, and runs workers and host functions only when told to.
+// A GPU on paper: it notes the escort's calls, and runs nothing.
 #pragma once
 
 #include <gmock/gmock.h>
@@ -10,7 +10,7 @@
 #include <string>
 #include <utility>
 
-#include "kernels/escort/launching_thread.h"
+#include "kernels/escort/escort.h"
 
 namespace hushring::escort {
 
@@ -21,7 +21,7 @@ class FakeCuda : public CudaCalls {
  public:
   using Calls = std::vector<std::string>;
 
-  // Streams are numbered from 1, so a first CommState has 1 for workers and 2 for signals.
+  // Streams are numbered from 1.
   cudaStream_t addStream() override {
     call("stream");
     return streamNumber(++streams);
@@ -40,96 +40,72 @@ class FakeCuda : public CudaCalls {
       EXPECT_EQ(captures.emplace(waiter, captures.at(first)).first->second, captures.at(first));
     }
   }
-  void launchWorker(cudaStream_t stream, EndWord& end) override {
+  void launchWorker(cudaStream_t stream, const WorkerExit& exit, unsigned blocks) override {
     call("worker on ", numberOf(stream));
-    if (captures.contains(stream)) return;
-    EXPECT_EQ(end.ended, 0U);
-    EXPECT_EQ(std::ranges::count(workers, &end), 0) << "another worker still watches this word";
-    workers.push_back(&end);
+    lastExit = exit, lastBlocks = blocks;
   }
-  void callOnHost(cudaStream_t stream, cudaHostFn_t function, void* argument) override {
-    call("host function on ", numberOf(stream));
-    hostFunctions.emplace_back(function, argument);
+  void storeInStream(cudaStream_t stream, uint32_t&, uint32_t value) override {
+    call("marker ", value, " on ", numberOf(stream));
   }
-  void setInStream(cudaStream_t stream, EndWord&) override { call("write on ", numberOf(stream)); }
-  bool launchSweeper() override {
+  void awaitInStream(cudaStream_t stream, uint32_t&, uint32_t value) override {
+    call("wait for ", value, " on ", numberOf(stream));
+  }
+  bool launchSweeper(unsigned) override {
     call("sweeper");
     return !sweeperAlive.exchange(true);
   }
 
   bool sweeping() const noexcept override { return sweeperAlive; }
+  Presence sweeper() const noexcept override { return sweeperAlive ? Presence::kQueued : Presence::kNone; }
   MailboxActivity activity() const noexcept override { return mailbox; }
   void waitForPost(uint64_t) noexcept override {}
   void wake() noexcept override {}
   void fail(const Error& error) noexcept override { failures.emplace_back(error.what()); }
 
   Calls takeCalls() { return std::exchange(calls_, {}); }
-  size_t workersOnDuty() const {
-    return std::ranges::count_if(workers, [](const EndWord* word) { return !word->ended; });
-  }
-  // As when NCCL's kernels have ended.
-  void runHostFunctions() {
-    for (const auto& [function, argument] : hostFunctions) function(argument);
-    hostFunctions.clear();
-  }
-  void letWorkersLeave() {
-    std::erase_if(workers, [](EndWord* word) { return std::exchange(word->ended, 0) != 0; });
-  }
 
   uintptr_t streams = 0;
   std::map<cudaStream_t, uint64_t> captures;
-  std::vector<EndWord*> workers;
-  std::vector<std::pair<cudaHostFn_t, void*>> hostFunctions;
+  WorkerExit lastExit;
+  unsigned lastBlocks = 0;
   MailboxActivity mailbox;
   std::atomic<bool> sweeperAlive = false;
   std::vector<std::string> failures;
   std::function<void()> duringCall = [] {};  // stands for a call that blocks or throws
-  bool noting = true;
 
  private:
   template <class... Parts>
   void call(const Parts&... parts) {
     duringCall();
-    if (noting) calls_.push_back(concat(parts...));
+    calls_.push_back(concat(parts...));
   }
 
   Calls calls_;
 };
 
-// One GPU with one multi-node communicator.
+// An H100 with one multi-node communicator, on a link of 400 Gbit/s.
 struct EscortFixture : testing::Test {
-  EscortFixture() { cuda.takeCalls(); }
+  static constexpr Escort::Use kUse{.commId = 7, .interface = 0, .rate = 50};
 
-  void launch(CommState& on) {
-    thread.beforeLaunch(on, nccl);
-    thread.afterLaunch();
-    thread.postedProxyWork();
-  }
-  void collective(CommState& on) {
-    thread.entersApi();
-    launch(on);
-    thread.leavesApi();
-  }
-  void capture(CommState& on) {
-    cuda.captures[nccl] = 1;
-    collective(on);
-    cuda.captures.clear();
+  EscortFixture() {
+    escort.setPolicy({.multiprocessors = 132, .blocksForUnknownLink = 16});
+    escort.add(kUse);
     cuda.takeCalls();
   }
-  void stayStuck(unsigned ticks = Escort::kRescueTicks) {
-    for (unsigned i = 0; i < ticks; ++i) escort.inspect();
-  }
-  void finish() {
-    cuda.runHostFunctions();
-    cuda.letWorkersLeave();
+
+  uint32_t launch(CommState& on, uint64_t bytes = 64) {
+    on.expect(bytes);
+    const uint32_t number = on.beforeLaunch(nccl);
+    on.afterLaunch();
+    return number;
   }
 
   cudaStream_t nccl = streamNumber(99);
   FakeCuda cuda;
-  std::array<EndWord, 16> words{};
-  Escort escort{cuda, words};
-  CommState& commState = escort.open(true);
-  LaunchingThread thread;
+  std::array<CommWords, 3> words{};
+  std::array<CommCounters, 3> counters{};
+  Escort escort{cuda, words, counters.data()};
+  CommState& commState = escort.open(kUse.commId, true);
 };
 
 }  // namespace hushring::escort

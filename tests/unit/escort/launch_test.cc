@@ -1,190 +1,192 @@
-// The CUDA calls that each order of NCCL's events leads to.
-#include <cstdlib>
+// What the escort enqueues for a launch, how large its workers are, and what it tells them.
+#include <random>
+#include <set>
 
 #include "unit/escort/fake_cuda.h"
-
-namespace {
-thread_local size_t allocations = 0;
-}
-
-// Not inlined, or g++ takes free for a mismatch with new.
-[[gnu::noinline]] void* operator new(size_t bytes) {
-  ++allocations;
-  if (void* const memory = std::malloc(bytes)) return memory;
-  throw std::bad_alloc();
-}
-[[gnu::noinline]] void operator delete(void* memory) noexcept { std::free(memory); }
-[[gnu::noinline]] void operator delete(void* memory, size_t) noexcept { std::free(memory); }
 
 namespace hushring::escort {
 namespace {
 
-using testing::Contains;
 using testing::ElementsAre;
-using testing::HasSubstr;
 using testing::IsEmpty;
-using Launch = EscortFixture;
 
-TEST_F(Launch, WorkerGoesFirstAndTheSignalWaitsUntilTheThreadLeavesNccl) {
-  thread.entersApi();
-  thread.beforeLaunch(commState, nccl);
-  EXPECT_THAT(cuda.takeCalls(), ElementsAre("query", "1 after 99", "worker on 1"));
-  thread.afterLaunch();
-  thread.postedProxyWork();
+using Launching = EscortFixture;
+
+TEST_F(Launching, TakesFourCallsAndAllBeforeNcclsKernel) {
+  EXPECT_EQ(commState.beforeLaunch(nccl), 1);
+  EXPECT_THAT(cuda.takeCalls(), ElementsAre("query", "marker 1 on 99", "wait for 1 on 1", "worker on 1"));
+  commState.afterLaunch();
+  commState.operationStarts(1);
+  commState.operationStops(1);
   EXPECT_THAT(cuda.takeCalls(), IsEmpty());
-  thread.leavesApi();
-  EXPECT_THAT(cuda.takeCalls(), ElementsAre("2 after 99", "host function on 2"));
-  EXPECT_EQ(cuda.workersOnDuty(), 1U);
-  EXPECT_TRUE(escort.workerExpected());
-  finish();
-  EXPECT_THAT(cuda.workers, IsEmpty());
-  EXPECT_FALSE(escort.workerExpected());
+  EXPECT_EQ(launch(commState), 2);
 }
 
-TEST_F(Launch, KernelsOfAGroupShareOneWorkerForEachCommunicator) {
-  CommState& second = escort.open(true);
-  thread.entersApi();
-  for (CommState* each : {&commState, &second, &commState, &second, &commState}) launch(*each);
-  thread.leavesApi();
-  EXPECT_EQ(cuda.workers.size(), 2U);
-  EXPECT_EQ(cuda.hostFunctions.size(), 2U);
-}
-
-TEST_F(Launch, NonBlockingThreadSignalsOnceTheProxyHasItsWork) {
-  thread.beforeLaunch(commState, nccl);
-  thread.afterLaunch();
-  EXPECT_THAT(cuda.hostFunctions, IsEmpty());
-  thread.postedProxyWork();
-  EXPECT_EQ(cuda.hostFunctions.size(), 1U);
-}
-
-TEST_F(Launch, NonBlockingThreadBehindAGraphSignalsAtOnce) {
-  capture(commState);
-  thread.beforeLaunch(commState, nccl);
-  thread.afterLaunch();
-  finish();
-  EXPECT_THAT(cuda.takeCalls(), Contains("worker on 1"));
-  EXPECT_THAT(cuda.workers, IsEmpty());
-}
-
-TEST_F(Launch, ThreadThatEndsEarlyStillSignals) {
-  {
-    LaunchingThread temporary;
-    temporary.beforeLaunch(commState, nccl);
-    temporary.afterLaunch();
-  }
-  EXPECT_EQ(cuda.hostFunctions.size(), 1U);
-}
-
-TEST_F(Launch, HostFunctionThatPostsProxyWorkCallsNothing) {
-  thread.entersApi();
-  launch(commState);
+TEST_F(Launching, SkipsCommunicatorsThatCanGiveTheEngineNoWork) {
+  CommState &local = escort.open(8, false), &split = escort.open(9, true);
+  EXPECT_EQ(launch(local), kUnknownLaunch);
+  EXPECT_NE(launch(split), kUnknownLaunch);
+  const Escort::Use throughNics{8, 0, 50};
+  escort.add(throughNics);
+  EXPECT_NE(launch(local), kUnknownLaunch);
+  escort.drop(throughNics);
+  escort.drop(kUse);
   cuda.takeCalls();
-  LaunchingThread().postedProxyWork();
+  for (CommState* each : {&commState, &local, &split}) launch(*each);
   EXPECT_THAT(cuda.takeCalls(), IsEmpty());
 }
 
-TEST_F(Launch, CaptureForksAndJoinsAroundTheKernel) {
+TEST_F(Launching, InAGraphTheWorkerIsABranchWithABound) {
   cuda.captures[nccl] = 1;
-  thread.entersApi();
-  thread.beforeLaunch(commState, nccl);
-  EXPECT_THAT(cuda.takeCalls(), ElementsAre("query", "stream", "3 after 99", "worker on 3"));
-  stayStuck();
-  thread.afterLaunch();
-  EXPECT_THAT(cuda.takeCalls(), ElementsAre("write on 99", "99 after 3"));
-  thread.leavesApi();
-  EXPECT_THAT(cuda.takeCalls(), IsEmpty());
-}
-
-TEST_F(Launch, CapturesShareABranchOnlyOneAfterAnother) {
-  cuda.captures[nccl] = 1;
-  collective(commState);
-  collective(commState);
-  EXPECT_EQ(cuda.streams, 3U);
-  nccl = streamNumber(98);
+  EXPECT_EQ(launch(commState), kUnknownLaunch);
+  EXPECT_THAT(cuda.takeCalls(), ElementsAre("query", "stream", "marker 0 on 99", "2 after 99", "worker on 2",
+                                            "marker 1 on 99", "99 after 2"));
+  EXPECT_EQ(cuda.lastExit.lingerNanoseconds, 250'000'000);
+  // Stream 2 is still part of the first capture.
   cuda.captures[nccl] = 2;
-  collective(commState);
-  EXPECT_EQ(cuda.streams, 4U);
-  cuda.captures = {{nccl, 3}};
-  collective(commState);
-  EXPECT_EQ(cuda.streams, 4U);
+  launch(commState);
+  EXPECT_THAT(cuda.takeCalls(), testing::Contains("worker on 3"));
+
+  escort.setPolicy({.inGraphs = false});
+  launch(commState);
+  EXPECT_THAT(cuda.takeCalls(), ElementsAre("query"));
 }
 
-TEST_F(Launch, SingleNodeCommunicatorIsEscortedOnlyBesideAMultiNodeOne) {
-  CommState& local = escort.open(false);
-  collective(local);
-  EXPECT_EQ(cuda.workers.size(), 1U);
-  escort.close(commState);
-  cuda.takeCalls();
-  collective(local);
-  EXPECT_THAT(cuda.takeCalls(), IsEmpty());
-}
-
-TEST_F(Launch, SingleNodeCommunicatorIsEscortedWhileItUsesTheNetwork) {
-  escort.close(commState);
-  CommState& local = escort.open(false);
-  escort.addUser();
-  collective(local);
-  escort.dropUser();
-  collective(local);
-  EXPECT_EQ(cuda.workers.size(), 1U);
-}
-
-TEST_F(Launch, CommunicatorsComeAndGoWithoutLimitOrGrowth) {
-  for (int i = 0; i < 1000; ++i) {
-    CommState& brief = escort.open(true);
-    capture(brief);
-    collective(brief);
-    escort.close(brief);
-    finish();
-  }
-  EXPECT_EQ(cuda.streams, 5U);
-  EXPECT_EQ(escort.openComms(), 1U);
-  EXPECT_THAT(cuda.failures, IsEmpty());
-}
-
-TEST_F(Launch, SteadyStateDoesNotAllocate) {
-  cuda.noting = false;
-  collective(commState);
-  finish();
-  const size_t before = allocations;
-  for (int i = 0; i < 100; ++i) collective(commState), finish();
-  EXPECT_GT(before, 0U);
-  EXPECT_EQ(allocations, before);
-}
-
-TEST_F(Launch, WordIsNotReusedUntilItsWorkerHasGone) {
-  for (size_t i = 0; i < words.size(); ++i) collective(commState);
-  cuda.runHostFunctions();
-  EXPECT_THAT(cuda.failures, IsEmpty());
-  collective(commState);
-  EXPECT_THAT(cuda.failures, ElementsAre(HasSubstr("more than 16 NCCL launches are unfinished")));
-}
-
-TEST_F(Launch, AnyFailedCallFailsTheEngineAndStrandsNoWorker) {
-  for (int failing = 0; failing < 5; ++failing) {
-    FakeCuda broken;
-    Escort doomed(broken, words);
-    CommState& on = doomed.open(true);
-    int calls = 0;
-    broken.duringCall = [&] {
-      if (calls++ == failing) throw Error(Error::kCuda, "no luck");
-    };
-    collective(on);
-    broken.letWorkersLeave();
-    EXPECT_THAT(broken.failures, ElementsAre(AllOf(HasSubstr("no luck"), HasSubstr("HUSHRING_ENGINE=host"))));
-    EXPECT_THAT(broken.workers, IsEmpty()) << failing;
-    EXPECT_EQ(on.state(), CommState::State::kIdle);
-  }
-}
-
-TEST_F(Launch, CommStateWithoutStreamsFailsTheEngineAndLaunchesNothing) {
-  cuda.duringCall = [] { throw Error(Error::kCuda, "out of streams"); };
-  CommState& broken = escort.open(true);
+TEST_F(Launching, AFailedCallCostsOnlyThatWorker) {
+  cuda.duringCall = [] { throw Error(Error::kCuda, "no luck"); };
+  EXPECT_EQ(launch(commState), kUnknownLaunch);
   cuda.duringCall = [] {};
-  collective(broken);
-  EXPECT_THAT(cuda.failures, ElementsAre(HasSubstr("out of streams")));
-  EXPECT_THAT(cuda.takeCalls(), IsEmpty());
+  EXPECT_NE(launch(commState), kUnknownLaunch);
+  EXPECT_THAT(cuda.failures, IsEmpty());
+}
+
+TEST_F(Launching, ACommunicatorBeyondTheLimitIsRefusedUntilOneCloses) {
+  escort.open(8, true);
+  CommState& last = escort.open(9, true);
+  EXPECT_THROW(escort.open(10, true), Error);
+  const uint32_t queued = launch(last);
+  escort.close(last);
+  EXPECT_TRUE(comesAfter(words[2].launches.reached, queued));
+  EXPECT_EQ(&escort.open(10, true), &last);
+  EXPECT_TRUE(comesAfter(launch(last), words[2].launches.reached));
+}
+
+TEST_F(Launching, WorkersAreSizedByTheBytesAndTheLinks) {
+  const auto blocksFor = [&](uint64_t bytes) { return launch(commState, bytes), cuda.lastBlocks; };
+  EXPECT_EQ(blocksFor(64), 1);
+  EXPECT_EQ(blocksFor(64 << 10), 1);
+  EXPECT_EQ(blocksFor(512 << 10), 8);
+  EXPECT_EQ(blocksFor(0), 8) << "a further kernel of the same group";
+  EXPECT_EQ(blocksFor(1 << 30), 28);
+  escort.add({7, 0, 50});
+  EXPECT_EQ(blocksFor(1 << 30), 28) << "the same link again";
+  escort.add({7, 1, 50});
+  EXPECT_EQ(blocksFor(1 << 30), 33) << "a quarter of the GPU";
+  for (const size_t interface : {0, 0, 1}) escort.drop({7, interface, 50});
+  escort.add({7, 2, 1.25});
+  EXPECT_EQ(blocksFor(1 << 30), 1);
+  escort.add({7, 3, 0});
+  EXPECT_EQ(blocksFor(1 << 30), 16);
+}
+
+TEST_F(Launching, PresenceFollowsWhatWorkersReport) {
+  EXPECT_EQ(escort.presence(), Presence::kNone);
+  const uint32_t first = launch(commState), second = launch(commState);
+  for (const auto& [status, presence] :
+       {std::pair(0U, Presence::kQueued), std::pair(runningStatus(first), Presence::kRunning),
+        std::pair(goneStatus(first), Presence::kQueued), std::pair(goneStatus(second), Presence::kNone)}) {
+    *cuda.lastExit.status = status;
+    EXPECT_EQ(escort.presence(), presence) << status;
+  }
+}
+
+TEST_F(Launching, WorkersWaitBrieflyForTheirLaunchOnceOneHasWaitedInVain) {
+  const auto millisecondsOfNext = [&](CommState& on) { return launch(on), cuda.lastExit.briefNanoseconds / 1'000'000; };
+  EXPECT_EQ(millisecondsOfNext(commState), 100);
+  commState.operationStarts(1);
+  words[0].status = goneStatus(1);
+  EXPECT_EQ(millisecondsOfNext(commState), 100);
+  words[0].status = goneStatus(2);  // while NCCL's launch was blocked
+  commState.operationStarts(2);
+  EXPECT_EQ(millisecondsOfNext(commState), 1);
+
+  CommState& other = escort.open(8, true);
+  EXPECT_EQ(millisecondsOfNext(other), 100);
+  words[1].status = goneStatus(1);  // the launch used no network
+  EXPECT_EQ(millisecondsOfNext(other), 1);
+}
+
+struct Dismissing : EscortFixture {
+  // The ticks until the second of two launches is released.
+  unsigned ticksUntilReleased(const std::function<void()>& meanwhile) {
+    words[0].launches.reached = launch(commState);
+    const uint32_t queued = launch(commState);
+    escort.tick();
+    unsigned ticks = 0;
+    for (; !comesAfter(words[0].launches.reached, queued) && ticks < 10'000; ++ticks) {
+      meanwhile();
+      EXPECT_TRUE(escort.tick());
+    }
+    EXPECT_FALSE(escort.tick());
+    return ticks;
+  }
+};
+
+TEST_F(Dismissing, ComesSoonOnAGpuThatStandsStill) {
+  EXPECT_EQ(ticksUntilReleased([] {}), Escort::kGpuStuckTicks);
+}
+
+TEST_F(Dismissing, ComesLateWhileDataFlows) {
+  EXPECT_EQ(ticksUntilReleased([&] { ++cuda.mailbox.posted; }), Escort::kCommStuckTicks);
+}
+
+TEST_F(Dismissing, ComesLateWhileAnotherCommunicatorAdvances) {
+  CommState& other = escort.open(8, true);
+  EXPECT_EQ(ticksUntilReleased([&] { words[1].launches.reached = launch(other); }), Escort::kCommStuckTicks);
+}
+
+TEST_F(Dismissing, NeverComesForALaunchThatHasItsTurn) {
+  const uint32_t running = words[0].launches.reached = launch(commState);
+  for (unsigned i = 0; i < 2 * Escort::kCommStuckTicks; ++i) EXPECT_FALSE(escort.tick());
+  EXPECT_EQ(words[0].launches.reached, running);
+}
+
+TEST(OpenOperations, AgreeWithAListAcrossTheWrapOfTheNumbers) {
+  std::mt19937 random(16);
+  OpenOperations operations;
+  std::multiset<uint64_t> open;  // 0 is kUnknownLaunch
+  uint64_t newest = 0xffff'f000;
+  operations.start(newest);
+  operations.stopAll();
+  for (int step = 0; step < 50'000; ++step) {
+    if (random() % 1000 == 0) {
+      operations.stopAll();
+      open.clear();
+    } else if (open.size() > random() % 20) {
+      const auto ending = std::next(open.begin(), random() % open.size());
+      operations.stop(*ending);
+      open.erase(ending);
+    } else if (random() % 50 == 0) {
+      operations.start(*open.insert(kUnknownLaunch));
+    } else {
+      newest += random() % 3;
+      newest += static_cast<uint32_t>(newest) == kUnknownLaunch;
+      operations.start(*open.insert(newest));
+    }
+    const uint64_t word = operations.word();
+    ASSERT_EQ(static_cast<uint32_t>(word), static_cast<uint32_t>(newest));
+    for (uint64_t launch = newest - 40; launch < newest + 3; ++launch) {
+      ASSERT_EQ(comesAfter(word >> 32, launch), open.empty() || *open.begin() > launch) << step;
+    }
+  }
+  EXPECT_GT(newest, 0x1'0000'0000);
+}
+
+TEST(OpenOperations, IgnoreAStopWithNoStart) {
+  OpenOperations operations;
+  operations.start(5);
+  for (const uint32_t launch : {kUnknownLaunch, 4U, 6U}) operations.stop(launch);
+  EXPECT_EQ(operations.word(), uint64_t{5} << 32 | 5);
 }
 
 }  // namespace

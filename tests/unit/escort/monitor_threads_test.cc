@@ -27,11 +27,17 @@ TEST_F(Sweeping, LaunchesAtOnceWhenNoWorkerCanComeAndOnlyOneAtATime) {
 }
 
 TEST_F(Sweeping, GivesAnEscortOneLookToTakeTheJob) {
-  collective(commState);
+  launch(commState);
   for (uint64_t job = 0; job < 5; ++job) sweeper.look({job + 1, job, job});
   EXPECT_FALSE(cuda.sweeping());
   sweeper.look({5, 4, 4});
   EXPECT_TRUE(cuda.sweeping());
+}
+
+TEST_F(Sweeping, LeavesAJobToAWorkerThatRuns) {
+  words[0].status = runningStatus(launch(commState));
+  for (int i = 0; i < 3; ++i) sweeper.look({.posted = 1});
+  EXPECT_FALSE(cuda.sweeping());
 }
 
 TEST_F(Sweeping, LeavesABacklogToTheWorkerThatIsBusy) {
@@ -44,12 +50,11 @@ struct Watching : EscortFixture {
   void tick(unsigned ticks) {
     for (unsigned i = 0; i < ticks; ++i) watchdog.tick();
   }
-  Watchdog watchdog{escort, kPatience* Watchdog::kTick};
+  Watchdog watchdog{escort, kPatience* Escort::kTick};
 };
 
 TEST_F(Watching, WaitingForAPeerIsNoStall) {
-  collective(commState);
-  escort.proxyWakes();
+  words[0].launches.reached = launch(commState);
   tick(10 * kPatience);
   EXPECT_THAT(cuda.failures, IsEmpty());
   EXPECT_FALSE(watchdog.tick());
@@ -57,44 +62,42 @@ TEST_F(Watching, WaitingForAPeerIsNoStall) {
 
 TEST_F(Watching, SlowProgressIsNoStall) {
   for (uint64_t job = 1; job < 10; ++job) {
-    cuda.mailbox = {10, job, job};
+    cuda.mailbox = {10, job, job, 1};
     tick(kPatience - 1);
   }
   EXPECT_THAT(cuda.failures, IsEmpty());
 }
 
-TEST_F(Watching, ReportsAnUntakenJobOnce) {
-  cuda.mailbox = {.posted = 1};
+TEST_F(Watching, WithoutAHelperReportsAnUntakenJobOnce) {
+  cuda.mailbox = {.posted = 1, .tickets = 1};
   tick(3 * kPatience);
   EXPECT_THAT(cuda.failures, ElementsAre(AllOf(HasSubstr("stalled for 1 s"), HasSubstr("no worker runs"),
                                                HasSubstr("HUSHRING_ENGINE=host"))));
 }
 
 TEST_F(Watching, ReportsAJobThatIsNeverFinished) {
-  cuda.mailbox = {1, 1, 0};
+  escort.noteHelper();
+  cuda.mailbox = {1, 1, 0, 1};
   tick(kPatience + 1);
   EXPECT_THAT(cuda.failures, ElementsAre(HasSubstr("not finished")));
 }
 
-TEST_F(Watching, ReportsTheGapThoughTheMailboxIsEmpty) {
-  thread.entersApi();
-  thread.beforeLaunch(commState, nccl);
-  tick(Escort::kRescueTicks);
-  cuda.duringCall = [&] { tick(kPatience); };
-  thread.afterLaunch();
-  cuda.duringCall = [] {};
-  EXPECT_THAT(cuda.failures, ElementsAre(AllOf(HasSubstr("cudaFree"), HasSubstr("HUSHRING_ENGINE=host"))));
+TEST_F(Watching, LeavesAnUntakenJobToTheHelper) {
+  escort.noteHelper();
+  cuda.mailbox = {.posted = 1, .tickets = 1};
+  tick(3 * kPatience);
+  EXPECT_THAT(cuda.failures, IsEmpty());
 }
 
-TEST_F(Watching, StaysAwakeWhileTheSweeperMayBeBlocked) {
-  cuda.sweeperAlive = true;
-  EXPECT_TRUE(watchdog.tick());
+TEST_F(Watching, SleepsOverJobsThatNobodyWaitsFor) {
+  cuda.mailbox = {.posted = 1};
+  EXPECT_FALSE(watchdog.tick());
 }
 
 // A mailbox that two threads may use.
 class LivePort : public FakeCuda {
  public:
-  MailboxActivity activity() const noexcept override { return {.posted = posted_}; }
+  MailboxActivity activity() const noexcept override { return {.posted = posted_, .tickets = posted_}; }
   void waitForPost(uint64_t posted) noexcept override {
     std::unique_lock lock(mutex_);
     asleep = true;
@@ -125,8 +128,9 @@ class LivePort : public FakeCuda {
 
 struct Monitoring : testing::Test {
   LivePort cuda;
-  std::array<EndWord, 4> words{};
-  Escort escort{cuda, words};
+  CommWords words{};
+  CommCounters counters{};
+  Escort escort{cuda, {&words, 1}, &counters};
 };
 
 TEST_F(Monitoring, PostWakesBothThreadsAndABlockedSweeperDoesNotSilenceTheWatchdog) {
@@ -145,13 +149,14 @@ TEST_F(Monitoring, FailedLaunchOfASweeperFailsTheEngine) {
   EXPECT_THAT(cuda.failure.get_future().get(), HasSubstr("no luck"));
 }
 
-TEST_F(Monitoring, LaunchWakesTheRescue) {
+TEST_F(Monitoring, LaunchWakesTheWatchdogWhichReleasesItsWorker) {
   const MonitorThreads monitors(escort, 1h);
   cuda.asleep.wait(false);
-  CommState& commState = escort.open(true);
-  commState.beforeLaunch(streamNumber(99));
-  while (commState.state() != CommState::State::kDismissed) std::this_thread::sleep_for(1ms);
-  EXPECT_EQ(cuda.workersOnDuty(), 0U);
+  escort.add({});
+  const uint32_t queued = escort.open(1, true).beforeLaunch(streamNumber(99));
+  const auto reached = [&] { return std::atomic_ref(words.launches.reached).load(); };
+  for (int i = 0; i < 6000 && reached() == 0; ++i) std::this_thread::sleep_for(10ms);
+  EXPECT_TRUE(comesAfter(reached(), queued));
 }
 
 }  // namespace

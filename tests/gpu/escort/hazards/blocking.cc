@@ -60,6 +60,14 @@ void backToBack(Rank& r) {
   r.copyAndExpectSum();
 }
 
+void undisturbed(Rank& r) {
+  r.warmUp([&] { r.allreduce(); });
+  for (int burst = 0; burst < 6; ++burst) {
+    for (int i = 0; i <= burst; ++i) r.allreduce();
+    r.syncAndExpectSum();
+  }
+}
+
 // With a small work FIFO, NCCL launches this group as several kernels.
 void largeGroup(Rank& r) {
   r.start(1, [&] {
@@ -109,6 +117,7 @@ void sharedSplit(Rank& r) {
 
 Scenarios blockingScenarios() {
   return {
+      {"undisturbed", undisturbed},
       {"stream_sync", streamSync},
       {"device_sync", deviceSync},
       {"pageable_copy", pageableCopy},
@@ -119,6 +128,7 @@ Scenarios blockingScenarios() {
       {"back_to_back", backToBack},
       {"graph", graphReplay},
       {"broadcast_late_root", broadcastLateRoot},
+      {"one_queue_undisturbed", undisturbed, {kOneQueue}},
       {"one_queue_dependent_kernel", dependentKernel, {kOneQueue}},
       {"one_queue_back_to_back", backToBack, {kOneQueue}},
       {"one_queue_large_group", largeGroup, {kOneQueue, "NCCL_WORK_FIFO_BYTES=16384"}},

@@ -26,14 +26,14 @@ void oppositeOrders(Rank& r) {
   r.expect(r.otherOut, r.otherStream, 0, r.ranks);
 }
 
-// Behind a gate all their kernels become ready at once, and the workers go first. Nine whole ones would fill an H100.
+// Behind a gate all their kernels become ready at once, and the workers go first. Twenty fill softgpu.
 void manyAtOnce(Rank& r) {
   struct Member {
     ncclComm_t comm;
     cudaStream_t stream;
     int* out;
   };
-  std::array<Member, 9> members{};
+  std::array<Member, 20> members{};
   for (Member& member : members) {
     member = {&member == members.data() ? r.world : r.split(), nullptr, allocateBuffer()};
     OK(cudaStreamCreateWithFlags(&member.stream, cudaStreamNonBlocking));
@@ -147,7 +147,8 @@ std::vector<uint64_t> escortWakeups() {
     std::ifstream status(task.path() / "status");
     std::string line;
     std::getline(status, line);
-    if (!line.ends_with("hushring sweep") && !line.ends_with("hushring watch")) continue;
+    const auto named = [&](const char* name) { return line.ends_with(name); };
+    if (!named("hushring sweep") && !named("hushring watch") && !named("hushring copy")) continue;
     uint64_t& switches = wakeups.emplace_back();
     while (std::getline(status, line)) {
       if (line.find("ctxt_switches:") != std::string::npos) switches += std::stoull(line.substr(line.find(':') + 1));
@@ -163,7 +164,7 @@ void idle(Rank& r) {
        before = std::exchange(now, escortWakeups())) {
     std::this_thread::sleep_for(2 * kLateness);
   }
-  CHECK(escortWakeups().size() == 2);
+  CHECK(escortWakeups().size() == 3);
   r.allreduce();
   r.copyAndExpectSum();
 }
@@ -173,7 +174,7 @@ void idle(Rank& r) {
 Scenarios communicatorScenarios() {
   return {
       {"two_comms", oppositeOrders},
-      {"nine_comms", manyAtOnce, {"CUDA_DEVICE_MAX_CONNECTIONS=32"}},
+      {"twenty_comms", manyAtOnce, {"CUDA_DEVICE_MAX_CONNECTIONS=32", "NCCL_BUFFSIZE=262144"}},
       {"nonblocking_comm", nonblocking},
       {"abort", abortWithoutPeer},
       {"create_again", createAgain, {"NCCL_NET_PLUGIN_REF_COUNT=1"}},

@@ -53,8 +53,8 @@ int run(const Scenario& scenario) {
 int main(int argc, char** argv) {
   using namespace hazards;
   const std::string wanted = argc == 2 ? argv[1] : "";
-  for (const auto family :
-       {blockingScenarios, overlapScenarios, communicatorScenarios, lateSendScenarios, threadScenarios}) {
+  for (const auto family : {blockingScenarios, overlapScenarios, communicatorScenarios, lateSendScenarios,
+                            threadScenarios, mishapScenarios}) {
     for (const Scenario& scenario : family()) {
       if (wanted == scenario.name) return run(scenario);
       if (wanted == "--list") std::printf("%s %d %d\n", scenario.name.c_str(), scenario.nodes, scenario.ranksPerNode);

@@ -21,6 +21,7 @@ inline constexpr char kOneQueue[] = "CUDA_DEVICE_MAX_CONNECTIONS=1";
 Scenarios blockingScenarios();
 Scenarios communicatorScenarios();
 Scenarios lateSendScenarios();
+Scenarios mishapScenarios();
 Scenarios overlapScenarios();
 Scenarios threadScenarios();
 

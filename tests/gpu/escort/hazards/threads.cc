@@ -59,6 +59,18 @@ void threadFrees(Rank& r) {
   });
 }
 
+// As a thread that calls torch.cuda.empty_cache() in a loop.
+void threadChurns(Rank& r) {
+  r.warmUp([&] { r.allreduce(); });
+  const std::jthread other([&](const std::stop_token& stop) {
+    while (r.rank == 0 && !stop.stop_requested()) OK(cudaFree(allocateBuffer()));
+  });
+  for (int round = 0; round < 8; ++round) {
+    r.allreduce();
+    r.syncAndExpectSum();
+  }
+}
+
 // No race: another thread's cudaFree begins at just these moments of rank 0's allreduce.
 template <Moment... kMoments>
 void freeAt(Rank& r) {
@@ -76,7 +88,9 @@ void freeAt(Rank& r) {
       std::this_thread::sleep_for(kLateness);
     });
   }
+  if (!hasHook()) reach(Moment::kBeforeLaunch);
   r.allreduce();
+  if (!hasHook()) reach(Moment::kAfterLaunch);
   r.syncAndExpectSum();
   CHECK(r.rank != 0 || frees.size() == sizeof...(kMoments));
 }
@@ -88,6 +102,7 @@ Scenarios threadScenarios() {
       {"thread_copies", threadCopies},
       {"thread_frees_once", threadFrees<1>},
       {"thread_frees_many", threadFrees<8>},
+      {"thread_churns", threadChurns},
       {"free_before_launch", freeAt<Moment::kBeforeLaunch>},
       {"free_after_launch", freeAt<Moment::kAfterLaunch>},
       {"free_before_and_after_launch", freeAt<Moment::kBeforeLaunch, Moment::kAfterLaunch>},
