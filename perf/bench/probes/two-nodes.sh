@@ -49,6 +49,9 @@ boot() {
 make_slow_link() {
   ip link add bench0 type veth peer name bench0 netns "$SECOND_NODE" || return
   for node in 0 1; do
+    # tbf would cut a packet that is longer than its burst into ones of 1,500 bytes. Carrying those takes a whole core at
+    # 1 Gbit/s, and reorders them.
+    on $node ip link set bench0 gso_max_size 49152 || return
     on $node tc qdisc add dev bench0 root tbf rate "${link}gbit" burst 64kb latency 50ms || return
   done
 }
