@@ -51,7 +51,8 @@ class IpsecMbCtr final : public Ctr {
   }
 
   void generate(const CounterBlock& first, Bytes keystream) const override {
-    IMB_JOB job{};
+    // Kept, because clearing it takes a string instruction, which waits for the stores of the caller's last loop.
+    thread_local IMB_JOB job{};
     job.enc_keys = schedule_.data();
     job.key_len_in_bytes = keyBytes_;
     job.src = kZeros;

@@ -1,6 +1,9 @@
 #include "engine/hear/host.h"
 
+#include <endian.h>
+
 #include <algorithm>
+#include <bit>
 
 #include "engine/hear/hfp.h"
 #include "engine/hear/product.h"
@@ -98,11 +101,16 @@ class Tiles {
     const unsigned stream = chained ? pass_.contributor : 0;
     const bool hasNext = chained && stream + 1 < format_.contributors;
     if (masks && !hasNext) std::memset(next_, 0, format_.codewordBytes(std::min(pass_.count, tileElements_)));
+    if (isAdditive(format_) && !converts_ && !format_.verified && (masks || !dividesAfterwards(format_))) {
+      masks ? runBare<true>(pass_.codewords, pass_.plain, stream, hasNext)
+            : runBare<false>(pass_.plain, pass_.codewords, stream, false);
+      return outcome_;
+    }
     for (size_t done = 0; done < pass_.count;) {
       // Tiles are aligned in the whole vector, so the counter's low word never carries within one.
       const Pass tile =
           pass_.slice(done, std::min(pass_.count - done, tileElements_ - (pass_.first + done) % tileElements_));
-      if (converts_ || format_.verified) prefetch(tile);
+      prefetch(tile);
       generate(tile, stream, own_);
       if (hasNext) generate(tile, stream + 1, next_);
       for (size_t at = 0; at < tile.count; at += blockElements_) {
@@ -116,17 +124,34 @@ class Tiles {
   }
 
  private:
-  // The caller's elements are seldom cached, so fetch them while the keystream is made. That pays only before a loop
-  // that computes much: the bare one outruns it with the processor's own prefetching.
+  // For elements that are their own codewords. Their loop is so short that slicing the pass, or prefetching, would cost
+  // more than a tenth of it.
+  template <bool kMasks>
+  void runBare(uint8_t* to, const uint8_t* from, uint64_t stream, bool hasNext) {
+    const uint64_t first = format_.codewordBytes(pass_.first), bytes = format_.codewordBytes(pass_.count);
+    for (size_t done = 0, size = 0; done < bytes; done += size) {
+      size = std::min(bytes - done, kTileBytes - (first + done) % kTileBytes);
+      generate(first + done, stream, {own_, size});
+      if (hasNext) generate(first + done, stream + 1, {next_, size});
+      applyMasks<kMasks>(to + done, from + done, own_, next_, size);
+    }
+  }
+
+  // The caller's elements are seldom cached, so fetch them while the keystream is made.
   void prefetch(const Pass& tile) const {
     for (size_t at = 0; at < tile.count * sizeOf(format_.type); at += 64) __builtin_prefetch(tile.plain + at, 0, 2);
   }
 
   void generate(const Pass& tile, uint16_t stream, uint8_t* pads) const {
-    const uint64_t index = format_.codewordBytes(tile.first) / sizeof(CounterBlock);
-    CounterBlock counter;
-    Writer(counter).number(tile.operation).number(uint64_t{stream} << 48 | index);
-    keys_.masks->generate(counter, {pads, format_.codewordBytes(tile.count)});
+    generate(format_.codewordBytes(tile.first), stream, {pads, format_.codewordBytes(tile.count)});
+  }
+
+  // `offset` counts the bytes of the whole vector's codewords. The counter is stored at once, so that the cipher's load
+  // of it need not wait for earlier stores to reach the cache.
+  void generate(uint64_t offset, uint64_t stream, Bytes pads) const {
+    using Halves [[gnu::vector_size(sizeof(CounterBlock))]] = uint64_t;
+    const Halves counter = {htobe64(pass_.operation), htobe64(stream << 48 | offset / sizeof(CounterBlock))};
+    keys_.masks->generate(std::bit_cast<CounterBlock>(counter), pads);
   }
 
   void mask(const Pass& block, const uint8_t* own, const uint8_t* next) {
@@ -138,7 +163,8 @@ class Tiles {
     } else if (format_.verified) {
       std::memcpy(codewords_, block.plain, format_.codewordBytes(block.count));
     }
-    applyMasks<true>(block.codewords, converts_ || format_.verified ? codewords_ : block.plain, own, next, block.count);
+    applyMasks<true>(block.codewords, converts_ || format_.verified ? codewords_ : block.plain, own, next,
+                     format_.codewordBytes(block.count));
     if (format_.verified) Items<Uint128>(block.tags)[0] = tagOf(block.count);
   }
 
@@ -148,9 +174,9 @@ class Tiles {
     } else if (format_.scheme == Scheme::kIntegerProduct) {
       unmaskProduct(block, pad);
     } else if (!converts_ && !format_.verified) {
-      applyMasks<false>(block.plain, block.codewords, pad, pad, block.count);
+      applyMasks<false>(block.plain, block.codewords, pad, pad, format_.codewordBytes(block.count));
     } else {
-      applyMasks<false>(codewords_, block.codewords, pad, pad, block.count);
+      applyMasks<false>(codewords_, block.codewords, pad, pad, format_.codewordBytes(block.count));
       if (format_.verified && (Items<Uint128>(block.tags)[0] ^ tagOf(block.count)) != 0) {
         outcome_ = Outcome::kForged;
         return;
@@ -165,8 +191,7 @@ class Tiles {
   }
 
   template <bool kMasks>
-  void applyMasks(uint8_t* to, const uint8_t* from, const uint8_t* own, const uint8_t* next, size_t elements) const {
-    const size_t bytes = format_.codewordBytes(elements);
+  void applyMasks(uint8_t* to, const uint8_t* from, const uint8_t* own, const uint8_t* next, size_t bytes) const {
     const auto loop = [=]<class Word>(Word, auto combine) {
       const Items<Word> results = to, values = from, owns = own, nexts = next;
 #pragma omp simd
