@@ -30,9 +30,9 @@ def run(bench: Bench) -> Iterator[Row]:
     bench.results.facts["worker_kernel"] = f"counted from the SASS for sm_{ARCHITECTURE} and on softgpu; not timed"
     for job in jobs:
         if job.cipher == kernel_report.CHACHA:
-            rates = [[row.modelled_gb_s_per_sm or math.nan] for row in (job, job.under_aes_128(jobs))]
+            ours, theirs = ([row.modelled_gb_s_per_sm or math.nan] for row in (job, job.under_aes_128(jobs)))
             what = f"ChaCha20-Poly1305 kernel, {job.operation}: modelled, for each multiprocessor"
-            yield Row(what, "AES-128-GCM", Target("at least", kernel_report.MIN_CHACHA_SPEEDUP), "GB/s", *rates)
+            yield Row(what, "AES-128-GCM", Target("at least", kernel_report.MIN_CHACHA_SPEEDUP), "GB/s", ours, theirs)
         if job.cipher != kernel_report.AES_128 or job.limits()[0] == math.inf:
             continue
         budgets, slacks = job.budgets()
