@@ -31,6 +31,9 @@ struct Host {
 struct ListenerRules {
   bool anyAddress = false;       // callers may have dialled a service or a published port
   bool loopbackInClear = false;  // connections on loopback are passed on as they are
+  // A later `accept` fails if a connection breaks before its first byte. NCCL takes such a connection for a stranger's,
+  // and would wait for ever for the real one.
+  bool reportsLostOpening = false;
 };
 
 struct Core {

@@ -182,7 +182,9 @@ void Connection::openRecords() {
       in_.consume(record.size());
       const auto [kind, payload] = streams_.in.open(record);
       if (kind != RecordKind::kData) peersEnding_ = kind;
-      if (!payload.empty()) opened_[endOpened_++] = {payload.data(), payload.size()};
+      if (payload.empty()) continue;
+      opened_[endOpened_++] = {payload.data(), payload.size()};
+      lostOpening_ = nullptr;
     }
   } catch (const Error& error) {
     breakOff(error.kind() == Error::kAuthentication ? "a record failed authentication: bytes were changed on the way"
@@ -218,6 +220,7 @@ bool Connection::deliver() {
 // The program gets what was authentic, and then a reset. The peer gets its reset now.
 void Connection::breakOff(const std::string& cause) {
   if (!programGone()) warn(cause);
+  if (!programGone() && lostOpening_) lostOpening_();
   peersEnding_ = RecordKind::kAbort;
   stopSending();
   disconnect(ends_.tcp());

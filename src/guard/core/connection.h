@@ -30,7 +30,9 @@ class Buffer {
 class Connection : public Source {
  public:
   // Our end must hold one byte that is not the program's, as it always will: see SocketPair::forConnection.
-  Connection(Ends ends, Streams streams) : ends_(std::move(ends)), streams_(std::move(streams)) {}
+  // `lostOpening` is called if the connection breaks before a byte of the peer's has come.
+  Connection(Ends ends, Streams streams, std::function<void()> lostOpening = {})
+      : ends_(std::move(ends)), streams_(std::move(streams)), lostOpening_(std::move(lostOpening)) {}
 
   void start() override;
   void onEvents(Side side, uint32_t events) override;
@@ -58,6 +60,7 @@ class Connection : public Source {
 
   Ends ends_;
   Streams streams_;
+  std::function<void()> lostOpening_;
 
   // From the program to the peer.
   Buffer out_;

@@ -74,6 +74,10 @@ void Listener::enqueue(Descriptor descriptor, const Accepted& accepted) {
   passOnQueued();
 }
 
+void Listener::noteLostOpening() {
+  if (rules_.reportsLostOpening && !closed_) enqueue({}, {.error = ECONNRESET});
+}
+
 void Listener::passOnQueued() {
   for (; !overflow_.empty(); overflow_.pop_front()) {
     auto& [descriptor, accepted] = overflow_.front();
@@ -82,6 +86,7 @@ void Listener::passOnQueued() {
     *rights = {.cmsg_len = CMSG_LEN(sizeof(int)), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
     const int number = descriptor.get();
     std::memcpy(CMSG_DATA(rights), &number, sizeof number);
+    if (!descriptor) message.header.msg_controllen = 0;
     // No event tells when the user's count of descriptors in flight falls below its limit.
     if (sendmsg(ends_.ours(), &message.header, MSG_NOSIGNAL | MSG_DONTWAIT) < 0) return Loop::get().startTicking(*this);
     closeAndForget(std::move(descriptor));
@@ -134,7 +139,7 @@ int takeFromQueue(int standIn, Accepted& accepted) {
   if (got < 0) return -1;
   const cmsghdr* const rights = got > 0 ? CMSG_FIRSTHDR(&message.header) : nullptr;
   if (!rights || rights->cmsg_len != CMSG_LEN(sizeof(int))) {
-    errno = got == 0 ? EINVAL : EMFILE;
+    errno = got == 0 ? EINVAL : message.accepted.error ? message.accepted.error : EMFILE;
     return -1;
   }
   int number = -1;

@@ -8,10 +8,11 @@
 
 namespace hushring::guard {
 
-// Each message of the queue is one of these, with a descriptor.
+// Each message of the queue is one of these, with a descriptor unless it is an error.
 struct Accepted {
   Names names;
   bool sealed;  // else the descriptor is the TCP socket itself
+  int error;
 };
 
 class Listener : public Source, public std::enable_shared_from_this<Listener> {
@@ -27,6 +28,7 @@ class Listener : public Source, public std::enable_shared_from_this<Listener> {
   // Also notices that the program has just closed its stand-in.
   bool open();
   void enqueue(Descriptor descriptor, const Accepted& accepted);
+  void noteLostOpening();
 
  private:
   Descriptor acceptOne() const;

@@ -65,7 +65,10 @@ void Responder::admit() {
   leave();
   listener->enqueue(std::move(theirs), {names_, true});
   sendBytes(ends.tcp(), queued);
-  Loop::get().add(std::make_shared<Connection>(std::move(ends), std::move(handshake_).finish()));
+  const auto lostOpening = [of = listener_] {
+    if (const std::shared_ptr<Listener> still = of.lock()) still->noteLostOpening();
+  };
+  Loop::get().add(std::make_shared<Connection>(std::move(ends), std::move(handshake_).finish(), lostOpening));
 }
 
 // A real caller that was merely stopped dials again.

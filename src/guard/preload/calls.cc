@@ -125,7 +125,8 @@ int listenFor(const void* caller, int socket, int backlog) {
   if (!library.covered() || library.listensInClear(own)) return calls().listen(socket, backlog);
   // Of PyTorch's listeners, only the store's is on every address.
   const ListenerRules rules = {.anyAddress = library.family == Family::kTorch && own.wildcard(),
-                               .loopbackInClear = library.family == Family::kZeroMq};
+                               .loopbackInClear = library.family == Family::kZeroMq,
+                               .reportsLostOpening = library.family == Family::kNccl};
   const Core* const core = loadCore();
   return core ? core->listenSealed(socket, backlog, rules) : refuse();
 }

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from harness.guard import ask, failing, port_of
+from harness.guard import Library, ask, failing, port_of, receive_all
 from harness.keys import KEY, OTHER_KEY, encoded
 from harness.protocol.guard import (
     BAD_HANDSHAKE,
@@ -172,11 +172,40 @@ def test_the_listener_refuses_another_key_another_version_a_replay_and_a_caller_
     ],
 )
 def test_a_record_that_breaks_the_rules_resets_the_connection(start_echo, kind, size, cause):
-    echo = start_echo()
+    echo = start_echo("libgloo.so")
     caller = Caller(KEY, echo.port).connect()
     caller.write(caller.bare(kind, size=size))
     assert echo.line() == f"accepted, then errno {errno.ECONNRESET}"
     wait_for(lambda: cause in echo.log() if cause else not echo.log())
+
+
+def accept_twice(library):
+    listener = Library(library).listen()
+    print(port_of(listener), flush=True)
+    with failing(errno.ECONNRESET):
+        receive_all(listener.accept()[0])
+    print("reset", flush=True)
+    try:
+        print("next", receive_all(listener.accept()[0]).decode())
+    except OSError as error:
+        print(errno.errorcode[error.errno])
+
+
+@pytest.mark.parametrize(
+    ("library", "first", "outcome"),
+    [("libnccl.so.2", b"", "ECONNRESET"), ("libnccl.so.2", b"magic", "next one"), ("libgloo.so", b"", "next one")],
+)
+def test_nccl_learns_from_accept_that_a_callers_first_bytes_were_lost(start_guarded, library, first, outcome):
+    program = start_guarded(accept_twice, library)
+    caller = Caller(KEY, port := int(program.line())).connect()
+    if first:
+        caller.send(first)
+    caller.write(bytes(32))
+    assert program.line() == "reset"
+    if outcome != "ECONNRESET":
+        (later := Caller(KEY, port).connect()).send(b"one")
+        later.finish()
+    assert program.line() == outcome
 
 
 def test_two_guards_with_different_keys_both_say_so(start_echo, start_guarded):
