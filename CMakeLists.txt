@@ -5,6 +5,7 @@ project(hushring VERSION 0.1.0 DESCRIPTION "Encrypts what GPU jobs send between 
 option(HUSHRING_TESTS "Build the tests, the examples and softgpu" OFF)
 option(HUSHRING_PRECOMPILE "Precompile the headers of the standard library and GoogleTest" OFF)
 option(HUSHRING_IPSEC_MB "Seal on the host with Intel's ipsec-mb where it is installed" ON)
+option(HUSHRING_VERBS "Build the verbs transport where the headers of libibverbs are installed" ON)
 option(HUSHRING_UCX "Build the UCX transport where UCX's headers are installed" ON)
 set(HUSHRING_SANITIZE "" CACHE STRING "Sanitizers for host code, as for -fsanitize=")
 

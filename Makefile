@@ -1,5 +1,5 @@
 # Short names for the CMake presets. Each target first installs what is missing.
-.PHONY: build setup configure check test test-escort test-schedules test-torch test-large soak sanitize fuzz wheel compat demo bench bench-docs gpu-check gpu-bundle kernel-report lint format clean
+.PHONY: build setup configure check test test-escort test-schedules rdma-machine test-rdma test-torch test-large soak sanitize fuzz wheel compat demo bench bench-docs gpu-check gpu-bundle kernel-report lint format clean
 
 build: configure
 	cmake --build --preset default
@@ -26,6 +26,14 @@ test-escort: build
 
 test-schedules: configure
 	cmake --build --preset default --target test_schedules
+
+# Debian's own kernel, emulated, so only on Debian for x86-64.
+rdma-machine:
+	scripts/setup.sh qemu-system-x86 busybox-static ibverbs-providers
+	.deps/venv/bin/python -B tests/rdma/machine.py prepare
+
+test-rdma: build rdma-machine
+	ctest --preset default -C rdma -R '^rdma\.'
 
 test-torch: build
 	ctest --preset default -C torch -R '^torch\.'

@@ -32,7 +32,7 @@ foreach(folder harness/native ${unit_folders}
     gpu/kernels gpu/escort
     fronts/plugin fronts/nccl fronts/api fronts/networks fronts/cli fronts/perf fronts/torch fronts/mpc
     security/guard security/tampering security/nonces security/strangers security/fuzz security/whole_job
-    failures/peers failures/process failures/soak)
+    failures/peers failures/process failures/soak rdma)
   add_subdirectory(${folder})
   set_property(DIRECTORY ${folder} APPEND PROPERTY LABELS ${folder}) # as in: ctest -L unit, or -L fronts/cli
 endforeach()

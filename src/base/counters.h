@@ -13,6 +13,7 @@ namespace hushring {
   X(kSealedBytesHost, "sealed_bytes_host")     \
   X(kOpenedBytesDevice, "opened_bytes_device") \
   X(kOpenedBytesHost, "opened_bytes_host")     \
+  X(kStagedBytesDevice, "staged_bytes_device") \
   X(kMaskedBytes, "masked_bytes")              \
   X(kMaskFallbacks, "mask_fallbacks")          \
   X(kCollnetAllreduces, "collnet_allreduces")  \

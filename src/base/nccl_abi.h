@@ -22,7 +22,7 @@ enum class LogLevel : int { kWarn = 2, kInfo = 3 };
 inline constexpr unsigned long kSubsystemInit = 0x1, kSubsystemNet = 0x10, kSubsystemAll = ~0UL;
 using Logger = void (*)(LogLevel level, unsigned long subsystems, const char* file, int line, const char* format, ...);
 
-inline constexpr int kHostPointer = 1, kDevicePointer = 2;
+inline constexpr int kHostPointer = 1, kDevicePointer = 2, kDmaBufPointer = 4;
 inline constexpr size_t kHandleBytes = 128;
 
 // Stands in for a member that an ABI version lacks. Empty members overlap only if their types differ, hence kId.
@@ -95,7 +95,8 @@ struct NetTable {
       connect;
   Since<7, Call<void*, void**, Unused>, Call<void* /*listener*/, void**>> accept;
   Call<void* /*connection*/, void*, Since<8, size_t, int>, int /*pointer type*/, void** /*region*/> regMr;
-  Unused regMrDmaBuf;
+  Call<void* /*connection*/, void*, size_t, int /*pointer type*/, uint64_t /*offset*/, int /*file*/, void**>
+      regMrDmaBuf;
   Call<void* /*connection*/, void* /*region*/> deregMr;
   Since<10, Call<void*, void*, Size, int, void*, Unused, void**>,
         Call<void* /*connection*/, void*, Size, int /*tag*/, void* /*region*/, void** /*request*/>>

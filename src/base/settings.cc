@@ -66,14 +66,17 @@ bool servers(Value value, std::vector<std::string>& into) {
   return !into.empty() && into.size() <= kMaxAggregators;
 }
 
-bool transport(Value value, Settings& into) {
+bool transport(Value value, TransportChoice& choice, std::string& library) {
   using enum TransportChoice;
   const size_t colon = value.find(':');
-  if (colon == Value::npos) return keyword(value, into.transport, {{"auto", kAuto}, {"tcp", kTcp}, {"ucx", kUcx}});
-  into.transportLibrary = trim(value.substr(colon + 1));
-  return keyword(trim(value.substr(0, colon)), into.transport, {{"ucx", kUcx}, {"plugin", kPlugin}}) &&
-         !into.transportLibrary.empty();
+  if (colon == Value::npos) {
+    return keyword(value, choice, {{"auto", kAuto}, {"tcp", kTcp}, {"verbs", kVerbs}, {"ucx", kUcx}});
+  }
+  library = trim(value.substr(colon + 1));
+  return keyword(trim(value.substr(0, colon)), choice, {{"verbs", kVerbs}, {"ucx", kUcx}, {"plugin", kPlugin}}) &&
+         !library.empty();
 }
+constexpr Value kTransports = "auto, tcp, verbs, ucx, verbs:LIBRARY, ucx:LIBRARY or plugin:LIBRARY";
 
 struct Variable {
   Value name;
@@ -97,7 +100,15 @@ const Variable kVariables[] = {
                        {cipherName(kAes256Gcm), kAes256Gcm},
                        {cipherName(kChaCha20Poly1305), kChaCha20Poly1305}});
      }},
-    {"HUSHRING_TRANSPORT", "auto, tcp, ucx, ucx:LIBRARY or plugin:LIBRARY", transport},
+    {"HUSHRING_TRANSPORT", kTransports,
+     [](Value v, Settings& s) { return transport(v, s.transport, s.transportLibrary); }},
+    {"HUSHRING_API_TRANSPORT", kTransports,
+     [](Value v, Settings& s) { return transport(v, s.apiTransport.emplace(), s.apiTransportLibrary); }},
+    {"HUSHRING_STAGING", "auto, gpu or host",
+     [](Value v, Settings& s) {
+       using enum StagingChoice;
+       return keyword(v, s.staging, {{"auto", kAuto}, {"gpu", kGpu}, {"host", kHost}});
+     }},
     // Hushring sets this itself, after the settings may have been read, so the transport reads it.
     {"HUSHRING_OWN_IB_DISABLE", "0 or 1", [](Value v, Settings&) { return v == "0" || v == "1"; }},
     {"HUSHRING_PROFILE", "a path", [](Value v, Settings& s) { return text(v, s.profile); }},
@@ -209,6 +220,16 @@ Settings Settings::parse(const std::map<std::string, Value>& environment) {
     logWarning("HUSHRING_AGGREGATOR and HUSHRING_INNER_COLLNET are ignored without HUSHRING_ALLREDUCE=hear");
   }
   return parsed;
+}
+
+// A vendor's plugin may refuse to start twice in a process, or call CUDA to connect, so it is left to NCCL by default.
+Settings Settings::forApi() const {
+  Settings chosen = *this;
+  if (!apiTransport && transport != TransportChoice::kPlugin) return chosen;
+  chosen.transport = apiTransport.value_or(TransportChoice::kAuto);
+  chosen.transportLibrary = apiTransportLibrary;
+  chosen.transportVariable = "HUSHRING_API_TRANSPORT";
+  return chosen;
 }
 
 std::vector<std::string_view> Settings::variableNames() {

@@ -13,7 +13,8 @@
 namespace hushring {
 
 enum class EngineChoice { kAuto, kDevice, kHost };
-enum class TransportChoice { kAuto, kTcp, kUcx, kPlugin };
+enum class TransportChoice { kAuto, kTcp, kVerbs, kUcx, kPlugin };
+enum class StagingChoice { kAuto, kGpu, kHost };
 enum class Cipher : uint8_t { kAes128Gcm = 1, kAes256Gcm = 2, kChaCha20Poly1305 = 3 };  // the numbers are on the wire
 inline constexpr std::array kCiphers = {Cipher::kAes128Gcm, Cipher::kAes256Gcm, Cipher::kChaCha20Poly1305};
 
@@ -63,6 +64,13 @@ struct Settings {
   bool guard = true;
   bool trustNvlink = false;
   std::string job;  // HUSHRING_JOB, else Slurm's id in a job step, else empty
+  StagingChoice staging = StagingChoice::kAuto;
+  std::optional<TransportChoice> apiTransport;
+  std::string apiTransportLibrary;
+  const char* transportVariable = "HUSHRING_TRANSPORT";  // which one `transport` is from, for messages
+
+  // The same, with the C API's transport as `transport`.
+  Settings forApi() const;
 
   // Throws for a bad value and warns of an unknown HUSHRING_ name. An empty value counts as unset.
   static Settings parse(const std::map<std::string, std::string_view>& environment);

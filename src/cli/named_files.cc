@@ -41,18 +41,26 @@ void checkLibrary(const char* variable, const std::vector<std::string>& names) {
 
 bool isPath(const std::string& library) { return library.find('/') != std::string::npos; }
 
+// The settings as the plugin has them, and as the C API does if it has a transport of its own.
+std::vector<Settings> namedTransports() {
+  if (!settings().apiTransport) return {settings()};
+  return {settings(), settings().forApi()};
+}
+
 }  // namespace
 
 void checkNamedFiles() {
   const Settings& chosen = settings();
   if (!chosen.profile.empty() && !readableOnlyOnce(chosen.profile)) Profile::load(chosen.profile);
   if (!chosen.statsFile.empty()) checkStatsFile(statsPath(chosen.statsFile));
-  if (const std::string& library = chosen.transportLibrary; !library.empty()) {
+  for (const Settings& each : namedTransports()) {
+    const std::string& library = each.transportLibrary;
+    if (library.empty()) continue;
     std::vector<std::string> names = {library};
-    if (chosen.transport == TransportChoice::kPlugin && library.find_first_of("/.") == std::string::npos) {
+    if (each.transport == TransportChoice::kPlugin && library.find_first_of("/.") == std::string::npos) {
       names.push_back(concat("libnccl-net-", library, ".so"));
     }
-    checkLibrary("HUSHRING_TRANSPORT", names);
+    checkLibrary(each.transportVariable, names);
   }
   if (!chosen.innerCollNet.empty()) checkLibrary("HUSHRING_INNER_COLLNET", {chosen.innerCollNet});
 }
@@ -68,8 +76,10 @@ std::vector<nccl::Assignment> absolutePathAssignments() {
   add("HUSHRING_PROFILE", chosen.profile);
   // The loader searches for a name without a slash.
   if (isPath(chosen.innerCollNet)) add("HUSHRING_INNER_COLLNET", chosen.innerCollNet);
-  if (isPath(chosen.transportLibrary)) {
-    add("HUSHRING_TRANSPORT", chosen.transportLibrary, chosen.transport == TransportChoice::kUcx ? "ucx:" : "plugin:");
+  for (const Settings& each : namedTransports()) {
+    using enum TransportChoice;
+    const char* const prefix = each.transport == kVerbs ? "verbs:" : each.transport == kUcx ? "ucx:" : "plugin:";
+    if (isPath(each.transportLibrary)) add(each.transportVariable, each.transportLibrary, prefix);
   }
   if (!chosen.statsFile.empty() && chosen.statsFile[0] != '/') {
     std::string folder;  // with % escaped, since the setting is a pattern

@@ -36,7 +36,7 @@ Runtime& Runtime::get() {
 }
 
 Runtime::Runtime()
-    : network_(settings(), std::nullopt, configuredInterfaces(), CoreLimits::ofThisProcess().usable(),
+    : network_(settings().forApi(), std::nullopt, configuredInterfaces(), CoreLimits::ofThisProcess().usable(),
                Network::Striping::kOn),
       choice_(choiceOfInterface()) {
   setStatsFile(settings().statsFile);

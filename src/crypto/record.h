@@ -16,7 +16,15 @@ inline constexpr uint64_t kMaxMessageBytes = uint64_t{1} << 40;
 // With kMaxRekeyBytes, this keeps a key well inside the bounds of NIST SP 800-38D.
 inline constexpr uint64_t kMaxEpochSegments = uint64_t{1} << 32;
 
-enum class RecordKind : uint8_t { kJoin = 1, kData = 2, kKeepAlive = 3, kClose = 4, kAbort = 5, kMasked = 6 };
+enum class RecordKind : uint8_t {
+  kJoin = 1,
+  kData = 2,
+  kKeepAlive = 3,
+  kClose = 4,
+  kAbort = 5,
+  kMasked = 6,
+  kCredit = 7
+};
 
 struct Header {
   RecordKind kind{};

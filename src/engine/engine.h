@@ -22,7 +22,8 @@ struct Chunk {
   uint32_t firstSegment = 0;
   bool endsMessage = false;
   std::array<uint16_t, kMaxChunkSegments> stagingSlots{};  // indices into the engine's staging
-  bool polled = true;  // false promises that nothing reads `plain` before opening is done
+  bool polled = true;           // false promises that nothing reads `plain` before opening is done
+  bool stagedOnDevice = false;  // they are adjacent, and index its staging in the GPU's memory instead
 
   uint32_t segments() const { return divideRoundingUp<uint32_t>(bytes, kSegmentBytes); }
   uint32_t segmentBytes(uint32_t i) const { return std::min<size_t>(kSegmentBytes, bytes - i * kSegmentBytes); }

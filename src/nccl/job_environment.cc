@@ -96,8 +96,7 @@ std::vector<Assignment> ncclAssignments(bool collNet) {
 }
 
 std::vector<Assignment> ucxAssignments() {
-  const TransportChoice choice = settings().transport;
-  if (choice != TransportChoice::kUcx && choice != TransportChoice::kAuto) return {};
+  if (settings().transport != TransportChoice::kUcx && settings().apiTransport != TransportChoice::kUcx) return {};
   const bool rdma = !chosenRdmaPorts(Transport::Machine::fromEnvironment()).empty();
   std::vector<Assignment> assignments;
   const auto addMissing = [&](std::span<const ucx::Variable> variables) {
@@ -105,8 +104,8 @@ std::vector<Assignment> ucxAssignments() {
       if (!std::getenv(each.name)) assignments.push_back({each.name, each.value});
     }
   };
-  if (rdma || choice == TransportChoice::kUcx) addMissing(ucx::kQuietVariables);
-  if (!rdma && choice == TransportChoice::kUcx) addMissing(ucx::kTcpVariables);
+  addMissing(ucx::kQuietVariables);
+  if (!rdma) addMissing(ucx::kTcpVariables);
   return assignments;
 }
 

@@ -6,7 +6,12 @@
 #include <cmath>
 
 #include "base/counters.h"
+#include "net/channel/stream_receiver.h"
+#include "net/channel/stream_sender.h"
+#include "net/channel/verbs_receiver.h"
+#include "net/channel/verbs_sender.h"
 #include "net/transport/discovery.h"
+#include "net/transport/nccl_configuration.h"
 #include "net/transport/tcp/routing.h"
 
 namespace hushring {
@@ -17,6 +22,8 @@ namespace {
 constexpr unsigned kMostAutoThreads = 32;
 constexpr unsigned kMostAutoSockets = 4;
 constexpr double kAssumedLatencyMicroseconds = 20;
+// With less, a connection's quota would be under a few full records.
+constexpr uint64_t kLeastDeviceStagingBytes = 16 << 20;
 
 // The size of the thread pool. The calling thread works too, and one core is left to the application.
 unsigned helpersFor(const Settings& settings, unsigned cores) {
@@ -34,7 +41,14 @@ void attach(Session& session, const Workspace& workspace, Exposure exposure) {
     if (exposure == Exposure::kExposed && workspace.host.exposure() != exposure) {
       throw Error(Error::kInternal, "private staging cannot serve a fabric");
     }
-    for (const DataSocket& socket : session.sockets) socket.stream->attach(workspace.pool.memory());
+    for (const DataSocket& socket : session.sockets) {
+      socket.stream->attach(workspace.pool.memory());
+      if (workspace.devicePool) socket.stream->attachDevice(workspace.devicePool->staging);
+    }
+    if (session.verbs) {
+      session.verbs->queuePairs->admit(workspace.pool.memory());
+      if (workspace.devicePool) session.verbs->queuePairs->admitDevice(workspace.devicePool->staging);
+    }
   } catch (const Error& error) {
     throw session.control->fail(error);
   }
@@ -144,6 +158,21 @@ Workspace& Network::hostWorkspace(size_t interface) {
   return near.workspace.emplace(staging, near.threadPool, nullptr, exposure());
 }
 
+// A virtual machine shows no PCIe switches, and has a topology file by which NCCL pairs GPUs with NICs.
+std::string Network::placeThatCounts(const std::string& gpuPciPath) const {
+  return settings_.staging == StagingChoice::kGpu || !ncclSetting("NCCL_TOPO_FILE").empty() ? "" : gpuPciPath;
+}
+
+size_t Network::deviceStagingSlots(const std::string& gpuPciPath) const {
+  if (!transport_.fabric || settings_.staging == StagingChoice::kHost) return 0;
+  const DeviceStaging place{.pciPath = placeThatCounts(gpuPciPath)};
+  for (size_t nic = 0; nic < interfaces().size(); ++nic) {
+    if (!transport_.fabric->takesDeviceMemory(nic) || !place.suits(interfaces()[nic])) continue;
+    return std::max(settings_.poolBytes / 2, kLeastDeviceStagingBytes) / kStagingSlotBytes;
+  }
+  return 0;
+}
+
 std::shared_ptr<Acceptor> Network::acceptor(const Address& host) {
   const auto lock = reactor_.lock();
   std::weak_ptr<Acceptor>& known = acceptors_[concat(host.text(), '%', host.scope)];
@@ -168,13 +197,16 @@ std::unique_ptr<Sender> Network::sender(size_t interface, Session session, Works
   attach(session, *reservation, exposure());
   LinkCost cost = link(interface);
   if (!speedIsKnown(profile_, rails(interface))) cost.rate = profile_.socketRate * socketsFor(interface);
-  return std::make_unique<Sender>(std::move(session), *reservation, profile_, cost);
+  if (session.verbs) return std::make_unique<VerbsSender>(std::move(session), *reservation, profile_, cost);
+  return std::make_unique<StreamSender>(std::move(session), *reservation, profile_, cost);
 }
 
 std::unique_ptr<Receiver> Network::receiver(size_t interface, Session session, Workspace& workspace) const {
   const Workspace::Reservation reservation = workspace.reserve();
   attach(session, *reservation, exposure());
-  return std::make_unique<Receiver>(std::move(session), *reservation, profile_, link(interface));
+  if (session.verbs)
+    return std::make_unique<VerbsReceiver>(std::move(session), *reservation, profile_, link(interface));
+  return std::make_unique<StreamReceiver>(std::move(session), *reservation, profile_, link(interface));
 }
 
 LinkCost Network::link(size_t interface) const {
@@ -192,8 +224,10 @@ unsigned Network::socketsFor(size_t interface) const {
                                 ? std::ceil(link(interface).rate / count / profile_.socketRate)
                                 : kMaxSockets;
   const unsigned drivable = std::clamp((helpers_ + 1) / 2 / count, 1U, kMostAutoSockets);
-  const unsigned each = transport_.fabric ? transport_.fabric->socketsPerRail()
-                                          : static_cast<unsigned>(std::clamp<double>(toFillLink, 1, drivable));
+  const bool hasFabricSockets =
+      transport_.accepted & (kUcx | kInnerPlugin);  // verbs needs sockets only to fall back on
+  const unsigned each = hasFabricSockets ? transport_.fabric->socketsPerRail()
+                                         : static_cast<unsigned>(std::clamp<double>(toFillLink, 1, drivable));
   return count * std::min(each, kMaxSockets / count);
 }
 

@@ -39,8 +39,15 @@ class Network {
   // These two are on the interface's NUMA node. The workspace is for connections without a device engine.
   ThreadPool& threadPool(size_t interface = 0);
   Workspace& hostWorkspace(size_t interface = 0);
-  // Whether a NIC can write to the staging that this network's connections use.
-  Exposure exposure() const { return transport_.fabric ? Exposure::kExposed : Exposure::kPrivate; }
+  // Whether a NIC can write to the staging while an engine works on it. Over verbs it fills only what is posted.
+  Exposure exposure() const {
+    return transport_.accepted & (kUcx | kInnerPlugin) ? Exposure::kExposed : Exposure::kPrivate;
+  }
+
+  // How many slots a GPU at this PCI path should have for staging in its own memory, or 0 if no NIC would use them.
+  size_t deviceStagingSlots(const std::string& gpuPciPath) const;
+  // The path to put into its DeviceStaging.
+  std::string placeThatCounts(const std::string& gpuPciPath) const;
 
   // The last reference must be dropped under the reactor's lock.
   std::shared_ptr<Acceptor> acceptor(const Address& host);

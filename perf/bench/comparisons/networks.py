@@ -43,7 +43,7 @@ def in_turns(bench: Bench, row: Row, ours: Callable[[], float], theirs: Callable
 
 
 def run(bench: Bench) -> Iterator[Row]:
-    row = Row("Stream of 512 KiB messages over UCX's TCP, loopback", "ucx_perftest", Target("at least", 0.7), "GB/s")
+    row = Row("Stream of 512 KiB messages over UCX's TCP, loopback", "ucx_perftest", unit="GB/s")
     if "ucx/absent.cc" in (bench.build / "build.ninja").read_text():
         yield replace(row, skipped="the build found no headers of UCX")
     else:

@@ -1,6 +1,4 @@
 // The checks of the NICs, and of what lies beyond them.
-#include <sys/resource.h>
-
 #include <iomanip>
 
 #include "base/machine.h"
@@ -25,7 +23,7 @@ struct Term {
   std::string value;  // empty if unknown
   Health ifDifferent = Health::kFailure;
 };
-constexpr size_t kTerms = 10;
+constexpr size_t kTerms = 12;
 
 std::array<Term, kTerms> termsOf(const NodeFacts& node) {
   const Settings chosen = node.settings.value_or(Settings());
@@ -33,6 +31,8 @@ std::array<Term, kTerms> termsOf(const NodeFacts& node) {
   const Health underCollNet = chosen.hear || nccl::collNetEnabled() ? Health::kFailure : Health::kWarning;
   return {{{"the key's fingerprint", node.key ? hex(node.key->fingerprint()) : ""},
            {"HUSHRING_CIPHER", setting(cipherName(chosen.cipher))},
+           {"HUSHRING_GUARD", setting(chosen.guard ? "on" : "off")},
+           {"HUSHRING_NVLINK", setting(chosen.trustNvlink ? "trusted" : "off")},
            {"HUSHRING_ALLREDUCE", setting(chosen.hear ? "hear" : "gcm")},
            {"HUSHRING_VERIFY", chosen.hear ? setting(chosen.verify ? "on" : "off") : ""},
            {"HUSHRING_REKEY_BYTES", chosen.hear ? setting(chosen.rekeyBytes) : ""},
@@ -85,6 +85,10 @@ void tryAggregatorHandshake(const std::string& server, const JobKey& key, std::c
   if (static_cast<Verdict>(reply[0]) == Verdict::kBadHandshake) {
     throw Error(Error::kAuthentication, "its key is not that of HUSHRING_AGGREGATOR_KEY_FILE");
   }
+  if (static_cast<Verdict>(reply[0]) == Verdict::kOtherVersion) {
+    tuning::readFully(*socket, Bytes(reply).subspan(1, sizeof(VersionAnswer::Encoded) - 1), timeout);
+    throw Error(Error::kUsage, VersionAnswer::explain(reply));
+  }
   tuning::readFully(*socket, Bytes(reply).subspan(1), timeout);
   noise.read(ConstBytes(reply).subspan(1), {});
 }
@@ -115,27 +119,24 @@ void checkNetwork(Report& report, NodeFacts& node, const Settings& settings) {
 }
 
 void checkUcx(Report& report, const Settings& settings) {
-  if (settings.transport == TransportChoice::kTcp || settings.transport == TransportChoice::kPlugin) {
+  const bool wanted = settings.transport == TransportChoice::kUcx;
+  if (!wanted && settings.transport != TransportChoice::kAuto) {
     return report.add(Health::kOk, "not wanted, by HUSHRING_TRANSPORT");
   }
-  const Transport::Machine machine = Transport::Machine::fromEnvironment();
-  const size_t ports = rdmaPorts().size(), chosen = chosenRdmaPorts(machine).size();
-  const std::string rdma = concat("RDMA ports: ", ports, " up, ", chosen, " chosen");
+  // `auto` never takes UCX, so there it is only shown to load, and is kept off the RDMA ports.
+  const Transport::Machine machine = wanted ? Transport::Machine::fromEnvironment() : Transport::Machine{"/nowhere"};
+  const std::string use =
+      wanted ? concat("RDMA ports: ", rdmaPorts().size(), " up") : "only HUSHRING_TRANSPORT=ucx uses it";
   Settings demanding = settings;
   demanding.transport = TransportChoice::kUcx;
   try {
     const std::string found = Transport::choose(demanding, configuredInterfaces(), machine).reason;
-    report.add(Health::kOk, concat(found.substr(0, found.find(" over ")), " works; ", rdma));
+    report.add(Health::kOk, concat(found.substr(0, found.find(" over ")), " works; ", use));
   } catch (const Error& error) {
     std::string_view cause = error.what();
     if (const size_t but = cause.find(", but "); but != std::string_view::npos) cause.remove_prefix(but + 6);
-    return report.add(chosen > 0 ? Health::kWarning : Health::kNote, concat(cause, "; ", rdma),
-                      "for InfiniBand or RoCE, install UCX and check UCX_NET_DEVICES and UCX_TLS");
-  }
-  rlimit limit{};
-  if (chosen > 0 && getrlimit(RLIMIT_MEMLOCK, &limit) == 0 && limit.rlim_cur <= settings.poolBytes) {
-    report.add(Health::kWarning, concat("only ", limit.rlim_cur, " bytes may be locked, too few to register the pool"),
-               "set `ulimit -l unlimited`, or give a container IPC_LOCK");
+    report.add(wanted ? Health::kWarning : Health::kNote, concat(cause, "; ", use),
+               wanted ? "install UCX, or unset HUSHRING_TRANSPORT to use verbs" : "");
   }
 }
 

@@ -39,12 +39,16 @@ Channel::Channel(Engine::Operation operation, Session& session, Workspace& works
       workspace_(workspace),
       keys_(session.payloadKeys),
       operation_(operation),
-      hostChunkSizer_(ChunkSizer::Place::kHost, profile.host, link, hostWidth(workspace.threadPool)),
+      overVerbs_(session.sockets.empty()),
+      hostChunkSizer_(ChunkSizer::Place::kHost, profile.host, link, hostWidth(workspace.threadPool), overVerbs_),
       deviceChunkSizer_(ChunkSizer::Place::kDevice, profile.device, link,
-                        workspace.device ? workspace.device->width() : 1),
+                        workspace.device ? workspace.device->width() : 1, overVerbs_),
       stagingSlots_(openAccount(workspace.pool, *control_)) {
   for (const DataSocket& socket : session.sockets) streams_.push_back(socket.stream.get());
+  if (workspace.devicePool) deviceSlots_.emplace(workspace.devicePool->pool);
 }
+
+bool Channel::reachesDevice() const { return std::ranges::all_of(streams_, &Stream::reachesDevice); }
 
 bool Channel::setUp() {
   const std::lock_guard lock(mutex_);
@@ -145,18 +149,40 @@ Cut Channel::chooseCut() {
   return (request.region->onDevice ? deviceChunkSizer_ : hostChunkSizer_).choose(request.bytes, queued);
 }
 
-Channel::Piece* Channel::cutPiece(unsigned segments, unsigned ways) {
+Channel::Slots Channel::takeDeviceSlots(unsigned segments, StagingPool::Claim claim) {
+  Slots slots{.onDevice = true};
+  if (deviceSlots_) slots.count = deviceSlots_->take(std::span(slots.numbers).first(segments), segments, claim);
+  return slots;
+}
+
+Channel::Slots Channel::takeHostSlots(unsigned segments, unsigned least, StagingPool::Claim claim) {
+  Slots slots;
+  slots.count = stagingSlots_.take(std::span(slots.numbers).first(segments), least, claim);
+  return slots;
+}
+
+// If our own pieces will free staging slots soon, it waits for them rather than cut a smaller piece, or a pinned one.
+Channel::Piece* Channel::cutPiece(unsigned segments, unsigned ways, bool wholeRecord) {
   if (pieces_.full()) return nullptr;
   requireSerial(message_, "messages");
-  const Request& request = requests_[cut_];
-  Piece& piece = pieces_[pieces_.size()];
-  Chunk& chunk = piece.chunk;
-  if (segments > 0 && !request.region->masked) {
-    // If our own pieces will free staging slots soon, wait for them rather than cut a smaller piece.
-    segments = stagingSlots_.take(std::span(chunk.stagingSlots).first(segments), pieces_.empty() ? 1 : segments);
-    if (segments == 0) return nullptr;
+  const Region& region = *requests_[cut_].region;
+  if (segments == 0 || (region.masked && !overVerbs_)) return &addPiece({}, segments, ways);
+  if (wholeRecord && bytesLeft() > kMaxHeadText && stagesOnDevice(region)) {
+    const Slots slots = takeDeviceSlots(segments, StagingPool::Claim::kShared);
+    if (slots.count > 0) return &addPiece(slots, segments, ways);
+    if (deviceSlots_ && deviceSlots_->holdsShared()) return nullptr;
   }
-  pieces_.push();
+  const Slots slots = takeHostSlots(segments, pieces_.empty() ? 1 : segments, StagingPool::Claim::kAny);
+  return slots.count > 0 ? &addPiece(slots, slots.count, ways) : nullptr;
+}
+
+Channel::Piece& Channel::addPiece(const Slots& slots, unsigned segments, unsigned ways) {
+  const Request& request = requests_[cut_];
+  Piece& piece = pieces_.push();
+  Chunk& chunk = piece.chunk;
+  chunk.stagingSlots = slots.numbers;
+  chunk.stagedOnDevice = slots.onDevice;
+  piece.slotCount = slots.count;
   chunk.plain = request.data + offset_;
   chunk.bytes = std::min<uint64_t>(bytesLeft(), segments * kSegmentBytes);
   chunk.polled = request.region->polled;
@@ -174,12 +200,12 @@ Channel::Piece* Channel::cutPiece(unsigned segments, unsigned ways) {
     ++cut_;
     ++message_;
   }
-  return &piece;
+  return piece;
 }
 
 bool Channel::runEngine(Piece& piece) {
   const bool sealing = operation_ == Engine::Operation::kSeal;
-  if (!piece.stagingSlots().empty()) {
+  if (!piece.region.masked && piece.chunk.bytes > 0) {
     Engine& engine = engineOf(piece);
     if (piece.stage == Piece::Stage::kForEngine) {
       auto& key = piece.region.onDevice ? piece.epoch->onDevice : piece.epoch->onHost;
@@ -203,6 +229,7 @@ bool Channel::runEngine(Piece& piece) {
     count(piece.region.onDevice ? (sealing ? kSealedBytesDevice : kOpenedBytesDevice)
                                 : (sealing ? kSealedBytesHost : kOpenedBytesHost),
           piece.region.payload ? piece.chunk.bytes : 0);
+    if (piece.chunk.stagedOnDevice) count(kStagedBytesDevice, piece.chunk.bytes);
   }
   keys_.release(*std::exchange(piece.epoch, nullptr));
   piece.stage = sealing ? Piece::Stage::kForSocket : Piece::Stage::kDone;
@@ -213,7 +240,7 @@ bool Channel::retire() {
   const size_t before = pieces_.size();
   for (; !pieces_.empty() && pieces_[0].stage == Piece::Stage::kDone; pieces_.pop()) {
     const Chunk& chunk = pieces_[0].chunk;
-    stagingSlots_.give(pieces_[0].stagingSlots());
+    giveSlots(pieces_[0].stagingSlots(), chunk.stagedOnDevice);
     if (!chunk.endsMessage) continue;
     requests_[0].state = Request::kDone;
     requests_.pop();
@@ -232,7 +259,7 @@ void Channel::halt() noexcept {
     const bool quiet = piece.stage == Piece::Stage::kInEngine
                            ? engineOf(piece).cancel(piece.ticket)
                            : piece.stage != Piece::Stage::kInSocket || dataLinksQuiet;
-    if (quiet) stagingSlots_.give(piece.stagingSlots());
+    if (quiet) giveSlots(piece.stagingSlots(), piece.chunk.stagedOnDevice);
     if (piece.epoch) keys_.release(*std::exchange(piece.epoch, nullptr));
   }
 }

@@ -74,6 +74,15 @@ class Channel {
  protected:
   static constexpr size_t kMaxPieces = 16;
 
+  // Adjacent staging slots of one pool.
+  struct Slots {
+    std::array<StagingPool::StagingSlot, kMaxChunkSegments> numbers{};
+    unsigned count = 0;
+    bool onDevice = false;
+
+    std::span<const StagingPool::StagingSlot> held() const { return std::span(numbers).first(count); }
+  };
+
   // A chunk on its way through the pipeline.
   struct Piece {
     enum class Stage { kForEngine, kInEngine, kForSocket, kInSocket, kDone };
@@ -82,28 +91,48 @@ class Channel {
     Chunk chunk;
     Header header;
     Region region;
-    unsigned ways = 0;
+    unsigned ways = 0, slotCount = 0;
     size_t dataLink = 0;
+    uint64_t heads = 0, bodies = 0;  // over verbs: it has arrived once so many of each are acknowledged
     PayloadKeys::Epoch* epoch = nullptr;
     Engine::Ticket ticket = 0;
     TraceRange trace;
 
     std::span<const StagingPool::StagingSlot> stagingSlots() const {
-      return std::span(chunk.stagingSlots).first(region.masked ? 0 : chunk.segments());
+      return std::span(chunk.stagingSlots).first(slotCount);
     }
   };
 
+  // It leaves the session's data sockets to the subclass. Without any, it is over verbs.
   Channel(Engine::Operation operation, Session& session, Workspace& workspace, const Profile& profile,
           const LinkCost& link);
 
   // The message that is being cut into pieces, if there is one.
-  Request* current() { return cut_ < requests_.size() ? &requests_[cut_] : nullptr; }
+  Request* current() { return uncut(0); }
+  // The one that comes so many after it.
+  Request* uncut(uint64_t ahead) { return ahead < requests_.size() - cut_ ? &requests_[cut_ + ahead] : nullptr; }
+  // Where the next piece begins.
+  uint64_t messageNumber() const { return message_; }
+  uint64_t segmentNumber() const { return offset_ / kSegmentBytes; }
   uint64_t bytesLeft() { return requests_[cut_].bytes - offset_; }
   bool atMessageStart() const { return offset_ == 0; }
   Cut chooseCut();
 
-  // Cuts up to `segments` off the current message and spends their nonces. Null if there is no room for now.
-  Piece* cutPiece(unsigned segments, unsigned ways);
+  // Cuts up to `segments` off the current message and spends their nonces. Null if there is no room for now. Only a
+  // whole record is staged on the device, since the CPU cannot put one together there.
+  Piece* cutPiece(unsigned segments, unsigned ways, bool wholeRecord = true);
+  // The same, into slots that were taken before. There must be room for a piece.
+  Piece& addPiece(const Slots& slots, unsigned segments, unsigned ways);
+
+  bool stagesOnDevice(const Region& region) const { return region.onDevice && deviceSlots_ && reachesDevice(); }
+  // All of them or none.
+  Slots takeDeviceSlots(unsigned segments, StagingPool::Claim claim);
+  Slots takeHostSlots(unsigned segments, unsigned least, StagingPool::Claim claim);
+  void giveSlots(std::span<const StagingPool::StagingSlot> slots, bool onDevice) noexcept {
+    (onDevice && deviceSlots_ ? *deviceSlots_ : stagingSlots_).give(slots);
+  }
+  const StagingPool& poolOf(bool onDevice) const { return onDevice ? workspace_.devicePool->pool : workspace_.pool; }
+
   // Moves a piece from kForEngine on. Returns whether the engine has finished it.
   bool runEngine(Piece& piece);
   // Ends the oldest pieces that are done, and the requests that they complete.
@@ -137,6 +166,8 @@ class Channel {
   virtual bool advance() = 0;
   // Returns false if the transport may still write to the staging slots of pieces in stage kInSocket.
   virtual bool stopDataLinks() noexcept = 0;
+  // Whether the transport has registered the workspace's device pool.
+  virtual bool reachesDevice() const;
 
   void progress();
   // Stops all work and gives back what it held.
@@ -146,12 +177,14 @@ class Channel {
   Engine& engineOf(const Piece& piece) { return piece.region.onDevice ? *workspace_.device : workspace_.host; }
 
   const Engine::Operation operation_;
+  const bool overVerbs_;  // which needs full records, and slots even for masked ones
   const ForkMark mark_;
   const ChunkSizer hostChunkSizer_, deviceChunkSizer_;
   std::vector<Stream*> streams_;  // the data links own them
   bool halted_ = false, standsBy_ = false;
   std::mutex mutex_;
   StagingPool::Account stagingSlots_;
+  std::optional<StagingPool::Account> deviceSlots_;
   Ring<Request, kMaxRequests> requests_;  // those that are not yet done
   size_t cut_ = 0;                        // how many of them are wholly cut
   uint64_t message_ = 0, offset_ = 0;     // where the next piece begins

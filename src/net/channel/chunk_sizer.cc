@@ -17,7 +17,7 @@ constexpr unsigned kManyQueued = 3;
 // The model does not count CPU time, so a finer cut or another thread has to gain this much.
 constexpr double kWorthwhile = 0.98;
 
-Cut bestCut(const EngineCost& engine, const LinkCost& link, uint64_t segments, unsigned width) {
+Cut bestCut(const EngineCost& engine, const LinkCost& link, uint64_t segments, unsigned width, bool fullChunks) {
   Cut best;
   double bestTime = std::numeric_limits<double>::infinity();
   for (unsigned ways = 1; ways <= std::min<unsigned>(width, kMaxChunkSegments); ++ways) {
@@ -27,6 +27,7 @@ Cut bestCut(const EngineCost& engine, const LinkCost& link, uint64_t segments, u
         best = {size, ways};
         bestTime = time;
       }
+      if (fullChunks) break;
     }
   }
   return best;
@@ -42,9 +43,9 @@ double predictMicroseconds(const EngineCost& engine, const LinkCost& link, uint6
   return 2 * seal + (chunks - 1) * std::max(seal, transmit) + link.latency + transmit;
 }
 
-ChunkSizer::ChunkSizer(Place place, const EngineCost& engine, const LinkCost& link, unsigned width)
+ChunkSizer::ChunkSizer(Place place, const EngineCost& engine, const LinkCost& link, unsigned width, bool fullChunks)
     : place_(place), width_(width) {
-  for (size_t i = 0; i < bySize_.size(); ++i) bySize_[i] = bestCut(engine, link, uint64_t{1} << i, width);
+  for (size_t i = 0; i < bySize_.size(); ++i) bySize_[i] = bestCut(engine, link, uint64_t{1} << i, width, fullChunks);
 }
 
 Cut ChunkSizer::choose(uint64_t messageBytes, unsigned queued) const {

@@ -21,8 +21,8 @@ class ChunkSizer {
  public:
   enum class Place { kHost, kDevice };
 
-  // `width` is the most threads or blocks that can work at once.
-  ChunkSizer(Place place, const EngineCost& engine, const LinkCost& link, unsigned width);
+  // `width` is the most threads or blocks that can work at once. With `fullChunks` only the ways are chosen.
+  ChunkSizer(Place place, const EngineCost& engine, const LinkCost& link, unsigned width, bool fullChunks = false);
 
   // `queued` counts the messages or chunks that the connection has to work on, this one included.
   Cut choose(uint64_t messageBytes, unsigned queued) const;

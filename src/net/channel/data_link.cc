@@ -61,12 +61,12 @@ void SendLink::begin(const Header& header, const Chunk& chunk, const StagingPool
   clear();
   // The header fits in front of the first tag, so a small record is one piece of memory.
   static_assert(kHeaderBytes <= kSlotTagOffset);
-  const bool staged = chunk.bytes > 0 && header.kind != RecordKind::kMasked;
-  uint8_t* const place = staged ? pool.address(chunk.stagingSlots[0]) + kSlotTagOffset - kHeaderBytes : header_.data();
+  const bool inFront = chunk.bytes > 0 && header.kind != RecordKind::kMasked && !chunk.stagedOnDevice;
+  uint8_t* const place = inFront ? pool.address(chunk.stagingSlots[0]) + kSlotTagOffset - kHeaderBytes : header_.data();
   std::array<uint8_t, kHeaderBytes> sealed;
   socket_.headers.seal(header, sealed);
   std::ranges::copy(sealed, place);
-  if (!staged) add(place + kHeaderBytes, 0);
+  if (!inFront) add(place + kHeaderBytes, 0);
   add(header.kind, chunk, pool);
   parts_[0] = {place, kHeaderBytes + parts_[0].iov_len};
   missing_ += kHeaderBytes;

@@ -1,28 +1,20 @@
-// The sending end of a channel: cut, seal, write.
+// The sending end of a channel: cut, seal, write. A subclass does the writing.
 #pragma once
 
-#include <deque>
-
 #include "net/channel/channel.h"
-#include "net/channel/data_link.h"
 
 namespace hushring {
 
-// A send is done when the operating system has all of it, so it needs no further call to arrive, not even
-// after the channel's end: see Lingering.
-class Sender final : public Channel {
- public:
-  Sender(Session session, Workspace& workspace, const Profile& profile, const LinkCost& link);
-  ~Sender() override { close(); }
+// A send that is done needs no further call to arrive, not even after the channel's end.
+class Sender : public Channel {
+ protected:
+  Sender(Session& session, Workspace& workspace, const Profile& profile, const LinkCost& link);
+
+  // Cuts a record of at most so many segments off the current message, and fills in its header. Null if there is no
+  // room for now.
+  Piece* cutRecord(Cut cut);
 
  private:
-  bool advance() override;
-  bool stopDataLinks() noexcept override;
-  bool cutNext();
-  bool write(Piece& piece);
-
-  std::deque<SendLink> links_;
-  size_t nextLink_ = 0;
   uint64_t rekeyBytes_;
   bool announceKey_ = false;
 };

@@ -47,24 +47,27 @@ std::optional<StagingPool::StagingSlot> StagingPool::takeShared(size_t count) {
 }
 
 StagingPool::Account::Account(StagingPool& pool) : pool_(pool) {
+  if (pool.reservedCount_ == 0) return;
   const std::lock_guard lock(pool.mutex_);
   if (pool.freeReserved_.empty()) {
     throw Error(Error::kSystem, "the staging pool is at its limit of ", pool.reservedCount_,
                 " connections; raise HUSHRING_POOL_BYTES");
   }
   reservedSlot_ = pool.freeReserved_.back();
+  reservedSlotFree_ = true;
   pool.freeReserved_.pop_back();
 }
 
 StagingPool::Account::~Account() {
   const std::lock_guard lock(pool_.mutex_);
-  if (reservedSlotFree_) pool_.freeReserved_.push_back(reservedSlot_);
+  if (reservedSlot_ && reservedSlotFree_) pool_.freeReserved_.push_back(*reservedSlot_);
 }
 
-size_t StagingPool::Account::take(std::span<StagingSlot> slots, size_t least) {
-  const size_t own = reservedSlotFree_ ? 1 : 0;
+size_t StagingPool::Account::take(std::span<StagingSlot> slots, size_t least, Claim claim) {
+  const size_t own = reservedSlotFree_ && claim == Claim::kAny ? 1 : 0;
   if (slots.size() > own) {
     const std::lock_guard lock(pool_.mutex_);
+    if (claim == Claim::kSpare && 2 * pool_.freeShared_ < slotsIn(pool_.memory_) - pool_.reservedCount_) return 0;
     const size_t limit = pool_.freeShared_ / kSharedDivisor;
     for (size_t run = std::min(slots.size(), limit - std::min(limit, sharedHeld_)); run > own && run >= least;
          run /= 2) {
@@ -75,9 +78,9 @@ size_t StagingPool::Account::take(std::span<StagingSlot> slots, size_t least) {
       return run;
     }
   }
-  if (!reservedSlotFree_ || least > 1) return 0;
+  if (!reservedSlot_ || own == 0 || least > 1) return 0;
   reservedSlotFree_ = false;
-  slots[0] = reservedSlot_;
+  slots[0] = *reservedSlot_;
   return 1;
 }
 
@@ -88,10 +91,8 @@ void StagingPool::Account::give(std::span<const StagingSlot> slots) noexcept {
     return;
   }
   const std::lock_guard lock(pool_.mutex_);
-  for (const StagingSlot slot : slots) {
-    const size_t bit = slot - pool_.first_;
-    pool_.sharedBitmap_[bit / kWordBits] |= uint64_t{1} << bit % kWordBits;
-  }
+  const size_t first = slots[0] - pool_.first_;  // a run lies within one word
+  pool_.sharedBitmap_[first / kWordBits] |= ((uint64_t{1} << slots.size()) - 1) << first % kWordBits;
   pool_.freeShared_ += slots.size();
   sharedHeld_ -= slots.size();
 }

@@ -10,16 +10,21 @@
 
 namespace hushring {
 
+inline uint64_t segmentsIn(uint64_t bytes) { return divideRoundingUp<uint64_t>(bytes, kSegmentBytes); }
+
 // A connection may hold slots for minutes while its peer is late. So each connection has one reserved slot, with which
 // it can always make progress. The other slots are shared, and a connection's quota shrinks as they run out.
 class StagingPool {
  public:
   using StagingSlot = uint16_t;
 
+  // Where slots may come from: kShared leaves out the reserved slot, and kSpare also the last half of the shared ones.
+  enum class Claim { kAny, kShared, kSpare };
+
   // One connection's use of the pool.
   class Account {
    public:
-    // Throws if no reserved slot is free.
+    // Throws if the pool has reserved slots, and none is free.
     explicit Account(StagingPool& pool);
     Account(const Account&) = delete;
     Account& operator=(const Account&) = delete;
@@ -27,14 +32,15 @@ class StagingPool {
 
     // Fills a prefix of `slots` and returns its length: as many as are available, or none if that is under `least`. The
     // slots are adjacent, so that a fabric can move them as one message.
-    size_t take(std::span<StagingSlot> slots, size_t least);
-    // Slots that are not given back stay out of use permanently.
+    size_t take(std::span<StagingSlot> slots, size_t least, Claim claim = Claim::kAny);
+    // Gives back adjacent slots from one take. Those that are not given back stay out of use permanently.
     void give(std::span<const StagingSlot> slots) noexcept;
+    bool holdsShared() const { return sharedHeld_ > 0; }
 
    private:
     StagingPool& pool_;
-    StagingSlot reservedSlot_ = 0;
-    bool reservedSlotFree_ = true;
+    std::optional<StagingSlot> reservedSlot_;
+    bool reservedSlotFree_ = false;
     size_t sharedHeld_ = 0;
   };
 

@@ -14,11 +14,13 @@ constexpr size_t kExtensionSlots = 2048, kExtensionReservedSlots = kExtensionSlo
 
 }  // namespace
 
-Workspace::Workspace(Bytes staging, ThreadPool& helpers, Engine* deviceEngine, Exposure exposure, StagingGrowth growth)
+Workspace::Workspace(Bytes staging, ThreadPool& helpers, Engine* deviceEngine, Exposure exposure, StagingGrowth growth,
+                     DeviceStaging onDevice)
     : threadPool(helpers),
       pool(staging),
       host(staging, helpers, exposure),
       device(deviceEngine),
+      devicePool(onDevice.memory.empty() ? nullptr : std::make_shared<DevicePool>(std::move(onDevice))),
       growth_(std::move(growth)) {}
 
 Workspace::Workspace(const Workspace& first, Bytes staging, size_t stagingSlots, Pages pages)
@@ -27,6 +29,7 @@ Workspace::Workspace(const Workspace& first, Bytes staging, size_t stagingSlots,
            kExtensionReservedSlots),
       host(staging, threadPool, first.host.exposure()),
       device(first.device),
+      devicePool(first.devicePool),
       pages_(std::move(pages)) {}
 
 // How many more connections fit. A new connection takes its slot before it drops its Reservation, so reading the

@@ -7,6 +7,7 @@
 #include "base/pages.h"
 #include "engine/host_engine.h"
 #include "net/channel/staging_pool.h"
+#include "net/transport/device_staging.h"
 
 namespace hushring {
 
@@ -16,6 +17,15 @@ struct StagingGrowth {
   std::function<Bytes(size_t stagingSlots)> pin;
   // If set, only keepRoom() pins, because connections may be made on a thread that must not call CUDA.
   bool onlyAhead = false;
+};
+
+// Slots in a GPU's own memory, for long records over a fabric that reaches it. None is reserved: a connection that gets
+// none uses pinned slots.
+struct DevicePool {
+  explicit DevicePool(DeviceStaging memory) : staging(std::move(memory)), pool(staging.memory, 0, 0) {}
+
+  const DeviceStaging staging;
+  StagingPool pool;
 };
 
 // Once all of its pool's reserved slots are taken, a workspace grows by extensions: further workspaces with small pools
@@ -28,9 +38,10 @@ class Workspace {
   // Keeps one of a workspace's reserved slots free for the connection that the holder is making.
   using Reservation = std::unique_ptr<Workspace, EndReservation>;
 
-  // With a device engine, `staging` is its pinned memory. Host buffers are still sealed on the host.
+  // With a device engine, `staging` is its pinned memory, and `onDevice` any that it has on the GPU. Host buffers are
+  // still sealed on the host.
   Workspace(Bytes staging, ThreadPool& helpers, Engine* deviceEngine = nullptr, Exposure exposure = Exposure::kExposed,
-            StagingGrowth growth = {});
+            StagingGrowth growth = {}, DeviceStaging onDevice = {});
 
   // Reserves in this workspace or the first extension with room. If there is none and growing fails, it returns this
   // workspace, whose pool then refuses the connection.
@@ -42,6 +53,7 @@ class Workspace {
   StagingPool pool;
   HostEngine host;
   Engine* const device;
+  const std::shared_ptr<DevicePool> devicePool;  // may be null; extensions share it
 
  private:
   // An extension. Its engines number slots from the start of `staging`, and its pool has the last `stagingSlots`.

@@ -60,7 +60,7 @@ Connector::Connector(const Endpoint& endpoint, const Handle& handle, Binding bin
 std::optional<Session> Connector::poll() {
   try {
     std::optional<Session> session = advance();
-    if (!session && (stepTimer_.expired() || (waitingOn_ && machineLost_.expired()))) onStepTimeout();
+    if (!session && !verbs_ && (stepTimer_.expired() || (waitingOn_ && machineLost_.expired()))) onStepTimeout();
     return session;
   } catch (const Error& error) {
     const Error cause = sameKey_ ? error : keyMismatch();
@@ -121,6 +121,7 @@ std::optional<Session> Connector::advance() {
   if (!keys_) throw Error(Error::kInternal, "no handshake is under way");
   const SessionKeys& keys = *keys_;
   if (!joining_) beginJoining(keys);
+  if (keys.overVerbs()) return tryVerbs(keys);
   if (survey_) {
     const std::optional<std::vector<Address>> addresses = survey_->poll();
     if (!addresses) return std::nullopt;
@@ -282,7 +283,7 @@ void Connector::deriveKeys() {
 
 bool Connector::readRoutes(const SessionKeys& keys) {
   if (!keys.routed()) return true;
-  routes_.resize(sockets_ * kRouteBytes);
+  routes_.resize(keys.routeCount() * kRouteBytes);
   try {
     routeBytes_ += control().socket->read(Bytes(routes_).subspan(routeBytes_));
   } catch (const Error& error) {
@@ -307,11 +308,27 @@ void Connector::openFabricSockets(const SessionKeys& keys, const Routes& routes)
   control().written = 0;
 }
 
+std::optional<Session> Connector::tryVerbs(const SessionKeys& keys) {
+  using enum VerbsAttempt::Outcome;
+  if (!verbs_) verbs_.emplace(endpoint_, keys, *control().socket, std::exchange(routes_, {}), triedNics_);
+  const VerbsAttempt::Outcome outcome = verbs_->poll();
+  if (outcome == kPending) return std::nullopt;
+  if (outcome == kConnected) return keys.establish(std::move(control().socket), verbs_->take());
+  if (outcome == kUseTcp) hello_.transports = kTcp;
+  verbs_.reset();
+  joining_ = false;
+  stepTimer_ = AwakeTimer(stepLimit(endpoint_.settings.timeout));
+  superseded_ = std::move(control().socket);
+  beginHandshake();
+  return std::nullopt;
+}
+
 void Connector::beginJoining(const SessionKeys& keys) {
   joining_ = true;
   stepTimer_ = AwakeTimer(stepLimit(endpoint_.settings.timeout));
   superseded_.reset();
   obstacle_ = "no answer";
+  if (keys.overVerbs()) return;
   const Routes routes = keys.openRoutes(routes_);
   if (keys.overFabric()) return openFabricSockets(keys, routes);
   if (routes.empty()) return beginJoins(keys, std::vector(sockets_, handle_.address));

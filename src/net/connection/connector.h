@@ -3,6 +3,7 @@
 
 #include "base/trace.h"
 #include "net/connection/rail_survey.h"
+#include "net/connection/verbs_attempt.h"
 
 namespace hushring {
 
@@ -45,6 +46,7 @@ class Connector {
   void beginJoining(const SessionKeys& keys);
   void beginJoins(const SessionKeys& keys, const std::vector<Address>& addresses);
   void openFabricSockets(const SessionKeys& keys, const Routes& routes);
+  std::optional<Session> tryVerbs(const SessionKeys& keys);
   void onStepTimeout();
   bool peerRankIsUp();
   Bytes prepare(Opening& opening, uint8_t socket, size_t bodyBytes) const;
@@ -83,6 +85,8 @@ class Connector {
   std::list<Opening> joins_;
   std::vector<DataSocket> data_;
   std::vector<std::unique_ptr<FabricSocket>> fabricSockets_;
+  std::set<size_t> triedNics_;
+  std::optional<VerbsAttempt> verbs_;  // it keeps its own time
 };
 
 }  // namespace hushring

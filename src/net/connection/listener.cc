@@ -129,7 +129,10 @@ void Listener::onHandshake(std::unique_ptr<Socket> socket, ConstBytes message) {
     routes = prepareRoutes(*candidate);
   } catch (const Error& error) {
     answer(*candidate->control, keys.sealRefusal(error));
-    throw;
+    if (!keys.overVerbs() || !keys.canFallBack()) throw;
+    logInfo("cannot use verbs with ", peer.name, ", which will come again over TCP: ", error.what());
+    candidates_.erase(candidate);
+    return;
   }
   if (!answer(*candidate->control, keys.sealRoutes(routes))) {
     candidates_.erase(candidate);
@@ -155,6 +158,11 @@ void Listener::makeRoom() {
 
 Routes Listener::prepareRoutes(Candidate& candidate) {
   const Rails& rails = *endpoint_.rails;
+  if (candidate.keys.overVerbs()) {
+    const auto nics = std::span(rails.fabricNics).first(candidate.keys.rails());
+    candidate.queuePairs = rails.transport.fabric->openQueuePairs(nics, false);
+    return {candidate.queuePairs->address()};
+  }
   Routes routes;
   for (unsigned i = 0; i < candidate.data.size(); ++i) {
     const unsigned rail = i % candidate.keys.rails();
@@ -180,11 +188,20 @@ void Listener::readRoutes(Candidates::iterator candidate) {
     return;
   }
   if (candidate->routeBytes < candidate->routes.size()) return;
-  candidate->watch.reset();
   try {
-    const Routes routes = candidate->keys.openRoutes(candidate->routes);
-    for (size_t i = 0; i < routes.size(); ++i) candidate->fabricSockets[i]->meet(routes[i]);
-    session_ = candidate->keys.establish(std::move(candidate->control), std::move(candidate->fabricSockets));
+    const SessionKeys& keys = candidate->keys;
+    if (keys.overVerbs() && !candidate->inTrial) return awaitTrial(*candidate);
+    candidate->watch.reset();
+    if (keys.overVerbs()) {
+      const std::vector<uint8_t> passed = keys.openTrialRecord(candidate->routes);
+      if (passed.size() != 1) throw Error(Error::kRemote, "the peer sent something else in place of a trial's outcome");
+      candidate->queuePairs->keepRails(passed[0]);
+      session_ = keys.establish(std::move(candidate->control), std::move(candidate->queuePairs));
+    } else {
+      const Routes routes = keys.openRoutes(candidate->routes);
+      for (size_t i = 0; i < routes.size(); ++i) candidate->fabricSockets[i]->meet(routes[i]);
+      session_ = keys.establish(std::move(candidate->control), std::move(candidate->fabricSockets));
+    }
     conclude();
   } catch (...) {
     const Error error = currentError();
@@ -192,6 +209,24 @@ void Listener::readRoutes(Candidates::iterator candidate) {
     handshakeError_ = error;  // the real peer may still come
     candidates_.erase(candidate);
   }
+}
+
+// The initiator decides what becomes of a path that fails, since it may have another. Its time starts again, as the
+// trial may take a whole time-out.
+void Listener::awaitTrial(Candidate& candidate) {
+  const std::vector<uint8_t> route = candidate.keys.openRoutes(candidate.routes).at(0);
+  std::optional<Error> obstacle;
+  try {
+    candidate.queuePairs->meet(route);
+  } catch (const Error& error) {
+    obstacle = error;
+  }
+  answer(*candidate.control,
+         obstacle ? candidate.keys.sealTrialRefusal(*obstacle) : candidate.keys.sealTrialRecord({}));
+  candidate.inTrial = true;
+  candidate.routeBytes = 0;
+  candidate.spokeAt.reset();
+  candidate.age = candidate.answeredAt = {};
 }
 
 void Listener::onJoin(std::unique_ptr<Socket> socket, unsigned number, Bytes join) {

@@ -39,7 +39,7 @@ class Listener final : private Acceptor::Client {
 
  private:
   // A handshake that we have answered. Its first message may be a replay, until every data socket has joined or,
-  // over a fabric, the initiator's routes have come.
+  // over a fabric, the initiator's routes have come. Over verbs the outcome of its trial must follow those.
   struct Candidate {
     Candidate(std::unique_ptr<Socket> socket, const SessionKeys& derived)
         : control(std::move(socket)), keys(derived), data(derived.peer().sockets) {}
@@ -56,6 +56,8 @@ class Listener final : private Acceptor::Client {
     TraceRange trace{"handshake"};
 
     std::vector<std::unique_ptr<FabricSocket>> fabricSockets;
+    std::unique_ptr<QueuePairs> queuePairs;
+    bool inTrial = false;
     std::vector<uint8_t> routes;
     size_t routeBytes = 0;
     std::optional<Reactor::Watch> watch;
@@ -84,6 +86,7 @@ class Listener final : private Acceptor::Client {
   std::unique_ptr<FabricSocket> takeFabricSocket(unsigned rail);
   Routes prepareRoutes(Candidate& candidate);
   void readRoutes(Candidates::iterator candidate);
+  void awaitTrial(Candidate& candidate);
 
   void onHandshake(std::unique_ptr<Socket> socket, ConstBytes message) override;
   void onJoin(std::unique_ptr<Socket> socket, unsigned number, Bytes join) override;

@@ -69,6 +69,15 @@ void MessageStream::attach(Bytes staging) {
   staging_ = staging;
 }
 
+void MessageStream::attachDevice(const DeviceStaging& staging) {
+  fabricSocket_->admitDevice(staging);
+  deviceStaging_ = staging.memory;
+}
+
+bool MessageStream::onDevice(const void* address) const {
+  return liesIn({static_cast<const uint8_t*>(address), 1}, deviceStaging_);
+}
+
 bool MessageStream::setUp() {
   if (!fabricSocket_->needsSetUp()) return true;
   spare();
@@ -92,7 +101,8 @@ Bytes MessageStream::bodyInStaging(std::span<const iovec> parts, size_t skip) co
   uint8_t* const first = PartCursor(cursor).take(1).data();
   if (!first) return {};
   const Bytes body(first, bodySize(bodyBytes_));
-  if (!liesIn(body, staging_) || (first - staging_.data()) % kStagingSlotBytes != kSlotTagOffset) return {};
+  const Bytes staging = onDevice(first) ? deviceStaging_ : staging_;
+  if (!liesIn(body, staging) || (first - staging.data()) % kStagingSlotBytes != kSlotTagOffset) return {};
   bool inPlace = true;
   const auto compare = [&](Bytes piece, const uint8_t* place) { inPlace &= piece.data() == place; };
   return cursor.pair(body, 0, bodyBytes_, compare) == bodyBytes_ && inPlace ? body : Bytes();
@@ -129,7 +139,8 @@ void MessageStream::compose(std::span<const iovec> parts) {
   if (bodyBytes_ > 0) {
     body_ = bodyInStaging(parts, inHead);
     if (body_.empty()) cursor.pair(body_ = bodyInSpare(), 0, bodyBytes_, gather);
-    eachGap(body_, [](Bytes gap) { std::ranges::fill(gap, 0); });  // they hold other connections' headers
+    // They hold other connections' headers. On the device they are zeros from the start.
+    if (!onDevice(body_.data())) eachGap(body_, [](Bytes gap) { std::ranges::fill(gap, 0); });
   }
   stages_ = {Stage::kWanted, bodyBytes_ > 0 ? Stage::kWanted : Stage::kIdle};
   held_ = total;
@@ -162,6 +173,7 @@ size_t MessageStream::readSome(std::span<const iovec> parts) {
   if (head_.empty() && bodyRead_ == bodyBytes_ && !takeHead()) return wait();
   size_t moved = 0;
   if (!head_.empty()) {
+    if (onDevice(parts[0].iov_base)) throw malformed();  // which only a body is meant for
     moved = PartCursor(parts).pair(head_, 0, head_.size(), scatter);
     head_ = head_.subspan(moved);
     if (head_.empty() && bodyBytes_ == 0 && fabricSocket_->receivesAhead()) askForNextHead();
@@ -200,6 +212,7 @@ bool MessageStream::takeBody(std::span<const iovec> parts) {
   Stage& stage = stages_[FabricSocket::kBody];
   if (body_.empty()) {
     body_ = bodyInStaging(parts, 0);
+    if (body_.empty() && onDevice(parts[0].iov_base)) throw malformed();
     if (body_.empty()) body_ = bodyInSpare();
     stage = Stage::kWanted;
   }
@@ -210,7 +223,7 @@ bool MessageStream::takeBody(std::span<const iovec> parts) {
   if (!size) return false;
   stage = Stage::kIdle;
   bool intact = *size == body_.size();
-  eachGap(body_, [&](Bytes gap) { intact &= std::ranges::count(gap, 0) == kGapBytes; });
+  if (!onDevice(body_.data())) eachGap(body_, [&](Bytes gap) { intact &= std::ranges::count(gap, 0) == kGapBytes; });
   if (!intact) throw malformed();
   return true;
 }

@@ -22,6 +22,8 @@ class MessageStream final : public Stream {
 
   bool copies() const override { return false; }
   void attach(Bytes staging) override;
+  void attachDevice(const DeviceStaging& staging) override;
+  bool reachesDevice() const override { return fabricSocket_->reachesDevice(); }
   bool setUp() override;
   size_t held() const override { return held_; }
   bool abandon() noexcept override { return fabricSocket_->stop(); }
@@ -37,6 +39,7 @@ class MessageStream final : public Stream {
   // Returns whether the part has been started, now or before.
   bool start(FabricSocket::Part part, Bytes buffer);
   Bytes bodyInStaging(std::span<const iovec> parts, size_t skip) const;
+  bool onDevice(const void* address) const;
   Bytes spare();
   Bytes bodyInSpare();
   size_t wait();
@@ -44,7 +47,7 @@ class MessageStream final : public Stream {
   const std::unique_ptr<FabricSocket> fabricSocket_;
   const Control& control_;
   const Bytes headBuffer_;
-  Bytes staging_, spare_;
+  Bytes staging_, deviceStaging_, spare_;
 
   std::array<Stage, 2> stages_{};  // by part
   Bytes head_;                     // to be sent; or the stream's bytes in the last head that have not been read

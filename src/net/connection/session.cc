@@ -9,7 +9,14 @@ namespace {
 
 constexpr size_t kMaxRouteText = kRouteBytes - kHeaderBytes;
 
-std::string_view offerName(Transports set) { return set == kUcxOrTcp ? "ucx or tcp" : transportName(set); }
+constexpr std::string_view kRoutesLabel = "hushring routes", kTrialLabel = "hushring trial";
+
+std::string offerName(Transports set) { return concat(transportName(set), set > kTcp && set & kTcp ? " or tcp" : ""); }
+
+std::vector<uint8_t> textOf(const Error& cause) {
+  const ConstBytes text = asBytes(std::string_view(cause.what()).substr(0, kMaxRouteText));
+  return {text.begin(), text.end()};
+}
 
 }  // namespace
 
@@ -37,14 +44,13 @@ void SessionKeys::requireAgreement() const {
                 offerName(peer_.transports), " on ", peer_.name, "; see HUSHRING_TRANSPORT");
   }
   static std::atomic<bool> warned = false;
-  if (own_.transports == kUcxOrTcp && !overFabric() && !warned.exchange(true)) {
-    logWarning("using TCP with ", peer_.name, ", and any other peer that does not use UCX");
+  if (own_.transports > kTcp && !overFabric() && !warned.exchange(true)) {
+    logWarning("using TCP with ", peer_.name, ", and any other peer that does not offer verbs; its log says why");
   }
 }
 
-std::vector<uint8_t> SessionKeys::seal(RecordKind kind, const Routes& texts) const {
-  HeaderStream stream =
-      headers(role_ == Role::kInitiator ? keys_.fromInitiator : keys_.fromResponder, "hushring routes");
+std::vector<uint8_t> SessionKeys::seal(std::string_view label, RecordKind kind, const Routes& texts) const {
+  HeaderStream stream = headers(role_ == Role::kInitiator ? keys_.fromInitiator : keys_.fromResponder, label);
   std::vector<uint8_t> sealed(texts.size() * kRouteBytes);
   for (size_t i = 0; i < texts.size(); ++i) {
     if (texts[i].size() > kMaxRouteText) {
@@ -57,16 +63,28 @@ std::vector<uint8_t> SessionKeys::seal(RecordKind kind, const Routes& texts) con
   return sealed;
 }
 
-std::vector<uint8_t> SessionKeys::sealRoutes(const Routes& routes) const { return seal(RecordKind::kJoin, routes); }
-
-std::vector<uint8_t> SessionKeys::sealRefusal(const Error& cause) const {
-  const ConstBytes text = asBytes(std::string_view(cause.what()).substr(0, kMaxRouteText));
-  return seal(RecordKind::kAbort, Routes(own_.sockets, {text.begin(), text.end()}));
+std::vector<uint8_t> SessionKeys::sealRoutes(const Routes& routes) const {
+  return seal(kRoutesLabel, RecordKind::kJoin, routes);
 }
 
-Routes SessionKeys::openRoutes(Bytes sealed) const {
-  HeaderStream stream =
-      headers(role_ == Role::kInitiator ? keys_.fromResponder : keys_.fromInitiator, "hushring routes");
+std::vector<uint8_t> SessionKeys::sealRefusal(const Error& cause) const {
+  return seal(kRoutesLabel, RecordKind::kAbort, Routes(routeCount(), textOf(cause)));
+}
+
+Routes SessionKeys::openRoutes(Bytes sealed) const { return open(kRoutesLabel, sealed); }
+
+std::vector<uint8_t> SessionKeys::sealTrialRecord(const std::vector<uint8_t>& text) const {
+  return seal(kTrialLabel, RecordKind::kJoin, Routes(1, text));
+}
+
+std::vector<uint8_t> SessionKeys::sealTrialRefusal(const Error& cause) const {
+  return seal(kTrialLabel, RecordKind::kAbort, Routes(1, textOf(cause)));
+}
+
+std::vector<uint8_t> SessionKeys::openTrialRecord(Bytes sealed) const { return open(kTrialLabel, sealed).at(0); }
+
+Routes SessionKeys::open(std::string_view label, Bytes sealed) const {
+  HeaderStream stream = headers(role_ == Role::kInitiator ? keys_.fromResponder : keys_.fromInitiator, label);
   Routes routes;
   for (size_t at = 0; at < sealed.size(); at += kRouteBytes) {
     const Header header = stream.open(sealed.subspan(at, kRouteBytes));
@@ -123,6 +141,15 @@ Session SessionKeys::establish(std::unique_ptr<Socket> control,
   } catch (const Error& error) {
     throw session.control->fail(error);
   }
+  return session;
+}
+
+Session SessionKeys::establish(std::unique_ptr<Socket> control, std::unique_ptr<QueuePairs> queuePairs) const {
+  auto verbs = std::make_unique<VerbsSocket>(
+      VerbsSocket{std::move(queuePairs), dataHeaders(1), headers(keys_.fromResponder, "hushring credits")});
+  if (role_ == Role::kResponder) std::swap(verbs->out, verbs->in);
+  Session session = establish(std::move(control), std::vector<DataSocket>());
+  session.verbs = std::move(verbs);
   return session;
 }
 

@@ -39,25 +39,34 @@ uint64_t hexWithColons(std::string text) {
 
 // Finds the NIC's PCI device by walking up sysfs: a virtio NIC is a child of it, and Hyper-V's NIC has none.
 void locate(Interface& nic, const fs::path& device, const std::string& root) {
-  const auto isPciAddress = [](const std::string& name) {  // 0000:3b:00.1
-    return name.size() >= 12 && name.end()[-2] == '.' && name.end()[-5] == ':' && name.end()[-8] == ':';
-  };
   std::error_code absent;
   fs::path path = fs::canonical(device, absent);
-  while (path.has_filename() && !isPciAddress(path.filename())) path = path.parent_path();
+  while (path.has_filename() && !isPciAddress(path.filename().native())) path = path.parent_path();
   if (!path.has_filename()) return;
   nic.pciPath = path;
   nic.numa = NumaNode::ofDevice(path, root);
 }
 
-// A container sees all of the host's devices in sysfs, and has files in /dev for those that it was given.
+// A container sees all of the host's devices in sysfs, and has files in /dev for those that it was given. A software
+// device has no parent to look under, so this goes by the class of those files.
 bool canOpen(const fs::path& device, const std::string& root) {
-  return std::ranges::any_of(entries(device / "device/infiniband_verbs"), [&](const fs::path& verbs) {
-    return access(concat(root, "/dev/infiniband/", verbs.filename().string()).c_str(), R_OK | W_OK) == 0;
+  return std::ranges::any_of(entries(root + "/sys/class/infiniband_verbs"), [&](const fs::path& verbs) {
+    return contents(verbs / "ibdev") == device.filename() &&
+           access(concat(root, "/dev/infiniband/", verbs.filename().string()).c_str(), R_OK | W_OK) == 0;
   });
 }
 
+// Amazon's EFA is listed among the RDMA devices too, with neither link layer.
+bool isInfiniBandOrRoce(const fs::path& port) {
+  const std::string layer = contents(port / "link_layer");
+  return layer == "InfiniBand" || layer == "Ethernet";
+}
+
 }  // namespace
+
+bool isPciAddress(std::string_view name) {
+  return name.size() >= 12 && name.end()[-2] == '.' && name.end()[-5] == ':' && name.end()[-8] == ':';
+}
 
 void describeInterface(Interface& interface, const std::string& root) {
   const fs::path folder = concat(root, "/sys/class/net/", interface.name);
@@ -66,22 +75,29 @@ void describeInterface(Interface& interface, const std::string& root) {
   locate(interface, folder / "device", root);
 }
 
+Interface describeRdmaPort(const std::string& folder, std::string_view device, int port, const std::string& root) {
+  Interface found{.name = concat(device, ':', port), .port = port};
+  found.megabits = static_cast<unsigned>(1000 * leadingNumber(contents(concat(folder, "/ports/", port, "/rate"))));
+  found.guid = hexWithColons(contents(folder + "/sys_image_guid"));
+  locate(found, folder + "/device", root);
+  return found;
+}
+
+bool hasRdmaPorts(const std::string& root) {
+  return std::ranges::any_of(entries(root + "/sys/class/infiniband"), [](const fs::path& device) {
+    return std::ranges::any_of(entries(device / "ports"), isInfiniBandOrRoce);
+  });
+}
+
 std::vector<Interface> rdmaPorts(const std::string& root) {
   constexpr double kActive = 4;
   std::vector<Interface> ports;
   for (const fs::path& device : entries(root + "/sys/class/infiniband")) {
     if (!canOpen(device, root)) continue;
     for (const fs::path& port : entries(device / "ports")) {
-      // Amazon's EFA is listed here too, with neither link layer.
-      const std::string layer = contents(port / "link_layer");
-      if (leadingNumber(contents(port / "state")) != kActive || (layer != "InfiniBand" && layer != "Ethernet"))
-        continue;
-      Interface& found = ports.emplace_back();
-      found.name = concat(device.filename().string(), ':', port.filename().string());
-      found.megabits = static_cast<unsigned>(1000 * leadingNumber(contents(port / "rate")));
-      found.guid = hexWithColons(contents(device / "sys_image_guid"));
-      found.port = static_cast<int>(leadingNumber(port.filename().string()));
-      locate(found, device / "device", root);
+      if (leadingNumber(contents(port / "state")) != kActive || !isInfiniBandOrRoce(port)) continue;
+      const auto number = static_cast<int>(leadingNumber(port.filename().string()));
+      ports.push_back(describeRdmaPort(device, device.filename().string(), number, root));
     }
   }
   std::ranges::sort(ports, {}, [](const Interface& port) { return std::tie(port.pciPath, port.name); });

@@ -8,8 +8,15 @@ namespace hushring {
 // Fills in the speed, PCI path, guid and NUMA node of a network interface.
 void describeInterface(Interface& interface, const std::string& root = "");
 
-// The InfiniBand and RoCE ports that are up and that this process can open, named as in "mlx5_0:1", in the order of
-// their PCI addresses. They have no IP address.
+// Whether the name is like "0000:3b:00.1".
+bool isPciAddress(std::string_view name);
+
+// A port of the RDMA device that has this folder in sysfs. It is named as in "mlx5_0:1".
+Interface describeRdmaPort(const std::string& folder, std::string_view device, int port, const std::string& root = "");
+// Whether the machine has an InfiniBand or RoCE port at all, even one that is down or closed to this process.
+bool hasRdmaPorts(const std::string& root = "");
+// The InfiniBand and RoCE ports that are up and that this process can open, in the order of their PCI addresses. They
+// have no IP address.
 std::vector<Interface> rdmaPorts(const std::string& root = "");
 
 // By the rules of NCCL_IB_HCA: a comma list of PREFIX[:PORT], after ^ to exclude them and = for whole names.

@@ -1,14 +1,18 @@
-// A transport that moves whole messages between registered buffers: UCX, or another NCCL net plugin.
+// A transport that moves whole messages between registered buffers: verbs, UCX, or another NCCL net plugin.
 #pragma once
 
 #include <memory>
 #include <optional>
 #include <vector>
 
-#include "base/bytes.h"
+#include "base/error.h"
 #include "crypto/record.h"
+#include "net/transport/queue_pairs.h"
 
 namespace hushring {
+
+// So much text travels with its header, and is copied.
+inline constexpr size_t kMaxHeadText = 4096;
 
 inline bool liesIn(ConstBytes part, ConstBytes whole) {
   const uintptr_t offset = reinterpret_cast<uintptr_t>(part.data()) - reinterpret_cast<uintptr_t>(whole.data());
@@ -21,7 +25,7 @@ class FabricSocket {
   // Messages come in two kinds: a short head, and after some heads a body. Both ends start them in the same order, have
   // at most one of each kind under way, and ask after the older first.
   enum Part { kHead, kBody };
-  static constexpr size_t kMaxHeadBytes = 4 + kHeaderBytes + kTagBytes + 4096;
+  static constexpr size_t kMaxHeadBytes = 4 + kHeaderBytes + kTagBytes + kMaxHeadText;
   static constexpr size_t kMaxBodyBytes = kMaxChunkSegments * kStagingSlotBytes - kSlotTagOffset;
 
   // Gives what has been sent a bounded time to leave.
@@ -35,6 +39,9 @@ class FabricSocket {
   // allocate(). Neither may share a page with anything else.
   virtual void admit(Bytes memory) = 0;
   virtual Bytes allocate(size_t bytes) = 0;
+  // Once reachesDevice(), a body may lie there too. It is reported as received only when kernels can see it.
+  virtual void admitDevice(const DeviceStaging& /*staging*/) {}
+  virtual bool reachesDevice() const { return false; }
 
   // Whether connecting and registering are deferred. If so, start() does them unless setUp() has returned true.
   virtual bool needsSetUp() const { return false; }
@@ -51,7 +58,7 @@ class FabricSocket {
   virtual bool stop() noexcept = 0;
 };
 
-// It outlives its fabric sockets. Safe from any thread.
+// It outlives all that it opens. Safe from any thread.
 class Fabric {
  public:
   virtual ~Fabric() = default;
@@ -59,8 +66,18 @@ class Fabric {
   // A fabric socket has one record in flight at a time, so several sockets are needed to hide the round trips.
   virtual unsigned socketsPerRail() const { return 2; }
 
-  // `nic` counts the transport's NICs.
-  virtual std::unique_ptr<FabricSocket> open(size_t nic, bool sending) = 0;
+  // In the rest, NICs have their numbers among the transport's.
+
+  // Whether it is worth offering a GPU's memory.
+  virtual bool takesDeviceMemory(size_t /*nic*/) const { return false; }
+
+  // Verbs has queue pairs, with a rail on each of the NICs. The others have fabric sockets.
+  virtual std::unique_ptr<FabricSocket> open(size_t /*nic*/, bool /*sending*/) {
+    throw Error(Error::kInternal, "this fabric has no fabric sockets");
+  }
+  virtual std::unique_ptr<QueuePairs> openQueuePairs(std::span<const size_t> /*nics*/, bool /*sending*/) {
+    throw Error(Error::kInternal, "this fabric has no queue pairs");
+  }
 };
 
 }  // namespace hushring

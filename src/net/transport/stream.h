@@ -9,6 +9,8 @@
 
 namespace hushring {
 
+struct DeviceStaging;
+
 // Reliable, ordered bytes. No call blocks; one thread calls at a time, though not always the same one.
 class Stream {
  public:
@@ -29,6 +31,9 @@ class Stream {
   virtual bool copies() const { return true; }
   // Names the memory that most parts will lie in. It outlives the network.
   virtual void attach(Bytes /*staging*/) {}
+  // Offers a GPU's staging too. Once reachesDevice(), the segments of a long record may lie there, all or none.
+  virtual void attachDevice(const DeviceStaging& /*staging*/) {}
+  virtual bool reachesDevice() const { return false; }
   // Connects and registers now, rather than in the first transfers. Returns whether that is done. The peer must call it
   // too.
   virtual bool setUp() { return true; }

@@ -6,11 +6,16 @@
 #include "base/log.h"
 #include "net/transport/discovery.h"
 #include "net/transport/inner/inner_fabric.h"
+#include "net/transport/locked_memory.h"
 #include "net/transport/nccl_configuration.h"
 #include "net/transport/ucx/ucx_fabric.h"
+#include "net/transport/verbs/verbs_fabric.h"
 
 namespace hushring {
 namespace {
+
+// What each NIC that is used locks besides the pool: the queues of a few hundred connections, or UCX's own buffers.
+constexpr uint64_t kLockedByVerbs = 16 << 20, kLockedByUcx = 64 << 20;
 
 bool permitsRdma(std::string_view ucxTransports) {
   const auto items = split(ucxTransports.substr(ucxTransports.starts_with('^')), ',');
@@ -46,35 +51,87 @@ std::vector<Interface> ucxInterfaces(std::vector<Interface> chosen, const Transp
   return reachedThrough(first, std::move(chosen));
 }
 
-Transport overUcx(Transports accepted, const Settings& settings, std::vector<Interface> nics, bool rdma,
-                  const Transport::Machine& machine) {
-  ucx::Opened opened = ucx::openFabric(settings.transportLibrary, nics, rdma, machine.ucxTransports);
-  return {accepted, std::move(opened.fabric), std::move(nics),
+// A job that is kept on loopback is not meant to leave the machine.
+bool staysOnLoopback(const std::vector<Interface>& interfaces) { return interfaces[0].name == "lo"; }
+
+void requireLockable(const Transport::Machine& machine, uint64_t bytes) {
+  if (bytes <= machine.lockableBytes) return;
+  throw Error(Error::kUsage, "only ", machine.lockableBytes, " bytes may be locked, and RDMA may need ", bytes, "; ",
+              kHowToLockMore);
+}
+
+Transport overVerbs(Transports accepted, const Settings& settings, const Interface& first,
+                    const Transport::Machine& machine) {
+  verbs::Opened opened = verbs::openFabric(settings.transportLibrary, machine.hcaList,
+                                           verbs::Options::fromEnvironment(settings.timeout), machine.root);
+  return {accepted, std::move(opened.fabric), reachedThrough(first, std::move(opened.nics)),
+          std::move(opened.description)};
+}
+
+Transport overUcx(const Settings& settings, std::vector<Interface> interfaces, Transport::Machine machine) {
+  std::vector<Interface> nics = chosenRdmaPorts(machine);
+  // Recipes for clouds set these two to keep MPI off the fabric, and do not mean NCCL's traffic.
+  const Transport::Machine unrestricted{machine.root, machine.hcaList};
+  if (nics.empty() && !staysOnLoopback(interfaces) && !(machine.ucxDevices + machine.ucxTransports).empty() &&
+      !(nics = chosenRdmaPorts(unrestricted)).empty()) {
+    logWarning("ignoring UCX_TLS=\"", printable(machine.ucxTransports), "\" and UCX_NET_DEVICES=\"",
+               printable(machine.ucxDevices), "\", which would leave HUSHRING_TRANSPORT=ucx no RDMA port");
+    if (!permitsRdma(machine.ucxTransports)) machine.ucxTransports.clear();
+  }
+  const bool rdma = !nics.empty();
+  // UCX does not report that it cannot lock its buffers, but tries for ever.
+  if (rdma) requireLockable(machine, settings.poolBytes + kLockedByUcx);
+  nics = rdma ? reachedThrough(interfaces[0], std::move(nics)) : ucxInterfaces(std::move(interfaces), machine);
+  ucx::Opened opened = ucx::openFabric(settings.transportLibrary, nics, rdma, machine.ucxTransports, settings.timeout);
+  if (!rdma && hasRdmaPorts(machine.root)) {
+    logWarning(
+        "using UCX over TCP although this machine has RDMA ports: none is active, open to this process, and "
+        "allowed by NCCL_IB_HCA, UCX_TLS and UCX_NET_DEVICES");
+  }
+  return {kUcx, std::move(opened.fabric), std::move(nics),
           concat("UCX ", opened.version, rdma ? "" : " over TCP, as there is no RDMA port to use")};
 }
 
+Transport overPlugin(const Settings& settings, const Interface& first) {
+  inner::Opened opened = inner::openFabric(settings.transportLibrary);
+  return {kInnerPlugin, std::move(opened.fabric), reachedThrough(first, std::move(opened.nics)),
+          std::move(opened.description)};
+}
+
+Transport overTcpBesideRdma(std::vector<Interface> interfaces, std::string reason) {
+  logWarning("using TCP although this machine has RDMA ports: ", reason);
+  return {.nics = std::move(interfaces), .reason = std::move(reason)};
+}
+
 Transport automatic(const Settings& settings, std::vector<Interface> interfaces, const Transport::Machine& machine) {
-  // A job that is kept on loopback is not meant to leave the machine.
-  if (interfaces[0].name == "lo") return {.nics = std::move(interfaces)};
-  std::vector<Interface> ports = chosenRdmaPorts(machine);
-  if (ports.empty()) return {.nics = std::move(interfaces), .reason = "there is no RDMA port to use"};
+  if (staysOnLoopback(interfaces)) return {.nics = std::move(interfaces)};
+  if (!hasRdmaPorts(machine.root)) return {.nics = std::move(interfaces), .reason = "there is no RDMA port to use"};
   try {
-    return overUcx(kUcxOrTcp, settings, reachedThrough(interfaces[0], std::move(ports)), true, machine);
+    if (machine.socketsWanted) throw Error(Error::kUsage, "NCCL_IB_DISABLE=1 or NCCL_NET=Socket asks for sockets");
+    Transport transport = overVerbs(kVerbsOrTcp, settings, interfaces[0], machine);
+    // A connection registers the pool after it has chosen its transport, so this must hold for any choice of NICs.
+    requireLockable(machine, transport.nics.size() * (settings.poolBytes + kLockedByVerbs));
+    return transport;
   } catch (const Error& error) {
-    logWarning("using TCP although this machine has RDMA ports: ", error.what());
-    return {.nics = std::move(interfaces), .reason = "UCX failed"};
+    return overTcpBesideRdma(std::move(interfaces), error.what());
   }
 }
 
 }  // namespace
 
 std::string_view transportName(Transports set) {
+  if (set & kVerbs) return "verbs";
   return set & kInnerPlugin ? "plugin" : set & kUcx ? "ucx" : set & kTcp ? "tcp" : "an unknown transport";
 }
 
 Transport::Machine Transport::Machine::fromEnvironment() {
-  return {"", ncclSetting("NCCL_IB_HCA"), std::string(environmentValue("UCX_NET_DEVICES")),
-          std::string(environmentValue("UCX_TLS")), systemInterfaces()};
+  return {"",
+          ncclSetting("NCCL_IB_HCA"),
+          std::string(environmentValue("UCX_NET_DEVICES")),
+          std::string(environmentValue("UCX_TLS")),
+          systemInterfaces(),
+          hushring::socketsWanted(),
+          hushring::lockableBytes()};
 }
 
 std::vector<Interface> chosenRdmaPorts(const Transport::Machine& machine) {
@@ -89,20 +146,20 @@ std::vector<Interface> chosenRdmaPorts(const Transport::Machine& machine) {
 }
 
 Transport Transport::choose(const Settings& settings, std::vector<Interface> interfaces, const Machine& machine) {
-  if (interfaces.empty() || settings.transport == TransportChoice::kTcp) return {.nics = std::move(interfaces)};
-  if (settings.transport == TransportChoice::kAuto) return automatic(settings, std::move(interfaces), machine);
-  const bool inner = settings.transport == TransportChoice::kPlugin;
+  using enum TransportChoice;
+  if (interfaces.empty()) return {};
+  if (settings.transport == kAuto) return automatic(settings, std::move(interfaces), machine);
+  if (settings.transport == kTcp) {
+    if (staysOnLoopback(interfaces) || rdmaPorts(machine.root).empty()) return {.nics = std::move(interfaces)};
+    return overTcpBesideRdma(std::move(interfaces), concat(settings.transportVariable, " is tcp"));
+  }
   try {
-    if (inner) {
-      inner::Opened opened = inner::openFabric(settings.transportLibrary);
-      return {kInnerPlugin, std::move(opened.fabric), reachedThrough(interfaces[0], std::move(opened.nics)),
-              std::move(opened.description)};
-    }
-    std::vector<Interface> ports = chosenRdmaPorts(machine);
-    if (ports.empty()) return overUcx(kUcx, settings, ucxInterfaces(std::move(interfaces), machine), false, machine);
-    return overUcx(kUcx, settings, reachedThrough(interfaces[0], std::move(ports)), true, machine);
+    if (settings.transport == kVerbs) return overVerbs(Transports::kVerbs, settings, interfaces[0], machine);
+    if (settings.transport == kPlugin) return overPlugin(settings, interfaces[0]);
+    return overUcx(settings, std::move(interfaces), machine);
   } catch (const Error& error) {
-    throw Error(error.kind(), "HUSHRING_TRANSPORT asks for ", inner ? "a plugin" : "UCX", ", but ", error.what());
+    const char* const wanted = settings.transport == kVerbs ? "verbs" : settings.transport == kUcx ? "UCX" : "a plugin";
+    throw Error(error.kind(), settings.transportVariable, " asks for ", wanted, ", but ", error.what());
   }
 }
 

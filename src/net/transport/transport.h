@@ -8,9 +8,9 @@
 namespace hushring {
 
 // A set of transports. Of those that both ends have, a connection takes the highest.
-enum Transports : uint8_t { kTcp = 1, kUcx = 2, kInnerPlugin = 4, kUcxOrTcp = kUcx | kTcp };
+enum Transports : uint8_t { kTcp = 1, kUcx = 2, kInnerPlugin = 4, kVerbs = 8, kVerbsOrTcp = kVerbs | kTcp };
 
-// "tcp", "ucx" or "plugin", for the highest of the set.
+// "tcp", "ucx", "plugin" or "verbs", for the highest of the set.
 std::string_view transportName(Transports set);
 
 struct Transport {
@@ -19,6 +19,8 @@ struct Transport {
     std::string root;  // prefixes /sys and /dev
     std::string hcaList, ucxDevices, ucxTransports;
     std::vector<Interface> interfaces;  // all that are up
+    bool socketsWanted = false;
+    uint64_t lockableBytes = UINT64_MAX;
 
     static Machine fromEnvironment();
   };
@@ -33,7 +35,7 @@ struct Transport {
   static Transport choose(const Settings& settings, std::vector<Interface> interfaces, const Machine& machine);
 };
 
-// The RDMA ports that the machine's variables leave to UCX.
+// The RDMA ports that pass NCCL_IB_HCA and UCX's own variables.
 std::vector<Interface> chosenRdmaPorts(const Transport::Machine& machine);
 
 }  // namespace hushring

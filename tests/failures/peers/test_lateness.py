@@ -19,7 +19,11 @@ QUICK = [
 ]
 FURTHER = [
     *((Setup("net", "ab"), rank, phase) for rank, phase in ((0, "connect"), (0, "send"), (1, "receive"))),
-    *((Setup("net", "ab", transport=each), rank, "handshake") for each in ("ucx", "plugin") for rank in (0, 1)),
+    *(
+        (Setup("net", "ab", transport=each), rank, "handshake")
+        for each in ("verbs", "ucx", "plugin")
+        for rank in (0, 1)
+    ),
     (Setup("collnet", "abc"), 1, "creation"),
     *((Setup("api", "aab"), 1, phase) for phase in ("receive", "send", "collective")),
     (Setup("api", "aabb", HEAR), 3, "collective"),

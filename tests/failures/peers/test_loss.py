@@ -21,7 +21,7 @@ ON_THE_HOST = [
     (Setup("api", "aabb", HEAR), 3, 18),
     (Setup("collnet", "abc", HEAR), 0, 27),
     *((Setup("net", "ab"), victim, stride) for victim, stride in ((0, 3), (1, 1))),
-    *((Setup("net", "ab", transport=each), victim, 3) for each in ("ucx", "plugin") for victim in (0, 1)),
+    *((Setup("net", "ab", transport=each), victim, 3) for each in ("verbs", "ucx", "plugin") for victim in (0, 1)),
 ]
 ON_THE_GPU = [
     (Setup("net", "ab", engine="device"), 0, 9),
@@ -33,7 +33,8 @@ ON_THE_GPU = [
 def sweep(folder, rows, faults, at_once, sample):
     """The long form has a job for each row and fault. The quick form has one fault at one step for some rows."""
     cases = [(*row, fault) for row in rows for fault in faults]
-    cases = [case for case in cases if (case[0].transport, case[3]) != ("plugin", "partition")]  # it keeps to loopback
+    # The strict plugin and the mock of libibverbs do not use the link that a partition cuts.
+    cases = [case for case in cases if case[0].transport not in ("plugin", "verbs") or case[3] != "partition"]
     if not SOAK:
         cases = random.Random(1).sample([case for case in cases if case[0].transport == "tcp"], sample)
 

@@ -59,7 +59,7 @@ def test_an_exit_in_mid_transfer(new_job):
             job.expect_failures(1, MARGIN)
             assert json.loads(job.nodes[1].stats_file.read_text())["connections"] > 0
 
-    further = [Setup("net", "ab", transport=each) for each in ("ucx", "plugin")] + [
+    further = [Setup("net", "ab", transport=each) for each in ("verbs", "ucx", "plugin")] + [
         Setup("nccl", "ab", engine="device")
     ]
     side_by_side(check, [*SETUPS, Setup("api", "ab", engine="device"), *further * SOAK])

@@ -29,6 +29,7 @@ def test_one_connection(node):
     "engine, transport, cycles",
     [
         ("host", "tcp", 10_000 if SOAK else 200),
+        ("host", "verbs", 2000 if SOAK else 20),
         ("host", "ucx", 500 if SOAK else 20),
         ("host", "plugin", 500 if SOAK else 20),
         ("device", "tcp", 100 if SOAK else 10),

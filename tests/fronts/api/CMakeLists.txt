@@ -10,9 +10,10 @@ add_executable(api_tests
 target_sources(api_tests PRIVATE averages_test.cc waiting_test.cc)
 target_compile_options(api_tests PRIVATE -O0) # a third of the compile time
 target_compile_definitions(api_tests PRIVATE
-  STRICT_PLUGIN="$<TARGET_FILE:nccl-net-strict12>" BUILT_WITH_UCX=$<BOOL:${BUILT_WITH_UCX}>)
+  STRICT_PLUGIN="$<TARGET_FILE:nccl-net-strict12>" BUILT_WITH_UCX=$<BOOL:${BUILT_WITH_UCX}>
+  MOCK_VERBS="${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/libmock-verbs.so" BUILT_WITH_VERBS=$<BOOL:${BUILT_WITH_VERBS}>)
 target_link_libraries(api_tests PRIVATE api_test_support)
-add_dependencies(api_tests nccl-net-strict12)
+add_dependencies(api_tests network_fixtures)
 gtest_discover_tests(api_tests TEST_PREFIX api. DISCOVERY_MODE PRE_TEST)
 
 add_executable(api_device_tests device_test.cc)

@@ -8,19 +8,23 @@ class Fabrics : public testing::TestWithParam<std::string> {
  protected:
   void SetUp() override {
     if (GetParam() == "ucx" && !BUILT_WITH_UCX) GTEST_SKIP() << "the build found no headers of UCX";
+    if (GetParam() == "verbs" && !BUILT_WITH_VERBS) GTEST_SKIP() << "the build found no headers of libibverbs";
   }
 
-  // The strict plugin has two devices, so connections over it stripe.
+  // The strict plugin, the mock of libibverbs and tests/rdma's machine have two devices, so connections stripe.
   static Job& over(Job& job) {
+    if (GetParam() == "verbs")
+      return job.set("HUSHRING_TRANSPORT", std::getenv("TEST_RDMA_DEVICES") ? "verbs" : "verbs:" MOCK_VERBS);
     const char* const library = std::getenv("TEST_UCX_LIBRARY");
     const std::string ucx = library ? std::string("ucx:") + library : "ucx";
-    return job.set("HUSHRING_TRANSPORT", GetParam() == "ucx" ? ucx : "plugin:" STRICT_PLUGIN)
+    return job.set("HUSHRING_API_TRANSPORT", GetParam() == "ucx" ? ucx : "plugin:" STRICT_PLUGIN)
         .set("UCX_NET_DEVICES", "lo")
         .set("UCX_TLS", "tcp");
   }
 };
 
-INSTANTIATE_TEST_SUITE_P(Over, Fabrics, testing::Values("ucx", "plugin"), [](const auto& each) { return each.param; });
+INSTANTIATE_TEST_SUITE_P(Over, Fabrics, testing::Values("verbs", "ucx", "plugin"),
+                         [](const auto& each) { return each.param; });
 
 TEST_P(Fabrics, RandomCollectivesAreExact) {
   Job job("aabc");
@@ -59,6 +63,16 @@ TEST_P(Fabrics, MessagesMoveWithNoCallAndOutliveTheirSender) {
     job.await(1);
     EXPECT_EQ(first.wait() + second.wait(), sent.size() + 5);
     EXPECT_TRUE(arrived == sent);
+  });
+}
+
+// Such a plugin may start only once in a process, and that start is NCCL's.
+TEST(VendorsPlugin, IsLeftAloneUnlessTheApiNamesIt) {
+  Job job("ab");
+  job.set("HUSHRING_TRANSPORT", "plugin:" STRICT_PLUGIN).set("STRICT_PLUGIN_FAULT", "init").inProcesses([](Comm& comm) {
+    int32_t value = comm.rank() + 1;
+    comm.allreduce(&value, &value, 1, HUSHRING_INT32, HUSHRING_SUM);
+    EXPECT_EQ(value, 3);
   });
 }
 

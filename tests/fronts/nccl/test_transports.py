@@ -1,4 +1,4 @@
-"""Real NCCL over UCX and over an inner plugin. The other files run it over TCP."""
+"""Real NCCL over verbs, UCX and an inner plugin. The other files run it over TCP."""
 
 from test_collectives import Phase, each, run_phases
 from test_collnet import allreduces, check_leaders, collnet, forced
@@ -14,6 +14,17 @@ PHASES = [
     Phase("Ring", "Simple", each(["allreduce", "sendrecv"], [1, 70_003])),
     Phase("Ring", "LL", each(["allreduce"], [1001])),
 ]
+
+
+def test_over_verbs(tmp_path, device, host):
+    ranks = run_phases(tmp_path, [device | transports.verbs(), host | transports.verbs()], PHASES)
+    assert [rank.stats()["transport"] for rank in ranks] == ["verbs", "verbs"]
+
+
+def test_collnet_over_verbs(tmp_path, host):
+    nodes = [host | transports.verbs() for _ in range(2)]
+    ranks = collnet(tmp_path, nodes, forced("collnetchain", *allreduces([4, 70_004])))
+    check_leaders(ranks, "collnetchain", ["host", "host"])
 
 
 def test_over_ucx(tmp_path, device, host):

@@ -17,15 +17,17 @@ LONG = 48 * MIB  # more than any transport buffers
 SIZES = [0, 1, 0, 4095, 4096, 4097, 32767, 32768, 32769, 524287, 524288, 524289, 3 * MIB + 5]
 
 
-@pytest.fixture(params=["tcp", "ucx", "plugin"])
+@pytest.fixture(params=["tcp", "verbs", "ucx", "plugin"])
 def transport(request):
     return request.param
 
 
 @pytest.fixture
 def node(start, transport):
-    defaults = {"HUSHRING_SOCKETS": None, "HUSHRING_POOL_BYTES": "32M"} | transports.variables(transport)
-    return lambda **variables: start(driver="transport", **defaults | variables)
+    defaults = {"HUSHRING_SOCKETS": None, "HUSHRING_POOL_BYTES": "32M"}
+    return lambda tapped=False, **variables: start(
+        driver="transport", **defaults | transports.variables(transport, tapped) | variables
+    )
 
 
 def stream(sender, sending, receiver, receiving, sizes):
@@ -111,7 +113,7 @@ def test_256_connections(node):
 
 def test_no_plaintext_reaches_the_wire(node, tmp_path):
     wire, marker = tmp_path / "wire", b"attack at dawn! "
-    sender, receiver = node(LD_PRELOAD=transports.WIRETAP, WIRETAP_FILE=wire), node()
+    sender, receiver = node(tapped=True, WIRETAP_FILE=wire), node()
     sending, receiving = connect(sender, receiver)
     messages = [marker * count for count in (1, 200, 50_000)]
     received = receiver.begin("receive", receiving, *map(len, messages))
@@ -122,7 +124,7 @@ def test_no_plaintext_reaches_the_wire(node, tmp_path):
 
 @pytest.mark.parametrize("size, offset", [(4096, 3000), (200_000, 20_000)])
 def test_a_flipped_bit_fails_both_ends(node, size, offset):
-    sender, receiver = node(LD_PRELOAD=transports.WIRETAP, WIRETAP_FLIP=offset, HUSHRING_SOCKETS=1), node()
+    sender, receiver = node(tapped=True, WIRETAP_FLIP=offset, HUSHRING_SOCKETS=1), node()
     sending, receiving = connect(sender, receiver)
     target, receive = receiver.post_zeros(receiving, False, size)
     failed = receiver.begin("wait", receive)

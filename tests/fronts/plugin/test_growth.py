@@ -8,7 +8,8 @@ CONNECTIONS = 40  # a pool of 1M has 7 reserved staging slots, and comes with 30
 
 
 @pytest.mark.parametrize(
-    "transport, engine", [("tcp", "host"), ("tcp", "device"), ("ucx", "device"), ("plugin", "host")]
+    "transport, engine",
+    [("tcp", "host"), ("tcp", "device"), ("verbs", "device"), ("ucx", "device"), ("plugin", "host")],
 )
 def test_every_connection_carries_its_messages(start, transport, engine):
     variables = {"HUSHRING_POOL_BYTES": "1M"} | transports.variables(transport)

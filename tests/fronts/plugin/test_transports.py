@@ -1,4 +1,4 @@
-"""Choosing a transport, and what is particular to UCX and to an inner plugin."""
+"""Choosing a transport, and what is particular to each fabric."""
 
 import signal
 import socket
@@ -64,14 +64,17 @@ def test_a_forked_child_is_refused_its_parents_ucx(node):
     exchange(other, parent)
 
 
-def test_auto_loads_no_ucx_without_rdma(node):
+def test_auto_loads_no_fabric_without_rdma(node):
     only = node("tcp", HUSHRING_TRANSPORT="auto")
-    assert only.lines("transport tcp") and not any("libuc" in name for name in only.libraries())
+    assert only.lines("transport tcp") and not any("libuc" in name or "verbs" in name for name in only.libraries())
 
 
 @pytest.mark.parametrize(
     "transport, variables, result, words",
     [
+        ("verbs", {"HUSHRING_TRANSPORT": "verbs:/nowhere/lib.so"}, INVALID_USAGE, ["cannot be loaded", "/nowhere"]),
+        ("verbs", {"HUSHRING_TRANSPORT": "verbs:libm.so.6"}, INVALID_USAGE, ["asks for verbs", "not libibverbs"]),
+        ("verbs", {"MOCK_VERBS": "down"}, INVALID_USAGE, ["no RDMA port is active"]),
         ("ucx", {"HUSHRING_TRANSPORT": "ucx:/nowhere/libucp.so"}, INVALID_USAGE, ["cannot be loaded", "/nowhere"]),
         ("ucx", {"HUSHRING_TRANSPORT": "ucx:libm.so.6"}, INVALID_USAGE, ["asks for UCX", "not UCX 1.13"]),
         ("ucx", {"UCX_NET_DEVICES": "mlx5_77:1"}, INVALID_USAGE, ['UCX_NET_DEVICES="mlx5_77:1"']),
@@ -93,7 +96,7 @@ def test_a_transport_that_cannot_be_had_is_an_error(node, transport, variables, 
     assert broken.stats()["transport"] == "none"
 
 
-@pytest.mark.parametrize("first, second", [("tcp", "ucx"), ("plugin", "tcp")])
+@pytest.mark.parametrize("first, second", [("tcp", "ucx"), ("plugin", "tcp"), ("verbs", "tcp")])
 def test_two_transports_are_both_named(node, first, second):
     sender, receiver = node(first), node(second)
     handle, listener = receiver.listen()

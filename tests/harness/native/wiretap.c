@@ -1,4 +1,4 @@
-// Preloaded, it stands between a process and its own sockets, where all three transports end in the tests.
+// Preloaded, it stands between a process and its own sockets, where TCP, UCX and the strict plugin end in the tests.
 //   WIRETAP_FILE   gets all that is sent
 //   WIRETAP_FLIP   flips a bit at this offset in the first piece of memory that is sent and is long enough
 #include <fcntl.h>

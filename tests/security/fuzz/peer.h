@@ -32,7 +32,8 @@ enum Over { kOverTcp, kOverUcx, kOverPlugin, kOverAny };
 
 // Each has two rails, and serves all inputs.
 inline Network& networkOver(unsigned over) {
-  static const std::array networks = {makeNetwork(baseSettings(), kTcp), makeNetwork(baseSettings(), kUcxOrTcp),
+  static const std::array networks = {makeNetwork(baseSettings(), kTcp),
+                                      makeNetwork(baseSettings(), Transports(kUcx | kTcp)),
                                       makeNetwork(baseSettings(), kInnerPlugin)};
   return *networks.at(over);
 }

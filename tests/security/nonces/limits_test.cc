@@ -9,6 +9,8 @@
 #include "engine/hear/host.h"
 #include "harness/native/link.h"
 #include "kernels/device_engine.cc"  // NOLINT(bugprone-suspicious-include)
+#include "net/channel/stream_receiver.h"
+#include "net/channel/stream_sender.h"
 #include "net/connection/message_stream.h"
 #ifdef BUILT_WITH_UCX
 #include "net/transport/ucx/ucx_socket.cc"  // NOLINT(bugprone-suspicious-include)
@@ -139,11 +141,13 @@ TEST_F(Connection, CarriesTheEndOfTheLongestMessageAndRefusesALongerOne) {
 
 // They only tell loss from idleness, and a wrap looks like progress.
 TEST_F(Connection, CarriesOnWhenItsTotalsOfBytesAndRecordsWrap) {
-  link.sender->links_[0].bytesMoved_ = link.receiver->links_[0].bytesMoved_ = UINT64_MAX - 150'000;
+  DataLink &out = dynamic_cast<StreamSender&>(*link.sender).links_[0],
+           &in = dynamic_cast<StreamReceiver&>(*link.receiver).links_[0];
+  out.bytesMoved_ = in.bytesMoved_ = UINT64_MAX - 150'000;
   link.receiver->records_ = UINT64_MAX - 1;
   carries(4, 100'000);
-  EXPECT_LT(link.receiver->links_[0].bytesMoved(), 400'000U);
-  EXPECT_EQ(link.sender->links_[0].bytesMoved(), link.receiver->links_[0].bytesMoved());
+  EXPECT_LT(in.bytesMoved(), 400'000U);
+  EXPECT_EQ(out.bytesMoved(), in.bytesMoved());
 }
 
 TEST_F(Connection, OutlivesTheLastNumberForASocket) {

@@ -14,6 +14,15 @@ set_source_files_properties(inner_fabric_test.cc PROPERTIES
   COMPILE_DEFINITIONS STRICT_PLUGIN="$<TARGET_FILE:nccl-net-strict12>")
 add_dependencies(host_tests nccl-net-strict12)
 
+if(BUILT_WITH_VERBS)
+  add_executable(verbs_tests verbs_test.cc)
+  target_compile_options(verbs_tests PRIVATE -O0)
+  target_compile_definitions(verbs_tests PRIVATE MOCK_VERBS="$<TARGET_FILE:mock-verbs>")
+  target_link_libraries(verbs_tests PRIVATE host_link)
+  add_dependencies(verbs_tests mock-verbs)
+  gtest_discover_tests(verbs_tests TEST_PREFIX host. DISCOVERY_MODE PRE_TEST)
+endif()
+
 add_executable(heap_test heap_test.cc)
 target_compile_options(heap_test PRIVATE -O0)
 target_link_libraries(heap_test PRIVATE counted_allocations host_link hushring_coll)

@@ -53,7 +53,9 @@ TEST(Settings, NameTheVariableOfABadValue) {
   const std::map<std::string, std::vector<std::string_view>> bad = {
       {"HUSHRING_ENGINE", {"gpu", "host,device"}},
       {"HUSHRING_CIPHER", {"none", "aes128"}},
-      {"HUSHRING_TRANSPORT", {"plain", "plugin", "plugin:", "tcp:x", "ucx:"}},
+      {"HUSHRING_TRANSPORT", {"plain", "plugin", "plugin:", "tcp:x", "ucx:", "verbs:"}},
+      {"HUSHRING_API_TRANSPORT", {"plain", "plugin"}},
+      {"HUSHRING_STAGING", {"pinned"}},
       {"HUSHRING_PORTS", {"0", "5-4", "1-65536", "1-2-3", "-5", "5-"}},
       {"HUSHRING_TIMEOUT", {"0", "-1", "nan", "inf", "5m", "1e3", "s", "1,5"}},
       {"HUSHRING_REKEY_BYTES",

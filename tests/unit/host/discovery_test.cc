@@ -43,8 +43,9 @@ struct Tree {
       folder.write(concat(own, "/ports/", i + 1, "/state"), ports[i].state);
     }
     folder.write(concat(device, "/infiniband_verbs/", verbs, "/ibdev"), name);
+    link("sys/class/infiniband_verbs/" + verbs, concat(device, "/infiniband_verbs/", verbs));
     if (given) folder.write("dev/infiniband/" + verbs, "");
-    link(own + "/device", device);
+    if (!device.ends_with("virtual")) link(own + "/device", device);
     link("sys/class/infiniband/" + name, own);
   }
 
@@ -140,7 +141,7 @@ TEST_F(Dgx, StripesOverTheFastPortsOnly) {
 
 TEST_F(Dgx, FallsBackToTcpOnlyIfTheChoiceIsOurs) {
   const Interface management = net("eno3", pci("0b:00.0", 0), "10000");
-  Settings settings{.transportLibrary = "/nowhere/libucp.so"};
+  Settings settings{.transportLibrary = "/nowhere/library.so"};
   CapturedLog log;
   const Transport automatic = Transport::choose(settings, {management}, {root});
   EXPECT_EQ(std::tuple(automatic.accepted, automatic.nics.at(0).name), std::tuple(kTcp, "eno3"));
@@ -150,6 +151,32 @@ TEST_F(Dgx, FallsBackToTcpOnlyIfTheChoiceIsOurs) {
   EXPECT_EQ(log.take(), "");
   settings.transport = TransportChoice::kUcx;
   EXPECT_THAT(errorOf([&] { Transport::choose(settings, {management}, {root}); }), HasSubstr("asks for UCX, but"));
+  settings.transport = TransportChoice::kTcp;
+  EXPECT_EQ(Transport::choose(settings, {management}, {root}).accepted, kTcp);
+  EXPECT_THAT(log.take(), HasSubstr("although this machine has RDMA ports: HUSHRING_TRANSPORT is tcp"));
+}
+
+TEST_F(Dgx, AnExplicitUcxOutranksVariablesThatWereMeantForMpiAndNeedsMemoryToLock) {
+  const Settings settings{.transport = TransportChoice::kUcx};
+  CapturedLog log;
+  const Transport::Machine machine{root, "mlx5_0", "eth0", "tcp", {}, false, settings.poolBytes + (1 << 20)};
+  EXPECT_THAT(errorOf([&] { Transport::choose(settings, {{"eth0"}}, machine); }), HasSubstr("ulimit -l"));
+  EXPECT_THAT(log.take(), HasSubstr("ignoring UCX_TLS=\"tcp\" and UCX_NET_DEVICES=\"eth0\""));
+}
+
+TEST(Discovery, FindsASoftwareDevice) {
+  Tree tree(false);
+  tree.rdma("rxe0", "sys/devices/virtual", 0, {{"10 Gb/sec", "Ethernet"}});
+  EXPECT_EQ(rdmaPorts(tree.root).at(0).name, "rxe0:1");
+}
+
+TEST(DeviceStaging, SuitsNicsBehindItsGpusSwitch) {
+  const std::string root = "/sys/devices/pci0000:15/", gpusSwitch = root + "0000:15:01.0/0000:16:00.0/";
+  const DeviceStaging staging{.pciPath = gpusSwitch + "0000:17:00.0/0000:18:00.0"};
+  EXPECT_TRUE(staging.suits({.pciPath = gpusSwitch + "0000:17:01.0/0000:19:00.0"}));
+  EXPECT_FALSE(staging.suits({.pciPath = root + "0000:15:02.0/0000:1a:00.0"}));
+  EXPECT_FALSE(staging.suits({.pciPath = "/sys/devices/pci0000:97/0000:97:01.0/0000:98:00.0"}));
+  EXPECT_TRUE(staging.suits({}));
 }
 
 TEST(Discovery, OnACloudVm) {

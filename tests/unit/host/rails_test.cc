@@ -107,14 +107,15 @@ int socketsAt(uint8_t host) {
   return found;
 }
 
-TEST(Staging, IsPrivateOnlyWithoutAFabric) {
+TEST(Staging, IsPrivateOnlyWhereNoNicHasRemoteAccess) {
   Air air;
   const auto exposureOver = [](Transport transport) {
     return Network({.poolBytes = 1 << 20}, std::nullopt, std::move(transport), 1).hostWorkspace().host.exposure();
   };
   EXPECT_EQ(exposureOver(nics(1)), Exposure::kPrivate);
   EXPECT_EQ(exposureOver(nics(1, &air)), Exposure::kExposed);
-  EXPECT_EQ(exposureOver(nics(1, &air, kUcxOrTcp)), Exposure::kExposed);
+  EXPECT_EQ(exposureOver(nics(1, &air, kInnerPlugin)), Exposure::kExposed);
+  EXPECT_EQ(exposureOver(nics(1, &air, kVerbsOrTcp)), Exposure::kPrivate);
   ThreadPool threadPool(0);
   EXPECT_EQ(HostEngine({}, threadPool).exposure(), Exposure::kExposed);
 }
@@ -152,17 +153,6 @@ TEST(Rails, OfUcxCarryAMessage) {
   const auto link = striped(twoWorkers(), twoWorkers());
   EXPECT_THAT(link->sending.describeTransport(), HasSubstr("ucx (lo+lo; UCX 1."));
   EXPECT_TRUE(link->transfer(kMessages) == kMessages);
-}
-
-TEST(Auto, TakesTheFabricOnlyIfBothEndsHaveIt) {
-  Air air;
-  CapturedLog log;
-  EXPECT_TRUE(striped(nics(1, &air, kUcxOrTcp), nics(1))->transfer(kMessages) == kMessages);
-  EXPECT_TRUE(striped(nics(2), nics(2, &air, kUcxOrTcp))->transfer(kMessages) == kMessages);
-  EXPECT_EQ(air.messages, 0U);
-  EXPECT_THAT(log.take(), HasSubstr("using TCP with"));
-  EXPECT_TRUE(striped(nics(1, &air, kUcxOrTcp), nics(1, &air, kUcxOrTcp))->transfer(kMessages) == kMessages);
-  EXPECT_GT(air.messages, 0U);
 }
 
 TEST(Fabric, AnyChangeToAMessageFailsTheReceive) {

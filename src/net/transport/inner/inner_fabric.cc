@@ -15,8 +15,8 @@ namespace {
 // Connecting is deferred to setUp() or start(), since a plugin needs calls at both ends and the receiver may be late.
 class InnerSocket final : public FabricSocket {
  public:
-  InnerSocket(NetPlugin& plugin, std::mutex& mutex, int device, bool sending)
-      : plugin_(plugin), mutex_(mutex), device_(device), sending_(sending) {
+  InnerSocket(NetPlugin& plugin, std::mutex& mutex, const Interface& nic, int device, bool sending)
+      : plugin_(plugin), mutex_(mutex), nic_(nic), device_(device), sending_(sending) {
     // The reactor makes senders, and must not wait behind a call of the plugin's that is held up in CUDA.
     if (sending) return;
     const std::lock_guard lock(mutex_);
@@ -48,6 +48,11 @@ class InnerSocket final : public FabricSocket {
     return memory.first(bytes);
   }
 
+  void admitDevice(const DeviceStaging& staging) override {
+    if (plugin_.takesDeviceMemory(device_) && staging.suits(nic_)) offered_ = &staging;
+  }
+  bool reachesDevice() const override { return onDevice_ != nullptr; }
+
   bool needsSetUp() const override { return true; }
 
   bool setUp() override {
@@ -68,15 +73,23 @@ class InnerSocket final : public FabricSocket {
     void* const handle = handleOf(*region);
     transfers_[part] = {
         sending_ ? plugin_.send(connection_, buffer, handle) : plugin_.receive(connection_, buffer, handle),
-        static_cast<size_t>(region - regions_.begin())};
+        static_cast<size_t>(region - regions_.begin()), buffer};
     return transfers_[part].request != nullptr;
   }
 
   std::optional<size_t> finish(Part part) override {
     const std::lock_guard lock(mutex_);
-    const std::optional<size_t> size = plugin_.test(transfers_[part].request);
-    if (size) transfers_[part] = {};
-    return size;
+    Transfer& transfer = transfers_[part];
+    const std::optional<size_t> size = plugin_.test(transfer.request);
+    if (!size) return std::nullopt;
+    transfer.request = nullptr;
+    if (transfer.received) return std::exchange(transfer, {}).received;
+    if (!sending_ && onDevice_ && liesIn(transfer.buffer, onDevice_->memory)) {
+      transfer.received = size;
+      transfer.request = plugin_.flush(device_, connection_, transfer.buffer, handleOf(regions_[transfer.region]),
+                                       onDevice_->needsFlush);
+    }
+    return transfer.request ? std::nullopt : size;
   }
 
   // The ABI has no call to cancel. This is what NCCL does in an abort. The pool stays registered with other
@@ -103,6 +116,8 @@ class InnerSocket final : public FabricSocket {
   struct Transfer {
     void* request = nullptr;  // until it is done
     size_t region = 0;
+    Bytes buffer;
+    std::optional<size_t> received;  // once the request is the flush that follows a receive
   };
 
   void* handleOf(Region& region) {
@@ -114,30 +129,44 @@ class InnerSocket final : public FabricSocket {
     if (connection_) return true;
     connection_ = sending_ ? plugin_.connect(device_, handle_) : plugin_.accept(listener_);
     if (connection_ && listener_) plugin_.closeListener(std::exchange(listener_, nullptr));
+    if (connection_ && offered_) registerDevice(*offered_);
     return connection_ != nullptr;
+  }
+
+  void registerDevice(const DeviceStaging& staging) {
+    const std::optional<void*> handle = plugin_.registerDeviceMemory(device_, connection_, staging);
+    if (!handle) return noteOfPinnedStaging(nic_.name, "the plugin refuses it");
+    regions_.push_back({staging.memory, nullptr, handle});
+    onDevice_ = &staging;
   }
 
   NetPlugin& plugin_;
   std::mutex& mutex_;
+  const Interface& nic_;
   const int device_;
   const bool sending_;
   alignas(std::max_align_t) NetPlugin::Handle handle_{};  // a plugin may keep its state here between tries
   void *listener_ = nullptr, *connection_ = nullptr;
   std::vector<Region> regions_;
-  std::array<Transfer, 2> transfers_;  // by part
+  const DeviceStaging *offered_ = nullptr, *onDevice_ = nullptr;  // the second once it is registered
+  std::array<Transfer, 2> transfers_;                             // by part
 };
 
 // A plugin expects only NCCL's two threads, but any thread may call us, so calls are serialised for each device.
 class InnerFabric final : public Fabric {
  public:
-  InnerFabric(std::unique_ptr<NetPlugin> plugin, size_t devices) : plugin_(std::move(plugin)), mutexes_(devices) {}
+  InnerFabric(std::unique_ptr<NetPlugin> plugin, std::vector<Interface> nics)
+      : plugin_(std::move(plugin)), nics_(std::move(nics)), mutexes_(nics_.size()) {}
+
+  bool takesDeviceMemory(size_t nic) const override { return plugin_->takesDeviceMemory(static_cast<int>(nic)); }
 
   std::unique_ptr<FabricSocket> open(size_t nic, bool sending) override {
-    return std::make_unique<InnerSocket>(*plugin_, mutexes_.at(nic), static_cast<int>(nic), sending);
+    return std::make_unique<InnerSocket>(*plugin_, mutexes_.at(nic), nics_[nic], static_cast<int>(nic), sending);
   }
 
  private:
   const std::unique_ptr<NetPlugin> plugin_;
+  const std::vector<Interface> nics_;
   std::deque<std::mutex> mutexes_;
 };
 
@@ -146,7 +175,7 @@ class InnerFabric final : public Fabric {
 Opened openFabric(const std::string& library) {
   std::unique_ptr<NetPlugin> plugin = NetPlugin::load(library);
   Opened opened{.nics = plugin->devices(FabricSocket::kMaxBodyBytes), .description = plugin->description()};
-  opened.fabric = std::make_unique<InnerFabric>(std::move(plugin), opened.nics.size());
+  opened.fabric = std::make_unique<InnerFabric>(std::move(plugin), opened.nics);
   return opened;
 }
 

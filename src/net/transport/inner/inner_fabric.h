@@ -1,4 +1,4 @@
-// Another NCCL net plugin as a fabric. It is called as NCCL would call it, and sees only ciphertext in host memory.
+// Another NCCL net plugin as a fabric. It is called as NCCL would call it, and sees only ciphertext.
 #pragma once
 
 #include <string>

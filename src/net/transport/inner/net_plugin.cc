@@ -73,7 +73,11 @@ class Table final : public NetPlugin {
                        .pciPath = facts.pciPath ? facts.pciPath : "",
                        .guid = facts.guid,
                        .port = facts.port,
-                       .numa = facts.pciPath ? NumaNode::ofDevice(facts.pciPath) : NumaNode()});
+                       .numa = facts.pciPath ? NumaNode::ofDevice(facts.pciPath) : NumaNode(),
+                       .latency = facts.latency > 0 ? facts.latency : 0});
+      bool forcesFlush = false;
+      if constexpr (kVersion >= 9) forcesFlush = facts.forceFlush != 0;
+      abilities_.push_back({facts.pointerSupport, forcesFlush});
     }
     return found;
   }
@@ -110,6 +114,34 @@ class Table final : public NetPlugin {
     void* region = nullptr;
     check(table_.regMr(connection, memory.data(), memory.size(), nccl::kHostPointer, &region), "regMr");
     return region;
+  }
+
+  bool takesDeviceMemory(int device) const override {
+    return abilities_.at(device).pointers & (nccl::kDevicePointer | nccl::kDmaBufPointer);
+  }
+
+  std::optional<void*> registerDeviceMemory(int device, void* connection, const DeviceStaging& staging) override {
+    const int pointers = abilities_.at(device).pointers;
+    const Bytes memory = staging.memory;
+    void* region = nullptr;
+    if (pointers & nccl::kDmaBufPointer && staging.dmaBuf >= 0 && table_.regMrDmaBuf &&
+        table_.regMrDmaBuf(connection, memory.data(), memory.size(), nccl::kDevicePointer, 0, staging.dmaBuf,
+                           &region) == Result::kSuccess) {
+      return region;
+    }
+    if (pointers & nccl::kDevicePointer &&
+        table_.regMr(connection, memory.data(), memory.size(), nccl::kDevicePointer, &region) == Result::kSuccess) {
+      return region;
+    }
+    return std::nullopt;
+  }
+
+  void* flush(int device, void* connection, Bytes buffer, void* region, bool gpuNeedsIt) override {
+    if (!gpuNeedsIt && !abilities_[device].forcesFlush) return nullptr;
+    void *request = nullptr, *data = buffer.data();
+    auto size = static_cast<int>(buffer.size());
+    check(table_.iflush(connection, 1, &data, &size, &region, &request), "iflush");
+    return request;
   }
 
   void* send(void* connection, Bytes buffer, void* region) override {
@@ -150,6 +182,10 @@ class Table final : public NetPlugin {
 
  private:
   using Size = typename nccl::NetTable<kVersion>::Size;
+  struct Abilities {
+    int pointers;
+    bool forcesFlush;
+  };
 
   // Plugins report a dead peer as a system error too, so both map to kRemote, which the control socket then explains.
   void check(Result result, const char* call) const {
@@ -160,6 +196,7 @@ class Table final : public NetPlugin {
 
   const nccl::NetTable<kVersion>& table_;
   const std::string name_;
+  std::vector<Abilities> abilities_;  // by device
   void* context_ = nullptr;
   int trafficClass_ = -1;  // the only field of NCCL's net configuration; -1 is "undefined"
 };

@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "base/nccl_abi.h"
-#include "net/transport/tcp/interfaces.h"
+#include "net/transport/device_staging.h"
 
 namespace hushring::inner {
 
@@ -28,6 +28,17 @@ class NetPlugin {
   virtual void* registerMemory(void* connection, Bytes memory) = 0;
   virtual void* send(void* connection, Bytes buffer, void* region) = 0;
   virtual void* receive(void* connection, Bytes buffer, void* region) = 0;
+  // For the GPU's memory, which a plugin need not take. These three are valid after devices().
+  virtual bool takesDeviceMemory(int /*device*/) const { return false; }
+  // By DMA-BUF if the device and the staging have that, else by address. Nothing if the plugin refuses.
+  virtual std::optional<void*> registerDeviceMemory(int /*device*/, void* /*connection*/, const DeviceStaging&) {
+    return std::nullopt;
+  }
+  // Makes a received buffer visible to kernels. Gives a request, or null if there is nothing to wait for.
+  virtual void* flush(int /*device*/, void* /*connection*/, Bytes, void* /*region*/, bool /*gpuNeedsIt*/) {
+    return nullptr;
+  }
+
   // The message's size, once the request is done.
   virtual std::optional<size_t> test(void* request) = 0;
 

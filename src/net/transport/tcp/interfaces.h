@@ -20,6 +20,7 @@ struct Interface {
   int port = 0;
   NumaNode numa;
   Address netmask;
+  float latency = 0;  // in microseconds, if another plugin tells it
 };
 
 // Drops the character if a list of NICs begins with it.

@@ -4,8 +4,9 @@
 
 namespace hushring::ucx {
 
-Opened openFabric(const std::string&, const std::vector<Interface>&, bool, std::string_view) {
-  throw Error(Error::kUsage, "this build of Hushring was made without UCX's headers");
+Opened openFabric(const std::string&, const std::vector<Interface>&, bool, std::string_view,
+                  std::chrono::milliseconds) {
+  throw Error(Error::kUsage, "this build of Hushring was made without UCX's headers, of 1.13 or later");
 }
 
 }  // namespace hushring::ucx

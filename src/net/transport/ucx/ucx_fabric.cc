@@ -1,10 +1,13 @@
 #include "net/transport/ucx/ucx_fabric.h"
 
 #include <algorithm>
+#include <future>
 #include <set>
 
+#include "base/awake_timer.h"
 #include "base/error.h"
 #include "base/thread.h"
+#include "net/transport/locked_memory.h"
 #include "net/transport/ucx/ucx_socket.h"
 #include "net/transport/ucx/variables.h"
 
@@ -24,18 +27,28 @@ std::string networkTransports(std::string_view wanted, bool rdma) {
   return kept.empty() ? "ib" : kept;
 }
 
-// UCX starts a thread of its own. Like ours it must take none of the process's signals, and stay near the NIC.
-void onOurThread(const NumaNode& node, const std::function<void()>& body) {
-  std::optional<Error> failure;
-  startThread("hushring-ucx", [&] {
-    try {
-      const NumaScope near(node);
-      body();
-    } catch (...) {
-      failure = currentError();
-    }
-  }).join();
-  if (failure) throw Error(*failure);
+// UCX starts a thread of its own. Like ours it must take none of the process's signals, and stay near the NIC. It may
+// also never return, so `make` must own all that it uses.
+template <class Make>
+auto onOurThread(const NumaNode& node, std::chrono::milliseconds timeout, Make make) {
+  constexpr std::chrono::milliseconds kShortestWait(30'000);  // a start takes seconds on a busy node
+  using Task = std::packaged_task<decltype(make())()>;
+  auto task = std::make_unique<Task>([node, make] {
+    const NumaScope near(node);
+    return make();
+  });
+  auto made = task->get_future();
+  std::thread thread = startThread("hushring-ucx", [&running = *task] { running(); });
+  AwakeTimer timer(std::max(timeout, kShortestWait));
+  while (made.wait_for(timer.nextWait()) != std::future_status::ready) {
+    if (!timer.expired()) continue;
+    thread.detach();
+    std::ignore = task.release();
+    throw Error(Error::kSystem, "UCX cannot start within the time-out; if little memory may be locked, ",
+                kHowToLockMore);
+  }
+  thread.join();
+  return made.get();
 }
 
 // The plugin and the C API never destroy their network, so its threads must be kept out of UCX's teardown at exit.
@@ -79,11 +92,13 @@ class RetiredAtExit {
 // A rank seldom uses more than a few of a node's NICs, so each gets its worker at first use.
 class UcxFabric final : public Fabric {
  public:
-  UcxFabric(const std::string& file, const std::vector<Interface>& nics, std::string transports)
-      : nics_(nics), transports_(std::move(transports)), workers_(nics.size()) {
-    onOurThread({}, [&] {
-      library_ = std::make_unique<Library>(file);
-      const Context trial(*library_, nics_.at(0), transports_);
+  UcxFabric(const std::string& file, const std::vector<Interface>& nics, std::string transports,
+            std::chrono::milliseconds timeout)
+      : nics_(nics), transports_(std::move(transports)), timeout_(timeout), workers_(nics.size()) {
+    library_ = onOurThread({}, timeout_, [file, nic = nics_.at(0), wanted = transports_] {
+      auto library = std::make_shared<const Library>(file);
+      const Context trial(*library, nic, wanted);
+      return library;
     });
   }
 
@@ -111,7 +126,9 @@ class UcxFabric final : public Fabric {
     const std::lock_guard lock(mutex_);
     std::unique_ptr<Worker>& worker = workers_.at(nic);
     if (!worker) {
-      onOurThread(nics_[nic].numa, [&] { worker = std::make_unique<Worker>(*library_, nics_[nic], transports_); });
+      worker = onOurThread(nics_[nic].numa, timeout_, [library = library_, on = nics_[nic], wanted = transports_] {
+        return std::make_unique<Worker>(*library, on, wanted);
+      });
       RetiredAtExit::get().add(*worker);
     }
     return *worker;
@@ -119,7 +136,8 @@ class UcxFabric final : public Fabric {
 
   const std::vector<Interface> nics_;
   const std::string transports_;
-  std::unique_ptr<Library> library_;
+  const std::chrono::milliseconds timeout_;
+  std::shared_ptr<const Library> library_;
   std::mutex mutex_;
   std::vector<std::unique_ptr<Worker>> workers_;
 };
@@ -127,13 +145,13 @@ class UcxFabric final : public Fabric {
 }  // namespace
 
 Opened openFabric(const std::string& library, const std::vector<Interface>& nics, bool rdma,
-                  std::string_view transports) {
+                  std::string_view transports, std::chrono::milliseconds timeout) {
   // All of a process's workers share one thread of UCX's and its epoll queue. A child lacks the thread and shares the
   // queue, so the events of its sockets would go to its parent.
   if (RetiredAtExit::inherited()) {
     throw Error(Error::kUsage, "a forked process cannot use UCX once its parent has; fork earlier, or spawn");
   }
-  auto fabric = std::make_unique<UcxFabric>(library, nics, networkTransports(transports, rdma));
+  auto fabric = std::make_unique<UcxFabric>(library, nics, networkTransports(transports, rdma), timeout);
   if (!rdma) fabric->startAllOverTcp();
   std::string version = fabric->version();
   return {std::move(fabric), std::move(version)};

@@ -6,12 +6,25 @@
 #include "base/error.h"
 #include "base/thread.h"
 #include "crypto/secret.h"
+#include "net/transport/nccl_configuration.h"
 
 namespace hushring::ucx {
 namespace {
 
 constexpr int kNapMilliseconds = 1, kSleepMilliseconds = 250;
 constexpr unsigned kLastMinorWithImplicitPaging = 14;
+
+// Gives UCX the path that the site has chosen for NCCL, where UCX's own variables say nothing. Another traffic class
+// need not be the lossless one.
+void followNccl(const Library& ucx, ucp_config_t* config) {
+  constexpr std::pair<const char*, const char*> kSettings[] = {
+      {"NCCL_IB_TC", "TRAFFIC_CLASS"}, {"NCCL_IB_SL", "SL"}, {"NCCL_IB_GID_INDEX", "GID_INDEX"}};
+  for (const auto& [ncclName, name] : kSettings) {
+    const long long value = ncclNumber(ncclName).value_or(-1);
+    if (value < 0 || std::getenv(concat("UCX_IB_", name).c_str())) continue;
+    ucx.check(ucx.ucp_config_modify(config, name, concat(value).c_str()), concat("take ", ncclName, '=', value));
+  }
+}
 
 }  // namespace
 
@@ -26,6 +39,7 @@ Context::Context(const Library& library, const Interface& nic, const std::string
   if (ucx_.minor <= kLastMinorWithImplicitPaging && transports != "tcp") {
     ucx_.check(ucx_.ucp_config_modify(raw, "REG_METHODS", "direct"), "register memory directly");
   }
+  if (transports != "tcp") followNccl(ucx_, raw);
 
   const ucp_params_t parameters{.field_mask = UCP_PARAM_FIELD_FEATURES,
                                 .features = UCP_FEATURE_AM | UCP_FEATURE_WAKEUP};
@@ -116,7 +130,8 @@ std::shared_ptr<Peer> Worker::peerAt(ConstBytes address) {
   auto peer = std::make_shared<Peer>();
   if (const ucs_status_t status = ucx.ucp_ep_create(get(), &parameters, &peer->endpoint); status != UCS_OK) {
     throw Error(Error::kRemote, "UCX cannot reach the peer from ", nic_, ": ", ucx.ucs_status_string(status),
-                "; check NCCL_IB_HCA, UCX_NET_DEVICES and UCX_TLS on both, or set HUSHRING_TRANSPORT=tcp");
+                "; check NCCL_IB_HCA, UCX_NET_DEVICES and UCX_TLS on both. If the rails are not connected, set "
+                "NCCL_CROSS_NIC=0, and if they are routed, UCX_IB_ROCE_REACHABILITY_MODE=all");
   }
   return peers_[std::move(key)] = std::move(peer);
 }
