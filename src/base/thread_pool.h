@@ -33,6 +33,11 @@ class ThreadPool {
   ~ThreadPool();
 
   unsigned helpers() const { return helpers_.size(); }
+  // A caller that runs a part of the pool's work advances no connection meanwhile, and so starves the helpers. That
+  // pays only while it is at least a third of all the threads.
+  bool callerHelps() const { return helpers() <= 2; }
+  // How many threads work on a task.
+  unsigned width() const { return helpers() + callerHelps(); }
 
   // The task must be finished, and must live until it is finished again. With no helpers it runs here and now.
   void submit(Task& task, unsigned parts) noexcept { enqueue(task, parts, false); }

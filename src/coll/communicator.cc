@@ -149,7 +149,7 @@ void Communicator::tryToAdvance() noexcept {
       takeSubmitted();
       dispatcher_.advance();
       if (!dispatcher_.idle()) {
-        group_.workspace().threadPool.help();
+        if (ThreadPool& pool = group_.workspace().threadPool; pool.callerHelps()) pool.help();
       } else if (const std::lock_guard lock(mutex_); !submitted_.first) {
         busy_ = false;
       }

@@ -68,6 +68,9 @@ Identity Runtime::identify(const CommunicatorConfig& config) {
 
   const std::lock_guard lock(mutex_);
   const auto readKey = [&] {
+    // The guard may already have drained that file, if it is a pipe.
+    if (config.keyFile == settings().keyFile && !settings().keyFile.empty() && !settings().keyInEnvironment)
+      return JobKey::fromSettings(settings());
     if (config.keyFile) return JobKey::read(*config.keyFile);
     return defaultKey_ ? *defaultKey_ : defaultKey_.emplace(JobKey::fromSettings(settings()));
   };

@@ -25,7 +25,7 @@ class HostEngine final : public Engine {
   std::optional<Ticket> start(const hear::Pass& pass, const Key* keys) override;
   Outcome poll(Ticket ticket) override;
   bool cancel(Ticket ticket) noexcept override;
-  unsigned width() const override { return threadPool_.helpers() + 1; }
+  unsigned width() const override { return threadPool_.width(); }
   Exposure exposure() const { return exposure_; }
 
  private:

@@ -75,6 +75,8 @@ bool Executor::advance() {
     }
     if (i == first_ && isDone(i)) ++first_;
   }
+  // A later computation may have collected an earlier one's last piece. The answer must agree with vectorsDone().
+  while (first_ < actions.size() && isDone(first_)) ++first_;
   return first_ == actions.size();
 }
 

@@ -10,12 +10,6 @@ namespace {
 // Bounds the work of one call, so that a caller with many connections can serve them all.
 constexpr int kMaxPasses = 4;
 
-// A caller that runs a part of the thread pool's work advances no connection meanwhile, and so starves the helpers.
-// That pays only while it is at least a third of all the threads.
-bool callerHelps(const ThreadPool& threadPool) { return threadPool.helpers() <= 2; }
-
-unsigned hostWidth(const ThreadPool& threadPool) { return threadPool.helpers() + callerHelps(threadPool); }
-
 StagingPool::Account openAccount(StagingPool& pool, Control& control) {
   try {
     return StagingPool::Account(pool);
@@ -40,7 +34,7 @@ Channel::Channel(Engine::Operation operation, Session& session, Workspace& works
       keys_(session.payloadKeys),
       operation_(operation),
       overVerbs_(session.sockets.empty()),
-      hostChunkSizer_(ChunkSizer::Place::kHost, profile.host, link, hostWidth(workspace.threadPool), overVerbs_),
+      hostChunkSizer_(ChunkSizer::Place::kHost, profile.host, link, workspace.host.width(), overVerbs_),
       deviceChunkSizer_(ChunkSizer::Place::kDevice, profile.device, link,
                         workspace.device ? workspace.device->width() : 1, overVerbs_),
       stagingSlots_(openAccount(workspace.pool, *control_)) {
@@ -134,7 +128,7 @@ void Channel::progress() {
       moving = advance();
       threadProgress += moving;
     }
-    if (!moving && !pieces_.empty() && callerHelps(workspace_.threadPool)) workspace_.threadPool.help();
+    if (!moving && !pieces_.empty() && workspace_.threadPool.callerHelps()) workspace_.threadPool.help();
   } catch (...) {
     const HaltOnExit halting{*this};
     throw control_->fail(currentError());
