@@ -1,4 +1,4 @@
-"""Real NCCL with the device engine, and a rank that is lost. NCCL's kernel and our worker spin until the abort."""
+"""Real NCCL with the device engine, and a rank that is lost. NCCL's kernel spins until the abort."""
 
 import pytest
 from faults import FAULTS, inject_faults, possible

@@ -155,7 +155,7 @@ def test_the_device_engine_through_a_full_mailbox_and_cancelled_jobs(recording):
             receiver.call("closeRecv", receive)
         stream(sender, receiver, 1, [1, 70_000, 0, 32_769])
     journal, counters = conclude(
-        recording, [sender, receiver], uncounted=(1 + ROUNDS // 5) * 20 * 17 * messages, payload=5
+        recording, [sender, receiver], uncounted=(1 + ROUNDS // 5) * 20 * cancelled * messages, payload=5
     )
     journal.check_all_opened_was_seen_sealed()
     assert counters[0]["sealed_bytes_device"] > 100_000 and counters[0]["helper_bytes"] > 0
