@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include <map>
+#include <memory>
 #include <mutex>
 #include <set>
 
