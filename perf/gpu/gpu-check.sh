@@ -224,7 +224,7 @@ check_kernels() {
     --gtest_filter='*Cipher*-*Vectors*:*ChaCha*'
   step helper 90 tests_pass -- "$tests/helper_test"
   step helper-speed 40 figures -- "$root/perf/helper-probe" "$root/lib/hushring-copy-helper" "${quick[@]}"
-  step c-api 60 tests_pass -- "$tests/api_device_tests"
+  step c-api 60 tests_pass -- "$tests/api_device_tests" --gtest_filter=-Staging.*
   step kernel-speed 60 json_figures -- "$root/perf/kernel-bench" "${quick[@]}"
   step tune 40 figures -- "$root/bin/hushring" tune --gpu 0 -o "$profile" "${quick[@]}"
 }

@@ -3,18 +3,24 @@
 #include <cuda.h>
 #include <dlfcn.h>
 
+#include "coll/device_staging.h"
 #include "kernels/escort/gpu_runtime.h"
 
 namespace hushring {
 
 struct OnDemandGpu::State {
   State(int device, Network& network)
-      : runtime(device, {.poolBytes = network.settings().poolBytes, .timeout = network.settings().timeout}),
+      : plan(network.transport().planDeviceStaging(network.settings())),
+        runtime(device, {.poolBytes = network.settings().poolBytes,
+                         .timeout = network.settings().timeout,
+                         .deviceStagingSlots = plan}),
         workspace(runtime.engine().staging(), network.threadPool(), &runtime.engine(), network.exposure(),
-                  {[this](size_t slots) { return runtime.engine().extendStaging(slots); }}) {
+                  {[this](size_t slots) { return runtime.engine().extendStaging(slots); }},
+                  stagingFor(plan, runtime.gpuDirect())) {
     runtime.stopThreadsAtExit();
   }
 
+  const DeviceStagingPlan plan;
   GpuRuntime runtime;
   Workspace workspace;
 };

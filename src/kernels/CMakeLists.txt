@@ -1,5 +1,5 @@
 hushring_layer(kernels
-  device_engine.cc key_table.cc mailbox.cc pinned_staging.cc self_test.cc
+  device_engine.cc gpu_direct.cc key_table.cc mailbox.cc pinned_staging.cc self_test.cc
   device/worker.cu
   helper/copy_helper.cc helper/helper_process.cc helper/host_runner.cc helper/proof.cc helper/spawn.cc helper/stand_in.cu
   helper/takeover_engine.cc

@@ -47,7 +47,8 @@ Job jobFor(const Chunk& chunk, uint32_t first, uint32_t last) {
   Job job{.plain = chunk.plain + first * kSegmentBytes,
           .message = chunk.message,
           .bytes = static_cast<uint32_t>((last - 1 - first) * kSegmentBytes + chunk.segmentBytes(last - 1)),
-          .position = (chunk.firstSegment + first) | (chunk.position(last - 1) & kLastSegmentBit)};
+          .position = (chunk.firstSegment + first) | (chunk.position(last - 1) & kLastSegmentBit),
+          .stagedOnDevice = chunk.stagedOnDevice};
   std::copy(chunk.stagingSlots.begin() + first, chunk.stagingSlots.begin() + last, job.stagingSlots);
   return job;
 }
@@ -135,10 +136,9 @@ struct DeviceEngine::State {
     if (chunk.bytes == 0 || chunk.segments() > kMaxChunkSegments) {
       throw Error(Error::kInternal, "a chunk of ", chunk.bytes, " bytes is outside the engine's limits");
     }
-    for (uint32_t i = 0; i < chunk.segments(); ++i) {
-      if (chunk.stagingSlots[i] >= staging.end()) {
-        throw Error(Error::kInternal, "staging slot ", chunk.stagingSlots[i], " is outside staging");
-      }
+    const uint16_t highest = std::ranges::max(std::span(chunk.stagingSlots).first(chunk.segments()));
+    if (highest >= (chunk.stagedOnDevice ? deviceSlots : staging.end())) {
+      throw Error(Error::kInternal, "staging slot ", highest, " is outside staging");
     }
   }
 
@@ -226,6 +226,7 @@ struct DeviceEngine::State {
   const Error stuck{Error::kCuda, "GPU ", device,
                     " did not finish a job that it had started"};  // cancel cannot allocate
   WorkerMemory memory{};
+  size_t deviceSlots = 0;
 
   std::mutex mutex;  // for what follows; never held across a CUDA call or a wait
   Mailbox mailbox;
@@ -242,11 +243,13 @@ struct DeviceEngine::State {
   std::atomic<bool> failed = false;
 };
 
-DeviceEngine::DeviceEngine(int device, size_t poolBytes, unsigned blocks) {
+DeviceEngine::DeviceEngine(int device, size_t poolBytes, unsigned blocks, Bytes deviceStaging) {
   const RelaxedCaptureGuard relaxed;
   const CudaDeviceGuard onDevice(device);
   checkCuda(loadWorkerKernel(), "loading the worker kernel");
   state_ = std::make_unique<State>(device, poolBytes, blocks);
+  state_->memory.deviceStaging = deviceStaging.data();
+  state_->deviceSlots = deviceStaging.size() / kStagingSlotBytes;
 
   // The first launch may load code or grow the context, and so wait for the whole device. Let that be now.
   const CudaStream stream = makeUrgentStream();

@@ -33,7 +33,8 @@ class DeviceEngine final : public Engine {
  public:
   // Allocates, then loads the kernel and runs it once. Staging has poolBytes / kStagingSlotBytes slots, and at most
   // 65535 with its extensions. A worker has `blocks` blocks; 0 chooses an eighth of the multiprocessors.
-  DeviceEngine(int device, size_t poolBytes, unsigned blocks = 0);
+  // `deviceStaging` is for chunks that are staged on the device, and must outlive the engine.
+  DeviceEngine(int device, size_t poolBytes, unsigned blocks = 0, Bytes deviceStaging = {});
   // Every key must have been destroyed, and every worker told to exit.
   ~DeviceEngine() override;
 

@@ -5,16 +5,10 @@
 #include <numeric>
 
 #include "crypto/segment.h"
+#include "kernels/gpu_direct.h"
 
 namespace hushring {
 namespace {
-
-// NCCL pairs a GPU with the nearest NIC, so this is the NIC's node too.
-NumaNode nodeOf(int device) {
-  char address[32] = {};
-  checkCuda(cudaDeviceGetPCIBusId(address, sizeof address, device), "cudaDeviceGetPCIBusId");
-  return NumaNode::ofDevice("/sys/bus/pci/devices/" + lowercase(address));
-}
 
 // Mapped with PROT_NONE, so that the range is not charged as memory even where overcommit is off.
 Pages reserveAddresses() {
@@ -27,8 +21,9 @@ Pages reserveAddresses() {
 
 }  // namespace
 
+// NCCL pairs a GPU with the nearest NIC, so the GPU's node is the NIC's too.
 PinnedStaging::PinnedStaging(int device, size_t stagingSlots)
-    : node_(nodeOf(device)), reserved_(reserveAddresses()), first_(pin(0, stagingSlots)) {}
+    : node_(NumaNode::ofDevice(pciPathOf(device))), reserved_(reserveAddresses()), first_(pin(0, stagingSlots)) {}
 
 Bytes PinnedStaging::extend(size_t stagingSlots) {
   const std::lock_guard lock(mutex_);

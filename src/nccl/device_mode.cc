@@ -19,13 +19,14 @@ constexpr bool kMayBeGrace = false;
 
 }  // namespace
 
-EngineDecision decideEngine(const Settings& settings, int abi, const std::optional<NcclRelease>& release) {
+EngineDecision decideEngine(const Settings& settings, int abi, const std::optional<NcclRelease>& release,
+                            const DeviceStagingPlan& plan) {
   if (settings.engine == EngineChoice::kHost) return {false, "HUSHRING_ENGINE=host"};
   const bool demanded = settings.engine == EngineChoice::kDevice;
   try {
     requireSuitableNccl(abi);
     requireSameChannelsOnBothEngines(release, kMayBeGrace);
-    const bool helped = static_cast<const EscortedGpu&>(currentGpu(settings)).helper;
+    const bool helped = static_cast<const EscortedGpu&>(currentGpu(settings, plan)).helper;
     askForDevicePointers();
     return {true,
             concat("the self-test ", helped ? "and the copy helper's proof passed" : "passed, with no copy helper",
@@ -36,10 +37,12 @@ EngineDecision decideEngine(const Settings& settings, int abi, const std::option
   }
 }
 
-const Gpu& currentGpu(const Settings& settings) { return escortGpu(requireSuitableGpu(), settings); }
+const Gpu& currentGpu(const Settings& settings, const DeviceStagingPlan& plan) {
+  return escortGpu(requireSuitableGpu(), settings, plan);
+}
 
-const Gpu* currentGpuOrHost(const Settings& settings) {
-  if (settings.engine == EngineChoice::kDevice) return &currentGpu(settings);
+const Gpu* currentGpuOrHost(const Settings& settings, const DeviceStagingPlan& plan) {
+  if (settings.engine == EngineChoice::kDevice) return &currentGpu(settings, plan);
   static std::mutex mutex;
   static auto& unfit = *new std::set<int>;  // NCCL's threads may outlive the static destructors
   int device = 0;
@@ -47,7 +50,7 @@ const Gpu* currentGpuOrHost(const Settings& settings) {
   const std::lock_guard lock(mutex);
   if (unfit.contains(device)) return nullptr;
   try {
-    return &currentGpu(settings);
+    return &currentGpu(settings, plan);
   } catch (const Error& unmet) {
     unfit.insert(device);
     warnOfHostEngine(unmet.what());

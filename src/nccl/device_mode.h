@@ -8,6 +8,7 @@
 #include "base/settings.h"
 #include "engine/engine.h"
 #include "nccl/release.h"
+#include "net/transport/device_staging.h"
 
 namespace hushring::nccl {
 
@@ -19,21 +20,23 @@ struct EngineDecision {
 // Called once, from the first net init. `abi` is the version of the table that NCCL chose. For the device engine it
 // also has NCCL hand over device pointers. Throws if HUSHRING_ENGINE=device cannot be met.
 EngineDecision decideEngine(const Settings& settings, int abi,
-                            const std::optional<NcclRelease>& release = callingNcclRelease());
+                            const std::optional<NcclRelease>& release = callingNcclRelease(),
+                            const DeviceStagingPlan& plan = {});
 
 // Lives as long as the process.
 struct Gpu {
   Engine& engine;
   Bytes staging;  // pinned, in slots of kStagingSlotBytes
   std::function<Bytes(size_t stagingSlots)> extendStaging;
+  DeviceStaging onDevice;  // may have no memory
 };
 
 // The calling thread's current GPU, which the first call sets up and tests. Only from net init, after a decision for
 // the device engine.
-const Gpu& currentGpu(const Settings& settings);
+const Gpu& currentGpu(const Settings& settings, const DeviceStagingPlan& plan);
 // As currentGpu, but under HUSHRING_ENGINE=auto a GPU that fails gives a warning and null, and stays on the host
 // engine.
-const Gpu* currentGpuOrHost(const Settings& settings);
+const Gpu* currentGpuOrHost(const Settings& settings, const DeviceStagingPlan& plan);
 
 void warnOfHostEngine(std::string_view reason);
 

@@ -4,6 +4,7 @@
 #include <mutex>
 
 #include "base/log.h"
+#include "coll/device_staging.h"
 #include "kernels/escort/gpu_runtime.h"
 #include "kernels/helper/proof.h"
 #include "kernels/helper/spawn.h"
@@ -38,12 +39,14 @@ void raiseStackLimit() {
 
 class GpuEntry {
  public:
-  GpuEntry(int device, const Settings& settings)
+  GpuEntry(int device, const Settings& settings, const DeviceStagingPlan& plan)
       : helper_(startHelper(settings)),
         runtime_(device, {.poolBytes = settings.poolBytes - settings.poolBytes / kBookkeepingShare,
                           .timeout = settings.timeout,
-                          .communicators = kCommunicators}),
-        gpu_{{engineFor(settings), engine().staging(), [this](size_t slots) { return engine().extendStaging(slots); }},
+                          .communicators = kCommunicators,
+                          .deviceStagingSlots = plan}),
+        gpu_{{engineFor(settings), engine().staging(), [this](size_t slots) { return engine().extendStaging(slots); },
+              attachDeviceStaging(plan)},
              device,
              runtime_.escort(),
              helper_.get()} {
@@ -94,22 +97,37 @@ class GpuEntry {
       return engine();
     }
     uint8_t* const staging = engine().staging().data();
+    uint8_t* const onDevice = runtime_.gpuDirect().memory().data();
     staging_ = helper_->attachHost(staging, PinnedStaging::kMaxStagingSlots * kStagingSlotBytes);
     escort::Escort& escort = runtime_.escort();
     escort.noteHelper();
     return takeover_.emplace(
         engine(), *helper_,
-        helper::TakeoverEngine::Options{
-            .slotOf = [staging](const Chunk& chunk,
-                                uint32_t segment) { return staging + chunk.stagingSlots[segment] * kStagingSlotBytes; },
-            .presence = [&escort] { return escort.presence(); },
-            .fail = [&escort](const Error& error) { escort.fail(error); },
-            .timeout = settings.timeout});
+        helper::TakeoverEngine::Options{.slotOf =
+                                            [staging, onDevice](const Chunk& chunk, uint32_t segment) {
+                                              return (chunk.stagedOnDevice ? onDevice : staging) +
+                                                     chunk.stagingSlots[segment] * kStagingSlotBytes;
+                                            },
+                                        .presence = [&escort] { return escort.presence(); },
+                                        .fail = [&escort](const Error& error) { escort.fail(error); },
+                                        .timeout = settings.timeout});
+  }
+
+  // A record there could not be taken over unless the helper has mapped it, so then none is staged there.
+  DeviceStaging attachDeviceStaging(const DeviceStagingPlan& plan) {
+    const Bytes memory = runtime_.gpuDirect().memory();
+    try {
+      if (helper_ && !memory.empty()) deviceStaging_ = helper_->attach(memory.data(), memory.size());
+    } catch (const Error& error) {
+      logWarning("staging in host memory, which is slower: the copy helper cannot map the GPU's: ", error.what());
+      return {};
+    }
+    return stagingFor(plan, runtime_.gpuDirect());
   }
 
   std::unique_ptr<helper::CopyHelper> helper_;
   GpuRuntime runtime_;
-  helper::CopyHelper::Attachment staging_;
+  helper::CopyHelper::Attachment staging_, deviceStaging_;
   std::optional<helper::TakeoverEngine> takeover_;
   const EscortedGpu gpu_;
 };
@@ -125,12 +143,12 @@ GpuEntry* findEntry(int device) {
 
 }  // namespace
 
-const EscortedGpu& escortGpu(int device, const Settings& settings) {
+const EscortedGpu& escortGpu(int device, const Settings& settings, const DeviceStagingPlan& plan) {
   static std::mutex mutex;
   const std::lock_guard lock(mutex);
   if (const GpuEntry* known = findEntry(device)) return known->gpu();
   const RelaxedCaptureGuard relaxed;
-  auto* const entry = new GpuEntry(device, settings);
+  auto* const entry = new GpuEntry(device, settings, plan);
   entry->next = entries;
   entries = entry;
   entry->stopThreadsAtExit();

@@ -15,7 +15,7 @@ struct EscortedGpu : Gpu {
 
 // For the calling thread's current GPU, whose number is `device`. The first call allocates, tests the kernels, starts
 // and proves the copy helper, and starts the threads; if it throws, it leaves nothing behind.
-const EscortedGpu& escortGpu(int device, const Settings& settings);
+const EscortedGpu& escortGpu(int device, const Settings& settings, const DeviceStagingPlan& plan);
 
 // The escort of the calling thread's current GPU, if it has one. No CUDA call unless anyGpuEscorted().
 escort::Escort* currentEscort();

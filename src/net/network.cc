@@ -11,7 +11,6 @@
 #include "net/channel/verbs_receiver.h"
 #include "net/channel/verbs_sender.h"
 #include "net/transport/discovery.h"
-#include "net/transport/nccl_configuration.h"
 #include "net/transport/tcp/routing.h"
 
 namespace hushring {
@@ -22,8 +21,6 @@ namespace {
 constexpr unsigned kMostAutoThreads = 32;
 constexpr unsigned kMostAutoSockets = 4;
 constexpr double kAssumedLatencyMicroseconds = 20;
-// With less, a connection's quota would be under a few full records.
-constexpr uint64_t kLeastDeviceStagingBytes = 16 << 20;
 
 // The size of the thread pool. The calling thread works too, and one core is left to the application.
 unsigned helpersFor(const Settings& settings, unsigned cores) {
@@ -156,21 +153,6 @@ Workspace& Network::hostWorkspace(size_t interface) {
   madvise(staging.data(), bytes, MADV_HUGEPAGE);
   node.preferFor(staging);
   return near.workspace.emplace(staging, near.threadPool, nullptr, exposure());
-}
-
-// A virtual machine shows no PCIe switches, and has a topology file by which NCCL pairs GPUs with NICs.
-std::string Network::placeThatCounts(const std::string& gpuPciPath) const {
-  return settings_.staging == StagingChoice::kGpu || !ncclSetting("NCCL_TOPO_FILE").empty() ? "" : gpuPciPath;
-}
-
-size_t Network::deviceStagingSlots(const std::string& gpuPciPath) const {
-  if (!transport_.fabric || settings_.staging == StagingChoice::kHost) return 0;
-  const DeviceStaging place{.pciPath = placeThatCounts(gpuPciPath)};
-  for (size_t nic = 0; nic < interfaces().size(); ++nic) {
-    if (!transport_.fabric->takesDeviceMemory(nic) || !place.suits(interfaces()[nic])) continue;
-    return std::max(settings_.poolBytes / 2, kLeastDeviceStagingBytes) / kStagingSlotBytes;
-  }
-  return 0;
 }
 
 std::shared_ptr<Acceptor> Network::acceptor(const Address& host) {

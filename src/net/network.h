@@ -27,6 +27,7 @@ class Network {
 
   const JobKey& key() const;
   const Settings& settings() const { return settings_; }
+  const Transport& transport() const { return transport_; }
   const Profile& profile() const { return profile_; }
   const std::vector<Interface>& interfaces() const { return transport_.nics; }
   const Rails& rails(size_t interface) const;
@@ -43,11 +44,6 @@ class Network {
   Exposure exposure() const {
     return transport_.accepted & (kUcx | kInnerPlugin) ? Exposure::kExposed : Exposure::kPrivate;
   }
-
-  // How many slots a GPU at this PCI path should have for staging in its own memory, or 0 if no NIC would use them.
-  size_t deviceStagingSlots(const std::string& gpuPciPath) const;
-  // The path to put into its DeviceStaging.
-  std::string placeThatCounts(const std::string& gpuPciPath) const;
 
   // The last reference must be dropped under the reactor's lock.
   std::shared_ptr<Acceptor> acceptor(const Address& host);

@@ -11,6 +11,11 @@
 namespace hushring::plugin {
 namespace {
 
+// Microseconds to seal and open a short message in kernels. It is the same on every rank, whatever its engine, since
+// each chooses NCCL's algorithms by its own figure. With no figure from the NIC, NCCL's assumptions stand, as for its
+// own.
+constexpr float kOwnLatency = 25;
+
 // A fallback for when /proc does not show the driver. NCCL uses this library too, so it is never closed.
 unsigned gpusByNvml() {
   void* const nvml = dlopen("libnvidia-ml.so.1", RTLD_NOW | RTLD_LOCAL);
@@ -50,6 +55,7 @@ std::vector<Device> devicesFor(const std::vector<Interface>& interfaces, unsigne
                          interface.pciPath, shareOf(interface.megabits ? interface.megabits : kAssumedMegabits, ways),
                          index});
       Device& device = devices.back();
+      device.latency = interface.latency > 0 ? interface.latency + kOwnLatency : 0;
       device.guid = interface.guid ? interface.guid : index;
       // NCCL gives devices of one guid and port a single budget. Both PCI functions of a dual-port card report port 1.
       const auto clashes = [&](const Device& other) { return other.guid == device.guid && other.port == device.port; };

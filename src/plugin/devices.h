@@ -14,6 +14,7 @@ struct Device {
   size_t interface = 0;
   uint64_t guid = 0;
   int port = 0;
+  float latency = 0;  // in microseconds
 };
 
 // In both, `visibleGpus` is 0 if unknown. Neither makes a CUDA call.

@@ -125,7 +125,8 @@ Result describe(int device, DeviceFacts* facts) {
         static_cast<int>(found.megabits),
         nccl::kHostPointer | (process.hasDeviceEngine() && !nccl::NodeEngine::anyIsHost() ? nccl::kDevicePointer : 0),
         found.guid,
-        found.port};
+        found.port,
+        found.latency};
   });
   return device == 0 ? Result::kSuccess : result;  // device 0 never fails, for the same reason as init
 }

@@ -19,6 +19,7 @@ struct DeviceFacts {
   int pointerSupport;
   uint64_t guid;
   int port;
+  float latency;
 };
 
 // `context` is null for the versions that have none.

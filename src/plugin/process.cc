@@ -83,7 +83,8 @@ void Process::setUp(int abi) {
   // Before the engine: an inner plugin may set variables of NCCL's that bear on it.
   Transport transport = Transport::choose(chosen, configuredInterfaces(), Transport::Machine::fromEnvironment());
   translateBootstrapInterface(transport);
-  const nccl::EngineDecision engine = nccl::decideEngine(chosen, abi);
+  stagingPlan_ = transport.planDeviceStaging(chosen);
+  const nccl::EngineDecision engine = nccl::decideEngine(chosen, abi, release_, stagingPlan_);
   if (!engine.device && chosen.engine == EngineChoice::kAuto && gpusOfMachine(nccl::visibleGpus()) > 0) {
     nccl::warnOfHostEngine(engine.reason);
   }
@@ -111,7 +112,7 @@ Network& Process::network() {
 
 const nccl::Gpu* Process::currentGpu() {
   network();
-  return deviceEngine_ ? nccl::currentGpuOrHost(settings()) : nullptr;
+  return deviceEngine_ ? nccl::currentGpuOrHost(settings(), stagingPlan_) : nullptr;
 }
 
 Workspace& Process::workspace(const nccl::Gpu* gpu, size_t interface) {
@@ -120,7 +121,8 @@ Workspace& Process::workspace(const nccl::Gpu* gpu, size_t interface) {
   // CollNet's leaders connect on NCCL's progress thread.
   const StagingGrowth growth{.pin = gpu->extendStaging, .onlyAhead = true};
   return workspaces_
-      .try_emplace(gpu, gpu->staging, network().threadPool(interface), &gpu->engine, network().exposure(), growth)
+      .try_emplace(gpu, gpu->staging, network().threadPool(interface), &gpu->engine, network().exposure(), growth,
+                   gpu->onDevice)
       .first->second;
 }
 

@@ -42,6 +42,7 @@ class Process {
   std::optional<Network> network_;
   std::vector<Device> devices_;
   bool deviceEngine_ = false;
+  DeviceStagingPlan stagingPlan_;
   std::mutex mutex_;
   std::map<const nccl::Gpu*, Workspace> workspaces_;
 };

@@ -17,6 +17,7 @@ nccl::Result getProperties(int device, nccl::Properties<kVersion>* properties) {
       .pointerSupport = facts.pointerSupport,
       .megabits = facts.megabits,
       .port = facts.port,
+      .latency = facts.latency,
       .maxConnections = 65536,
       .maxGroupedReceives = 1,  // more would make ranks share connections
       .members = typename nccl::Properties<kVersion>::Members{1, {device}},

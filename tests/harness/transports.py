@@ -41,6 +41,12 @@ def verbs(tapped=False):
     return {"HUSHRING_TRANSPORT": choice, "NCCL_IB_HCA": f"={next(NEXT_DEVICE)}"}
 
 
+def gpu_direct(ways=("dmabuf", "peermem")):
+    """The ways in which both mock NICs register a GPU's memory, which must be softgpu's."""
+    refusals = " ".join(f"no_{way}" for way in ("dmabuf", "peermem") if way not in ways)
+    return {"ON_GPU": "softgpu", "STRICT_PLUGIN_GPU": " ".join(ways), "MOCK_VERBS": refusals}
+
+
 def variables(transport, tapped=False):
     """With `tapped`, the variables of wiretap.c apply."""
     if transport == "verbs":

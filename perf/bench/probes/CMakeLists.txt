@@ -18,6 +18,15 @@ target_link_libraries(wire_bytes PRIVATE probe_support hushring_library)
 
 add_dependencies(bench_programs footprint probe wire_bytes hushring_cli hushring_perf softgpu)
 
+if(BUILT_WITH_VERBS AND CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+  add_executable(verbs_probe instruction_counter.cc verbs.cc)
+  target_include_directories(verbs_probe PRIVATE ${PROJECT_SOURCE_DIR}/tests)
+  target_link_libraries(verbs_probe PRIVATE probe_support hushring_cudart nlohmann_json::nlohmann_json)
+  set_target_properties(verbs_probe PROPERTIES OUTPUT_NAME verbs)
+  add_dependencies(verbs_probe mock-verbs)
+  add_dependencies(bench_programs verbs_probe)
+endif()
+
 # Without Open MPI, the comparisons that need it are skipped.
 set(MPI_CXX_SKIP_MPICXX ON)
 find_package(MPI QUIET COMPONENTS CXX)

@@ -63,7 +63,7 @@ NetPlugin::Listener NetPlugin::listen() {
   return listener;
 }
 
-std::array<NetPlugin::Connection, 2> NetPlugin::join(Handle peer, const Listener& listener) {
+std::array<NetPlugin::Connection, 2> NetPlugin::join(Handle peer, const Listener& listener, Bytes memory) {
   Connection out{.sends = true}, in;
   while (!out.object || !in.object) {
     if (!out.object) check(table_->connect(context_, 0, peer.data(), &out.object, nullptr));
@@ -71,7 +71,8 @@ std::array<NetPlugin::Connection, 2> NetPlugin::join(Handle peer, const Listener
     sched_yield();  // the handshake runs on another thread, perhaps on this core
   }
   check(table_->closeListen(listener.object));
-  for (Connection* each : {&out, &in}) check(table_->regMr(each->object, nullptr, 0, pointerType_, &each->region));
+  for (Connection* each : {&out, &in})
+    check(table_->regMr(each->object, memory.data(), memory.size(), pointerType_, &each->region));
   return {out, in};
 }
 

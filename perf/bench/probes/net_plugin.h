@@ -32,8 +32,9 @@ class NetPlugin {
   explicit NetPlugin(const std::string& interface, bool onDevice = false);
 
   Listener listen();
-  // Connects to `peer` while it accepts on `listener`, which it then closes. Gives the sending end first.
-  std::array<Connection, 2> join(Handle peer, const Listener& listener);
+  // Connects to `peer` while it accepts on `listener`, which it then closes. Gives the sending end first. Both
+  // register `memory`.
+  std::array<Connection, 2> join(Handle peer, const Listener& listener, Bytes memory = {});
   void close(const Connection& connection) noexcept;
 
   // Null if it has to be tried again.

@@ -27,7 +27,8 @@ struct SegmentJob {
  private:
   __device__ unsigned rest() const { return job.bytes - index * unsigned{kSegmentBytes}; }
   __device__ uint8_t* stagingSlot(size_t offset) const {
-    return memory.staging + job.stagingSlots[index] * kStagingSlotBytes + offset;
+    return (job.stagedOnDevice ? memory.deviceStaging : memory.staging) + job.stagingSlots[index] * kStagingSlotBytes +
+           offset;
   }
 };
 

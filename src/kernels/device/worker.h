@@ -52,7 +52,7 @@ struct alignas(64) Job {
   uint16_t key;       // a key slot
   uint16_t ticket;    // where to report a fault
   Kind kind;
-  bool keyIsCached;
+  bool keyIsCached : 1, stagedOnDevice : 1;
   uint16_t cancelled;  // 0 or one of the values below: the one field that changes after posting
   union {
     uint16_t stagingSlots[kMaxChunkSegments];
@@ -116,6 +116,7 @@ struct WorkerMemory {
   uint32_t* faults;    // for each ticket
   uint8_t* staging;
   // On the device.
+  uint8_t* deviceStaging;
   Claims* claims;
   CachedKey* keys;
 

@@ -7,7 +7,8 @@
 namespace hushring {
 
 GpuRuntime::GpuRuntime(int device, const Options& options)
-    : engine_(device, options.poolBytes),
+    : gpuDirect_(device, options.deviceStagingSlots),
+      engine_(device, options.poolBytes, 0, gpuDirect_.memory()),
       words_(options.communicators ? allocatePinned<escort::CommWords>(options.communicators) : nullptr),
       counters_(options.communicators ? allocateOnDevice<escort::CommCounters>(options.communicators) : nullptr),
       escort_(cuda_, {words_.get(), options.communicators}, counters_.get()),

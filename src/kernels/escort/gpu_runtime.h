@@ -3,6 +3,7 @@
 
 #include "kernels/escort/monitor_threads.h"
 #include "kernels/escort/runtime_calls.h"
+#include "kernels/gpu_direct.h"
 
 namespace hushring {
 
@@ -13,6 +14,7 @@ class GpuRuntime {
     std::chrono::milliseconds timeout;
     // How many can be escorted at a time. With 0, the sweeper launches every worker.
     size_t communicators = 0;
+    GpuDirect::Sizer deviceStagingSlots;  // may be empty
   };
 
   // `device` must be the calling thread's current GPU.
@@ -21,12 +23,14 @@ class GpuRuntime {
   // For a runtime that is never destroyed: its threads must not call CUDA while that is unloading.
   void stopThreadsAtExit();
 
+  const GpuDirect& gpuDirect() const { return gpuDirect_; }
   DeviceEngine& engine() { return engine_; }
   escort::Escort& escort() { return escort_; }
 
  private:
   void prepareEscort(size_t communicators);
 
+  const GpuDirect gpuDirect_;
   DeviceEngine engine_;
   escort::RuntimeCalls cuda_{engine_};
   PinnedMemory<escort::CommWords> words_;

@@ -14,6 +14,17 @@ bool DeviceStaging::suits(const Interface& nic) const {
   return std::any_of(ours.begin(), std::ranges::mismatch(ours, theirs).in1, isPciAddress);
 }
 
+size_t DeviceStagingPlan::operator()(const std::string& gpuPciPath) const {
+  const DeviceStaging place = adjust({.pciPath = gpuPciPath});
+  return std::ranges::any_of(nics, [&](const Interface& nic) { return place.suits(nic); }) ? slots : 0;
+}
+
+DeviceStaging DeviceStagingPlan::adjust(DeviceStaging staging) const {
+  if (anyDistance) staging.pciPath.clear();
+  staging.needsFlush |= alwaysFlush;
+  return staging;
+}
+
 void noteOfPinnedStaging(std::string_view nic, std::string_view why) noexcept {
   static std::atomic<bool> warned = false;
   logParts(warned.exchange(true) ? LogLevel::kInfo : LogLevel::kWarning,

@@ -18,6 +18,18 @@ struct DeviceStaging {
   bool suits(const Interface& nic) const;
 };
 
+// What a transport wants of each GPU. By default, nothing.
+struct DeviceStagingPlan {
+  size_t slots = 0;
+  std::vector<Interface> nics;  // those that may take a GPU's memory
+  bool anyDistance = false, alwaysFlush = false;
+
+  // Zero if none of the NICs suits a GPU there.
+  size_t operator()(const std::string& gpuPciPath) const;
+  // With the plan's last two fields applied.
+  DeviceStaging adjust(DeviceStaging staging) const;
+};
+
 // For a NIC that suits the staging and cannot register it. Only the first call is a warning.
 void noteOfPinnedStaging(std::string_view nic, std::string_view why) noexcept;
 

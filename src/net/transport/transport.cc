@@ -17,6 +17,9 @@ namespace {
 // What each NIC that is used locks besides the pool: the queues of a few hundred connections, or UCX's own buffers.
 constexpr uint64_t kLockedByVerbs = 16 << 20, kLockedByUcx = 64 << 20;
 
+// With less, a connection's quota would be under a few full records.
+constexpr uint64_t kLeastDeviceStagingBytes = 16 << 20;
+
 bool permitsRdma(std::string_view ucxTransports) {
   const auto items = split(ucxTransports.substr(ucxTransports.starts_with('^')), ',');
   if (ucxTransports.starts_with('^')) return std::ranges::count(items, "ib") == 0;
@@ -143,6 +146,19 @@ std::vector<Interface> chosenRdmaPorts(const Transport::Machine& machine) {
   }
   std::erase_if(ports, [&](const Interface& port) { return !matchesUcxList(port, machine.ucxDevices); });
   return ports;
+}
+
+DeviceStagingPlan Transport::planDeviceStaging(const Settings& settings) const {
+  if (!fabric || settings.staging == StagingChoice::kHost) return {};
+  // A virtual machine shows no PCIe switches, and has a topology file by which NCCL pairs GPUs with NICs.
+  DeviceStagingPlan plan{
+      .slots = std::max(settings.poolBytes / 2, kLeastDeviceStagingBytes) / kStagingSlotBytes,
+      .anyDistance = settings.staging == StagingChoice::kGpu || !ncclSetting("NCCL_TOPO_FILE").empty(),
+      .alwaysFlush = ncclNumber("NCCL_NET_FORCE_FLUSH").value_or(0) != 0};
+  for (size_t nic = 0; nic < nics.size(); ++nic) {
+    if (fabric->takesDeviceMemory(nic)) plan.nics.push_back(nics[nic]);
+  }
+  return plan;
 }
 
 Transport Transport::choose(const Settings& settings, std::vector<Interface> interfaces, const Machine& machine) {

@@ -33,6 +33,8 @@ struct Transport {
 
   // `interfaces` are those chosen for TCP. Throws if the settings name a transport that cannot be had.
   static Transport choose(const Settings& settings, std::vector<Interface> interfaces, const Machine& machine);
+
+  DeviceStagingPlan planDeviceStaging(const Settings& settings) const;
 };
 
 // The RDMA ports that pass NCCL_IB_HCA and UCX's own variables.

@@ -9,9 +9,10 @@ add_executable(api_tests
   transports_test.cc usage_test.cc)
 target_sources(api_tests PRIVATE averages_test.cc waiting_test.cc)
 target_compile_options(api_tests PRIVATE -O0) # a third of the compile time
-target_compile_definitions(api_tests PRIVATE
+set(fabrics
   STRICT_PLUGIN="$<TARGET_FILE:nccl-net-strict12>" BUILT_WITH_UCX=$<BOOL:${BUILT_WITH_UCX}>
   MOCK_VERBS="${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/libmock-verbs.so" BUILT_WITH_VERBS=$<BOOL:${BUILT_WITH_VERBS}>)
+target_compile_definitions(api_tests PRIVATE ${fabrics})
 target_link_libraries(api_tests PRIVATE api_test_support)
 add_dependencies(api_tests network_fixtures)
 gtest_discover_tests(api_tests TEST_PREFIX api. DISCOVERY_MODE PRE_TEST)
@@ -19,12 +20,14 @@ gtest_discover_tests(api_tests TEST_PREFIX api. DISCOVERY_MODE PRE_TEST)
 add_executable(api_device_tests device_test.cc)
 target_compile_options(api_device_tests PRIVATE -O0)
 target_link_libraries(api_device_tests PRIVATE api_test_support hushring_cudart)
-add_dependencies(api_device_tests softgpu)
-foreach(suite Pairs Device)
+target_compile_definitions(api_device_tests PRIVATE ${fabrics})
+add_dependencies(api_device_tests network_fixtures softgpu)
+foreach(suite Pairs Device Staging)
   add_test(NAME api.device.${suite}
     COMMAND ${ON_GPU} --fatal-stall -- $<TARGET_FILE:api_device_tests> --gtest_filter=*${suite}.*)
   set_tests_properties(api.device.${suite} PROPERTIES FAIL_REGULAR_EXPRESSION "Running 0 tests")
 endforeach()
+set_tests_properties(api.device.Staging PROPERTIES ENVIRONMENT ON_GPU=softgpu) # a mock NIC reaches no other GPU
 
 add_executable(api_large_tests EXCLUDE_FROM_ALL large_test.cc)
 target_link_libraries(api_large_tests PRIVATE api_test_support)

@@ -49,6 +49,36 @@ class Pairs : public testing::TestWithParam<std::string> {};
 
 INSTANTIATE_TEST_SUITE_P(On, Pairs, testing::Values("aa", "ab"), [](const auto& each) { return each.param; });
 
+// A lane's messages change between kinds of memory, and with them the pool that a receive posts.
+TEST(Staging, OnTheGpuServesOnlyDeviceBuffers) {
+  std::vector<std::string> transports = {"plugin:" STRICT_PLUGIN};
+  if (BUILT_WITH_VERBS) transports.emplace_back("verbs:" MOCK_VERBS);
+  for (const std::string& transport : transports) {
+    Job job("ab");
+    job.withGpu().set("HUSHRING_API_TRANSPORT", transport).set("STRICT_PLUGIN_GPU", "dmabuf");
+    job.inProcesses([](Comm& comm) {
+      constexpr size_t kBytes = 40'001;
+      const int peer = 1 - comm.rank();
+      const auto exchange = [&](size_t bytes, const Memory& memory) {
+        const Buffer ours(pattern(bytes, comm.rank()), memory), theirs(Data(kBytes), memory);
+        Request sent = comm.isend(ours.data(), bytes, peer);
+        EXPECT_EQ(comm.recv(theirs.data(), kBytes, peer), bytes);
+        sent.wait();
+        Data expected = pattern(bytes, peer);
+        expected.resize(kBytes);
+        EXPECT_TRUE(theirs.read() == expected);
+      };
+      for (int round = 0; round < 8; ++round) exchange(8, kDeviceMemory);  // a plugin's sockets connect at first use
+      for (int round = 0; round < 2; ++round) {
+        exchange(kBytes, kHostMemory);
+        exchange(kBytes, kDeviceMemory);
+        exchange(8, kDeviceMemory);
+      }
+      EXPECT_EQ(counter("staged_bytes_device"), 4 * kBytes);
+    });
+  }
+}
+
 TEST(Device, MasksAsTheHostDoes) {
   const Aggregator aggregator;
   for (const std::string& servers : {std::string(), aggregator.address()}) {

@@ -17,14 +17,17 @@ PHASES = [
 
 
 def test_over_verbs(tmp_path, device, host):
-    ranks = run_phases(tmp_path, [device | transports.verbs(), host | transports.verbs()], PHASES)
+    nodes = [device | transports.verbs() | transports.gpu_direct(), host | transports.verbs()]
+    ranks = run_phases(tmp_path, nodes, PHASES)
     assert [rank.stats()["transport"] for rank in ranks] == ["verbs", "verbs"]
+    assert [rank.stats()["staged_bytes_device"] > 4 * 70_003 for rank in ranks] == [True, False]
 
 
-def test_collnet_over_verbs(tmp_path, host):
-    nodes = [host | transports.verbs() for _ in range(2)]
+def test_collnet_over_verbs(tmp_path, device, host):
+    nodes = [device | transports.verbs() | transports.gpu_direct(), host | transports.verbs()]
     ranks = collnet(tmp_path, nodes, forced("collnetchain", *allreduces([4, 70_004])))
-    check_leaders(ranks, "collnetchain", ["host", "host"])
+    check_leaders(ranks, "collnetchain", ["device", "host"])
+    assert ranks[0].stats()["staged_bytes_device"] > 0
 
 
 def test_over_ucx(tmp_path, device, host):
@@ -34,7 +37,8 @@ def test_over_ucx(tmp_path, device, host):
 
 
 def test_over_an_inner_plugin(tmp_path, device, host):
-    for rank in run_phases(tmp_path, [device | INNER, host | INNER], PHASES):
+    for rank in run_phases(tmp_path, [device | INNER | transports.gpu_direct(), host | INNER], PHASES):
+        assert (rank.stats()["staged_bytes_device"] > 0) == (rank.stats()["engine"] == "device")
         assert rank.stats()["transport"] == "plugin"
         assert rank.lines("via NET/hushring/0") and rank.lines("via NET/hushring/1")  # channels on both of its NICs
 

@@ -39,7 +39,7 @@ add_test(NAME plugin.workspace COMMAND ${ON_GPU} --fatal-stall -- $<TARGET_FILE:
 foreach(topic library settings bad_input broken_rules hear tuner growth)
   add_pytest(plugin.${topic} test_${topic}.py)
 endforeach()
-foreach(topic tables protocol transports collnet)
+foreach(topic tables protocol transports staging collnet)
   add_pytest(plugin.${topic} test_${topic}.py PROPERTIES COST 15)
 endforeach()
 # Each transport leads its cases' ids, as in test_x[tcp-...]. An unmatched bracket must be a CMake list's last word.

@@ -13,6 +13,7 @@ CONNECTIONS = 40  # a pool of 1M has 7 reserved staging slots, and comes with 30
 )
 def test_every_connection_carries_its_messages(start, transport, engine):
     variables = {"HUSHRING_POOL_BYTES": "1M"} | transports.variables(transport)
+    variables |= transports.gpu_direct() if transport == "verbs" else {}
     sender, receiver = (start(driver="transport", engine=engine, **variables) for _ in range(2))
     handles, listeners = zip(*receiver.listen_many(CONNECTIONS), strict=True)
     accepted = receiver.begin("accept_many", listeners)

@@ -126,6 +126,7 @@ def test_nccl_sees_the_inner_plugins_devices(node):
         (b"hushring-strict0", 0xC0FFEE00, 1, 25_000),
         (b"hushring-strict1", 0xC0FFEE01, 1, 25_000),
     ]
+    assert [each["latency"] for each in facts] == [0, 35 + 25]  # only the second tells its own
 
 
 @pytest.mark.parametrize("call", ["listen", "regMr"])

@@ -27,7 +27,7 @@ add_executable(hazards hazards/blocking.cc hazards/communicators.cc hazards/kern
   hazards/main.cc hazards/mishaps.cc hazards/overlap.cc hazards/rank.cc hazards/taps.cc hazards/threads.cc)
 target_link_libraries(hazards PRIVATE hushring_base hushring_cudart NCCL::nccl)
 target_link_options(hazards PRIVATE LINKER:--export-dynamic-symbol=send)
-add_dependencies(hazards softgpu hushring_plugin fake_nccl_hidden worker_watch)
+add_dependencies(hazards network_fixtures softgpu hushring_plugin fake_nccl_hidden worker_watch)
 foreach(version 4 5 6)
   add_library(site_profiler${version} MODULE site_profiler.cc)
   target_compile_definitions(site_profiler${version} PRIVATE VERSION=${version} TABLE=ncclProfiler_v${version})

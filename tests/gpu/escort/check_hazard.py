@@ -1,15 +1,18 @@
 """check_hazard.py SCENARIO NODES RANKS_PER_NODE PROTOCOL MODE [VARIABLE=VALUE...]: the scenario must pass with default
 settings, and the counters must show that the device engine did the work, in the way that the scenario is about.
 
-PROTOCOL is Simple, LL or CollNet. MODE is default, no_worker or no_hook."""
+PROTOCOL is Simple, LL or CollNet. MODE is default, no_worker, no_hook, or gpu_staging, which has no worker either."""
 
 import os
 import re
 import sys
 
-from harness import hazard_job
+from harness import hazard_job, transports
 
 MODES = {"default": {}, "no_worker": hazard_job.NO_WORKER, "no_hook": {"NCCL_PROFILER_PLUGIN": "none"}}
+MODES["gpu_staging"] = (
+    MODES["no_worker"] | transports.gpu_direct() | {"HUSHRING_TRANSPORT": f"verbs:{transports.MOCK_VERBS}"}
+)
 SOCKETS = {"NCCL_NET": "Socket", "NCCL_NET_PLUGIN": "none", "NCCL_PROTO": "Simple"}
 # In these the driver's lock is held while NCCL's kernel waits and its worker has left, so only the helper can end them.
 HELPED = {"free_before_and_after_launch", "very_late_peer"}
@@ -44,7 +47,8 @@ def check_workers(outcome, scenario, mode):
     print(f"the helper moved {helped} bytes, of {moved} that were sealed or opened")
     working = [rank for rank in outcome.ranks if rank["sealed_bytes_device"] + rank["opened_bytes_device"] > 0]
     assert all((rank["escort_launches"] > 0) == (mode != "no_hook") for rank in working)
-    if mode == "no_worker":
+    assert (outcome.total("staged_bytes_device") > 0) == (mode == "gpu_staging")
+    if mode in ("no_worker", "gpu_staging"):
         assert helped >= moved
     elif mode == "default" and scenario.endswith("undisturbed"):
         assert helped < moved / 100

@@ -220,7 +220,7 @@ ibv_wc takeArrival(QueuePair& pair, CompletionQueue& completions) {
   const std::span<const uint8_t> message(pair.inbox->messages[place], pair.inbox->sizes[place]);
   if (message.size() > receive.buffer.length) return {.wr_id = receive.id, .status = IBV_WC_LOC_LEN_ERR};
   const auto [to, onDevice] = locate(&pair, receive.buffer);
-  if (onDevice && !word("ordered")) {
+  if (onDevice) {
     completions.invisible.push_back({to, {message.begin(), message.end()}});
   } else {
     std::ranges::copy(message, to);

@@ -13,7 +13,7 @@
 //   rails_only      a device reaches only those of its own number
 //   reports_loss    a lost packet is an error at once, where otherwise nothing ever happens
 //   no_dmabuf, no_peermem  softgpu's device memory cannot be registered in that way
-//   ordered         what arrives in device memory is visible at once, and not only after the NIC has read from there
+// What arrives in device memory becomes visible only when the NIC has read from there.
 // MOCK_VERBS_SYSFS is a folder with one for each device, as /sys/class/infiniband has. MOCK_VERBS_STATS gets the counts
 // below at exit, as JSON. WIRETAP_FILE and WIRETAP_FLIP work as in wiretap.c, on messages other than trials.
 #pragma once

@@ -6,7 +6,10 @@
 //   whole_pages   registered memory starts on a page
 //   one_caller    a listener is accepted by the thread that made it
 //   two_threads   as in NCCL, no thread both sets connections up and transfers
+// With STRICT_PLUGIN_GPU it takes softgpu's device memory, in the ways listed: dmabuf, peermem. With neither it only
+// claims to. What it receives there becomes visible at iflush.
 #include <arpa/inet.h>
+#include <dlfcn.h>
 #include <netinet/tcp.h>
 #include <unistd.h>
 
@@ -22,6 +25,8 @@
 #include <string_view>
 #include <thread>
 #include <tuple>
+#include <utility>
+#include <vector>
 
 #include "base/nccl_abi.h"
 
@@ -44,6 +49,11 @@ bool faulty(std::string_view name) { return is("STRICT_PLUGIN_FAULT", name); }
 bool demands(const char* rule) {
   const char* const rules = std::getenv("STRICT_PLUGIN_RULES");
   return rules && std::strstr(rules, rule);
+}
+
+bool reachesGpuBy(const char* way) {
+  const char* const ways = std::getenv("STRICT_PLUGIN_GPU");
+  return ways && std::strstr(ways, way);
 }
 
 enum class Duty { kSetUp, kTransfer };
@@ -73,6 +83,7 @@ struct Listener {
 
 struct Region {
   uint8_t *begin, *end;
+  uint8_t* view = nullptr;  // where the CPU reaches it, if it is the GPU's
 };
 
 struct Request {
@@ -96,6 +107,7 @@ struct Connection {
   uint32_t dice = 1;
   std::list<Region> regions;
   std::deque<Request> requests;
+  std::vector<uint8_t> unflushed;  // the last message for the GPU
 
   bool dawdles() { return (dice = dice * 1664525 + 1013904223) >> 30 == 0; }
 
@@ -134,7 +146,12 @@ struct Connection {
     if (dawdles() || requests.size() == kMaxRequests || (sending && credit == 0)) return kOk;
     if (sending) --credit;
     if (!sending) send(socket, &signal, 1, MSG_NOSIGNAL);
-    Request& request = requests.emplace_back(Request{this, region, first, static_cast<uint32_t>(bytes)});
+    uint8_t* place = region->view ? region->view + (first - region->begin) : first;
+    if (region->view && !sending) {
+      unflushed.resize(bytes);
+      place = unflushed.data();
+    }
+    Request& request = requests.emplace_back(Request{this, region, place, static_cast<uint32_t>(bytes)});
     if (sending) request.wireSize = request.bytes;
     if (sending) request.hash = request.contents();
     *posted = &request;
@@ -174,11 +191,13 @@ Result init(Logger given) {
 template <int kVersion>
 Result getProperties(int device, Properties<kVersion>* properties) {
   requireDevice(device);
+  const int gpuPointers = reachesGpuBy("") ? kDevicePointer | kDmaBufPointer : 0;
   *properties = {.name = device ? "strict1" : "strict0",
                  .guid = 0xC0FFEE00U + device,
-                 .pointerSupport = faulty("gpu_only") ? kDevicePointer : kHostPointer,
+                 .pointerSupport = faulty("gpu_only") ? kDevicePointer : kHostPointer | gpuPointers,
                  .megabits = 25'000,
                  .port = 1,
+                 .latency = device ? 35.0F : 0,
                  .maxConnections = 65536,
                  .maxGroupedReceives = 1,
                  .members = typename Properties<kVersion>::Members{1, {device}},
@@ -265,7 +284,37 @@ Result accept(void* pointer, void** accepted, Unused) {
   return kOk;
 }
 
+Result registerGpuMemory(const char* way, void* connection, void* data, size_t bytes, void** region) {
+  require(connection && reachesGpuBy(""), "memory that is not the host's, or no comm");
+  onThreadFor(Duty::kSetUp);
+  if (!reachesGpuBy(way)) return Result::kSystemError;
+  const auto reach = reinterpret_cast<void* (*)(const void*, size_t)>(dlsym(RTLD_DEFAULT, "softgpu_dma_pointer"));
+  auto *const first = static_cast<uint8_t*>(data), *const view = static_cast<uint8_t*>(reach(data, bytes));
+  require(view && view != first, "memory that is not the GPU's");
+  *region = &static_cast<Connection*>(connection)->regions.emplace_back(Region{first, first + bytes, view});
+  return kOk;
+}
+
+Result regMrDmaBuf(void* connection, void* data, size_t bytes, int type, uint64_t offset, int file, void** region) {
+  std::array<uint64_t, 2> range{};  // what softgpu's DMA-BUF holds
+  require(type == kDevicePointer && pread(file, range.data(), sizeof range, 0) == sizeof range &&
+              range[0] + offset == reinterpret_cast<uintptr_t>(data) && offset + bytes <= range[1],
+          "a DMA-BUF of other memory");
+  return registerGpuMemory("dmabuf", connection, data, bytes, region);
+}
+
+// Its request is one that has already moved all of its bytes.
+Result iflush(void* pointer, int count, void** data, int* sizes, void** regions, void** request) {
+  Connection& connection = connectionAt(pointer, false);
+  const auto* const region = static_cast<Region*>(*regions);
+  require(count == 1 && region->view && std::cmp_less_equal(*sizes, connection.unflushed.size()), "a needless flush");
+  std::memcpy(region->view + (static_cast<uint8_t*>(*data) - region->begin), connection.unflushed.data(), *sizes);
+  *request = &connection.requests.emplace_back(Request{&connection, region, nullptr, 0, 0, sizeof Request::wireSize});
+  return kOk;
+}
+
 Result regMr(void* connection, void* data, size_t bytes, int type, void** region) {
+  if (type == kDevicePointer) return registerGpuMemory("peermem", connection, data, bytes, region);
   require(connection && type == kHostPointer, "memory that is not the host's, or no comm");
   require(!demands("whole_pages") || reinterpret_cast<uintptr_t>(data) % getpagesize() == 0, "part of a page");
   onThreadFor(Duty::kSetUp);
@@ -321,7 +370,9 @@ constexpr NetTable<kVersion> makeTable() {
                            .getProperties = getProperties<kVersion>,
                            .accept = accept,
                            .regMr = regMr,
+                           .regMrDmaBuf = regMrDmaBuf,
                            .deregMr = deregMr,
+                           .iflush = iflush,
                            .test = test,
                            .closeSend = closeConnection<true>,
                            .closeRecv = closeConnection<false>,

@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "gpu/escort/hazards/rank.h"
+#include "harness/native/mock_verbs.h"
 
 namespace hazards {
 namespace {
@@ -107,7 +108,16 @@ void reach(Moment moment) {
 
 void holdBackSends(std::chrono::milliseconds delay) { sendDelay = delay; }
 
-void flipBitsOnTheWire() { flipping = true; }
+void flipBitsOnTheWire() {
+  flipping = true;
+  // The mock of libibverbs uses no socket.
+  const std::string_view transport = std::getenv("HUSHRING_TRANSPORT") ? std::getenv("HUSHRING_TRANSPORT") : "";
+  if (!transport.starts_with("verbs:")) return;
+  void* const library = dlopen(&transport[transport.find(':') + 1], RTLD_NOW | RTLD_NOLOAD);
+  static_cast<hushring::testing::MockVerbs*>(dlsym(library, "mockVerbs"))->meddler = [](std::vector<uint8_t>& message) {
+    if (message.size() >= 4096) message[2000] ^= 4;
+  };
+}
 
 const void* takeFirstReceiveBuffer() { return firstReceiveBuffer.exchange(nullptr); }
 
