@@ -198,21 +198,33 @@ hazard_passes() {
   [[ -n $sockets ]] && ((ours <= sockets))
 }
 
-# target NAME COLUMN TENTHS: in the first row of nccl-pair, the device engine takes at most so many tenths of the time
+# target NAME ENGINE BYTES COLUMN TENTHS: in that row of nccl-pair, the engine takes at most so many tenths of the time
 # in clear.
 target() {
   local ours stock hundredths verdict=passed
   [[ $1 =~ $only ]] || return 0
-  read -ra ours < <(grep -sE '^ +64 ' "$output/pair-device-engine.log")
-  read -ra stock < <(grep -sE '^ +64 ' "$output/pair-in-clear.log")
-  if $dry || [[ -z ${ours[$2]-} || -z ${stock[$2]-} ]]; then
-    record "$1" skipped '' "needs the figures of pair-in-clear and pair-device-engine"
+  read -ra ours < <(grep -sE "^ +$3 " "$output/pair-$2-engine.log")
+  read -ra stock < <(grep -sE "^ +$3 " "$output/pair-in-clear.log")
+  if $dry || [[ -z ${ours[$4]-} || -z ${stock[$4]-} ]]; then
+    record "$1" skipped '' "needs the figures of pair-in-clear and pair-$2-engine"
     return
   fi
-  hundredths=$((100 * 10#${ours[$2]/./} / 10#${stock[$2]/./}))
-  ((hundredths <= 10 * $3)) || verdict=FAILED
-  record "$1" "$verdict" '' "$(printf '%s us against %s us is %d.%02dx; the target is %d.%dx' "${ours[$2]}" \
-    "${stock[$2]}" $((hundredths / 100)) $((hundredths % 100)) $(($3 / 10)) $(($3 % 10)))"
+  hundredths=$((100 * 10#${ours[$4]/./} / 10#${stock[$4]/./}))
+  ((10 * 10#${ours[$4]/./} <= $5 * 10#${stock[$4]/./})) || verdict=FAILED
+  record "$1" "$verdict" '' "$(printf '%s us against %s us is %d.%02dx; the target is %d.%dx' "${ours[$4]}" \
+    "${stock[$4]}" $((hundredths / 100)) $((hundredths % 100)) $(($5 / 10)) $(($5 % 10)))"
+}
+
+# kernel_target NAME WORDS: kernel-bench's verdict on the target that begins with these words.
+kernel_target() {
+  local verdict=passed pattern="what:${2// /}[^}]*gb_s:([0-9]+\.?[0-9]?)[^,]*,at_least:([0-9.]+),verdict:([a-zA-Z]+)"
+  [[ $1 =~ $only ]] || return 0
+  if $dry || [[ ! $(tr -d '\n" ' 2>/dev/null <"$output/kernel-speed.log") =~ $pattern ]]; then
+    record "$1" skipped '' "needs the figures of kernel-speed"
+    return
+  fi
+  [[ ${BASH_REMATCH[3]} == met ]] || verdict=FAILED
+  record "$1" "$verdict" '' "${BASH_REMATCH[1]} GB/s; the target is ${BASH_REMATCH[2]}"
 }
 
 check_kernels() {
@@ -226,6 +238,8 @@ check_kernels() {
   step helper-speed 40 figures -- "$root/perf/helper-probe" "$root/lib/hushring-copy-helper" "${quick[@]}"
   step c-api 60 tests_pass -- "$tests/api_device_tests" --gtest_filter=-Staging.*
   step kernel-speed 60 json_figures -- "$root/perf/kernel-bench" "${quick[@]}"
+  kernel_target target-each-way 'sealing and opening at once'
+  kernel_target target-one-multiprocessor 'sealing on one multiprocessor'
   step tune 40 figures -- "$root/bin/hushring" tune --gpu 0 -o "$profile" "${quick[@]}"
 }
 
@@ -244,8 +258,9 @@ check_transfers() {
   step pair-host-14-threads 30 figures HUSHRING_ENGINE=host HUSHRING_THREADS=14 HUSHRING_SOCKETS=2 -- \
     "${run[@]}" "${pair[@]}"
   step pair-device-engine 30 device_figures -- "${run[@]}" "${pair[@]}"
-  target target-launch 3 25
-  target target-64-bytes 1 15
+  target target-launch device 64 3 25
+  target target-64-bytes device 64 1 15
+  target target-host-128-mib host $((128 << 20)) 1 10
 }
 
 # With the NCCL that PyTorch finds.

@@ -42,12 +42,12 @@ TrafficKey keyFor(Cipher cipher) {
   return key;
 }
 
-// The worker with a full mailbox. This bypasses the engine, whose staging is always pinned.
+// The worker with a full mailbox. This bypasses the engine, which has no pageable staging.
 class Saturated {
  public:
   enum Staging {
     kDevice,    // no bus at all: what the multiprocessors can do
-    kPinned,    // as the engine works
+    kPinned,    // as over TCP
     kPageable,  // device staging and a copy, since a kernel cannot reach pageable memory
   };
 

@@ -1,5 +1,6 @@
 """gpu-check's own logic and the bundle. `make gpu-check ARGS=--dry-run` runs every step."""
 
+import json
 import os
 import struct
 import sys
@@ -61,6 +62,26 @@ def test_the_targets_are_ratios_to_the_run_in_clear_and_the_helper_must_stay_idl
     assert "pair-device-engine: FAILED (the helper moved 10 of 1000 bytes)" in output
     assert "target-launch: passed (25.0 us against 10.0 us is 2.50x" in output
     assert "target-64-bytes: FAILED (58.3 us against 29.1 us is 2.00x; the target is 1.5x)" in output
+
+
+def test_the_rates_of_the_kernel_and_the_host_engine_are_targets(tmp_path):
+    script(tmp_path / "nvidia-smi", "echo 'Mock Card, 9.0, 580.1, 81559 MiB'")
+    script(tmp_path / "bin/hushring", '[ "$1" = run ] || exit 0; shift 2; exec "$@"')
+    verdicts = [
+        {"what": "sealing and opening at once, each way", "gb_s": 51.27, "at_least": 50.0, "verdict": "met"},
+        {"what": "sealing on one multiprocessor, aes128-gcm", "gb_s": 4.81, "at_least": 5.5, "verdict": "MISSED"},
+    ]
+    script(tmp_path / "perf/kernel-bench", f"echo '{json.dumps({'targets': verdicts}, indent=2)}'")
+    pair = """echo '   64 1.0 0.00 1.0 9'
+        [ "$NCCL_NET" = Socket ] && us=500.0 || us=501.0; echo "  134217728 $us 1 1 9" """
+    script(tmp_path / "perf/nccl-pair", pair)
+    script(tmp_path / "libnccl.so.2", "")
+    steps = "kernel-speed|clear|pair-host-engine|target"
+    options = ["--build", tmp_path, "--nccl", tmp_path, "--output", tmp_path, "--only", steps]
+    output = run(CHECK, *options, PATH=f"{tmp_path}:{os.environ['PATH']}").stdout
+    assert "target-each-way: passed (51.2 GB/s; the target is 50.0)" in output
+    assert "target-one-multiprocessor: FAILED (4.8 GB/s; the target is 5.5)" in output
+    assert "target-host-128-mib: FAILED (501.0 us against 500.0 us is 1.00x; the target is 1.0x)" in output
 
 
 def test_an_unpacked_bundle_runs_dry_and_reports_no_figures(tmp_path):
