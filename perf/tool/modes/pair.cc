@@ -2,6 +2,7 @@
 
 #include "base/counters.h"
 #include "base/machine.h"
+#include "coll/device_staging.h"
 
 namespace hushring::perf {
 
@@ -18,19 +19,23 @@ Pair::Pair(const Options& options, World& world, size_t bufferBytes)
       peer_((rank_ + world.size() / 2) % world.size()),
       leads_(rank_ < peer_),
       region_{.onDevice = options.onDevice},
-      gpu_(options.onDevice ? std::make_unique<GpuRuntime>(
-                                  world.selectGpu(), GpuRuntime::Options{settings().poolBytes, settings().timeout})
-                            : nullptr),
-      sent_(bufferBytes, options.onDevice),
-      received_(bufferBytes, options.onDevice),
       network_(settings(), JobKey::fromSettings(settings()), world.ranks.interfaces(),
                CoreLimits::ofThisProcess().usable()),
-      gpuWorkspace_(gpu_ ? std::make_unique<Workspace>(gpu_->engine().staging(), network_.threadPool(), &gpu_->engine(),
-                                                       network_.exposure())
-                         : nullptr),
+      gpuWorkspace_(options.onDevice ? startGpu(world.selectGpu()) : nullptr),
+      sent_(bufferBytes, options.onDevice),
+      received_(bufferBytes, options.onDevice),
       duplex_(network_, gpu_ ? *gpuWorkspace_ : network_.hostWorkspace(), world.ranks, peer_) {
   setStatsFile(settings().statsFile);
   setStatsLabel("engine", gpu_ ? "device" : "host");
+}
+
+std::unique_ptr<Workspace> Pair::startGpu(int device) {
+  const DeviceStagingPlan plan = network_.transport().planDeviceStaging(settings());
+  gpu_ = std::make_unique<GpuRuntime>(
+      device, GpuRuntime::Options{
+                  .poolBytes = settings().poolBytes, .timeout = settings().timeout, .deviceStagingSlots = plan});
+  return std::make_unique<Workspace>(gpu_->engine().staging(), network_.threadPool(), &gpu_->engine(),
+                                     network_.exposure(), StagingGrowth(), stagingFor(plan, gpu_->gpuDirect()));
 }
 
 void Pair::prepare(const Trial& trial) {

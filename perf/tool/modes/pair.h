@@ -22,11 +22,14 @@ class Pair : public Benchmark {
   const unsigned rank_, peer_;
   const bool leads_;
   const Region region_;
-  const std::unique_ptr<GpuRuntime> gpu_;
-  Buffer sent_, received_;
+  std::unique_ptr<GpuRuntime> gpu_;  // outlives the network, which may have registered its memory
   Network network_;
   const std::unique_ptr<Workspace> gpuWorkspace_;
+  Buffer sent_, received_;
   tuning::Duplex duplex_;
+
+ private:
+  std::unique_ptr<Workspace> startGpu(int device);
 };
 
 }  // namespace hushring::perf

@@ -1,9 +1,12 @@
 // The doctor's checks, in the order in which they run. Each adds its findings, and may throw.
 #pragma once
 
+#include <deque>
+#include <map>
+
 #include "cli/commands.h"
 #include "cli/doctor/report.h"
-#include "nccl/release.h"
+#include "nccl/device_mode.h"
 #include "net/network.h"
 
 namespace hushring::cli {
@@ -13,6 +16,8 @@ struct NodeFacts {
   std::optional<Settings> settings;
   std::optional<JobKey> key, admissionKey;
   std::optional<nccl::NcclRelease> ncclRelease;
+  std::map<int, const nccl::Gpu*> gpus;  // those on the device engine
+  std::deque<Workspace> gpuWorkspaces;   // which a closed connection may use until the network ends
   std::unique_ptr<Network> network;
 };
 
@@ -22,12 +27,13 @@ void checkPlugin(Report& report);
 void checkGuard(Report& report, const NodeFacts& node);
 void checkNvlink(Report& report);
 void checkBypasses(Report& report);
-void checkEngine(Report& report, const Settings& settings, const std::optional<nccl::NcclRelease>& found);
+void checkEngine(Report& report, NodeFacts& node, const Settings& settings);
 void checkKernels(Report& report);
 
 // network.cc
 void checkNetwork(Report& report, NodeFacts& node, const Settings& settings);
 void checkUcx(Report& report, const Settings& settings);
+void checkStaging(Report& report, NodeFacts& node);
 void checkReducers(Report& report, const NodeFacts& node, const Settings& settings);
 void checkPeer(Report& report, const NodeFacts& node, const DoctorOptions& options);
 

@@ -40,7 +40,9 @@ Report examine(const DoctorOptions& options) {
                [&] { checkNetwork(report, node, node.settings.value_or(Settings())); });
   withSettings("ucx", "see docs/guide/networks.md", [&] { checkUcx(report, settings()); });
   withSettings("engine", "remove the cause, or set HUSHRING_ENGINE=auto",
-               [&] { checkEngine(report, settings(), node.ncclRelease); });
+               [&] { checkEngine(report, node, settings()); });
+  withSettings("staging", "use NVIDIA's open kernel modules, or load nvidia_peermem; or set HUSHRING_STAGING=host",
+               [&] { checkStaging(report, node); });
   withSettings("kernels", "set HUSHRING_ENGINE=host", [&] { checkKernels(report); });
   withSettings("hear", "see the reducers in docs/guide/hear.md", [&] { checkReducers(report, node, settings()); });
   if (!options.listen.empty() || !options.connect.empty()) {

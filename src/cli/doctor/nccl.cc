@@ -144,7 +144,8 @@ void checkBypasses(Report& report) {
   nccl::warnIfLl128IsForced();
 }
 
-void checkEngine(Report& report, const Settings& settings, const std::optional<nccl::NcclRelease>& found) {
+void checkEngine(Report& report, NodeFacts& node, const Settings& settings) {
+  const std::optional<nccl::NcclRelease>& found = node.ncclRelease;
   const nccl::NcclRelease release = found.value_or(nccl::NcclRelease{2, nccl::kNewestTestedMinor, 0});
   const std::string host = concat("host, with ", cipherLibraryName(fastestCipherLibrary()), ": ");
   const int gpus = settings.engine == EngineChoice::kHost ? 0 : countGpus();
@@ -154,14 +155,16 @@ void checkEngine(Report& report, const Settings& settings, const std::optional<n
     return report.add(Health::kNote, host + decision.reason,
                       "if this node has a GPU, check its driver and CUDA_VISIBLE_DEVICES");
   }
+  const auto plan = node.network ? node.network->transport().planDeviceStaging(settings) : DeviceStagingPlan();
   for (int gpu = 0; gpu < gpus; ++gpu) {
     if (const cudaError_t status = cudaSetDevice(gpu); status != cudaSuccess) {
       report.add(Health::kWarning, concat("GPU ", gpu, " cannot be used now: ", cudaGetErrorString(status)),
                  "free it, or leave it out of CUDA_VISIBLE_DEVICES");
       continue;
     }
-    const nccl::EngineDecision decision = nccl::decideEngine(settings, nccl::netAbiOf(release), release);
+    const nccl::EngineDecision decision = nccl::decideEngine(settings, nccl::netAbiOf(release), release, plan);
     if (decision.device) {
+      node.gpus[gpu] = &nccl::currentGpu(settings, plan);
       report.add(Health::kOk, concat("GPU ", gpu, ": device: ", decision.reason, found ? "" : ", which is assumed"));
     } else {
       report.add(Health::kNote, concat("GPU ", gpu, ": ", host, decision.reason),

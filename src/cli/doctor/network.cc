@@ -140,6 +140,31 @@ void checkUcx(Report& report, const Settings& settings) {
   }
 }
 
+// A NIC that refuses the GPU's memory logs a warning, which becomes a finding.
+void checkStaging(Report& report, NodeFacts& node) {
+  if (!node.network) return;
+  Network& network = *node.network;
+  const DeviceStagingPlan plan = network.transport().planDeviceStaging(network.settings());
+  if (plan.nics.empty()) return;
+  for (const auto& [number, gpu] : node.gpus) {
+    if (gpu->onDevice.memory.empty()) {
+      report.add(
+          Health::kNote,
+          concat("GPU ", number, " stages in host memory, as it has no GPUDirect RDMA or no NIC on its PCIe switch"),
+          "for a NIC that is further away, try HUSHRING_STAGING=gpu");
+      continue;
+    }
+    std::string near;
+    for (const Interface& nic : plan.nics) near += gpu->onDevice.suits(nic) ? ' ' + nic.name : "";
+    Workspace& workspace = node.gpuWorkspaces.emplace_back(gpu->staging, network.threadPool(), &gpu->engine,
+                                                           network.exposure(), StagingGrowth(), gpu->onDevice);
+    if (tryEveryNic(report, network, nullptr, &workspace)) {
+      report.add(Health::kOk,
+                 concat("GPU ", number, " offers ", gpu->onDevice.memory.size() >> 20, " MiB of its memory to", near));
+    }
+  }
+}
+
 void checkReducers(Report& report, const NodeFacts& node, const Settings& settings) {
   if (!settings.hear) return;
   if (!settings.verify) {

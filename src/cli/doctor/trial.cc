@@ -31,9 +31,10 @@ struct Progress {
 // One end of one connection.
 class End {
  public:
-  End(Network& network, size_t nic) : network_(network), nic_(nic), listener_(network.listen(nic, {})) {}
-  End(Network& network, size_t nic, const Handle& peer)
-      : network_(network), nic_(nic), connector_(network.connect(nic, peer, {})) {}
+  End(Network& network, Workspace& workspace, size_t nic)
+      : network_(network), workspace_(workspace), nic_(nic), listener_(network.listen(nic, {})) {}
+  End(Network& network, Workspace& workspace, size_t nic, const Handle& peer)
+      : network_(network), workspace_(workspace), nic_(nic), connector_(network.connect(nic, peer, {})) {}
 
   const Handle& handle() const { return listener_->handle(); }
   const std::string& failure() const { return failure_; }
@@ -57,11 +58,10 @@ class End {
  private:
   bool connect() {
     if (std::optional<Session> session = channel_ ? std::nullopt : listener_ ? listener_->poll() : connector_->poll()) {
-      Workspace& workspace = network_.hostWorkspace(nic_);
       if (listener_)
-        channel_ = network_.receiver(nic_, std::move(*session), workspace);
+        channel_ = network_.receiver(nic_, std::move(*session), workspace_);
       else
-        channel_ = network_.sender(nic_, std::move(*session), workspace);
+        channel_ = network_.sender(nic_, std::move(*session), workspace_);
     }
     return channel_ && channel_->setUp();
   }
@@ -73,6 +73,7 @@ class End {
   }
 
   Network& network_;
+  Workspace& workspace_;
   size_t nic_;
   std::vector<uint8_t> message_ = std::vector<uint8_t>(kMessageBytes);
   std::unique_ptr<Listener> listener_;
@@ -92,7 +93,8 @@ std::string describe(const Nics::Nic& nic) {
 
 }  // namespace
 
-bool tryEveryNic(Report& report, Network& network, tuning::PlainBootstrap* ranks) {
+bool tryEveryNic(Report& report, Network& network, tuning::PlainBootstrap* ranks, Workspace* gpu) {
+  const auto workspace = [&](size_t nic) -> Workspace& { return gpu ? *gpu : network.hostWorkspace(nic); };
   const auto exchange = [&](const auto& ours) { return ranks ? ranks->allGather(ours)[1 - ranks->rank()] : ours; };
   const auto requireFewNics = [](size_t count) {
     if (count > kMaxNics) throw Error(Error::kUsage, "the doctor tries at most ", kMaxNics, " NICs, not ", count);
@@ -104,12 +106,13 @@ bool tryEveryNic(Report& report, Network& network, tuning::PlainBootstrap* ranks
   for (const Interface& nic : network.interfaces()) {
     Nics::Nic& entry = ours.each[ours.count];
     nic.name.copy(entry.name.data(), entry.name.size());
-    entry.handle = receivers.emplace_back(network, ours.count++).handle().encode();
+    entry.handle = receivers.emplace_back(network, workspace(ours.count), ours.count).handle().encode();
+    ++ours.count;
   }
   const Nics theirs = exchange(ours);
   requireFewNics(theirs.count);
   for (size_t i = 0; i < theirs.count; ++i) {
-    senders.emplace_back(network, i % ours.count, Handle::decode(theirs.each[i].handle));
+    senders.emplace_back(network, workspace(i % ours.count), i % ours.count, Handle::decode(theirs.each[i].handle));
   }
 
   // Longer than a connector's time-out, so that the connector's more detailed error comes first.

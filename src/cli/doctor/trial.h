@@ -8,7 +8,8 @@
 namespace hushring::cli {
 
 // The peer connects to each NIC of this node, and this node to each of the peer's. Both report each one that fails.
-// Without `ranks`, the node is its own peer. Returns whether all passed.
-bool tryEveryNic(Report& report, Network& network, tuning::PlainBootstrap* ranks);
+// Without `ranks`, the node is its own peer. With `gpu`, the NICs register its staging and not the host's. Returns
+// whether all passed.
+bool tryEveryNic(Report& report, Network& network, tuning::PlainBootstrap* ranks, Workspace* gpu = nullptr);
 
 }  // namespace hushring::cli

@@ -1,8 +1,10 @@
 // Device buffers. All ranks share GPU 0. SCALE=N in the environment makes the large buffers N times larger.
 #include <cuda_runtime.h>
+#include <dlfcn.h>
 
 #include "fronts/api/cases.h"
 #include "fronts/api/job.h"
+#include "harness/native/mock_verbs.h"
 
 namespace hushring::test {
 namespace {
@@ -45,9 +47,9 @@ class Gate {
   std::atomic<bool> open_ = false;
 };
 
-class Pairs : public testing::TestWithParam<std::string> {};
+class Pairs : public ::testing::TestWithParam<std::string> {};
 
-INSTANTIATE_TEST_SUITE_P(On, Pairs, testing::Values("aa", "ab"), [](const auto& each) { return each.param; });
+INSTANTIATE_TEST_SUITE_P(On, Pairs, ::testing::Values("aa", "ab"), [](const auto& each) { return each.param; });
 
 // A lane's messages change between kinds of memory, and with them the pool that a receive posts.
 TEST(Staging, OnTheGpuServesOnlyDeviceBuffers) {
@@ -56,7 +58,7 @@ TEST(Staging, OnTheGpuServesOnlyDeviceBuffers) {
   for (const std::string& transport : transports) {
     Job job("ab");
     job.withGpu().set("HUSHRING_API_TRANSPORT", transport).set("STRICT_PLUGIN_GPU", "dmabuf");
-    job.inProcesses([](Comm& comm) {
+    job.inProcesses([&](Comm& comm) {
       constexpr size_t kBytes = 40'001;
       const int peer = 1 - comm.rank();
       const auto exchange = [&](size_t bytes, const Memory& memory) {
@@ -75,6 +77,10 @@ TEST(Staging, OnTheGpuServesOnlyDeviceBuffers) {
         exchange(8, kDeviceMemory);
       }
       EXPECT_EQ(counter("staged_bytes_device"), 4 * kBytes);
+      if (!transport.starts_with("verbs")) return;
+      const auto& mock = *static_cast<hushring::testing::MockVerbs*>(dlsym(dlopen(MOCK_VERBS, RTLD_NOW), "mockVerbs"));
+      EXPECT_EQ(mock.dmaBufRegions + mock.peerMemoryRegions, 2);  // the pool, with each NIC
+      EXPECT_TRUE(mock.holdsOnlyWhatWasCarried());
     });
   }
 }

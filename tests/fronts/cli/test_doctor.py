@@ -203,6 +203,14 @@ def test_each_gpu_gets_the_plugins_decision_and_the_self_test(doctor):
     assert small.says("engine", "failure", "48 KiB of shared memory")
 
 
+@pytest.mark.parametrize("transport, ways", [("verbs", ["dmabuf"]), ("verbs", ["refused"]), ("plugin", ["refused"])])
+def test_the_nics_try_a_gpus_memory(doctor, transport, ways):
+    variables = transports.variables(transport) | transports.gpu_direct(ways) | {"HUSHRING_POOL_BYTES": "32M"}
+    report = doctor(softgpu=[], **variables)
+    assert report.ok and report.says("staging", "ok", "GPU 0 offers 16 MiB of its memory to ")
+    assert report.says("staging", "warning", "staging in host memory") == (ways == ["refused"])
+
+
 @pytest.mark.parametrize("transport", ["tcp", "ucx"])
 def test_peers_with_one_key_pass_sealed_messages(pair, transport):
     transports.require(transport)

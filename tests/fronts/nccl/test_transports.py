@@ -1,5 +1,7 @@
 """Real NCCL over verbs, UCX and an inner plugin. The other files run it over TCP."""
 
+import json
+
 from test_collectives import Phase, each, run_phases
 from test_collnet import allreduces, check_leaders, collnet, forced
 
@@ -16,16 +18,27 @@ PHASES = [
 ]
 
 
+def verbs_pair(folder, device, host):
+    staging = transports.gpu_direct() | {"MOCK_VERBS_STATS": folder / "nic"}
+    return [device | transports.verbs() | staging, host | transports.verbs()]
+
+
+def check_registered(folder):
+    """Each NIC that was used registered one pool of the GPU's, which holds only what crossed the wire."""
+    nic = json.loads((folder / "nic").read_text())
+    assert nic["dmabuf"] + nic["peermem"] in (1, 2) and nic["only_carried"]
+
+
 def test_over_verbs(tmp_path, device, host):
-    nodes = [device | transports.verbs() | transports.gpu_direct(), host | transports.verbs()]
-    ranks = run_phases(tmp_path, nodes, PHASES)
+    ranks = run_phases(tmp_path, verbs_pair(tmp_path, device, host), PHASES)
+    check_registered(tmp_path)
     assert [rank.stats()["transport"] for rank in ranks] == ["verbs", "verbs"]
     assert [rank.stats()["staged_bytes_device"] > 4 * 70_003 for rank in ranks] == [True, False]
 
 
 def test_collnet_over_verbs(tmp_path, device, host):
-    nodes = [device | transports.verbs() | transports.gpu_direct(), host | transports.verbs()]
-    ranks = collnet(tmp_path, nodes, forced("collnetchain", *allreduces([4, 70_004])))
+    ranks = collnet(tmp_path, verbs_pair(tmp_path, device, host), forced("collnetchain", *allreduces([4, 70_004])))
+    check_registered(tmp_path)
     check_leaders(ranks, "collnetchain", ["device", "host"])
     assert ranks[0].stats()["staged_bytes_device"] > 0
 

@@ -3,6 +3,7 @@ import json
 import pytest
 from programs import run, run_together
 
+from harness import transports
 from harness.keys import new_key
 from harness.paths import ON_GPU, PERF, TEST_LIB
 from harness.processes import free_port
@@ -58,6 +59,14 @@ def test_device_buffers_are_sealed_by_the_kernel(mode, tmp_path):
     ranks = counters(tmp_path)
     assert max(rank["sealed_bytes_device"] for rank in ranks) == 2 * 40_040
     assert [rank["sealed_bytes_host"] for rank in ranks] == [0, 0]
+
+
+def test_device_buffers_are_staged_on_the_gpu_over_verbs(tmp_path):
+    variables = (
+        {"HUSHRING_STATS_FILE": f"{tmp_path}/%p.stats"} | transports.variables("verbs") | transports.gpu_direct()
+    )
+    rows(run(ON_GPU, "--", PERF, "bandwidth", "--device", "-b", 40_000, "-e", 40_000, *FEW, **variables, **SMALL_POOL))
+    assert [rank["staged_bytes_device"] for rank in counters(tmp_path)] == [2 * 40_000] * 2
 
 
 def test_nccl_runs_socket_beside_the_plugin(tmp_path):

@@ -40,6 +40,7 @@ def test_verbs_moves_only_headers_and_short_messages_through_host_memory(node):
     assert [(each["dmabuf"], each["peermem"]) for each in (sending, receiving)] == [(1, 0), (0, 1)]
     trial = 2 * 8192
     assert all(each["device_bytes"] > LONG and each["host_bytes"] - trial < 6000 for each in (sending, receiving))
+    assert sending["only_carried"] and receiving["only_carried"]
     assert (sending["flushes"], receiving["flushes"]) == (0, 4)
     assert not any(each.lines("WARN") for each in ends)
 
@@ -59,11 +60,8 @@ def test_each_end_decides_for_itself(node, transport):
     assert carry(node(transport), node(transport, engine="host"), sizes) == [70_000, 0]
 
 
-@pytest.mark.parametrize(
-    "variables", [{"HUSHRING_STAGING": "host"}, {"SOFTGPU_NO_GDR": 1}], ids=["by choice", "no gdr"]
-)
-def test_it_can_be_off(node, variables):
-    sender = node("verbs", **variables)
+def test_it_can_be_off(node):
+    sender = node("verbs", HUSHRING_STAGING="host")
     assert carry(sender, node("verbs", engine="host"), [70_000]) == [0, 0]
     assert not sender.lines("WARN") and sender.nic()["dmabuf"] == sender.nic()["peermem"] == 0
 

@@ -13,7 +13,7 @@ target_link_libraries(kernel_rig PUBLIC hushring_kernels GTest::gtest)
 
 add_library(kernel_test_cases OBJECT
   arithmetic_test.cc cipher_test.cc hear_test.cc keys_test.cc mailbox_test.cc publish_test.cc
-  lost_gpu_test.cc)
+  gpu_direct_test.cc lost_gpu_test.cc)
 target_link_libraries(kernel_test_cases PUBLIC kernel_rig hushring_test_support GTest::gtest_main)
 
 add_executable(kernel_tests)

@@ -80,6 +80,7 @@ struct Library {
   std::mutex mutex;
   std::map<std::string, long, std::less<>> words;
   std::map<uint32_t, Region*> regions;
+  std::map<const uint8_t*, std::vector<uint8_t>> carried;  // what was last sent or written, by a GPU's view
   std::array<ibv_device, 8> devices{};
   uint32_t lastKey = 0, lastNumber = 0;
   pid_t process = 0;  // a forked child needs a file of its own
@@ -135,6 +136,24 @@ std::pair<uint8_t*, bool> locate(const ibv_qp* queuePair, const ibv_sge& part) {
   return {region.view + offset, region.onDevice()};
 }
 
+void noteCarried(const void* place, size_t bytes) {
+  const std::lock_guard lock(library.mutex);
+  auto& [view, known] = *std::prev(library.carried.upper_bound(static_cast<const uint8_t*>(place)));
+  const size_t offset = static_cast<const uint8_t*>(place) - view;
+  known.resize(std::max(known.size(), offset + bytes));
+  std::memcpy(&known[offset], place, bytes);
+}
+
+bool holdsOnlyWhatWasCarried() {
+  const std::lock_guard lock(library.mutex);
+  return std::ranges::all_of(library.regions, [](const auto& entry) {
+    if (!entry.second->onDevice()) return true;
+    std::vector<uint8_t>& known = library.carried.at(entry.second->view);
+    known.resize(entry.second->length);
+    return std::memcmp(known.data(), entry.second->view, known.size()) == 0;
+  });
+}
+
 void tamper(std::span<uint8_t> message) {
   if (size_t offset = library.flipAt; offset != 0 && offset < message.size() && library.flipAt.exchange(0) != 0) {
     message[offset] ^= 1;
@@ -158,11 +177,12 @@ ibv_wc_status deliver(QueuePair& pair, const ibv_send_wr& request) {
     const auto [from, onDevice] = locate(&pair, part);
     require(part.length > 0 && bytes + part.length <= kLargestMessage, "an empty part, or too long a message");
     if (auto& invisible = static_cast<CompletionQueue*>(pair.send_cq)->invisible; onDevice && pair.toItself) {
-      for (const PostedWrite& each : invisible) std::ranges::copy(each.bytes, each.to);
+      for (const auto& [to, held] : invisible) noteCarried(std::memcpy(to, held.data(), held.size()), held.size());
       invisible.clear();
       ++mockVerbs.flushes;
     }
     std::memcpy(inbox.messages[place] + bytes, from, part.length);
+    if (onDevice) noteCarried(from, part.length);
     bytes += part.length;
     (onDevice ? mockVerbs.deviceBytes : mockVerbs.hostBytes) += part.length;
   }
@@ -260,6 +280,7 @@ ibv_mr* addRegion(ibv_pd* domain, void* address, size_t bytes, unsigned access, 
   require(reinterpret_cast<uintptr_t>(address) % getpagesize() == 0, "part of a page");
   const std::lock_guard lock(library.mutex);
   const uint32_t key = ++library.lastKey;
+  if (view != address) library.carried.try_emplace(static_cast<uint8_t*>(view));
   return library.regions[key] =
              new Region{{domain->context, domain, address, bytes, 0, key}, static_cast<uint8_t*>(view)};
 }
@@ -279,9 +300,10 @@ bool cpuCanRead(void* address) {
 void writeStats() {
   FILE* const file = std::getenv("MOCK_VERBS_STATS") ? std::fopen(std::getenv("MOCK_VERBS_STATS"), "w") : nullptr;
   if (!file) return;
-  std::fprintf(file, R"({"host_bytes": %lu, "device_bytes": %lu, "flushes": %lu, "dmabuf": %lu, "peermem": %lu})",
+  std::fprintf(file, R"({"host_bytes": %lu, "device_bytes": %lu, "flushes": %lu, "dmabuf": %lu, "peermem": %lu, )",
                mockVerbs.hostBytes.load(), mockVerbs.deviceBytes.load(), mockVerbs.flushes.load(),
                mockVerbs.dmaBufRegions.load(), mockVerbs.peerMemoryRegions.load());
+  std::fprintf(file, R"("only_carried": %d})", holdsOnlyWhatWasCarried());
   std::fclose(file);
 }
 
@@ -289,7 +311,7 @@ void writeStats() {
 
 extern "C" {
 
-hushring::testing::MockVerbs mockVerbs{configure};
+hushring::testing::MockVerbs mockVerbs{configure, holdsOnlyWhatWasCarried};
 
 [[maybe_unused]] static const int kBegun = [] {
   configure(std::getenv("MOCK_VERBS"));

@@ -28,6 +28,8 @@ namespace hushring::testing {
 struct MockVerbs {
   // Replaces the words of MOCK_VERBS.
   void (*configure)(const char* words);
+  // Whether the GPU's registered memory holds nothing but zeros, and bytes that a NIC has carried from or to there.
+  bool (*holdsOnlyWhatWasCarried)();
   // Sees each message but trials and flushes, and may change it. One that it empties is acknowledged and dropped.
   std::function<void(std::vector<uint8_t>& message)> meddler;
   // Called with true before each post or poll, and with false after it.
