@@ -72,7 +72,6 @@ NetContext::CollListener& NetContext::listenCollNet(int device, Member::Encoded&
     Network& on = network();
     Identity identity{Binding::Purpose::kCollNet, "", binding_.communicator, 0, 0, on.key()};
     LocalMember local(on, interface, identity, "", on.settings().algorithm);
-    local.row.onDevice = gpu_ && !nccl::NodeEngine::isHost(binding_.communicator);
     handle = local.row.encode();
     collListener.pending.emplace(PendingGroup{std::move(identity), std::move(local), workspace(interface), gpu_,
                                               binding_.communicator, device, interface, rateOf(interface)});

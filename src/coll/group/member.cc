@@ -5,7 +5,7 @@
 namespace hushring {
 namespace {
 
-constexpr uint8_t kHear = 1, kVerify = 2, kInnerCollNet = 4, kOnDevice = 8, kProvisional = 16;
+constexpr uint8_t kHear = 1, kVerify = 2, kInnerCollNet = 4, kProvisional = 16;
 
 }  // namespace
 
@@ -25,7 +25,7 @@ Member::Encoded Member::encode() const {
       .number(segment.descriptor)
       .bytes(segment.name)
       .number<uint8_t>(hear.on * kHear | hear.verify * kVerify | hear.innerCollNet * kInnerCollNet |
-                       onDevice * kOnDevice | provisional * kProvisional)
+                       provisional * kProvisional)
       .number(hear.aggregators)
       .number(hear.rekeyBytes);
   return bytes;
@@ -51,7 +51,6 @@ Member Member::decode(const Encoded& bytes) {
   const auto flags = reader.number<uint8_t>();
   member.hear = {(flags & kHear) != 0, (flags & kVerify) != 0, (flags & kInnerCollNet) != 0, reader.number<uint8_t>(),
                  reader.number<uint64_t>()};
-  member.onDevice = (flags & kOnDevice) != 0;
   member.provisional = (flags & kProvisional) != 0;
   return member;
 }

@@ -28,8 +28,7 @@ struct Member {
   ListenerPrefix listeners{};
   std::array<uint8_t, 16> host{};
   SharedSegment::Locator segment;
-  HearSettings hear;      // the same in every row
-  bool onDevice = false;  // under CollNet: NCCL hands this member device pointers
+  HearSettings hear;  // the same in every row
   // The rank listens on every address, and leaves it to rank 0 to say which of their machine's the others can reach.
   // Never set in a finished table.
   bool provisional = false;

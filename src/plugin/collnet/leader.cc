@@ -31,7 +31,6 @@ Leader::Leader(PendingGroup pending, const MemberTable& table)
             {.concurrency = concurrency, .sliceBytes = SizeClasses::kSliceBytes, .polledByCaller = true});
       }()),
       classes_(communicator_.planner(), communicator_.algorithm(), communicator_.layout(), communicator_.rank()) {
-  allOnDevice_ = std::ranges::all_of(table, [](const Member::Encoded& row) { return Member::decode(row).onDevice; });
   communicator_.reserve(classes_.scratchBytes(), false);
   if (gpu_) {
     escort_ = nccl::escortKernels(*gpu_, pending.commId, pending.interface, pending.rate);
@@ -45,7 +44,7 @@ Leader::Leader(PendingGroup pending, const MemberTable& table)
 
 bool Leader::declines(const Region& region) {
   const std::lock_guard lock(mutex_);
-  return ncclBuffer_.registersProgramMemory(region.data) && region.onDevice && !allOnDevice_;
+  return ncclBuffer_.registersProgramMemory(region.data) && region.onDevice;
 }
 
 Leader::Request* Leader::allreduce(const Region& from, const void* input, const Region& to, void* output, size_t count,

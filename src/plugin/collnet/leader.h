@@ -49,8 +49,8 @@ class Leader {
   void withdraw(const Region& region);
 
   // Whether to decline a registration; call it for every one. NCCL cuts an allreduce of the program's registered memory
-  // into different calls than one through its own buffer, and registers such memory only on ranks that take device
-  // pointers. So the program's device memory is accepted only if every member takes them.
+  // into different calls than one through its own buffer. No member can know that all the others take device pointers
+  // and that their copy helpers can map their buffers, so the program's device memory is always declined.
   bool declines(const Region& region);
 
   // Null on the host engine.
@@ -64,7 +64,6 @@ class Leader {
   static Identity identify(PendingGroup& pending, const MemberTable& table);
 
   const nccl::Gpu* const gpu_;
-  bool allOnDevice_ = false;
   nccl::CollNetBuffer ncclBuffer_;
   nccl::Hold escort_;
   Scratch scratch_{gpu_};

@@ -79,9 +79,9 @@ def test_a_chain_without_nvlink_and_with_both_engines(tmp_path, device, host):
 def test_registered_buffers_and_a_shared_split(tmp_path, device):
     steps = ["register", "allreduce:300004", "share:00", "allreduce:1000", "destroy", "allreduce:8"]
     ranks = collnet(tmp_path, [device | {"NCCL_COMM_SPLIT_SHARE_RESOURCES": "1"}] * 2, forced("collnetchain", *steps))
-    assert all(rank.lines("COLLNET register userbuff") for rank in ranks)
-    # Straight from the program's buffer, with no padding. The child has registered nothing.
-    assert check_leaders(ranks, "collnetchain", ["device"] * 2) == [300_004 + (32 << 10) + 8] * 2
+    assert not any(rank.lines("COLLNET register userbuff") for rank in ranks)
+    # All three go through NCCL's own buffer, which pads them.
+    assert check_leaders(ranks, "collnetchain", ["device"] * 2) == [(320 + 32 + 32) << 10] * 2
 
 
 def test_the_tuner_chooses_alike_and_breaks_nothing(tmp_path, host):
