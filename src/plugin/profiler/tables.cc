@@ -26,20 +26,39 @@ constexpr int kOurMask = kCollApi | kP2pApi | kKernelLaunch | kColl | kP2p | kPr
 
 // A communicator of a process that has the device engine, whose context is a Note. In any other process the context is
 // the site's own, and events are only passed on.
+//
+// NCCL also names contexts that are not live here: a proxy that splits share keeps its first communicator's after that
+// has been finalized, and under PXN one comes from another process. So the Note's `launch` holds the process and a
+// serial number.
 struct Comm {
+  std::atomic<void*> context;     // null unless it is live, and set after the fields below
   std::atomic<CommState*> state;  // null if its GPU has the host engine
   int* mask;                      // NCCL's; null while this is not in use
   int ranks;
-  pid_t process;
+  uint32_t serial;
   bool hasSite;
   void* siteContext;
 };
+constexpr unsigned kSerialBits = 10;  // which leaves the 22 of Linux's largest process id
 
 std::mutex commsMutex;
 std::array<Comm, 1 << 16> comms;  // the first stays empty
+std::atomic<pid_t> thisProcess;
 std::atomic<const SiteProfiler*> site;
-int siteMask;  // the site's profiler may change it at any time
+int siteMask;                            // the site's profiler may change it at any time
+std::atomic<int*> maskInUse{&siteMask};  // NCCL's own, if the site was last given that
 NotesByHandle notes;
+
+Comm* liveComm(void* context) {
+  const std::optional<Note> note = Note::in(context);
+  return note && comms[note->comm].context == context ? &comms[note->comm] : nullptr;
+}
+
+void* contextOf(uint16_t index, uint32_t serial) {
+  return Note{index, static_cast<uint32_t>(thisProcess) << kSerialBits | serial % (1 << kSerialBits)}.handle();
+}
+
+bool isForeign(const Note& context) { return static_cast<pid_t>(context.launch >> kSerialBits) != thisProcess; }
 
 // Coll and P2p events follow their launch on its thread, unless they come from a host function.
 struct LastLaunch {
@@ -69,7 +88,7 @@ class ProxyThread {
 };
 thread_local ProxyThread thisProxy;
 
-int currentSiteMask() { return std::atomic_ref(siteMask).load(std::memory_order_relaxed); }
+int currentSiteMask() { return std::atomic_ref(*maskInUse.load()).load(std::memory_order_relaxed); }
 
 // NCCL has one mask for all communicators.
 void joinMasks(int* nccls) {
@@ -87,13 +106,14 @@ uint64_t bytesOf(const Descriptor& event, int ranks) {
 }
 
 // Tells the escort, and returns what must be remembered of the event, if anything.
-std::optional<Note> hear(Comm& comm, uint16_t index, const Descriptor& event) {
-  CommState* const state = comm.state;
+std::optional<Note> hear(Comm* comm, const Descriptor& event) {
+  if (event.type == kProxyControl) return Note{};
+  CommState* const state = comm ? comm->state.load() : nullptr;
   if (!state) return std::nullopt;
   switch (event.type) {
     case kCollApi:
     case kP2pApi:
-      state->expect(bytesOf(event, comm.ranks));
+      state->expect(bytesOf(event, comm->ranks));
       return std::nullopt;
     case kKernelLaunch:
       lastLaunch = {state, state->beforeLaunch(static_cast<cudaStream_t>(event.stream)), true};
@@ -102,14 +122,12 @@ std::optional<Note> hear(Comm& comm, uint16_t index, const Descriptor& event) {
     case kP2p:
       return Note{.launch = lastLaunch.state == state ? lastLaunch.number : kUnknownLaunch};
     case kProxyOp: {
-      if (event.origin != comm.process) return std::nullopt;
+      if (event.origin != thisProcess) return std::nullopt;
       const uint32_t launch = notes.find(event.parent).value_or(Note{.launch = kUnknownLaunch}).launch;
       thisProxy.serve(*state);
       state->operationStarts(launch);
-      return Note{index, launch};
+      return Note{static_cast<uint16_t>(comm - comms.data()), launch};
     }
-    case kProxyControl:
-      return Note{};
     default:
       return std::nullopt;
   }
@@ -121,23 +139,26 @@ Result init(void** context, uint64_t commId, int* mask, const char* name, int no
   *context = nullptr;
   try {
     const SiteProfiler* const other = site = SiteProfiler::get(kVersion);
-    if (!nccl::anyGpuEscorted()) {
+    thisProcess = getpid();
+    const bool escorted = nccl::anyGpuEscorted();
+    maskInUse = escorted ? &siteMask : mask;
+    if (!escorted) {
       if (other) return other->init(context, commId, mask, name, nodes, ranks, rank, logger);
       *mask = 0;
       return Result::kSuccess;
     }
     std::unique_lock lock(commsMutex);
     const auto comm = std::find_if(comms.begin() + 1, comms.end(), [](const Comm& each) { return !each.mask; });
-    *context = Note{}.handle();
+    *context = contextOf(0, 0);
     if (comm == comms.end()) throw Error(Error::kSystem, "too many are open");
     comm->mask = mask;
     lock.unlock();
-    *context = Note{static_cast<uint16_t>(comm - comms.begin())}.handle();
+    *context = contextOf(comm - comms.begin(), ++comm->serial);
     comm->ranks = ranks;
-    comm->process = getpid();
     comm->siteContext = nullptr;
     comm->hasSite = other && other->init(&comm->siteContext, commId, &siteMask, name, nodes, ranks, rank, logger) ==
                                  Result::kSuccess;
+    comm->context = *context;
     joinMasks(mask);
     if (escort::Escort* const escort = nccl::currentEscort()) {
       comm->state = &escort->open(commId, nodes > 1 && !nccl::NodeEngine::isHost(commId));
@@ -152,12 +173,13 @@ Result startEvent(void* context, void** handle, Descriptor* event) noexcept {
   *handle = nullptr;
   const SiteProfiler* const other = site;
   const std::optional<Note> ours = Note::in(context);
-  Comm* const comm = ours ? &comms[ours->comm] : nullptr;
+  Comm* const comm = liveComm(context);
   // The escort comes first, so that the site's times of a launch leave out its calls.
-  const std::optional<Note> note = comm ? hear(*comm, ours->comm, *event) : std::nullopt;
-  if (other && (!comm || comm->hasSite)) {
+  const std::optional<Note> note = ours ? hear(comm, *event) : std::nullopt;
+  // Another process's context means nothing here, but NCCL would hand the site one too.
+  if (other && (comm ? comm->hasSite : !ours || isForeign(*ours))) {
     if (comm && event->type == kGroupApi) joinMasks(comm->mask);
-    if (other->wants(event->type, comm ? currentSiteMask() : ~0)) {
+    if (other->wants(event->type, ours ? currentSiteMask() : ~0)) {
       Descriptor passed = *event;
       if (Note::in(passed.parent)) passed.parent = nullptr;
       other->start(comm ? comm->siteContext : context, handle, passed);
@@ -191,13 +213,14 @@ Result recordEventState(void* handle, int state, void* arguments) noexcept {
 
 Result finalize(void* context) noexcept {
   const SiteProfiler* const other = site;
-  const std::optional<Note> ours = Note::in(context);
-  if (!ours) return other ? other->table().finalize(context) : Result::kSuccess;
-  Comm& comm = comms[ours->comm];
-  if (CommState* const state = comm.state.exchange(nullptr)) state->escort().close(*state);
-  if (comm.hasSite && comm.siteContext) other->table().finalize(comm.siteContext);
+  if (!Note::in(context)) return other ? other->table().finalize(context) : Result::kSuccess;
+  Comm* const comm = liveComm(context);
+  if (!comm) return Result::kSuccess;
+  comm->context = nullptr;
+  if (CommState* const state = comm->state.exchange(nullptr)) state->escort().close(*state);
+  if (comm->hasSite && comm->siteContext) other->table().finalize(comm->siteContext);
   const std::lock_guard lock(commsMutex);
-  comm.mask = nullptr;
+  comm->mask = nullptr;
   return Result::kSuccess;
 }
 

@@ -1,6 +1,8 @@
 // A site's profiler, built once for each VERSION of NCCL's table. It asks for the events in SITE_MASK, and after its
 // third collective for those in SITE_LATER_MASK. It prints each with its parent's type, and aborts if it is handed an
-// object that it did not make. It shares no declaration with the plugin.
+// object that it did not make, or has finalized. It shares no declaration with the plugin.
+#include <unistd.h>
+
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
@@ -16,6 +18,8 @@ struct Descriptor {
   uint64_t type;
 #endif
   void* parent;
+  int rank;
+  alignas(8) pid_t origin;  // of a proxy operation
 };
 
 std::mutex mutex;
@@ -47,6 +51,11 @@ int init(void** context, uint64_t, int* mask, const char*, int nodes, int ranks,
 
 int startEvent(void* context, void** handle, const Descriptor* event) {
   const std::lock_guard lock(mutex);
+  if (event->type == 8 && event->origin != getpid()) {  // under PXN, neither context nor parent means anything here
+    std::fprintf(stderr, "site: start 8 of another process\n");
+    *handle = *objects.insert(new uint64_t(event->type)).first;
+    return 0;
+  }
   if (typeOf(context) != 0) std::abort();
   std::fprintf(stderr, "site: start %lu under %lu\n", uint64_t{event->type}, event->parent ? typeOf(event->parent) : 0);
   *handle = *objects.insert(new uint64_t(event->type)).first;
@@ -69,6 +78,7 @@ int recordEventState(void* handle, int state, void*) {
 int finalize(void* context) {
   const std::lock_guard lock(mutex);
   std::fprintf(stderr, "site: finalize %lu\n", typeOf(context));
+  objects.erase(context);
   return 0;
 }
 
