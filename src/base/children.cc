@@ -1,6 +1,7 @@
 #include "base/children.h"
 
 #include <pthread.h>
+#include <sys/socket.h>
 #include <sys/stat.h>
 
 #include <atomic>
@@ -35,6 +36,19 @@ void closeInChild() {
   registry().mutex.unlock();
 }
 
+template <class Open>
+auto openedBetweenForks(const Open& open) {
+  if (!guarded) return open();
+  const std::lock_guard lock(registry().mutex);
+  auto descriptors = open();
+  for (const Descriptor& descriptor : descriptors) {
+    if (const auto identity = descriptor ? identityOf(descriptor.get()) : std::nullopt) {
+      registry().opened[descriptor.get()] = *identity;
+    }
+  }
+  return descriptors;
+}
+
 }  // namespace
 
 void guardAgainstForks() {
@@ -46,13 +60,15 @@ void guardAgainstForks() {
 }
 
 Descriptor keptFromChildren(const std::function<int()>& open) {
-  if (!guarded) return Descriptor(open());
-  const std::lock_guard lock(registry().mutex);
-  Descriptor descriptor(open());
-  if (const auto identity = descriptor ? identityOf(descriptor.get()) : std::nullopt) {
-    registry().opened[descriptor.get()] = *identity;
-  }
-  return descriptor;
+  return std::move(openedBetweenForks([&] { return std::array{Descriptor(open())}; })[0]);
+}
+
+std::array<Descriptor, 2> socketPairKeptFromChildren(int type) {
+  return openedBetweenForks([&] {
+    std::array<int, 2> ends{};
+    if (socketpair(AF_UNIX, type | SOCK_CLOEXEC, 0, ends.data()) != 0) ends.fill(-1);
+    return std::array{Descriptor(ends[0]), Descriptor(ends[1])};
+  });
 }
 
 void closeAndForget(Descriptor descriptor) {

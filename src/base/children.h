@@ -2,6 +2,7 @@
 // hide this process's death from its peers, and hold its ports and memory for as long as the child lives.
 #pragma once
 
+#include <array>
 #include <functional>
 
 #include "base/file.h"
@@ -14,6 +15,9 @@ void guardAgainstForks();
 // Runs `open`, which returns a descriptor or -1, and preserves its errno. After guardAgainstForks(), every forked child
 // closes the descriptor, so a child must never destroy the object that owns it.
 Descriptor keptFromChildren(const std::function<int()>& open);
+
+// The same for both ends of a new Unix socket pair of that type. After a failure neither is open, and errno says why.
+std::array<Descriptor, 2> socketPairKeptFromChildren(int type);
 
 // Closes such a descriptor, whose file the host may later get under the same number.
 void closeAndForget(Descriptor descriptor);

@@ -1,11 +1,26 @@
 #include "kernels/helper/copy_helper.h"
 
+#include <unistd.h>
+
 #include <algorithm>
+#include <vector>
 
 #include "base/log.h"
 #include "kernels/driver_calls.h"
 
 namespace hushring::helper {
+namespace {
+
+constexpr uint64_t kLargestPageBytes = 64 << 10, kAllocationAlignment = 256;
+
+uint64_t roundedUp(uint64_t value, uint64_t unit) { return (value + unit - 1) / unit * unit; }
+
+// Whether the pages that an allocation touches hold [begin, end).
+bool pagesHold(uint64_t base, uint64_t bytes, uint64_t page, uint64_t begin, uint64_t end) {
+  return base / page * page <= begin && end <= roundedUp(base + bytes, page);
+}
+
+}  // namespace
 
 struct CopyHelper::Driver {
   Driver() {
@@ -33,16 +48,29 @@ CopyHelper::CopyHelper(const std::string& program, std::chrono::milliseconds tim
 
 CopyHelper::~CopyHelper() = default;
 
+// NCCL rounds a program's buffer out to whole pages. cudaMalloc's allocations share pages, so the range may begin in a
+// neighbour or in no allocation, and any allocation that fills it but for such a rounding may be the buffer's.
 CopyHelper::Attachment CopyHelper::attach(const void* data, size_t bytes) {
-  const auto begin = reinterpret_cast<CUdeviceptr>(data);
+  const auto begin = reinterpret_cast<uint64_t>(data), end = begin + bytes;
   const RelaxedCaptureGuard relaxed;
-  CUdeviceptr base = 0;
-  size_t size = 0;
-  driver_->getRange(&base, &size, begin);
-  if (bytes > size - (begin - base)) throw Error(Error::kUsage, "the memory spans several allocations");
+  std::vector<Attachment> candidates;
+  for (uint64_t at = begin; at < std::min(end, begin + kLargestPageBytes);) {
+    CUdeviceptr base = at;
+    size_t size = 1;
+    if (driver_->getRange.attempt(&base, &size, at)) {
+      if (base <= begin && end <= base + size) return attachAllocation(base, size);
+      if (pagesHold(base, size, kLargestPageBytes, begin, end)) candidates.push_back(attachAllocation(base, size));
+    }
+    at = roundedUp(std::max<uint64_t>(base + size, at + 1), kAllocationAlignment);
+  }
+  if (candidates.empty()) throw Error(Error::kUsage, "the memory spans several allocations, or lies in none");
+  return std::make_shared<std::vector<Attachment>>(std::move(candidates));
+}
+
+CopyHelper::Attachment CopyHelper::attachAllocation(uint64_t base, size_t size) {
   // An address may be reused while an attachment of what was there is still held, and an id never is.
   unsigned long long id = 0;
-  if (!driver_->getAttribute.attempt(&id, CU_POINTER_ATTRIBUTE_BUFFER_ID, begin)) id = 0;
+  if (!driver_->getAttribute.attempt(&id, CU_POINTER_ATTRIBUTE_BUFFER_ID, base)) id = 0;
   const std::lock_guard attaching(attaching_);
   std::unique_lock lock(mutex_);
   if (const auto known = mappings_.find(base); known != mappings_.end() && id != 0 && known->second.id == id) {
@@ -108,12 +136,24 @@ CopyHelper::Attachment CopyHelper::attachHost(const void* data, size_t bytes) {
 std::optional<CopyHelper::Reach> CopyHelper::reach(const void* data, size_t bytes) {
   const auto begin = reinterpret_cast<uint64_t>(data);
   const std::lock_guard lock(mutex_);
-  if (const auto next = mappings_.upper_bound(begin); next != mappings_.begin()) {
-    const auto& [base, mapping] = *std::prev(next);
+  const auto next = mappings_.upper_bound(begin);
+  const auto previous = next == mappings_.begin() ? mappings_.end() : std::prev(next);
+  if (previous != mappings_.end()) {
+    const auto& [base, mapping] = *previous;
     if (begin + bytes <= base + mapping.bytes) return Reach{true, mapping.address + (begin - base)};
   }
   const auto holds = [&](const auto& range) { return begin + bytes <= range.second; };
   if (std::any_of(hostRanges_.begin(), hostRanges_.upper_bound(begin), holds)) return Reach{};
+  // NCCL takes a later allocation in a registered page for registered. An IPC handle shares the whole block around its
+  // own allocation, so that is in reach too.
+  const uint64_t page = getpagesize();
+  for (const auto& neighbour : {previous, next}) {
+    if (neighbour == mappings_.end()) continue;
+    const auto& [base, mapping] = *neighbour;
+    if (mapping.address % page == base % page && pagesHold(base, mapping.bytes, page, begin, begin + bytes)) {
+      return Reach{true, mapping.address + begin - base};
+    }
+  }
   return std::nullopt;
 }
 

@@ -28,8 +28,9 @@ class CopyHelper {
 
   HelperProcess& process() { return process_; }
 
-  // Has the helper map the allocation that holds the range, unless it has already. Makes CUDA calls, with the GPU
-  // current. Throws if the allocation cannot be shared, or if there are several.
+  // Has the helper map the allocation that holds the range, unless it has already. The range may have been rounded out
+  // to whole pages. Makes CUDA calls, with the GPU current. Throws if the allocation cannot be shared, or if there are
+  // several.
   [[nodiscard]] Attachment attach(const void* data, size_t bytes);
   // Notes that the CPU can reach the range by itself.
   [[nodiscard]] Attachment attachHost(const void* data, size_t bytes);
@@ -46,6 +47,7 @@ class CopyHelper {
     std::weak_ptr<const void> attachment;
   };
 
+  Attachment attachAllocation(uint64_t base, size_t size);
   uint64_t exportToHelper(uint64_t base, size_t bytes);
   void detach(uint64_t base, uint64_t address) noexcept;
 

@@ -6,6 +6,7 @@
 #include <poll.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
 
 #include <csignal>
 #include <cstring>
@@ -49,11 +50,9 @@ HelperProcess::HelperProcess(const std::string& program, ConstBytes gpuUuid, std
   shared_ = {static_cast<uint8_t*>(memory), {kSharedBytes}};
   for (const int advice : {MADV_DONTFORK, MADV_DONTDUMP}) madvise(memory, kSharedBytes, advice);
 
-  std::array<int, 2> ends{-1, -1};
-  socket_ =
-      keptFromChildren([&] { return socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()), ends[0]; });
-  require(bool(socket_), "make a socket");
-  Descriptor theirs = keptFromChildren([&] { return ends[1]; });
+  auto [ours, theirs] = socketPairKeptFromChildren(SOCK_SEQPACKET);
+  require(bool(ours), "make a socket");
+  socket_ = std::move(ours);
   spawn({program, kVersion, driverPath()}, std::move(theirs));
   Order start{Order::kStart};
   std::ranges::copy(gpuUuid, start.handle.begin());
@@ -67,6 +66,22 @@ void HelperProcess::awaitStart() {
   } catch (const Error& error) {
     throw Error(error.kind(), "at its start, ", error.what());
   }
+  // The helper is not our child, so its id is free for another process as soon as it ends.
+  pidfd_ = Descriptor(static_cast<int>(syscall(SYS_pidfd_open, id_, 0)));
+  if (hasEnded(0)) lose("has ended");
+}
+
+// The socket alone would not tell if a child of a bare clone() had inherited the helper's end.
+bool HelperProcess::hasEnded(int milliseconds) const {
+  pollfd watched[] = {{socket_.get(), POLLRDHUP, 0}, {pidfd_.get(), POLLIN, 0}};
+  return poll(watched, std::size(watched), milliseconds) > 0;
+}
+
+// Before Linux 5.3 there is no pidfd, and the open socket vouches for the id.
+void HelperProcess::terminate() const {
+  const bool signalled = pidfd_ ? syscall(SYS_pidfd_send_signal, pidfd_.get(), SIGKILL, nullptr, 0) == 0
+                                : id_ > 0 && !hasEnded(0) && kill(id_, SIGKILL) == 0;
+  if (signalled) hasEnded(kMillisecondsToDie);
 }
 
 uint64_t HelperProcess::ask(const Order& order, int descriptor) {
@@ -95,15 +110,16 @@ void HelperProcess::send(const Order& order, int descriptor) {
 
 uint64_t HelperProcess::receive(std::chrono::milliseconds timeout) {
   Reply reply;
-  pollfd waiting{socket_.get(), POLLIN, 0};
+  pollfd watched[] = {{socket_.get(), POLLIN, 0}, {pidfd_.get(), POLLIN, 0}};
   for (AwakeTimer timer(timeout);;) {
-    poll(&waiting, 1, static_cast<int>(timer.nextWait().count()));
+    poll(watched, std::size(watched), static_cast<int>(timer.nextWait().count()));
     const ssize_t got = recv(socket_.get(), &reply, sizeof reply, MSG_DONTWAIT);
     if (got == sizeof reply) break;
     // A reset means that it left an order unread, and comes before any reply that it did send.
     if (got >= 0 || (errno != EAGAIN && errno != EINTR && errno != ECONNRESET)) lose("has ended");
+    if (watched[1].revents != 0) lose("has ended");
     if (!timer.expired()) continue;
-    if (id_ > 0 && kill(id_, SIGKILL) == 0) poll(&waiting, 1, kMillisecondsToDie);
+    terminate();
     lose(concat("did not answer within ", std::chrono::duration<double>(timeout).count(), " s"));
   }
   reply.error.back() = '\0';

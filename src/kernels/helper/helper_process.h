@@ -32,6 +32,8 @@ class HelperProcess {
  private:
   void send(const Order& order, int descriptor);
   uint64_t receive(std::chrono::milliseconds timeout);
+  bool hasEnded(int milliseconds) const;
+  void terminate() const;
   [[noreturn]] void lose(const std::string& how);
 
   const ForkMark mark_;
@@ -40,6 +42,7 @@ class HelperProcess {
   Pages shared_;
   Descriptor socket_;
   pid_t id_ = 0;
+  Descriptor pidfd_;
   std::mutex mutex_;
   std::optional<Error> lost_;
 };

@@ -81,6 +81,7 @@ class Helper {
     exitWithOwnerOf(dup(file));
     shared_ = static_cast<uint8_t*>(mmap(nullptr, kSharedBytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0));
     if (shared_ == MAP_FAILED) throw std::runtime_error("cannot map the shared memory");
+    madvise(shared_, kSharedBytes, MADV_DONTDUMP);  // it holds plaintext
     CALL(cuInit, 0);
     device_ = deviceWith(order.handle.data());
     CUcontext context = nullptr;

@@ -1,7 +1,8 @@
 #include "kernels/helper/proof.h"
 
+#include <algorithm>
 #include <atomic>
-#include <cstddef>
+#include <numeric>
 #include <thread>
 
 #include "kernels/helper/shareable_memory.h"
@@ -10,7 +11,7 @@
 namespace hushring::helper {
 namespace {
 
-constexpr uint32_t kQuestion = 0x68757368;
+constexpr uint32_t kFirstWord = 0x68757368;
 
 bool isSet(uint32_t& flag) { return std::atomic_ref(flag).load(std::memory_order_acquire) != 0; }
 void nap() { std::this_thread::sleep_for(std::chrono::microseconds(100)); }
@@ -47,16 +48,19 @@ void proveOn(CopyHelper& helper, StandInWords* words, std::chrono::milliseconds 
   if (isSet(flags.timedOut)) throw Error(Error::kSystem, "a launch waits for its kernel, as under a debugger");
   stage.awaitStart(flags);
 
-  uint8_t* const shared = helper.process().shared().data();
-  std::memcpy(shared, &kQuestion, sizeof kQuestion);
-  const Copy ask{Copy::kWriteInOrder, there + offsetof(StandInWords, question), 0, sizeof kQuestion};
-  const Copy hear{Copy::kRead, there + offsetof(StandInWords, answer), 0, sizeof kQuestion};
+  auto* const shared = reinterpret_cast<StandInWords*>(helper.process().shared().data());
+  StandInWords &asked = shared[0], &heard = shared[1];
+  std::iota(std::begin(asked.question), std::end(asked.question), kFirstWord);
+  const Copy ask{Copy::kWriteInOrder, there, 0, sizeof asked.question};
+  const Copy hear{Copy::kRead, there, sizeof asked, sizeof heard};
   helper.copy({&ask, 1});
-  for (uint32_t answer = 0; answer != ~kQuestion; nap()) {
+  for (heard = {}; heard.answer == 0; nap()) {
     helper.copy({&hear, 1});
-    std::memcpy(&answer, shared, sizeof answer);
+    if (!std::ranges::equal(heard.question, asked.question))
+      throw Error(Error::kSystem, "its strided copies are wrong");
     if (isSet(flags.timedOut)) throw Error(Error::kSystem, "it does not reach a kernel while that spins");
   }
+  if (heard.answer != StandInWords::kInOrder) throw Error(Error::kSystem, "a kernel sees its copies out of order");
 }
 
 }  // namespace

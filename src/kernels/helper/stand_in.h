@@ -15,9 +15,15 @@ struct StandInFlags {
   uint32_t timedOut;
 };
 
-// In device memory, and zero at first. Once there is a question, the kernel stores its complement as the answer.
+// In device memory, and zero at first. The question comes in lines of 128 bytes, as in NCCL's LL128, and its last line
+// is short. No word of it is zero.
 struct StandInWords {
-  uint32_t question, answer;
+  static constexpr unsigned kLineWords = 32, kQuestionWords = 8 * kLineWords + 6;
+  static constexpr uint32_t kInOrder = 1, kOutOfOrder = 2;
+
+  uint32_t question[kQuestionWords];
+  // kOutOfOrder once a word has come before an earlier one of its line, and else kInOrder once all have come.
+  uint32_t answer;
 };
 
 // One thread, which spins until it is released or has run for `timeout`. `words` may be null. The first launch on a

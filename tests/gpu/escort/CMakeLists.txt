@@ -16,7 +16,10 @@ set_tests_properties(escort.host_makes_no_cuda_call PROPERTIES FAIL_REGULAR_EXPR
 add_executable(helper_test helper_process_test.cc takeover_test.cc)
 target_compile_options(helper_test PRIVATE -O0)
 target_link_libraries(helper_test PRIVATE kernel_rig GTest::gmock_main)
-add_dependencies(helper_test hushring_copy_helper softgpu)
+add_library(faulty_driver MODULE faulty_driver.cc)
+target_link_libraries(faulty_driver PRIVATE hushring_options CUDA::toolkit softgpu_runtime)
+set_target_properties(faulty_driver PROPERTIES CXX_VISIBILITY_PRESET default SKIP_BUILD_RPATH ON)
+add_dependencies(helper_test faulty_driver hushring_copy_helper softgpu)
 add_test(NAME escort.helper COMMAND ${ON_GPU} -- $<TARGET_FILE:helper_test> --gtest_filter=-Takeover.*)
 add_test(NAME escort.takeover COMMAND ${ON_GPU} --seed 1 -- $<TARGET_FILE:helper_test> --gtest_filter=Takeover.*)
 
@@ -38,4 +41,4 @@ endforeach()
 configure_file(hazard_tests.cmake.in hazard_tests.cmake @ONLY)
 set_property(DIRECTORY APPEND PROPERTY TEST_INCLUDE_FILES ${CMAKE_CURRENT_BINARY_DIR}/hazard_tests.cmake)
 
-add_pytest(escort test_engine_choice.py test_jobs.py EACH_FUNCTION)
+add_pytest(escort test_engine_choice.py test_forwarding.py test_jobs.py EACH_FUNCTION)

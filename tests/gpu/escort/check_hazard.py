@@ -38,7 +38,7 @@ def check_work(outcome, scenario, protocol):
         assert outcome.total("sealed_bytes_device") > 0 == outcome.total("sealed_bytes_host")
     assert protocol != "CollNet" or sum(rank["collnet_allreduces"] > 0 for rank in outcome.ranks) >= 2
     assert (outcome.total("auth_failures") > 0) == (scenario == "flipped_bit")
-    assert ("cannot map" in outcome.log) == (scenario == "unshareable_buffer" and protocol != "LL")
+    assert ("cannot map" in outcome.log) == (scenario.startswith("unshareable") and protocol != "LL")
 
 
 def check_workers(outcome, scenario, mode):

@@ -11,11 +11,22 @@
 #include <fstream>
 #include <future>
 
+#include "base/children.h"
 #include "gpu/escort/helper_program.h"
 #include "gpu/kernels/rig.h"
 #include "kernels/helper/proof.h"
 #include "kernels/helper/shareable_memory.h"
 #include "kernels/helper/stand_in.h"
+
+namespace {
+thread_local std::function<void(const int* ends)> afterSocketPair;  // for the next call only
+}
+
+extern "C" int socketpair(int domain, int type, int protocol, int* ends) noexcept {
+  const auto result = static_cast<int>(syscall(SYS_socketpair, domain, type, protocol, ends));
+  if (const auto hook = std::exchange(afterSocketPair, nullptr)) hook(ends);
+  return result;
+}
 
 namespace hushring::helper {
 namespace {
@@ -65,9 +76,10 @@ TEST(Helper, AnswersWhileAKernelSpinsAndAFreeWaitsForIt) {
   EXPECT_EQ(freeing.wait_for(100ms), std::future_status::timeout);
 
   auto* const shared = reinterpret_cast<StandInWords*>(helper.process().shared().data());
-  *shared = {5, 0};
-  const Copy copies[] = {{Copy::kWrite, there, 0, 4}, {Copy::kRead, there + 4, 4, 4}};
-  EXPECT_TRUE(eventually([&] { return helper.copy(copies), shared->answer == ~5U || flags[0].timedOut; }));
+  std::ranges::fill(shared->question, 5);
+  constexpr size_t kAsked = sizeof shared->question;
+  const Copy copies[] = {{Copy::kWriteInOrder, there, 0, kAsked}, {Copy::kRead, there + kAsked, kAsked, 4}};
+  EXPECT_TRUE(eventually([&] { return helper.copy(copies), shared->answer != 0 || flags[0].timedOut; }));
   EXPECT_EQ(flags[0].timedOut, 0);
   std::atomic_ref(flags[0].released) = 1;
 }
@@ -75,6 +87,21 @@ TEST(Helper, AnswersWhileAKernelSpinsAndAFreeWaitsForIt) {
 TEST(Helper, ThatIsTooLateForTheKernelFailsItsProof) {
   Started helper;
   EXPECT_THAT(errorOf([&] { prove(helper, 0ms); }), HasSubstr("the copy helper failed its proof"));
+}
+
+// The script gives the helper faulty_driver.cc in place of the driver.
+TEST(Helper, WhoseStridedCopiesFailFailsItsProof) {
+  const fs::path driver = fs::path(helperProgram()).parent_path() / "../tests/lib/libfaulty_driver.so";
+  if (!fs::exists(driver)) GTEST_SKIP() << "the bundle has no faulty driver";
+  const fs::path script = concat(::testing::TempDir(), "faulty-helper-", getpid());
+  for (const auto& [fault, error] : {std::pair("one_row", "strided copies are wrong"), {"reordered", "out of order"}}) {
+    std::ofstream(script) << "#!/bin/sh\nFAULT=" << fault << " exec " << fs::path(helperProgram()) << " $1 " << driver;
+    fs::permissions(script, fs::perms::owner_all);
+    CopyHelper helper(script, 1min);
+    helper.process().awaitStart();
+    EXPECT_THAT(errorOf([&] { prove(helper, 1min); }), HasSubstr(error));
+  }
+  fs::remove(script);
 }
 
 TEST(Helper, ThatCannotStartSaysWhy) {
@@ -101,6 +128,15 @@ TEST(Helper, InheritsNoKeyVariableDescriptorOrPreload) {
   for (const auto& theirs : fs::directory_iterator(concat("/proc/", helper.id(), "/fd"))) {
     std::error_code closed;
     EXPECT_FALSE(ours.contains(fs::read_symlink(theirs, closed))) << theirs;
+  }
+}
+
+TEST(Helper, KeepsPlaintextOutOfCoreDumps) {
+  Started helper;
+  for (const pid_t process : {helper.id(), getpid()}) {
+    const std::string maps = contentsOf(process, "smaps");
+    const size_t flags = maps.find("VmFlags:", maps.find("memfd:hushring-helper"));
+    EXPECT_THAT(maps.substr(flags, maps.find('\n', flags) - flags), HasSubstr(" dd"));
   }
 }
 
@@ -169,6 +205,55 @@ TEST(Helper, ThatIsDeadOrFrozenIsAnError) {
     ASSERT_EQ(kill(helper.id(), signal), 0);
     for (int i = 0; i < 2; ++i) EXPECT_THAT(errorOf([&] { (void)helper.attach(memory.get(), 1); }), HasSubstr(error));
     EXPECT_TRUE(eventually([&] { return hasEnded(helper.id()); }));
+  }
+}
+
+TEST(Helper, ThatIsDeadIsNoticedThoughItsEndOfTheSocketHasLeaked) {
+  if (!Descriptor(static_cast<int>(syscall(SYS_pidfd_open, getpid(), 0)))) GTEST_SKIP() << "this kernel has no pidfd";
+  Descriptor leaked;
+  afterSocketPair = [&](const int* ends) { leaked = Descriptor(dup(ends[1])); };
+  Started helper(10s);
+  ASSERT_TRUE(leaked);
+  ASSERT_EQ(kill(helper.id(), SIGKILL), 0);
+  EXPECT_THAT(errorOf([&] { helper.process().ask({Order::kCopy}); }), HasSubstr("has ended"));
+}
+
+TEST(Helper, HasASocketOfWhichAConcurrentForkInheritsNeitherEnd) {
+  guardAgainstForks();
+  std::future<int> status;
+  afterSocketPair = [&](const int* ends) {
+    status = std::async(std::launch::async, [first = ends[0], second = ends[1]] {
+      const pid_t child = fork();
+      if (child == 0) _exit(fcntl(first, F_GETFD) >= 0 || fcntl(second, F_GETFD) >= 0);
+      int outcome = -1;
+      waitpid(child, &outcome, 0);
+      return outcome;
+    });
+    std::this_thread::sleep_for(50ms);
+  };
+  const auto ends = socketPairKeptFromChildren(SOCK_SEQPACKET);
+  EXPECT_EQ(status.get(), 0);
+}
+
+// Under pages of 64 KiB, small allocations lie inside a page even where the driver aligns them to 4 KiB.
+TEST(Helper, MapsABufferThatNcclHasRoundedOutToPages) {
+  Started helper;
+  std::mt19937_64 random(16);
+  std::vector<DeviceMemory<uint8_t>> memories;
+  for (int round = 0; round < 24; ++round) {
+    const uint64_t bytes = 1 + random() % (round % 3 ? 3000 : 200'000), page = round % 2 ? 4096 : 65'536;
+    uint8_t* const buffer = memories.emplace_back(allocateOnDevice<uint8_t>(bytes)).get();
+    checkCuda(cudaMemset(buffer, round, bytes), "filling");
+    checkCuda(cudaDeviceSynchronize(), "filling");
+    const uint64_t before = reinterpret_cast<uint64_t>(buffer) % page;
+    const auto attachment = helper.attach(buffer - before, (before + bytes + page - 1) / page * page);
+    const auto reach = helper.reach(buffer, bytes);
+    if (!reach) FAIL() << round;
+    const Copy copy{Copy::kRead, reach->address, 0, bytes};
+    helper.copy({&copy, 1});
+    EXPECT_EQ(std::ranges::count(helper.process().shared().first(bytes), round), bytes);
+    const uint64_t lastOfPage = (reinterpret_cast<uint64_t>(buffer) + bytes - 1) | 4095;
+    EXPECT_TRUE(helper.reach(reinterpret_cast<void*>(lastOfPage), 1));
   }
 }
 

@@ -20,12 +20,14 @@ void veryLatePeer(Rank& r) {
 }
 
 void registeredBuffers(Rank& r) {
-  void* registration = nullptr;
-  for (int* buffer : {r.in, r.out}) OK(ncclCommRegister(r.world, buffer, kBytes, &registration));
+  std::vector<void*> registrations;
+  for (int* buffer : {r.in, r.out}) OK(ncclCommRegister(r.world, buffer, kBytes, &registrations.emplace_back()));
   r.start(0, [&] { r.broadcast(); });  // NCCL's tree would not use them
   r.copyAndExpectInputOf(0);
   r.startAllreduce();
   r.copyAndExpectSum();
+  // ncclCommDestroy would withdraw them through connections that it has freed.
+  for (void* registration : registrations) OK(ncclCommDeregister(r.world, registration));
 }
 
 // The helper cannot map it, so NCCL must go through its own.
@@ -35,6 +37,20 @@ void unshareableBuffer(Rank& r) {
   OK(cudaDeviceSynchronize());
   r.in = reinterpret_cast<int*>(memory.data());
   r.out = r.in + kCount;
+  registeredBuffers(r);
+}
+
+// The ranks must still cut their collectives alike.
+void unshareableOnOneRank(Rank& r) { r.rank == 0 ? unshareableBuffer(r) : registeredBuffers(r); }
+
+// NCCL registers whole pages, and these buffers end inside one.
+void raggedBuffers(Rank& r) {
+  void* memory = nullptr;
+  OK(cudaMalloc(&memory, 2 * kBytes + 100));
+  OK(cudaMemcpy(memory, r.in, kBytes, cudaMemcpyDeviceToDevice));
+  OK(cudaDeviceSynchronize());
+  r.in = static_cast<int*>(memory);
+  r.out = r.in + kCount + 16;
   registeredBuffers(r);
 }
 
@@ -94,6 +110,8 @@ Scenarios mishapScenarios() {
       {"very_late_peer", veryLatePeer},
       {"legacy_allocator", registeredBuffers, {"NCCL_CUMEM_ENABLE=0"}},
       {"unshareable_buffer", unshareableBuffer},
+      {"unshareable_on_one_rank", unshareableOnOneRank},
+      {"ragged_buffers", raggedBuffers},
       {"after_failed_comm", afterFailedCommunicator},
       {"flipped_bit", flippedBit, {"NCCL_MAX_NCHANNELS=1"}},
   };
