@@ -237,6 +237,7 @@ check_kernels() {
   step helper 90 tests_pass -- "$tests/helper_test"
   step helper-speed 40 figures -- "$root/perf/helper-probe" "$root/lib/hushring-copy-helper" "${quick[@]}"
   step c-api 60 tests_pass -- "$tests/api_device_tests" --gtest_filter=-Staging.*
+  step pending-worker 20 figures SOFTGPU_CROWDED=1 -- "$root/perf/helper-probe" --pending-worker
   step kernel-speed 60 json_figures -- "$root/perf/kernel-bench" "${quick[@]}"
   kernel_target target-each-way 'sealing and opening at once'
   kernel_target target-one-multiprocessor 'sealing on one multiprocessor'
@@ -284,7 +285,7 @@ check_escort() {
   fi
   while read -r scenario nodes ranks; do
     protocol=${protocols[turn++ % 2]} unmet=''
-    [[ ! $scenario =~ ^(send|broadcast|unshareable) ]] || protocol=Simple # under LL the host seals
+    [[ ! $scenario =~ ^(send|broadcast|unshareable|ragged) ]] || protocol=Simple # under LL the host seals
     ((ranks <= gpus)) || unmet="needs $ranks GPUs"
     if [[ $scenario == overlapping_streams* ]]; then
       step "escort-$scenario-Socket" 25 hazard_passes NCCL_NET=Socket -- "$hazards" "$scenario"

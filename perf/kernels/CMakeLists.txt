@@ -23,6 +23,6 @@ add_executable(nccl-pair nccl_pair.cc)
 target_include_directories(nccl-pair SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
 target_link_libraries(nccl-pair PRIVATE hushring_kernels)
 
-add_executable(helper-probe helper_probe.cc)
+add_executable(helper-probe filler.cu helper_probe.cc)
 target_link_libraries(helper-probe PRIVATE hushring_kernels)
 add_dependencies(helper-probe hushring_copy_helper)

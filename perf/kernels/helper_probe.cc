@@ -1,8 +1,12 @@
 // helper-probe PROGRAM [--quick]: what the copy helper in PROGRAM costs and how fast it is, and the rate at which one
 // thread can have workers seal and open at once, with no network.
+// helper-probe --pending-worker: fails if a worker that finds no room holds back a later kernel that would.
 #include <cstdio>
 #include <numeric>
+#include <thread>
 
+#include "filler.h"
+#include "kernels/device/worker.h"
 #include "kernels/device_engine.h"
 #include "kernels/escort/sizing.h"
 #include "kernels/helper/copy_helper.h"
@@ -53,6 +57,43 @@ void measureHelper(const char* program, int copies) {
     }
   }
   std::atomic_ref(flags[0].released) = 1;
+}
+
+bool reaches(uint32_t& word, uint32_t value) {
+  for (const auto start = Clock::now(); secondsSince(start) < 3; std::this_thread::sleep_for(100us)) {
+    if (std::atomic_ref(word) >= value) return true;
+  }
+  return false;
+}
+
+// The stand-in for NCCL's kernel runs first with no worker, which shows that it has room.
+void probePendingWorker() {
+  DeviceEngine engine(0, kMaxChunkSegments * kStagingSlotBytes);
+  const auto flags = allocatePinned<helper::StandInFlags>(4);
+  const auto status = allocatePinned<uint32_t>(1);
+  const CudaStream urgent = makeUrgentStream();
+  std::array<CudaStream, 2> ordinary;
+  for (CudaStream& each : ordinary) {
+    cudaStream_t stream = nullptr;
+    checkCuda(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
+    each.reset(stream);
+  }
+  const auto standInStarts = [&](helper::StandInFlags& own) {
+    helper::launchStandIn(ordinary[1].get(), own, nullptr, 0s);
+    return reaches(own.started, 1);
+  };
+  standInStarts(flags[1]);  // loads it, which may need an idle GPU
+  const bool filled = reaches(flags[0].started, launchFiller(ordinary[0].get(), flags[0], 10s));
+  const bool fits = standInStarts(flags[2]);
+  engine.launchWorker(urgent.get(), {.lingerNanoseconds = 1, .status = status.get()}, 1);
+  std::this_thread::sleep_for(100ms);
+  const bool passes = standInStarts(flags[3]), pending = std::atomic_ref(status[0]) == 0;
+  std::atomic_ref(flags[0].released) = 1;
+  checkCuda(cudaDeviceSynchronize(), "waiting for the kernels");
+  if (!filled || !fits || !pending)
+    throw Error(Error::kCuda, "cannot leave room for a small kernel and none for a worker");
+  if (!passes) throw Error(Error::kCuda, "a worker that has no room holds back a later kernel that has");
+  std::puts("A worker that has no room does not hold back a later kernel that has");
 }
 
 // In GB/s each way. Each lane seals a chunk and opens it again, and half of the lanes are at each step.
@@ -108,8 +149,9 @@ void measureDuplex(bool quick) {
 }  // namespace hushring
 
 int main(int argc, char** argv) try {
+  if (argc == 2 && std::string_view(argv[1]) == "--pending-worker") return hushring::probePendingWorker(), 0;
   const bool quick = argc == 3 && std::string_view(argv[2]) == "--quick";
-  if (argc != 2 + quick) throw std::invalid_argument("usage: helper-probe PROGRAM [--quick]");
+  if (argc != 2 + quick) throw std::invalid_argument("usage: helper-probe PROGRAM [--quick] | --pending-worker");
   hushring::measureHelper(argv[1], quick ? 1 : 50);
   hushring::measureDuplex(quick);
 } catch (const std::exception& error) {

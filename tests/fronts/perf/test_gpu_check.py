@@ -91,10 +91,13 @@ def test_an_unpacked_bundle_runs_dry_and_reports_no_figures(tmp_path):
         archive.extractall(tmp_path)
     check = tmp_path / "hushring-gpu-check/gpu-check"
     assert (
-        run(check, "--dry-run", "--only", "device-buffers|helper-speed", "--output", tmp_path / "out").returncode == 0
+        run(
+            check, "--dry-run", "--only", "device-buffers|helper-speed|pending", "--output", tmp_path / "out"
+        ).returncode
+        == 0
     )
     report = (tmp_path / "out/report.md").read_text()
-    assert "2 passed, 0 failed" in report and "dry run on softgpu" in report
+    assert "3 passed, 0 failed" in report and "dry run on softgpu" in report
     assert "GB/s" not in report
 
 
