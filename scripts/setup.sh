@@ -8,7 +8,7 @@ packages=(
   g++ cmake ninja-build git python3 python3-venv shellcheck make patchelf pkg-config
   libgcrypt20-dev libcli11-dev nlohmann-json3-dev libibverbs-dev libucx-dev
   libgtest-dev libgmock-dev python3-cryptography-vectors libzstd-dev liblz4-dev
-  libssl-dev iproute2 openmpi-bin libopenmpi-dev libmpfr-dev ucx-utils "$@"
+  libssl-dev iproute2 nftables openmpi-bin libopenmpi-dev libmpfr-dev ucx-utils "$@"
 )
 [[ $(uname -m) != x86_64 ]] || packages+=(libipsec-mb-dev)
 

@@ -61,7 +61,12 @@ void adoptPartyFile(const hushring_config& given, CommunicatorConfig& config) {
                 ", and this is party ", given.rank, config.ranks ? concat(" of ", given.size) : "");
   }
   config.ranks = parties;
-  if (!given.address && !given.store) config.address = file.address;
+  config.addresses = std::move(file.addresses);
+  if (!given.address && !given.store) {
+    config.address = file.address;
+    // Among parties with addresses, party 0 is likely to have no other than this one that the rest can reach.
+    if (!config.addresses.empty()) config.addresses.try_emplace(0, file.address);
+  }
   config.publicKeyOf = [keys = std::move(file.publicKeys)](uint32_t rank) { return keys[rank]; };
 }
 

@@ -87,6 +87,7 @@ Identity Runtime::identify(const CommunicatorConfig& config) {
     throw Error(Error::kUsage, "this party's key has the public key ", formatPublicKey(identity.key.publicKey()),
                 ", which is not the one listed for rank ", place.rank);
   }
+  identity.addresses = config.addresses;
   identity.creation = config.creation ? *config.creation : creations_[{config.name, place.rank}]++;
   return identity;
 }
@@ -96,9 +97,13 @@ std::unique_ptr<Communicator> Runtime::join(const CommunicatorConfig& config) {
   if (config.hostId && config.hostId->empty()) throw Error(Error::kUsage, "the host id is empty");
   Identity identity = identify(config);
   OnDemandGpu* const device = config.device ? &gpu(*config.device) : nullptr;
-  LocalMember local(network_,
-                    choice_ == LocalMember::Choice::kAny ? network_.railsFrom(network_.rails(0).primary, false) : 0,
-                    identity, config.hostId.value_or(defaultHostId(settings())), settings().algorithm, choice_);
+  const Interface& primary = network_.rails(0).primary;
+  std::optional<Address> fixedPort;
+  if (const auto own = identity.addresses.find(identity.rank); own != identity.addresses.end()) {
+    fixedPort = rendezvousAddress(own->second, primary.address);
+  }
+  LocalMember local(network_, choice_ == LocalMember::Choice::kAny ? network_.railsFrom(primary, false) : 0, identity,
+                    config.hostId.value_or(defaultHostId(settings())), settings().algorithm, choice_, fixedPort);
 
   MemberTable table = {local.row.encode()};
   if (identity.ranks > 1 && config.store) {
@@ -108,6 +113,7 @@ std::unique_ptr<Communicator> Runtime::join(const CommunicatorConfig& config) {
     const std::optional<HostAndPort> given = config.address ? config.address : parseHostAndPort(settings().rendezvous);
     table = rendezvousAtAddress(given ? *given : launcherRendezvous(environmentValue), identity, local);
   }
+  local.findAddresses(table);
   Workspace& workspace = device ? device->workspace() : network_.hostWorkspace(local.interface);
   return std::make_unique<Communicator>(std::move(identity), std::move(local), table, workspace, device,
                                         Communicator::Options());

@@ -16,6 +16,7 @@ struct CommunicatorConfig {
   Store* store = nullptr;
   std::optional<std::string> keyFile;
   std::function<std::string(uint32_t rank)> publicKeyOf;  // set for parties
+  std::map<uint32_t, HostAndPort> addresses;              // see Identity
   std::optional<std::string> hostId;
   std::optional<int> device;
 };

@@ -24,24 +24,24 @@ void chooseAddressTowardRoot(LocalMember& local, const Address& root) {
     if (own) local.useInterfaceToward(anywhere);
   }
   local.useInterfaceToward(root);
-  local.row.provisional = own && local.choice == LocalMember::Choice::kAny;
+  local.row.provisional = own && local.choice == LocalMember::Choice::kAny && !local.hasGivenAddress(0);
 }
 
 void chooseRootAddress(LocalMember& local, MemberTable& table) {
   local.row.provisional = false;
   bool chosen = local.choice == LocalMember::Choice::kNone;
-  for (Member::Encoded& row : std::span(table).subspan(1)) {
-    Member member = Member::decode(row);
-    if ((chosen && !member.provisional) || isOwnAddress(member.address)) continue;
+  for (uint32_t rank = 1; rank < table.size(); ++rank) {
+    Member member = Member::decode(table[rank]);
+    if ((chosen && !member.provisional) || isOwnAddress(local.addressOf(rank, member))) continue;
     // Through a tunnel, a rank on another machine finds rank 0 on loopback too. It keeps its address.
-    if (std::exchange(member.provisional, false)) row = member.encode();
-    if (!std::exchange(chosen, true)) useInterfaceTowardMember(local, member);
+    if (std::exchange(member.provisional, false)) table[rank] = member.encode();
+    if (!std::exchange(chosen, true)) useInterfaceTowardMember(local, rank, member);
   }
 }
 
 // A row does not say which link a link-local address is on.
-void useInterfaceTowardMember(LocalMember& local, const Member& member) {
-  const std::vector<Address> places = onEachLink(member.address);
+void useInterfaceTowardMember(LocalMember& local, uint32_t rank, const Member& member) {
+  const std::vector<Address> places = onEachLink(local.addressOf(rank, member));
   local.useInterfaceToward(
       places.size() == 1 ? places[0]
                          : findListener(places, listenerId(member.listeners, {}), local.network.settings().timeout));

@@ -11,7 +11,7 @@ namespace hushring {
 void chooseAddressTowardRoot(LocalMember& local, const Address& root);
 // For rank 0, once it has every row.
 void chooseRootAddress(LocalMember& local, MemberTable& table);
-void useInterfaceTowardMember(LocalMember& local, const Member& member);
+void useInterfaceTowardMember(LocalMember& local, uint32_t rank, const Member& member);
 
 // Puts rank 0's final row in the table, and gives its address to the provisional rows.
 void settleRows(MemberTable& table, const Member& zero);

@@ -69,6 +69,22 @@ std::string textAt(const Json& object, const char* name, const std::string& sour
   return *field;
 }
 
+std::optional<HostAndPort> addressIn(const Json& object, const std::string& source, const char* whose) {
+  if (!object.contains("address")) return std::nullopt;
+  std::optional<HostAndPort> address = parseHostAndPort(textAt(object, "address", source));
+  if (address) return address;
+  throw Error(Error::kUsage, source, ": \"address\" must be ", whose, " HOST:PORT, with an IPv6 address in brackets");
+}
+
+// An address leads to one process, and the meeting's leads to party 0.
+void requireDistinctAddresses(const PartyFile& file, const std::string& source) {
+  std::map<std::pair<std::string, uint16_t>, uint32_t> owners = {{{file.address.host, file.address.port}, 0}};
+  for (const auto& [party, address] : file.addresses) {
+    const uint32_t owner = owners.try_emplace({address.host, address.port}, party).first->second;
+    if (owner != party) throw Error(Error::kUsage, source, ": party ", party, " has the same address as party ", owner);
+  }
+}
+
 }  // namespace
 
 PartyFile PartyFile::load(const std::string& path) {
@@ -83,25 +99,30 @@ PartyFile PartyFile::load(const std::string& path) {
   }
   refuseOtherFields(json, {"version", "address", "parties"}, source);
 
-  const std::optional<HostAndPort> address = parseHostAndPort(trim(textAt(json, "address", source)));
-  if (!address) throw Error(Error::kUsage, source, ": \"address\" must be party 0's HOST:PORT");
+  const std::optional<HostAndPort> address = addressIn(json, source, "party 0's");
   const Json parties = json.value("parties", Json());
   if (!parties.is_array() || parties.size() < 2) {
     throw Error(Error::kUsage, source, " needs \"parties\", as a list of two or more");
   }
 
-  PartyFile file{*address};
+  PartyFile file;
   for (const Json& party : parties) {
     const std::string entry = concat(source, ": party ", file.publicKeys.size());
     if (!party.is_object()) throw Error(Error::kUsage, entry, R"( must be as in {"public_key": "x25519:..."})");
-    refuseOtherFields(party, {"name", "public_key"}, entry);
+    refuseOtherFields(party, {"name", "public_key", "address"}, entry);
     const std::string key =
         formatPublicKey(parsePublicKey(textAt(party, "public_key", entry), entry + "'s public key"));
     if (const auto twin = std::ranges::find(file.publicKeys, key); twin != file.publicKeys.end()) {
       throw Error(Error::kUsage, entry, " has the same public key as party ", twin - file.publicKeys.begin());
     }
+    if (const auto own = addressIn(party, entry, "its")) file.addresses.emplace(file.publicKeys.size(), *own);
     file.publicKeys.push_back(key);
   }
+  if (!address && !file.addresses.contains(0)) {
+    throw Error(Error::kUsage, source, " needs \"address\", as a string, at its top or for party 0");
+  }
+  file.address = address ? *address : file.addresses.at(0);
+  requireDistinctAddresses(file, source);
   return file;
 }
 

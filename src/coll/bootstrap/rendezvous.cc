@@ -46,8 +46,11 @@ class AddressRendezvous {
   }
 
   MemberTable runAsRoot(const HostAndPort& where) {
-    ListenerFamily listeners(context_.endpoint, local_.network.acceptor(rendezvousAddress(where, local_.row.address)),
-                             rootListeners_, [this](Route route) { return bindingFrom(route, route.peer > 0); });
+    const bool samePort = local_.hasGivenAddress(0) && local_.row.address.port == where.port;
+    ListenerFamily listeners(
+        context_.endpoint,
+        samePort ? local_.acceptor : local_.network.acceptor(rendezvousAddress(where, local_.row.address)),
+        rootListeners_, [this](Route route) { return bindingFrom(route, route.peer > 0); });
     std::list<SealedPipe> rowPipes;
     try {
       MemberTable table = collect(listeners, rowPipes);
@@ -110,6 +113,7 @@ class AddressRendezvous {
 
  private:
   struct Reply {
+    uint32_t rank;
     std::unique_ptr<SealedPipe> pipe;
     bool posted = false;
   };
@@ -185,7 +189,8 @@ class AddressRendezvous {
     for (uint32_t next = 1; next < identity_.ranks || !replies.empty(); backoff.pause()) {
       for (; next < identity_.ranks && replies.size() < kRepliesAtOnce; ++next) {
         const Member joiner = Member::decode(table[next]);
-        replies.push_back({dial(next, joiner.address, joiner.listeners, Connector::Listening::kAlready)});
+        replies.push_back(
+            {next, dial(next, local_.addressOf(next, joiner), joiner.listeners, Connector::Listening::kAlready)});
       }
       // Connect the whole batch before sending to any of it: a rank that has the table stops listening, and would miss
       // our report that another rank is lost.
@@ -193,10 +198,22 @@ class AddressRendezvous {
     }
   }
 
-  static bool connectAll(const std::list<Reply>& replies) {
+  bool connect(const Reply& reply) const {
+    try {
+      return reply.pipe->connect();
+    } catch (const Error& error) {
+      if (identity_.parties.empty() || error.kind() != Error::kRemote) throw;
+      throw Error(error.kind(), error.what(),
+                  local_.hasGivenAddress(reply.rank)
+                      ? ". That party's \"address\" must lead to the same port on its machine"
+                      : ". If that party is behind address translation, give it an \"address\" in the party file");
+    }
+  }
+
+  bool connectAll(const std::list<Reply>& replies) const {
     bool connected = true;
     try {
-      for (const Reply& reply : replies) connected &= reply.pipe->connect();
+      for (const Reply& reply : replies) connected &= connect(reply);
     } catch (const Error& error) {
       for (const Reply& reply : replies) reply.pipe->abort(error);
       throw;
@@ -278,7 +295,7 @@ class StoreRendezvous {
 
   void findWayToRankZero() {
     const Member zero = Member::decode(get(keyOf(0), 0));
-    if (!zero.provisional) return useInterfaceTowardMember(local_, zero);
+    if (!zero.provisional) return useInterfaceTowardMember(local_, 0, zero);
     std::vector<Address> addresses;
     for (size_t page = 0; page < kPages; ++page) {
       const Member::Encoded value = get(keyOf("addresses", page), 0);

@@ -85,7 +85,7 @@ Group::Group(Identity identity, LocalMember local, const MemberTable& table, Wor
 
 Binding Group::binding(uint32_t from, uint32_t to, uint16_t lane) const {
   Binding bound = identity_.binding(identity_.purpose, tableHash_, from, to, lane);
-  bound.light = lane >= kTreeLane;
+  bound.light = lane >= kTreeLane || local_.hasGivenAddress(from) || local_.hasGivenAddress(to);
   return bound;
 }
 
@@ -117,8 +117,8 @@ std::unique_ptr<Pipe> Group::sharedPipe(bool sending, Route route) {
 std::unique_ptr<SealedPipe> Group::dial(Route route) {
   const Member& peer = members_[route.peer];
   auto pipe = std::make_unique<SealedPipe>(
-      context_, route.peer, trafficOf(route), peer.address, listenerId(peer.listeners, {rank(), route.lane}),
-      binding(rank(), route.peer, route.lane),
+      context_, route.peer, trafficOf(route), local_.addressOf(route.peer, peer),
+      listenerId(peer.listeners, {rank(), route.lane}), binding(rank(), route.peer, route.lane),
       route.lane == kTreeLane ? Connector::Listening::kLate : Connector::Listening::kAlready);
   if (route.lane == kTreeLane) pipe->standBy();
   return pipe;

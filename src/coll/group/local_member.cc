@@ -1,7 +1,9 @@
 #include "coll/group/local_member.h"
 
 #include "base/machine.h"
+#include "net/connection/search.h"
 #include "net/transport/nccl_configuration.h"
+#include "net/transport/tcp/routing.h"
 
 namespace hushring {
 namespace {
@@ -34,11 +36,14 @@ Binding Identity::binding(Binding::Purpose use, const Digest& table, uint32_t fr
 }
 
 LocalMember::LocalMember(Network& on, size_t index, const Identity& identity, std::string_view hostId,
-                         Algorithm algorithm, Choice allowed)
+                         Algorithm algorithm, Choice allowed, const std::optional<Address>& fixedPort)
     : network(on),
-      choice(allowed),
+      choice(fixedPort ? Choice::kNone : allowed),
       interface(index),
-      row{identity.ranks, on.settings().cipher, algorithm, fingerprintOf(identity)} {
+      row{identity.ranks, on.settings().cipher, algorithm, fingerprintOf(identity)},
+      rank_(identity.rank),
+      fixedPort_(fixedPort),
+      given_(identity.addresses) {
   row.hear = hearSettingsOf(on.settings(), identity);
   fillRandom(row.listeners);
   if (hostId.empty() || !identity.parties.empty()) {
@@ -66,10 +71,35 @@ void LocalMember::moveTo(const Interface& primary) {
   openPort();
 }
 
+Address LocalMember::addressOf(uint32_t rank, const Member& member) {
+  const auto given = given_.find(rank);
+  if (given == given_.end()) return member.address;
+  if (const auto known = found_.find(rank); known != found_.end()) return known->second;
+  if (const std::optional<Address> literal = literalAddress(given->second)) return found_[rank] = *literal;
+  try {
+    const Address answering = findListener(given->second, listenerId(member.listeners, {}), network.settings().timeout);
+    return found_[rank] = answering;
+  } catch (const Error& error) {
+    throw Error(error.kind(), "rank ", rank, ": ", error.what());
+  }
+}
+
+void LocalMember::findAddresses(const MemberTable& table) {
+  if (given_.empty()) return;
+  // A rank that finds a disagreement leaves, and the search for it would hide that cause.
+  for (uint32_t rank = 1; rank < table.size(); ++rank) {
+    requireAgreement(Member::decode(table[0]), 0, Member::decode(table[rank]), rank);
+  }
+  for (uint32_t rank = 0; rank < table.size(); ++rank) {
+    if (rank != rank_) addressOf(rank, Member::decode(table[rank]));
+  }
+}
+
 void LocalMember::openPort() {
   const Rails& rails = network.rails(interface);
   const auto lock = network.reactor().lock();
-  const std::shared_ptr<Acceptor> former = std::exchange(acceptor, rails.acceptor(rails.primary.address));
+  const std::shared_ptr<Acceptor> former =
+      std::exchange(acceptor, fixedPort_ ? network.acceptor(*fixedPort_) : rails.acceptor(rails.primary.address));
   if (former) former->withdraw(row.listeners);
   acceptor->announce(row.listeners);
   row.address = rails.primary.address.withPort(acceptor->address().port);

@@ -6,7 +6,7 @@ SealedPipe::SealedPipe(const PipeContext& context, uint32_t peer, Traffic traffi
                        const ListenerId& listener, Binding binding, Connector::Listening listening)
     : context_(context), peer_(peer), host_{false, traffic == Traffic::kPayload}, device_{true, host_.payload} {
   if (address.linkLocal()) address.scope = context.network.rails(context.interface).nic(0).index;
-  const unsigned sockets = binding.light || !context.endpoint.rails ? 1 : context.network.socketsFor(context.interface);
+  const unsigned sockets = traffic == Traffic::kInternal ? 1 : context.network.socketsFor(context.interface);
   // Keys were compared in the member table, so the handle carries our own fingerprint.
   connector_.emplace(context.endpoint, Handle{address, listener, context.endpoint.key.fingerprint()},
                      std::move(binding), sockets, listening);

@@ -27,7 +27,7 @@ struct Binding {
   std::vector<uint8_t> context;  // what else a group's connections bind
   // If set, the handshake is Noise KK with this peer, and the endpoint's key is this party's own rather than shared.
   std::optional<PublicKey> pinnedPeer;
-  // Forces one rail of TCP, for the library's own short messages, which are not worth a fabric's resources.
+  // Forces one rail of TCP, for the library's own short messages, and for a peer that only one port leads to.
   bool light = false;
 
   NoiseHandshake handshake(Role role, const JobKey& key, const ListenerId& listener) const;

@@ -3,6 +3,8 @@
 import json
 from pathlib import Path
 
+from harness.processes import free_address
+
 PARTY = "mpc_party14"
 
 
@@ -20,6 +22,16 @@ def test_an_editor_may_add_a_byte_order_mark_comments_and_spaces(parties):
     join(parties, 0)
     join(parties, 1, file="edited.json")
     assert parties.finish() == ([0, 0], ["party 0 of 2 is done\n", "party 1 of 2 is done\n"])
+
+
+def test_the_stages_of_a_party_share_its_port(parties):
+    content = parties.describe(2)
+    content["parties"][0]["address"] = content.pop("address")
+    content["parties"][1]["address"] = free_address()
+    Path("parties.json").write_text(json.dumps(content))
+    for number, party in enumerate(content["parties"]):
+        parties.start(PARTY, number, "padding", -1, -1, -1, HUSHRING_PORTS=party["address"].split(":")[1])
+    assert parties.finish()[0] == [0, 0]
 
 
 def test_a_bad_file_is_refused_by_its_cause_and_shows_no_secret(parties):
@@ -47,7 +59,15 @@ def test_a_bad_file_is_refused_by_its_cause_and_shows_no_secret(parties):
         (good | {"parties": {"a": first, "b": second}}, "a list of two or more"),
         (good | {"parties": [first, second["public_key"]]}, "party 1 must be as in"),
         (good | {"parties": [first, {"name": "bob"}]}, 'party 1 needs "public_key"'),
-        (good | {"parties": [first, second | {"address": ""}]}, 'party 1 has an unknown field "address"'),
+        ({"version": 1, "parties": [first, second | {"address": "b:1"}]}, "at its top or for party 0"),
+        (good | {"parties": [first, second | {"port": 1}]}, 'party 1 has an unknown field "port"'),
+        (good | {"parties": [first, second | {"address": 29601}]}, 'party 1 needs "address", as a string'),
+        *(
+            (good | {"parties": [first, second | {"address": wrong}]}, 'party 1: "address" must be its HOST:PORT')
+            for wrong in ("", "bob", "bob:0", "bob:65536", "fd00::2:29601", "tcp://bob:29601", secret)
+        ),
+        (good | {"parties": [first, second | {"address": good["address"]}]}, "party 1 has the same address as party 0"),
+        (good | {"parties": [each | {"address": "b:1"} for each in (first, second)]}, "the same address as party 0"),
         (good | {"parties": [first, {"public_key": secret}]}, "party 1's public key does not begin with"),
         (good | {"parties": [first, {"public_key": second["public_key"][:-2]}]}, "party 1's public key is garbled"),
         (good | {"parties": [first, first]}, "party 1 has the same public key as party 0"),

@@ -1,5 +1,5 @@
 # Hosts of many shapes, in namespaces.
-foreach(topic choice handshakes meetings)
+foreach(topic choice handshakes meetings parties)
   add_pytest(networks.${topic} test_${topic}.py PROPERTIES COST 30)
 endforeach()
 add_pytest(networks.choice.full test_choice.py CONFIGURATION full ENVIRONMENT FULL=1)

@@ -49,6 +49,9 @@ inline bool run(Input& input) {
         for (const std::string& key : parties.publicKeys) keys.insert(parsePublicKey(key, "it"));
         require(keys.size() >= 2 && keys.size() == parties.publicKeys.size(), "parties have different keys");
         require(!parties.address.host.empty() && parties.address.port != 0, "a party file has an address");
+        for (const auto& [party, address] : parties.addresses) {
+          require(party < keys.size() && !address.host.empty() && address.port != 0, "a party's address is whole");
+        }
       });
   require(isKey + isPublic + listsParties <= 1, "no text is of two kinds");
   return isKey || isPublic || listsParties;
@@ -68,7 +71,7 @@ inline std::vector<Buffer> seeds() {
           big,
           Seed().raw(first),
           Seed().raw(concat(R"({"version": 1, "address": "[fd00::7]:29500", "parties": [{"name": "a", "public_key": ")",
-                            first, R"("}, /* b */ {"public_key": ")", second, R"("}]})"))};
+                            first, R"("}, /* b */ {"address": "b:29501", "public_key": ")", second, R"("}]})"))};
 }
 
 }  // namespace hushring::fuzz::key_file
