@@ -8,6 +8,45 @@
 
 namespace hushring {
 
+namespace {
+
+// Events that operations borrow, so that a message creates none. Safe from any thread.
+class EventPool {
+ public:
+  // This and borrow() need the events' GPU to be the current one.
+  EventPool() {
+    while (all_.size() < kEventsAtFirst) add();
+  }
+
+  // An event may come back before it has happened, since recording it again replaces what it waits for.
+  std::shared_ptr<CUevent_st> borrow() {
+    std::unique_lock lock(mutex_);
+    if (idle_.empty()) add();
+    CUevent_st* const event = idle_.back();
+    idle_.pop_back();
+    lock.unlock();
+    return {event, [this](CUevent_st* used) {
+              const std::lock_guard held(mutex_);
+              idle_.push_back(used);
+            }};
+  }
+
+ private:
+  static constexpr size_t kEventsAtFirst = 64;
+
+  void add() {
+    all_.push_back(makeEvent());
+    idle_.reserve(all_.capacity());  // so that returning an event cannot throw
+    idle_.push_back(all_.back().get());
+  }
+
+  std::mutex mutex_;
+  std::vector<CudaEvent> all_;
+  std::vector<CUevent_st*> idle_;
+};
+
+}  // namespace
+
 struct OnDemandGpu::State {
   State(int device, Network& network)
       : plan(network.transport().planDeviceStaging(network.settings())),
@@ -23,6 +62,7 @@ struct OnDemandGpu::State {
   const DeviceStagingPlan plan;
   GpuRuntime runtime;
   Workspace workspace;
+  EventPool events;
 };
 
 OnDemandGpu::OnDemandGpu(int device, Network& network)
@@ -67,7 +107,7 @@ std::function<bool()> OnDemandGpu::after(cudaStream_t stream) {
   if (capture != cudaStreamCaptureStatusNone) {
     throw Error(Error::kUsage, "the stream is being captured, and a transfer cannot be part of a CUDA graph");
   }
-  const std::shared_ptr<CUevent_st> event = makeEvent();
+  const std::shared_ptr<CUevent_st> event = state_->events.borrow();
   checkCuda(cudaEventRecord(event.get(), stream), "recording an event in the stream");
   return [event, device = device_, reached = false]() mutable {
     if (reached) return true;
