@@ -10,6 +10,15 @@ endforeach()
 set_target_properties(mpc_party17 PROPERTIES EXCLUDE_FROM_ALL ON)
 add_dependencies(mpc_party14 softgpu hushring_cli)
 
+foreach(first thrust hushring)
+  add_executable(mpc_${first}_first include_order.cc)
+  target_link_libraries(mpc_${first}_first PRIVATE hushring_options hushring_cudart hushring::hushring)
+  list(TRANSFORM CUDAToolkit_INCLUDE_DIRS APPEND /cccl OUTPUT_VARIABLE thrust_folders) # where CUDA 13 has it
+  target_include_directories(mpc_${first}_first SYSTEM PRIVATE ${thrust_folders})
+  target_compile_options(mpc_${first}_first PRIVATE -O0)
+endforeach()
+target_compile_definitions(mpc_hushring_first PRIVATE HUSHRING_FIRST)
+
 add_executable(mpc_split_test split_test.cc)
 target_include_directories(mpc_split_test PRIVATE ${PROJECT_SOURCE_DIR}/examples)
 target_compile_options(mpc_split_test PRIVATE -O0)

@@ -1,4 +1,6 @@
 import json
+import re
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -22,12 +24,17 @@ class Parties:
         Path("parties.json").write_text(json.dumps(content, indent=2))
         return content
 
-    def start(self, program, number, *arguments, gpus=0, file="parties.json", key=None, **variables):
+    def start(self, program, number, *arguments, gpus=0, file="parties.json", key=None, traced=False, **variables):
         command = [TEST_BIN / program, file, number, key or f"{number}.key", *arguments]
         if gpus:
             command = [ON_GPU, "--gpus", gpus, "--fatal-stall", "--", *command]
         own = {"HUSHRING_POOL_BYTES": "16M", "HUSHRING_STATS_FILE": f"{number}.stats"}
-        self.started.start(command, scrubbed(LOOPBACK | own | variables), **CAPTURED)
+        if not traced:
+            self.started.start(command, scrubbed(LOOPBACK | own | variables), **CAPTURED)
+            return
+        own |= {"ON_GPU": "softgpu", "SOFTGPU_TRACE": 1}
+        with Path(f"{number}.trace").open("w") as trace:
+            self.started.start(command, scrubbed(LOOPBACK | own | variables), **CAPTURED | {"stderr": trace})
 
     def finish(self):
         """Each one's status and output."""
@@ -39,6 +46,13 @@ class Parties:
 
     def counters(self, number):
         return json.loads(Path(f"{number}.stats").read_text())
+
+    def calls(self, number):
+        """For each marked part of a traced party, how often it called each CUDA function."""
+        parts = re.findall(
+            r"^begin (.*?)\n(.*?)^end \1\n", Path(f"{number}.trace").read_text(), re.DOTALL | re.MULTILINE
+        )
+        return {name: Counter(re.findall(r"thread \d+: (\w+)", part)) for name, part in parts}
 
 
 @pytest.fixture

@@ -78,7 +78,7 @@ void allAtOnce(mpc::Party& party) {
 
 // Each party sends every third word, backwards, and takes the next party's into its odd places. Twice, with new words.
 void strided(mpc::Party& party) {
-  constexpr size_t kCount = 300;
+  constexpr size_t kCount = 600;
   const int stage = party.stages() - 1, me = party.number();
   const int next = (me + 1) % party.parties(), previous = (me + party.parties() - 1) % party.parties();
   cudaStream_t stream;
@@ -128,8 +128,9 @@ struct Padded {
 };
 
 // Every byte of the elements is set, and so is the memory that the packed copy will get. Only members may arrive.
+template <size_t kCount>
 void padding(mpc::Party& party) {
-  constexpr size_t kCount = 300, kWords = sizeof(Padded) / 8;
+  constexpr size_t kWords = sizeof(Padded) / 8;
   const bool hasGpu = party.gpu(0) >= 0;
   const Words ones(2 * kCount * kWords, ~uint64_t{0});
   Words wanted;
@@ -153,7 +154,133 @@ void padding(mpc::Party& party) {
   uint64_t* const memory = upload(ones);
   check(mpc::buffer(party.lane(), reinterpret_cast<Padded*>(memory), kCount, 2));
   check(mpc::buffer(party.lane(), reinterpret_cast<Padded*>(memory), kCount));
+  mpc::Link<Padded> link;
+  Words received(wanted.size());
+  link.transmit(party.lane(), reinterpret_cast<Padded*>(memory), kCount, 1 - party.number());
+  party.comm().recv(received.data(), 8 * received.size(), 1 - party.number());
+  link.join();
+  require(received == wanted, "a link sent padding");
   require(download(memory, ones.size()) == ones, "the caller's padding was changed");
+}
+
+void paddingOfBothSizes(mpc::Party& party) {
+  padding<300>(party);
+  padding<5>(party);
+}
+
+// Ranges of random sizes and strides, on two streams that share the stage's copies. Before the joins, what was sent is
+// overwritten, and the memory that is to receive is freed and allocated again.
+void links(mpc::Party& party) {
+  const int other = 1 - party.number();
+  cudaStream_t streams[2] = {};
+  require(cudaStreamCreateWithFlags(&streams[1], cudaStreamNonBlocking) == cudaSuccess, "stream");
+  std::mt19937 random(7);
+  std::vector<size_t> counts = {0, 1, 512, 513};
+  while (counts.size() < 16) counts.push_back(random() % 1200);
+  mpc::Link<uint64_t> out, in;
+  for (const size_t count : counts) {
+    const mpc::Lane lane = party.lane(0, streams[random() % 2]);
+    const ptrdiff_t sentStride = 1 + random() % 3, receivedStride = 1 + random() % 3;
+    const int seed = static_cast<int>(random() % 1000);
+    uint64_t *const from = upload(wordsOf(seed + party.number(), 3 * count)), *into = upload(Words(count));
+    if (sentStride == 1) out.transmit(lane, from, count, other);
+    if (sentStride > 1) out.transmit(lane, mpc::Strided<uint64_t>{from, sentStride}, count, other);
+    cudaMemsetAsync(from, 0, 3 * count * 8, lane.stream);
+    in.receive(lane, count, other);
+    cudaFree(std::exchange(into, upload(Words(3 * count, 7))));
+    cudaFree(from);
+    mpc::Link<uint64_t> moved = std::move(in);
+    if (receivedStride == 1) moved.join(into, count);
+    if (receivedStride > 1) moved.join(mpc::Strided<uint64_t>{into, receivedStride}, count);
+    in = std::move(moved);
+    out.join();
+    const Words sent = wordsOf(seed + other, 3 * count);
+    Words expected(3 * count, 7);
+    for (size_t i = 0; i < count; ++i) expected[i * receivedStride] = sent[i * sentStride];
+    require(download(into, 3 * count) == expected, "wrong words through a link");
+  }
+
+  uint64_t* const words = upload(Words(3));
+  out.transmit(party.lane(), words, 3, other);
+  in.receive(party.lane(), 3, other);
+  printRefusal<std::logic_error>([&] { in.join(); });
+  printRefusal<std::logic_error>([&] { in.receive(party.lane(), 3, other); });
+  printRefusal<std::invalid_argument>([&] { mpc::Link<uint64_t>().receive(party.lane(1), 3, other); });
+  out.join();
+  in.join(words, 3);
+}
+
+// As in Piranha, the link is in a base class, so the elements are freed first. The message comes just then.
+void outlivesElements(mpc::Party& party) {
+  constexpr size_t kCount = 1000;
+  struct Base {
+    ~Base() {
+      party.comm().barrier();
+      uint64_t word = 0;
+      party.comm().recv(&word, 8, 0);  // it ends after the link's message
+    }
+    mpc::Party& party;
+    mpc::Link<uint64_t> link;
+  };
+  struct Owner : Base {
+    explicit Owner(mpc::Party& of) : Base{of, {}} {}
+    ~Owner() { cudaFree(elements); }
+    uint64_t* elements = upload(Words(kCount));
+  };
+  if (party.number() == 1) {
+    Owner(party).link.receive(party.lane(), kCount, 0);
+    require(cudaDeviceSynchronize() == cudaSuccess, "a kernel wrote to freed memory");
+  } else {
+    const Words words(kCount);
+    party.comm().barrier();
+    party.comm().send(words.data(), 8 * kCount, 1);
+    party.comm().send(words.data(), 8, 1);
+  }
+  party.comm().barrier();
+}
+
+void shrunkRange(mpc::Party& party) {
+  uint64_t* const words = upload(Words(3));
+  mpc::Link<uint64_t> link;
+  party.number() == 0 ? link.transmit(party.lane(), words, 3, 1) : link.receive(party.lane(), 3, 0);
+  link.join(words, 2);
+  party.comm().barrier();
+}
+
+// Marks the rounds of each kind of message in softgpu's trace. The first round is outside the marks.
+void costs(mpc::Party& party) {
+  const int other = 1 - party.number();
+  uint64_t *const from = upload(Words(4000)), *const into = upload(Words(4000));
+  const auto marked = [&](const char* name, auto round) {
+    round();
+    std::fprintf(stderr, "begin %s\n", name);
+    for (int i = 0; i < 10; ++i) round();
+    std::fprintf(stderr, "end %s\n", name);
+  };
+  const auto exchange = [&](auto out, auto in) {
+    out.transmit(other);
+    in.receive(other);
+    out.join();
+    in.join();
+  };
+  const auto throughLinks = [&](auto source, auto target, size_t count) {
+    mpc::Link<uint64_t> out, in;
+    out.transmit(party.lane(), source, count, other);
+    in.receive(party.lane(), count, other);
+    out.join();
+    in.join(target, count);
+  };
+  const mpc::Strided<uint64_t> evens{from, 2}, odds{into + 1, 2};
+  const auto buffers = [&](auto source, auto target, size_t count) {
+    exchange(mpc::buffer(party.lane(), source, count), mpc::buffer(party.lane(), target, count));
+  };
+  marked("small buffer", [&] { buffers(from, into, 512); });
+  marked("small strided buffer", [&] { buffers(evens, odds, 512); });
+  marked("small link", [&] { throughLinks(from, into, 512); });
+  marked("small strided link", [&] { throughLinks(evens, odds, 512); });
+  size_t count = 1000;
+  marked("large strided buffer", [&] { buffers(evens, odds, count--); });
+  marked("large link", [&] { throughLinks(from, into, count--); });
 }
 
 #ifdef THRUST_VERSION
@@ -240,8 +367,10 @@ void neverJoined(mpc::Party& party) {
 
 int main(int argc, char** argv) try {
   const std::map<std::string, void (*)(mpc::Party&)> scenarios = {
-      {"join", [](mpc::Party&) {}}, {"transfers", transfers}, {"misuse", misuse},
-      {"padding", padding},         {"short", shortMessage},  {"unjoined", neverJoined}};
+      {"join", [](mpc::Party&) {}},    {"transfers", transfers}, {"misuse", misuse},
+      {"padding", paddingOfBothSizes}, {"links", links},         {"outlives", outlivesElements},
+      {"shrunk", shrunkRange},         {"costs", costs},         {"short", shortMessage},
+      {"unjoined", neverJoined}};
   std::vector<int> gpus;
   for (int i = 5; i < argc; ++i) gpus.push_back(std::stoi(argv[i]));
   mpc::Party party(argv[1], std::stoi(argv[2]), argv[3], gpus);
