@@ -3,6 +3,9 @@
 import json
 from pathlib import Path
 
+import pytest
+
+from harness import transports
 from harness.processes import free_address
 
 PARTY = "mpc_party14"
@@ -32,6 +35,17 @@ def test_the_stages_of_a_party_share_its_port(parties):
     for number, party in enumerate(content["parties"]):
         parties.start(PARTY, number, "padding", -1, -1, -1, HUSHRING_PORTS=party["address"].split(":")[1])
     assert parties.finish()[0] == [0, 0]
+
+
+@pytest.mark.parametrize("transport", ["verbs", "ucx"])
+def test_a_party_with_an_address_takes_tcp_whatever_its_transport(parties, transport):
+    content = parties.describe(2)
+    content["parties"][1]["address"] = free_address()
+    Path("parties.json").write_text(json.dumps(content))
+    parties.start(PARTY, 0, "padding", -1, HUSHRING_TRANSPORT="tcp")
+    parties.start(PARTY, 1, "padding", -1, **transports.variables(transport))
+    assert parties.finish()[0] == [0, 0]
+    assert parties.counters(1)["transport"] == transport
 
 
 def test_a_bad_file_is_refused_by_its_cause_and_shows_no_secret(parties):
