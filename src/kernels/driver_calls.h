@@ -40,7 +40,9 @@ class DriverCall {
 };
 
 // Declares `name` for that function. Its `attempt` returns whether the call succeeded, and its call operator throws.
+// NOLINTBEGIN(bugprone-macro-parentheses): `name` is being declared
 #define HUSHRING_DRIVER_CALL(name, function) \
   const DriverCall<decltype(function)> name { #function }
+// NOLINTEND(bugprone-macro-parentheses)
 
 }  // namespace hushring

@@ -112,7 +112,8 @@ class Helper {
     CUmemGenericAllocationHandle allocation = 0;
     CALL(cuMemImportFromShareableHandle, &allocation, shareable, static_cast<CUmemAllocationHandleType>(type));
     CUdeviceptr address = 0;
-    const CUmemAccessDesc access{{CU_MEM_LOCATION_TYPE_DEVICE, device_}, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    const CUmemAccessDesc access{{.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = device_},
+                                 CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
     CUresult status = FIND(cuMemAddressReserve)(&address, bytes, 0, 0, 0);
     if (status == CUDA_SUCCESS) status = FIND(cuMemMap)(address, bytes, 0, allocation, 0);
     FIND(cuMemRelease)(allocation);  // the mapping keeps it

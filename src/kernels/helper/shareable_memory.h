@@ -25,7 +25,7 @@ class ShareableMemory {
     HUSHRING_DRIVER_CALL(setAccess, cuMemSetAccess);
     const CUmemAllocationProp properties{.type = CU_MEM_ALLOCATION_TYPE_PINNED,
                                          .requestedHandleTypes = static_cast<CUmemAllocationHandleType>(handleTypes),
-                                         .location = {CU_MEM_LOCATION_TYPE_DEVICE, currentDevice()}};
+                                         .location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = currentDevice()}};
     const CUmemAccessDesc access{properties.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
     size_t grain = 0;
     getGranularity(&grain, &properties, CU_MEM_ALLOC_GRANULARITY_MINIMUM);

@@ -85,7 +85,7 @@ const SiteProfiler* SiteProfiler::get(int version) {
 nccl::Result SiteProfiler::init(void** context, uint64_t commId, int* mask, const char* name, int nodes, int ranks,
                                 int rank, nccl::Logger logger) const {
   if (version_ > 4) return table_.init(context, commId, mask, name, nodes, ranks, rank, logger);
-  const auto older = reinterpret_cast<InitV4>(reinterpret_cast<void*>(table_.init));
+  const auto older = reinterpret_cast<InitV4>(reinterpret_cast<void (*)()>(table_.init));
   return older(context, mask, name, commId, nodes, ranks, rank, logger);
 }
 

@@ -86,7 +86,7 @@ int finalize(void* context) {
 
 struct Table {
   const char* name;
-  int (*init)();
+  decltype(&::init) init;
   int (*start)(void*, void**, const Descriptor*);
   int (*stop)(void*);
   int (*record)(void*, int, void*);
@@ -94,7 +94,5 @@ struct Table {
 };
 
 extern "C" {
-Table TABLE = {"site",           reinterpret_cast<int (*)()>(reinterpret_cast<void*>(init)),
-               startEvent,       stopEvent,
-               recordEventState, finalize};
+Table TABLE = {"site", init, startEvent, stopEvent, recordEventState, finalize};
 }
