@@ -65,7 +65,7 @@ typedef struct CUstream_st* hushring_stream;
 /* A key-value store that every rank can reach, such as PyTorch's. It need not be trusted, and holds no secret. */
 typedef struct hushring_store {
   void* context;
-  /* Returns 0 on success. */
+  /* Replaces any value that the key has. Returns 0 on success. */
   int (*set)(void* context, const char* key, const void* value, size_t bytes);
   /* Copies the value, which has that many bytes, and returns 0. Returns 1 if the key is absent, for which it may wait
    * up to timeout_ms, and anything else on failure. */
@@ -96,9 +96,14 @@ typedef struct hushring_config {
   /* A JSON file that gives the size, the public keys and, unless one is set above, the address.
    * See docs/guide/mpc.md. */
   const char* party_file;
+  /* For a communicator of only some of the file's parties: each rank's number in the file. It needs the size. */
+  const int* parties;
+  /* How long to wait for the other ranks in a store. 0 leaves that to HUSHRING_TIMEOUT. */
+  uint64_t store_timeout_ms;
 } hushring_config;
 
-#define HUSHRING_CONFIG_INIT {sizeof(hushring_config), -1, -1, -1, NULL, -1, NULL, NULL, NULL, NULL, NULL, NULL}
+#define HUSHRING_CONFIG_INIT \
+  {sizeof(hushring_config), -1, -1, -1, NULL, -1, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0}
 
 /* Returns once every rank has joined, or fails after one to two times HUSHRING_TIMEOUT. NULL is the default
  * configuration. */
@@ -156,6 +161,16 @@ hushring_status hushring_recv(hushring_comm* comm, void* data, uint64_t capacity
                               hushring_stream stream, uint64_t* bytes);
 hushring_status hushring_irecv(hushring_comm* comm, void* data, uint64_t capacity, int peer, int lane,
                                hushring_stream stream, hushring_request** request);
+
+/* A tagged receive takes the oldest message with its tag from its peer, or from any. It stores the sender at `source`,
+ * which may be NULL and is one of its buffers. A lane carries messages with tags or without, never both. */
+
+#define HUSHRING_ANY_PEER (-1)
+
+hushring_status hushring_isend_tagged(hushring_comm* comm, const void* data, uint64_t bytes, int peer, int lane,
+                                      uint64_t tag, hushring_stream stream, hushring_request** request);
+hushring_status hushring_irecv_tagged(hushring_comm* comm, void* data, uint64_t capacity, int peer, int lane,
+                                      uint64_t tag, int* source, hushring_stream stream, hushring_request** request);
 
 /* ---- Collectives ----
  * Every rank makes the same calls in the same order, and they run in that order. Counts are in elements. Every rank

@@ -95,6 +95,15 @@ class Comm {
     return begin(hushring_irecv, data, capacity, peer, lane, stream);
   }
 
+  Request isendTagged(const void* data, uint64_t bytes, int peer, uint64_t tag, int lane = 0,
+                      hushring_stream stream = nullptr) {
+    return begin(hushring_isend_tagged, data, bytes, peer, lane, tag, stream);
+  }
+  Request irecvTagged(void* data, uint64_t capacity, int peer, uint64_t tag, int* source = nullptr, int lane = 0,
+                      hushring_stream stream = nullptr) {
+    return begin(hushring_irecv_tagged, data, capacity, peer, lane, tag, source, stream);
+  }
+
   void allreduce(const void* input, void* output, uint64_t count, hushring_type type, hushring_op op,
                  hushring_stream stream = nullptr) {
     check(hushring_allreduce(get(), input, output, count, type, op, stream));

@@ -7,7 +7,7 @@ from ctypes import CFUNCTYPE, POINTER, Structure, c_char_p, c_int, c_int64, c_si
 
 from hushring._programs import LIB
 
-LANES = 64
+ANY_PEER = -1
 
 
 class Error(RuntimeError):
@@ -61,6 +61,9 @@ class Config(Structure):
         ("key_file", c_char_p),
         ("public_keys", POINTER(c_char_p)),
         ("host_id", c_char_p),
+        ("party_file", c_char_p),
+        ("parties", POINTER(c_int)),
+        ("store_timeout_ms", c_uint64),
     )
 
 
@@ -74,6 +77,8 @@ _FUNCTIONS: dict[str, tuple[type, ...]] = {
     "wait": (_HANDLE, _COUNTS),
     "isend": (c_void_p, c_void_p, c_uint64, c_int, c_int, c_void_p, _HANDLE),
     "irecv": (c_void_p, c_void_p, c_uint64, c_int, c_int, c_void_p, _HANDLE),
+    "isend_tagged": (c_void_p, c_void_p, c_uint64, c_int, c_int, c_uint64, c_void_p, _HANDLE),
+    "irecv_tagged": (c_void_p, c_void_p, c_uint64, c_int, c_int, c_uint64, POINTER(c_int), c_void_p, _HANDLE),
     "iallreduce": (c_void_p, c_void_p, c_void_p, c_uint64, c_int, c_int, c_void_p, _HANDLE),
     "ireduce_scatterv": (c_void_p, c_void_p, c_void_p, _COUNTS, c_int, c_int, c_void_p, _HANDLE),
     "iallgatherv": (c_void_p, c_void_p, c_void_p, _COUNTS, c_int, c_void_p, _HANDLE),

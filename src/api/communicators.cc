@@ -10,6 +10,7 @@ namespace {
 
 // The size of hushring_config in the first release. Fields are only ever added after it.
 constexpr size_t kFirstConfigSize = offsetof(hushring_config, host_id) + sizeof(hushring_config::host_id);
+constexpr uint64_t kLongestPatienceMs = uint64_t{1} << 40;  // 35 years, which still fit in nanoseconds
 
 class CallersStore final : public Store {
  public:
@@ -52,9 +53,32 @@ std::optional<T> unlessDefault(int64_t value, const char* name) {
   return value == -1 ? std::nullopt : std::optional(static_cast<T>(value));
 }
 
+// The file as if it listed only the communicator's parties.
+PartyFile narrowed(PartyFile file, const hushring_config& given) {
+  if (given.size < 1) throw Error(Error::kUsage, "a list of parties needs the size");
+  if (!file.addresses.empty() && !given.address && !given.store) file.addresses.try_emplace(0, file.address);
+  PartyFile some{file.address};
+  for (const int party : std::span(given.parties, given.size)) {
+    if (party < 0 || static_cast<size_t>(party) >= file.publicKeys.size()) {
+      throw Error(Error::kUsage, "the party file ", given.party_file, " has no party ", party);
+    }
+    if (file.addresses.contains(party)) some.addresses.emplace(some.publicKeys.size(), file.addresses.at(party));
+    some.publicKeys.push_back(file.publicKeys[party]);
+  }
+  if (given.parties[0] == 0) return some;
+  if (some.addresses.contains(0)) {
+    some.address = some.addresses.at(0);
+  } else if (given.size > 1 && !given.address && !given.store) {
+    throw Error(Error::kUsage, "these parties meet at party ", given.parties[0], ", which needs an \"address\" in ",
+                given.party_file);
+  }
+  return some;
+}
+
 void adoptPartyFile(const hushring_config& given, CommunicatorConfig& config) {
   if (given.public_keys) throw Error(Error::kUsage, "give public keys or a party file, not both");
   PartyFile file = PartyFile::load(given.party_file);
+  if (given.parties) file = narrowed(std::move(file), given);
   const uint32_t parties = file.publicKeys.size();
   if (config.ranks.value_or(parties) != parties || config.rank.value_or(parties) >= parties) {
     throw Error(Error::kUsage, "the party file ", given.party_file, " lists parties 0 to ", parties - 1,
@@ -87,6 +111,7 @@ CommunicatorConfig translate(const hushring_config& given) {
   if (const char* const* keys = given.public_keys) {
     config.publicKeyOf = [keys](uint32_t rank) { return keys[rank] ? keys[rank] : ""; };
   }
+  if (given.parties && !given.party_file) throw Error(Error::kUsage, "a list of parties needs a party file");
   if (given.party_file) adoptPartyFile(given, config);
   return config;
 }
@@ -100,6 +125,9 @@ hushring_status hushring_comm_create(const hushring_config* config, hushring_com
     CommunicatorConfig translated = translate(given);
     std::optional<CallersStore> store;
     if (given.store) translated.store = &store.emplace(*given.store);
+    if (store && given.store_timeout_ms > 0) {
+      store->patience = Milliseconds(std::min(given.store_timeout_ms, kLongestPatienceMs));
+    }
 
     guardAgainstForks();
     Runtime& runtime = Runtime::get();

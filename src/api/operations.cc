@@ -46,6 +46,15 @@ auto transfer(Operation::Kind kind, const void* data, uint64_t bytes, int peer, 
   };
 }
 
+auto tagged(Operation::Kind kind, const void* data, uint64_t bytes, int peer, int lane, uint64_t tag, int* source) {
+  return [=](hushring_comm& comm, Operation& operation) {
+    operation.fromAnyPeer = kind == Operation::Kind::kReceive && peer == HUSHRING_ANY_PEER;
+    transfer(kind, data, bytes, operation.fromAnyPeer ? 0 : peer, lane)(comm, operation);
+    operation.tag = tag;
+    operation.source = source;
+  };
+}
+
 // The elements of a collective: one count in all or for every rank, or an array with each rank's.
 struct Counts {
   uint64_t each = 0;
@@ -192,6 +201,16 @@ hushring_status hushring_recv(hushring_comm* comm, void* data, uint64_t capacity
 hushring_status hushring_irecv(hushring_comm* comm, void* data, uint64_t capacity, int peer, int lane,
                                hushring_stream stream, hushring_request** request) {
   return start(comm, transfer(kReceive, data, capacity, peer, lane), stream, request);
+}
+
+hushring_status hushring_isend_tagged(hushring_comm* comm, const void* data, uint64_t bytes, int peer, int lane,
+                                      uint64_t tag, hushring_stream stream, hushring_request** request) {
+  return start(comm, tagged(kSend, data, bytes, peer, lane, tag, nullptr), stream, request);
+}
+
+hushring_status hushring_irecv_tagged(hushring_comm* comm, void* data, uint64_t capacity, int peer, int lane,
+                                      uint64_t tag, int* source, hushring_stream stream, hushring_request** request) {
+  return start(comm, tagged(kReceive, data, capacity, peer, lane, tag, source), stream, request);
 }
 
 hushring_status hushring_allreduce(hushring_comm* comm, const void* input, void* output, uint64_t count,

@@ -13,7 +13,7 @@ hushring_layer(coll
   group/backoff.cc group/group.cc group/local_member.cc group/member.cc group/sealed_pipe.cc group/shared_pipe.cc
   group/shared_segment.cc
   plan/block_plan.cc plan/call.cc plan/plan.cc plan/planner.cc
-  run/batch_lane.cc run/dispatcher.cc run/executor.cc run/masker.cc run/tree.cc)
+  run/batch_lane.cc run/dispatcher.cc run/executor.cc run/masker.cc run/matcher.cc run/tree.cc)
 target_link_libraries(hushring_coll
   PUBLIC hushring_net hushring_schedule PRIVATE hushring_kernels nlohmann_json::nlohmann_json)
 # Optimising the JSON parser would double the time to compile it.

@@ -15,12 +15,6 @@ from hushring._library import Config, Store, StoreGet, StoreSet
 USAGE, PEER, AUTHENTICATION = 1, 3, 4  # statuses
 
 
-class PartyConfig(Config):
-    """The package's Config ends before this field, as struct_size allows."""
-
-    _fields_ = (("party_file", c_char_p),)
-
-
 class Library:
     """No argument types are declared, so pass pointers as c_void_p and counts as c_uint64."""
 
@@ -40,11 +34,10 @@ class Library:
 
     def create(self, rank, size, *, device=-1, creation=0, store=None, public_keys=None, **texts):
         """Gives a communicator. `texts` are hushring_config's strings, as bytes, str, Path or None."""
-        kind = PartyConfig if texts.get("party_file") else Config
-        config = kind(ctypes.sizeof(kind), rank, size, device, creation=creation)
+        config = Config(ctypes.sizeof(Config), rank, size, device, creation=creation)
         for field, text in texts.items():
             if text is not None:
-                assert hasattr(kind, field), field
+                assert hasattr(Config, field), field
                 setattr(config, field, os.fsencode(text))
         if store:
             config.store = ctypes.pointer(store)

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <list>
+#include <map>
 
 #include "coll/bootstrap/address_choice.h"
 #include "coll/group/backoff.h"
@@ -18,11 +19,11 @@ constexpr size_t kRepliesAtOnce = 32;
 // back-off.
 constexpr int kStepsToArrive = 3;
 
-std::string absentRanks(const std::vector<uint32_t>& ranks, const Identity& identity, Milliseconds timeout) {
+std::string absentRanks(const std::vector<uint32_t>& ranks, const Identity& identity, const std::string& limit) {
   std::string list;
   for (size_t i = 0; i < std::min<size_t>(ranks.size(), 5); ++i) list += concat(i ? ", " : "", ranks[i]);
   return concat(ranks.size() > 1 ? "ranks " : "rank ", list, ranks.size() > 5 ? " and others" : "", " of ",
-                identity.ranks, " did not join within ", describeTimeout(timeout),
+                identity.ranks, " did not join within ", limit,
                 ": not started, unable to reach rank 0, or with another key, name or creation number");
 }
 
@@ -179,7 +180,7 @@ class AddressRendezvous {
       if (allBegan || !isConnecting(joiner)) absent.push_back(joiner.rank);
       if (!otherJob) otherJob = listeners.listener({joiner.rank, kLane}).otherJob();
     }
-    throw Error(Error::kRemote, absentRanks(absent, identity_, settings_.timeout),
+    throw Error(Error::kRemote, absentRanks(absent, identity_, describeTimeout(settings_.timeout)),
                 otherJob ? ". A rank was refused because " + *otherJob : "");
   }
 
@@ -244,22 +245,15 @@ class AddressRendezvous {
   MemberTable rows_;  // receives point into it, so it outlives them
 };
 
-// The rendezvous through a key-value store. Every value in the store has the size of a row.
+// The rendezvous through a key-value store. Every value in the store has the size of a row. The store may still hold
+// the keys of an earlier run of the job, so every key that is relied on has a name that is new in this one.
 class StoreRendezvous {
  public:
   StoreRendezvous(Store& store, const Identity& identity, LocalMember& local)
       : store_(store), identity_(identity), local_(local) {}
 
   MemberTable run() {
-    if (identity_.rank > 0 && local_.choice != LocalMember::Choice::kNone) findWayToRankZero();
-    if (identity_.rank == 0 && local_.choice == LocalMember::Choice::kAny) publishAddresses();
-    store_.set(keyOf(identity_.rank), local_.row.encode());
-    MemberTable table(identity_.ranks);
-    for (uint32_t rank = 0; rank < identity_.ranks; ++rank) {
-      table[rank] = get(keyOf(rank), rank);
-      requireAgreement(Member::decode(table[0]), 0, Member::decode(table[rank]), rank);
-    }
-    requireAgreement(Member::decode(table[0]), 0, local_.row, identity_.rank);
+    MemberTable table = identity_.rank == 0 ? runAsRoot() : runAsPeer();
     if (Member::decode(table[0]).provisional) settle(table);
     return table;
   }
@@ -267,15 +261,74 @@ class StoreRendezvous {
  private:
   static constexpr size_t kPages = 4, kAddressesOnPage = sizeof(Member::Encoded) / kTcpRouteBytes;
 
+  // Every row holds random bytes.
+  static std::string folderOf(const Member::Encoded& row) { return hex(sha256({row})).substr(0, 32) + '/'; }
+
+  template <class... Parts>
+  std::string fixedKeyOf(const Parts&... parts) const {
+    return concat("hushring/", identity_.name, '/', identity_.creation, '/', parts...);
+  }
   template <class... Parts>
   std::string keyOf(const Parts&... parts) const {
-    return concat("hushring/", identity_.name, '/', identity_.creation, '/', parts...);
+    return fixedKeyOf(folder_, parts...);
+  }
+
+  MemberTable runAsRoot() {
+    local_.row.provisional = local_.choice == LocalMember::Choice::kAny;
+    folder_ = folderOf(local_.row.encode());
+    if (local_.row.provisional) publishAddresses();
+    store_.set(keyOf(0), local_.row.encode());
+
+    MemberTable table(identity_.ranks, local_.row.encode());
+    std::map<uint32_t, Member::Encoded> absent;  // with the last hello that was answered
+    for (uint32_t rank = 0; rank < identity_.ranks; ++rank) absent[rank] = {};
+    const auto hasArrived = [&](auto& entry) {
+      auto& [rank, answered] = entry;
+      if (store_.get(keyOf(rank), table[rank], Milliseconds(0))) return true;
+      Member::Encoded hello{};
+      if (store_.get(fixedKeyOf("hello", rank), hello, Milliseconds(0)) && std::exchange(answered, hello) != hello) {
+        store_.set(fixedKeyOf(folderOf(hello), "welcome"), local_.row.encode());
+      }
+      return false;
+    };
+    for (Backoff backoff;; backoff.pause()) {
+      for (auto each = absent.begin(); each != absent.end();) each = hasArrived(*each) ? absent.erase(each) : ++each;
+      if (absent.empty() || deadline_.expired()) break;
+    }
+    // Only now, so that every rank that has come can name the difference too.
+    for (uint32_t rank = 0; rank < identity_.ranks; ++rank) {
+      if (!absent.contains(rank)) requireAgreement(local_.row, 0, Member::decode(table[rank]), rank);
+    }
+    if (!absent.empty()) throw absenceOf(absent.begin()->first);
+    return table;
+  }
+
+  MemberTable runAsPeer() {
+    const Member::Encoded hello = local_.row.encode();
+    store_.set(fixedKeyOf("hello", identity_.rank), hello);
+    const Member::Encoded welcome = get(fixedKeyOf(folderOf(hello), "welcome"), 0);
+    folder_ = folderOf(welcome);
+    if (local_.choice != LocalMember::Choice::kNone) findWayTo(Member::decode(welcome));
+    store_.set(keyOf(identity_.rank), local_.row.encode());
+    MemberTable table(identity_.ranks);
+    for (uint32_t rank = 0; rank < identity_.ranks; ++rank) {
+      table[rank] = get(keyOf(rank), rank);
+      requireAgreement(Member::decode(table[0]), 0, Member::decode(table[rank]), rank);
+    }
+    requireAgreement(Member::decode(table[0]), 0, local_.row, identity_.rank);
+    return table;
+  }
+
+  Error absenceOf(uint32_t rank) const {
+    const std::string limit = store_.patience ? concat(store_.patience->count(), " ms") : describeTimeout(timeout_);
+    return {Error::kRemote, absentRanks({rank}, identity_, limit)};
   }
 
   Member::Encoded get(const std::string& key, uint32_t author) {
     Member::Encoded value{};
-    for (Backoff backoff; !store_.get(key, value, deadline_.nextWait()); backoff.pause()) {
-      if (deadline_.expired()) throw Error(Error::kRemote, absentRanks({author}, identity_, timeout_));
+    const auto wait = [&] { return std::min<Milliseconds>(deadline_.nextWait(), std::chrono::minutes(1)); };
+    for (Backoff backoff; !store_.get(key, value, wait()); backoff.pause()) {
+      if (deadline_.expired()) throw absenceOf(author);
     }
     return value;
   }
@@ -290,11 +343,9 @@ class StoreRendezvous {
       }
       store_.set(keyOf("addresses", page), value);
     }
-    local_.row.provisional = true;
   }
 
-  void findWayToRankZero() {
-    const Member zero = Member::decode(get(keyOf(0), 0));
+  void findWayTo(const Member& zero) {
     if (!zero.provisional) return useInterfaceTowardMember(local_, 0, zero);
     std::vector<Address> addresses;
     for (size_t page = 0; page < kPages; ++page) {
@@ -321,7 +372,9 @@ class StoreRendezvous {
   const Identity& identity_;
   LocalMember& local_;
   const Milliseconds timeout_ = local_.network.settings().timeout;
-  AwakeTimer deadline_{outageLimit(timeout_)};  // the store's own connections back off after an outage
+  // The store's own connections back off after an outage.
+  AwakeTimer deadline_{store_.patience.value_or(outageLimit(timeout_))};
+  std::string folder_;  // of this run's keys
 };
 
 bool namesLoopback(const HostAndPort& where) {

@@ -29,6 +29,9 @@ class Store {
   // Fills `value` and returns true if the key is there or arrives within `wait`.
   virtual bool get(const std::string& key, Bytes value, Milliseconds wait) = 0;
 
+  // How long to wait for a rank. Without it, that follows from the time-out.
+  std::optional<Milliseconds> patience;
+
  protected:
   ~Store() = default;
 };

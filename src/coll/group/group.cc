@@ -156,7 +156,7 @@ void Group::checkPeers(bool allNeeded) {
         control->waitForFrozenPeer(underNccl());
         control->await();
       }
-      if (route.peer != rank() && pipe->needsPeerMonitor()) monitorPeer(route.peer, *pipe);
+      if (route.peer != rank() && pipe->awaited && pipe->needsPeerMonitor()) monitorPeer(route.peer, *pipe);
     }
   }
   // A peer that could not be reached while nothing waited for it may be back when something does.

@@ -37,6 +37,11 @@ class Pipe {
   virtual bool needsPeerMonitor() = 0;
   // Whether the peer has begun to connect, and so may have sent something before it went.
   virtual bool arriving() { return false; }
+  // Call before the first post. See Channel::standBy.
+  virtual void standBy() {}
+
+  // False while what is posted need never arrive, so that the peer may leave.
+  bool awaited = true;
 };
 
 }  // namespace hushring

@@ -31,11 +31,10 @@ class SealedPipe final : public Pipe {
   Control* control() override { return channel_ ? &channel_->control() : nullptr; }
   bool needsPeerMonitor() override { return listener_ && wanted_ && !connect(); }
   bool arriving() override;
+  void standBy() override { standsBy_ = true; }
 
   // Works towards the connection, and returns whether it is up.
   bool connect();
-  // Call before the connection is up. See Channel::standBy.
-  void standBy() { standsBy_ = true; }
 
  private:
   void dial();

@@ -54,6 +54,7 @@ void Dispatcher::advance() {
   for (Transfers* transfers : busy_) advance(*transfers);
   std::erase_if(busy_,
                 [](const Transfers* transfers) { return !transfers->waiting.first && !transfers->posted.first; });
+  advanceTagged();
   advanceCollectives();
   checkNowAndThen();
 }
@@ -61,6 +62,16 @@ void Dispatcher::advance() {
 // An operation is always in some queue, so that fail() finds it whatever throws.
 void Dispatcher::sortArrivals() {
   while (const Operation* operation = arrivals_.first) {
+    const uint16_t lane = operation->route.lane;
+    if (operation->tag ? untaggedLanes_[lane] : matchers_.contains(lane)) {
+      throw Error(Error::kUsage, "lane ", lane, " was given messages both with and without tags");
+    }
+    if (operation->tag) {
+      Matcher& matcher = matchers_.try_emplace(lane, group_, lane).first->second;
+      matcher.add(arrivals_.pop());
+      continue;
+    }
+    untaggedLanes_[lane] = true;
     Transfers& transfers = transfers_[{operation->kind, operation->route}];
     busy_.reserve(std::bit_ceil(transfers_.size()));  // so that only a new route allocates
     if (!transfers.waiting.first && !transfers.posted.first) busy_.push_back(&transfers);
@@ -84,6 +95,11 @@ void Dispatcher::advance(Transfers& transfers) {
     transfers.posted.first->bytes = *bytes;
     finish(transfers.posted.pop(), std::nullopt);
   }
+}
+
+void Dispatcher::advanceTagged() {
+  for (auto& [lane, matcher] : matchers_) matcher.advance(taggedEnded_);
+  while (taggedEnded_.first) finish(taggedEnded_.pop(), std::nullopt);
 }
 
 void Dispatcher::advanceCollectives() {
@@ -161,6 +177,9 @@ Error Dispatcher::fail(const Error& error) {
     drain(transfers.posted);
     drain(transfers.waiting);
   }
+  while (taggedEnded_.first) finish(taggedEnded_.pop(), std::nullopt);  // these were through before the failure
+  for (auto& [lane, matcher] : matchers_) matcher.abandon(taggedEnded_);
+  drain(taggedEnded_);
   drain(arrivals_);
   drain(collectives_);
   return cause;

@@ -1,9 +1,11 @@
 // Moves a group's pending operations: each lane's messages in order, and the collectives in order.
 #pragma once
 
+#include <bitset>
 #include <deque>
 
 #include "coll/run/masker.h"
+#include "coll/run/matcher.h"
 #include "coll/run/operation.h"
 #include "coll/run/tree.h"
 
@@ -51,6 +53,7 @@ class Dispatcher {
 
   void sortArrivals();
   void advance(Transfers& transfers);
+  void advanceTagged();
   void advanceCollectives();
   // Returns whether its operation is done.
   bool advance(Runner& runner);
@@ -61,9 +64,11 @@ class Dispatcher {
   Group& group_;
   Tree tree_;
   size_t pending_ = 0;
-  Queue arrivals_, collectives_;
+  Queue arrivals_, collectives_, taggedEnded_;
   std::map<std::pair<Operation::Kind, Route>, Transfers> transfers_;
   std::vector<Transfers*> busy_;
+  std::map<uint16_t, Matcher> matchers_;  // by lane
+  std::bitset<kUserLanes> untaggedLanes_;
   std::deque<Runner> runners_;
   uint64_t begun_ = 0;  // collectives
   std::optional<uint64_t> oldestAtLastCheck_;

@@ -23,11 +23,26 @@ struct Operation {
       last = &operation;
     }
     Operation& pop() { return *std::exchange(first, first->next_); }
+    // Removes and returns the first that fits, if any does.
+    template <class Fits>
+    Operation* take(Fits fits) {
+      for (Operation *before = nullptr, *each = first; each; before = std::exchange(each, each->next_)) {
+        if (!fits(*each)) continue;
+        (before ? before->next_ : first) = each->next_;
+        if (each == last) last = before;
+        return each;
+      }
+      return nullptr;
+    }
   };
 
   Kind kind = Kind::kCollective;
   Route route;      // of a send or a receive
   Message message;  // likewise
+  // These three are of a tagged message. A receive stores its sender at `source`, unless that is null.
+  std::optional<uint64_t> tag;
+  bool fromAnyPeer = false;
+  int* source = nullptr;
   std::shared_ptr<const Program> program;
   CallBuffers buffers;
   // If set, the buffers are left alone until it has returned true. Any thread may call it.

@@ -7,7 +7,7 @@ add_dependencies(api_test_support hushring_cli)
 add_executable(api_tests
   collectives_test.cc costs_test.cc failures_test.cc hear_test.cc joining_test.cc messages_test.cc
   transports_test.cc usage_test.cc)
-target_sources(api_tests PRIVATE averages_test.cc waiting_test.cc)
+target_sources(api_tests PRIVATE averages_test.cc tags_test.cc waiting_test.cc)
 target_compile_options(api_tests PRIVATE -O0) # a third of the compile time
 set(fabrics
   STRICT_PLUGIN="$<TARGET_FILE:nccl-net-strict12>" BUILT_WITH_UCX=$<BOOL:${BUILT_WITH_UCX}>

@@ -131,6 +131,22 @@ TEST_P(Pairs, MessagesGoBetweenAnyTwoKindsOfMemory) {
   });
 }
 
+TEST_P(Pairs, TaggedMessagesReachTheGpuInAnyOrder) {
+  Job(GetParam()).withGpu().inProcesses([](Comm& comm) {
+    constexpr size_t kBytes = 40'001;
+    for (const uint64_t step : {0, 1}) {
+      const uint64_t tag = comm.rank() == 0 ? step : 1 - step;
+      const Buffer buffer(comm.rank() == 0 ? pattern(kBytes, tag) : Data(kBytes), kDeviceMemory);
+      if (comm.rank() == 0) {
+        comm.isendTagged(buffer.data(), kBytes, 1, tag).wait();
+      } else {
+        comm.irecvTagged(buffer.data(), kBytes, HUSHRING_ANY_PEER, tag).wait();
+      }
+      EXPECT_TRUE(buffer.read() == pattern(kBytes, tag));
+    }
+  });
+}
+
 TEST_P(Pairs, OperationsWaitForTheirStream) {
   Job(GetParam()).withGpu().inProcesses([](Comm& comm) {
     constexpr size_t kBytes = 4096;

@@ -166,6 +166,32 @@ TEST_P(Meeting, RefusesAStrangerAndSwappedParties) {
   }
 }
 
+// Each run is new processes, whose creation numbers start again.
+TEST(Store, ThatEarlierRunsHaveUsedServesARestartedJob) {
+  Job job("aab");
+  for (const auto& [late, size] : {std::pair(0, 3), {0, 3}, {2, 3}, {0, 2}, {1, 3}}) {
+    job.inProcesses([late = late, size = size](Applicant& self) {
+      if (self.rank >= size) return;
+      self.config.size = size;
+      if (self.rank == late) sleepFor(0.1);
+      Comm comm(self.config);
+      EXPECT_EQ(run(comm, {.count = 10}), "");
+    });
+  }
+}
+
+TEST(Store, HasATimeOutOfItsOwn) {
+  Job("ab").inThreads([](Applicant& self) {
+    self.config.store_timeout_ms = 200;
+    self.config.creation = self.rank;
+    EXPECT_FAILURE(Comm{self.config}, HUSHRING_ERROR_PEER, "of 2 did not join within 200 ms");
+    self.config.store_timeout_ms = UINT64_MAX;
+    self.config.creation = 2;
+    if (self.rank == 1) sleepFor(0.3);
+    Comm(self.config).barrier();
+  });
+}
+
 TEST(PartyKeys, DoNotGoWithMasks) {
   Job job("ab");
   const Parties parties(job);

@@ -183,7 +183,7 @@ class Api(Front):
     def ends(self, trial):
         self.begin()
         self.comms, self.requests, self.threads, self.arrivals, self.changed = [], [], [], 0, Condition()
-        self.address = free_address() if self.scenario.by_address else None
+        self.address, self.greetings = free_address() if self.scenario.by_address else None, {}
         for rank in range(self.scenario.ranks):
             if self.scenario.hear:
                 self.inboxes[rank] = Inbox(self.memory, self.totals, gap=16, grain=TAGGED_BYTES)
@@ -195,13 +195,21 @@ class Api(Front):
         return {f"rank {rank}": self.run_rank(trial, rank) for rank in range(self.scenario.ranks)}
 
     def store(self, trial, rank):
-        def put(key, row):
+        def is_row(key):
+            return key.rsplit(b"/", 1)[1].isdigit()
+
+        def put(key, value):
             with self.changed:
-                self.published[rank] = row
+                if is_row(key):
+                    self.published[rank] = value
+                else:
+                    self.greetings[key] = value
                 self.changed.notify_all()
 
         def get(key, seconds):
             with self.changed:
+                if not is_row(key):
+                    return self.changed.wait_for(lambda: self.greetings.get(key), seconds)
                 if not self.changed.wait_for(lambda: len(self.published) == self.scenario.ranks, seconds):
                     return None
             if self.scenario.late and rank == 0:

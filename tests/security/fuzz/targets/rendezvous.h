@@ -38,7 +38,8 @@ class Others final : public Store {
 
   void set(const std::string&, ConstBytes) override {}
   bool get(const std::string& key, Bytes value, Milliseconds) override {
-    std::ranges::copy(key.ends_with("settled") ? rows[0] : rows.at(key.back() - '0'), value.begin());
+    std::ranges::copy(key.ends_with("settled") || key.ends_with("welcome") ? rows[0] : rows.at(key.back() - '0'),
+                      value.begin());
     return true;
   }
 
