@@ -13,6 +13,7 @@ from datetime import timedelta
 import torch
 
 from hushring._library import UsageError, call
+from hushring.torch import _profiling
 from hushring.torch._work import Request, Work
 
 PATROL_SECONDS = 0.25
@@ -38,18 +39,24 @@ class Communicator:
         atexit.register(self.close)  # to its peers, a rank that exits without it has died
 
     @contextlib.contextmanager
-    def begin(self, outputs: list[torch.Tensor], peer: int | None = None) -> Iterator[Work]:
+    def begin(self, name: str, outputs: list[torch.Tensor], peer: int | None = None) -> Iterator[Work]:
         """The work for the requests that are started inside."""
         work = Work(self, outputs, peer)
+        if _profiling.is_recording():
+            work.on_end = _profiling.begin_range(name, outputs)
         with self._lock:
             try:
                 yield work
             except BaseException as error:
                 if any(request.handle for request in work.requests):  # half a call cannot be taken back
                     self.abort(str(error))
-                    work.advance(block=True)
+                work.later.clear()
+                work.copies.clear()
+                work.advance(block=True)
                 raise
             self._pending[id(work)] = work
+        if work.on_end and peer is None and threading.current_thread() is not self._completer:
+            self.when_ended(work, lambda: None)  # or its range would last until somebody looks
 
     def call(self, name: str, *arguments: object) -> None:
         with self._lock:

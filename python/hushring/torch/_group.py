@@ -1,23 +1,24 @@
 """The process group. It is written in Python, so that one wheel serves every release of PyTorch."""
 
 import functools
-import inspect
-import os
-import warnings
+import secrets
 from collections.abc import Callable
 from datetime import timedelta
+from types import SimpleNamespace
 from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from hushring import _guard
-from hushring._library import UsageError
-from hushring._nccl import enable, enable_for_nccl, has_started, is_enabled
-from hushring.torch import _rendezvous
-from hushring.torch._collectives import OWN_LANE, Collectives
+from hushring._library import ANY_PEER, UsageError
+from hushring.torch._collectives import Collectives, require_alike, writable
 from hushring.torch._communicator import Communicator
+from hushring.torch._monitored_barrier import monitored_barrier
+from hushring.torch._older_releases import Batch
+from hushring.torch._rendezvous import Meeting, join
+from hushring.torch._sparse import allreduce_sparse
+from hushring.torch._uncompiled import uncompiled
 from hushring.torch._work import Work
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
@@ -25,65 +26,8 @@ Tensors = list[Tensor]
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
-def create_group(setup: Any, nccl_options: Any) -> "Group":
-    # A group written in Python takes the place of all the backends that were asked for, and PyTorch does not say which
-    # those are. Its caller's variables do.
-    frame = inspect.currentframe()
-    caller = frame.f_back.f_locals if frame and frame.f_back else {}
-    if "backend_config" not in caller:
-        raise UsageError(f"hushring: PyTorch {torch.__version__} creates process groups in a way that is not supported")
-    backends = {device: str(name) for device, name in caller["backend_config"].get_device_backend_map().items()}
-    for device, name in backends.items():
-        if (device, name) not in (("cpu", "hushring"), ("cuda", "hushring"), ("cuda", "nccl")):
-            raise UsageError(f"hushring: {device}:{name} would not be encrypted; use cpu:hushring,cuda:nccl")
-
-    # One script must run on machines with GPUs and without.
-    on_nccl = backends.get("cuda") == "nccl" and dist.is_nccl_available() and torch.cuda.is_available()
-    cover_other_traffic(
-        whole_job=not dist.is_initialized() or setup.group_size == dist.get_world_size(), needs_nccl=on_nccl
-    )
-    on_gpu = backends.get("cuda") == "hushring" and torch.cuda.is_available()
-    gpu = choose_gpu(caller.get("device_id")) if on_gpu else None
-    return Group(setup, gpu, create_nccl(setup, nccl_options) if on_nccl else None)
-
-
-def cover_other_traffic(whole_job: bool, needs_nccl: bool) -> None:
-    """A library may make a group of NCCL or Gloo without the program's knowing.
-
-    The guard must start on every rank or on none, and ranks outside a group do not come here.
-    """
-    if not needs_nccl and has_started():
-        if not is_enabled():
-            warnings.warn(
-                "hushring: NCCL has already started in this process, and its groups send in clear. Call "
-                "hushring.enable() before init_process_group, or start the job with `hushring run`",
-                stacklevel=1,
-            )
-    elif is_enabled() and _guard.is_running():
-        return
-    elif whole_job:
-        enable()
-    elif torch.cuda.is_available():
-        enable_for_nccl()
-
-
-def choose_gpu(given: torch.device | None) -> torch.device:
-    if given is not None:
-        return given
-    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call, unused-ignore]
-        return torch.device("cuda", torch.cuda.current_device())
-    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
-
-
-def create_nccl(setup: Any, options: Any) -> Any:
-    options = options or dist.ProcessGroupNCCL.Options()
-    options._timeout = setup.timeout
-    options.global_ranks_in_group, options.group_name = setup.global_ranks_in_group, setup.group_id
-    return dist.ProcessGroupNCCL(dist.PrefixStore("nccl/", setup.store), setup.group_rank, setup.group_size, options)
-
-
 def on_cuda(argument: object) -> bool:
-    if isinstance(argument, list):
+    if isinstance(argument, list | tuple):
         return bool(argument) and on_cuda(argument[0])
     return isinstance(argument, Tensor) and argument.is_cuda
 
@@ -93,9 +37,10 @@ def or_nccl(method: Method) -> Method:
 
     @functools.wraps(method)
     def route(self: "Group", *arguments: Any, **keywords: Any) -> Any:
-        if self._nccl is not None and any(map(on_cuda, arguments)):
-            return getattr(self._nccl, method.__name__)(*arguments, **keywords)
-        return method(self, *arguments, **keywords)
+        if self._nccl is None or not any(map(on_cuda, (*arguments, *keywords.values()))):
+            return method(self, *arguments, **keywords)
+        call = functools.partial(getattr(self._nccl, method.__name__), *arguments, **keywords)
+        return self._batch.start(self._nccl, call) if method.__name__ in ("send", "recv") else call()
 
     return cast(Method, route)
 
@@ -111,28 +56,36 @@ def op_of(options: Any) -> dist.ReduceOp:
     return dist.ReduceOp.SUM if options is None else getattr(options, "reduceOp", options)
 
 
-def lane_of(tag: int) -> int:
-    if not 0 <= tag < OWN_LANE:
-        raise UsageError(f"hushring: the tag is {tag}, but must be from 0 to {OWN_LANE - 1}")
+def checked(tag: int) -> int:
+    if not 0 <= tag < 1 << 64:
+        raise UsageError(f"hushring: the tag is {tag}, but must be from 0 to 2^64 - 1")
     return tag
 
 
+@uncompiled
 class Group(dist.ProcessGroup):
-    def __init__(self, setup: Any, gpu: torch.device | None, nccl: Any) -> None:
-        rank, size = setup.group_rank, setup.group_size
-        super().__init__(rank, size)
-        self._store, self._gpu, self._nccl = setup.store, gpu, None
-        self._name, self._description = setup.group_id, ""
-        name = _rendezvous.name_of(setup.group_id, setup.global_ranks_in_group)
-        handle = _rendezvous.join(setup.store, name, rank, size, gpu, setup.timeout)
-        self._communicator = Communicator(handle, setup.timeout)
+    def __init__(self, meeting: Meeting, gpu: torch.device | None) -> None:
+        super().__init__(meeting.rank, len(meeting.ranks))
+        self._meeting, self._gpu = meeting, gpu
+        self._name, self._description = meeting.name, ""
+        self._nccl: dist.ProcessGroup | None = None
+        self._batch = Batch()
+        self._communicator = Communicator(join(meeting, gpu), meeting.timeout)
         self._begin = self._communicator.begin
-        self._do = Collectives(self._communicator, rank, size)
-        if nccl is not None:
-            self._nccl = dist.ProcessGroup(setup.store, rank, size)
-            for group in (self, self._nccl):  # this one too, for what PyTorch asks of the backend itself
-                group._register_backend(CUDA, dist.ProcessGroup.BackendType.NCCL, nccl)
-                group._set_default_backend(dist.ProcessGroup.BackendType.NCCL)
+        self._do = Collectives(self._communicator, meeting.rank, len(meeting.ranks))
+
+    def share_fresh_name(self) -> str:
+        """A collective, which gives every rank the same random name."""
+        name = torch.frombuffer(bytearray(secrets.token_bytes(16)), dtype=torch.uint8)
+        self.broadcast([name]).wait()
+        return bytes(name.tolist()).hex()
+
+    def adopt_nccl(self, nccl: dist.ProcessGroup) -> None:
+        """From now on that group takes CUDA tensors, and whatever PyTorch asks of the backend itself."""
+        self._nccl = nccl
+        self.bound_device_id = nccl.bound_device_id
+        self._register_backend(CUDA, dist.ProcessGroup.BackendType.NCCL, nccl._get_backend(CUDA))
+        self._set_default_backend(dist.ProcessGroup.BackendType.NCCL)
 
     @or_nccl
     def allreduce(self, tensors: Tensors | Tensor, opts: Any = None) -> Work:
@@ -141,27 +94,37 @@ class Group(dist.ProcessGroup):
 
     @or_nccl
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
-        with self._begin(tensors) as work:
+        with self._begin("all_reduce", tensors) as work:
             for tensor in tensors:
-                self._do.allreduce(work, tensor, op_of(opts))
+                if tensor.is_sparse:
+                    allreduce_sparse(self._do, work, tensor, op_of(opts))
+                else:
+                    self._do.allreduce(work, tensor, op_of(opts))
         return work
 
     @or_nccl
     def broadcast(self, tensors: Tensors, opts: Any = None) -> Work:
-        with self._begin(tensors) as work:
+        with self._begin("broadcast", tensors) as work:
             self._do.broadcast(work, only(tensors), opts.rootRank if opts else 0)
         return work
 
     @or_nccl
     def reduce(self, tensors: Tensors, opts: Any = None) -> Work:
-        with self._begin(tensors) as work:
+        with self._begin("reduce", tensors) as work:
             self._do.reduce(work, only(tensors), op_of(opts), opts.rootRank if opts else 0)
         return work
 
     @or_nccl
     def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = None) -> Work:
-        with self._begin(only(outputs)) as work:
+        with self._begin("all_gather", only(outputs)) as work:
             self._do.allgather_list(work, only(outputs), only(inputs))
+        return work
+
+    @or_nccl
+    def allgather_coalesced(self, outputs: list[Tensors], inputs: Tensors, opts: Any = None) -> Work:
+        with self._begin("all_gather", [output for of_rank in outputs for output in of_rank]) as work:
+            for own, *gathered in zip(inputs, *outputs, strict=True):
+                self._do.allgather_list(work, gathered, own)
         return work
 
     @or_nccl
@@ -170,14 +133,14 @@ class Group(dist.ProcessGroup):
 
     @or_nccl
     def allgather_into_tensor_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
-        with self._begin(outputs) as work:
+        with self._begin("all_gather", outputs) as work:
             for output, own in zip(outputs, inputs, strict=True):
                 self._do.allgather(work, output, own)
         return work
 
     @or_nccl
     def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = None) -> Work:
-        with self._begin(outputs) as work:
+        with self._begin("reduce_scatter", outputs) as work:
             self._do.reduce_scatter_list(work, only(outputs), only(inputs), op_of(opts))
         return work
 
@@ -187,7 +150,7 @@ class Group(dist.ProcessGroup):
 
     @or_nccl
     def reduce_scatter_tensor_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
-        with self._begin(outputs) as work:
+        with self._begin("reduce_scatter", outputs) as work:
             for own, blocks in zip(outputs, inputs, strict=True):
                 self._do.reduce_scatter(work, own, blocks, op_of(opts))
         return work
@@ -195,15 +158,24 @@ class Group(dist.ProcessGroup):
     @or_nccl
     def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Work:
         gathered = only(outputs) if opts.rootRank == self.rank() else []
-        with self._begin(gathered) as work:
+        with self._begin("gather", gathered) as work:
             if opts.rootRank == self.rank():
                 self._do.receive_from_each(work, gathered)
             self._do.send(work, only(inputs), opts.rootRank)
         return work
 
     @or_nccl
+    def gather_single(self, output: Tensor, own: Tensor, opts: Any) -> Work:
+        with self._begin("gather", [output]) as work:
+            if opts.rootRank == self.rank():
+                require_alike(own, output, self.size() * own.numel())
+                self._do.receive_from_each(work, tuple(writable(work, output).view(self.size(), own.numel())))
+            self._do.send(work, own, opts.rootRank)
+        return work
+
+    @or_nccl
     def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Work:
-        with self._begin(outputs) as work:
+        with self._begin("scatter", outputs) as work:
             if opts.rootRank == self.rank():
                 self._do.send_to_each(work, only(inputs))
             self._do.receive(work, only(outputs), opts.rootRank)
@@ -211,7 +183,7 @@ class Group(dist.ProcessGroup):
 
     @or_nccl
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
-        with self._begin(outputs) as work:
+        with self._begin("all_to_all", outputs) as work:
             self._do.receive_from_each(work, outputs)
             self._do.send_to_each(work, inputs)
         return work
@@ -221,33 +193,61 @@ class Group(dist.ProcessGroup):
         self, output: Tensor, own: Tensor, output_rows: list[int], own_rows: list[int], opts: Any = None
     ) -> Work:
         outputs, inputs = self._do.split(output, output_rows), self._do.split(own, own_rows)
-        with self._begin([output]) as work:
+        with self._begin("all_to_all", [output]) as work:
             self._do.receive_from_each(work, outputs)
             self._do.send_to_each(work, inputs)
         return work
 
     @or_nccl
     def send(self, tensors: Tensors, peer: int, tag: int) -> Work:
-        with self._begin(tensors, peer) as work:
-            self._do.send(work, only(tensors), peer, lane_of(tag))
+        with self._begin("send", tensors, peer) as work:
+            self._do.send_tagged(work, only(tensors), peer, checked(tag))
         return work
 
     @or_nccl
     def recv(self, tensors: Tensors, peer: int, tag: int) -> Work:
-        with self._begin(tensors, peer) as work:
-            self._do.receive(work, only(tensors), peer, lane_of(tag))
+        with self._begin("recv", tensors, peer) as work:
+            self._do.receive_tagged(work, only(tensors), peer, checked(tag))
         return work
 
     @or_nccl
     def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
-        raise UsageError("hushring: a receive must name its source")
+        return self.recv(tensors, ANY_PEER, tag)
 
     def barrier(self, opts: Any = None) -> Any:
-        if self._nccl is not None and opts is not None and opts.device_ids:
-            return self._nccl.barrier(opts)
-        with self._begin([]) as work:
+        if self._nccl is not None and (self.bound_device_id or (opts is not None and opts.device_ids)):
+            return self._nccl.barrier(opts or dist.BarrierOptions())
+        with self._begin("barrier", []) as work:
             self._do.barrier(work)
         return work
+
+    def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
+        timeout = self.options._timeout if timeout is None else timeout
+        monitored_barrier(self._communicator, self._do, timeout, wait_all_ranks)
+
+    def split_group(
+        self,
+        ranks: list[int],
+        timeout: timedelta | None = None,
+        opts: Any = None,
+        group_name: str | None = None,
+        group_desc: str | None = None,
+        **later_keywords: Any,
+    ) -> dist.ProcessGroup | None:
+        """Every rank calls it, and those in `ranks` get a group. NCCL splits its communicator, and ours is new."""
+        devices = {device.type for device in later_keywords.get("device_types") or (CPU, CUDA)}
+        nccl = None
+        if self._nccl is not None and "cuda" in devices:
+            nccl = self._nccl.split_group(ranks, timeout, opts, group_name, group_desc)
+        if self.rank() not in ranks or (self._nccl is not None and "cpu" not in devices):
+            return nccl
+        parent, name = self._meeting, group_name or f"{self._name}:split:{ranks}"
+        members, store = [parent.ranks[rank] for rank in ranks], dist.PrefixStore(f"{name}/", parent.store)
+        group = Group(Meeting(store, name, members, ranks.index(self.rank()), timeout or parent.timeout), self._gpu)
+        group.setGroupDesc(group_desc or f"{self._description}:split")
+        if nccl is not None:
+            group.adopt_nccl(nccl)
+        return group
 
     # Their names in later releases of PyTorch.
     all_gather_single, all_gather_single_coalesced = _allgather_base, allgather_into_tensor_coalesced
@@ -268,15 +268,30 @@ class Group(dist.ProcessGroup):
 
     # PyTorch's own group answers what follows from its backends, and this one has none for the CPU.
 
-    supports_splitting = supports_coalescing = False
+    supports_coalescing = False
+
+    @property
+    def options(self) -> SimpleNamespace:
+        return SimpleNamespace(_timeout=timedelta(seconds=self._communicator.timeout))
+
+    @property
+    def _is_set_up(self) -> bool:
+        """Until then it shows no backend, which PyTorch would connect again, or attach a flight recorder to."""
+        return self in dist.distributed_c10d._world.pg_map
+
+    supports_splitting = _is_set_up
 
     def _get_backend(self, device: torch.device) -> Any:
-        return self._nccl._get_backend(device) if self._nccl is not None and device.type == "cuda" else self
+        on_nccl = self._nccl is not None and device.type == "cuda" and self._is_set_up
+        return super()._get_backend(device) if on_nccl else self
+
+    def _set_sequence_number_for_group(self) -> None:
+        """Ours and NCCL's both start from 0."""
 
     @property
     def _device_types(self) -> list[torch.device]:
-        if self not in dist.distributed_c10d._world.pg_map:
-            return []  # while PyTorch sets the group up, so that its flight recorder looks for no backend
+        if not self._is_set_up:
+            return []
         return [CPU] if self._gpu is None and self._nccl is None else [CPU, CUDA]
 
     def set_timeout(self, timeout: timedelta) -> None:
@@ -285,10 +300,10 @@ class Group(dist.ProcessGroup):
             self._nccl.set_timeout(timeout)
 
     def get_group_store(self) -> dist.Store:
-        return self._store
+        return self._meeting.store
 
     def getBackendName(self) -> str:
-        return "hushring"
+        return "hushring" if self._nccl is None else str(self._nccl.name())
 
     def getGroupName(self) -> str:
         return str(self._name)

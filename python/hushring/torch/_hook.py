@@ -29,10 +29,9 @@ class HearState:
         group = group or dist.group.WORLD
         rank, size = dist.get_rank(group), dist.get_world_size(group)
         gpu = None if torch.device(device).type == "cpu" else torch.empty(0, device=device).device
-        name = _rendezvous.name_of(f"hear/{group.group_name}", dist.get_process_group_ranks(group))
-        self._communicator = Communicator(
-            _rendezvous.join(group.get_group_store(), name, rank, size, gpu, timeout), timeout
-        )
+        ranks = dist.get_process_group_ranks(group)
+        meeting = _rendezvous.Meeting(group.get_group_store(), f"hear/{group.group_name}", ranks, rank, timeout)
+        self._communicator = Communicator(_rendezvous.join(meeting, gpu), timeout)
         self._do = Collectives(self._communicator, rank, size)
         try:
             self._communicator.call("comm_set_masking", masking, parameter)
@@ -48,7 +47,7 @@ class HearState:
 def hear_hook(state: HearState, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
     """For `model.register_comm_hook(HearState(), hear_hook)`. DDP's other traffic stays with its process group."""
     gradients = bucket.buffer()
-    with state._communicator.begin([gradients]) as work:
+    with state._communicator.begin("all_reduce", [gradients]) as work:
         # HEAR's codewords have room for the whole sum, so dividing last cannot overflow.
         state._do.allreduce(work, gradients, dist.ReduceOp.AVG)
     return work.get_future().then(lambda done: done.value()[0])

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch.futures import Future
 
 from hushring._library import Error, UsageError, call
+from hushring.torch._uncompiled import uncompiled
 
 
 @dataclass
@@ -39,16 +40,21 @@ class Owner(Protocol):
     timeout: float
     reason: str
 
+    def abort(self, reason: str) -> None: ...
     def forget(self, work: "Work") -> None: ...
     def when_ended(self, work: "Work", action: Callable[[], None]) -> None: ...
 
 
+@uncompiled
 class Work(dist.Work):
     """The library's own thread carries it out. Whoever looks first sees it end: wait, is_completed or the owner."""
 
     def __init__(self, owner: Owner, outputs: list[torch.Tensor], peer: int | None = None) -> None:
         super().__init__()
         self.peer = peer  # of a send or receive, which unlike collectives end in any order
+        self.source = ctypes.c_int(peer or 0)  # a receive from any peer stores the sender here
+        self.later: list[Callable[[], None]] = []  # each runs once the requests have ended, and may add more
+        self.on_end: Callable[[], None] | None = None
         self.requests: list[Request] = []
         self.buffers: list[torch.Tensor] = []  # kept alive while the library uses them
         self.copies: list[tuple[torch.Tensor, torch.Tensor]] = []  # destination and source, for the end
@@ -64,8 +70,11 @@ class Work(dist.Work):
         if not self._advancing.acquire(blocking=block):
             return self._ended
         try:
-            if not self._ended and all(self._advance(request, block) for request in self.requests):
-                self._conclude()
+            while not self._ended and all(self._advance(request, block) for request in self.requests):
+                if self.later and not self._error:
+                    self._take_step()
+                else:
+                    self._conclude()
             return self._ended
         finally:
             self._advancing.release()
@@ -77,6 +86,15 @@ class Work(dist.Work):
             self._error = self._error or (Error(self._owner.reason) if self._owner.reason else error)
             return True
 
+    def _take_step(self) -> None:
+        try:
+            self.later.pop(0)()
+        except BaseException as error:
+            self._error = Error(f"hushring: {error!r}") if not isinstance(error, Error) else error
+            self._owner.abort(str(self._error))  # the other ranks may be waiting for this step
+            if not isinstance(error, Exception):
+                raise
+
     def _conclude(self) -> None:
         if self.copies and not self._error:
             try:
@@ -87,7 +105,9 @@ class Work(dist.Work):
                     torch.cuda.current_stream(destination.device).synchronize()
             except RuntimeError as error:
                 self._error = error
-        self.buffers, self.copies, self._ended = [], [], True
+        if self.on_end:
+            self.on_end()
+        self.buffers, self.copies, self.later, self.on_end, self._ended = [], [], [], None, True
         self._owner.forget(self)
 
     def expect_within(self, seconds: float) -> None:
@@ -123,4 +143,4 @@ class Work(dist.Work):
         return self._error
 
     def _source_rank(self) -> int | None:
-        return self.peer
+        return None if self.peer is None else self.source.value

@@ -14,6 +14,16 @@ import torch.distributed as dist
 import hushring.torch  # noqa: F401
 
 TIME_LIMIT = 200  # seconds, after which a job has hung
+THREE = (0, 0, 1)  # nodes, so both shared memory and sealed connections
+
+
+def values(seed, *shape, dtype=torch.float32):
+    """Small integers, whose sums and products are exact in every type."""
+    return torch.randint(0, 5, shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
+
+
+def same(found, expected):
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
 def fork(main, count):

@@ -13,23 +13,14 @@ import ranks
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
+from ranks import THREE, same, values
 from torch.distributed import ReduceOp
 
 import hushring
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:.*fork:DeprecationWarning")
-THREE = (0, 0, 1)  # so both shared memory and sealed connections
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 INTEGERS = [torch.int8, torch.uint8, torch.int32, torch.int64]
-
-
-def values(seed, *shape, dtype=torch.float32):
-    """Small integers, whose sums and products are exact in every type."""
-    return torch.randint(0, 5, shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
-
-
-def same(found, expected):
-    torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
 def test_reductions_match_gloo():
@@ -70,6 +61,8 @@ def test_every_collective(strided):
         same(uneven, [of(r, r) for r in range(3)])
         dist.all_gather_into_tensor(tensor := of(9, 18), of(rank))
         same(tensor, torch.cat(everyone))
+        dist.all_gather_coalesced(pairs := [[of(9), of(9, 1)] for _ in range(3)], [of(rank), of(rank, 1)])
+        same(pairs, [[of(r), of(r, 1)] for r in range(3)])
         dist.reduce_scatter(tensor := of(9, 2), list(of(rank).chunk(3)))
         same(tensor, total.chunk(3)[rank])
         dist.reduce_scatter_tensor(tensor := of(9, 2), of(rank))
@@ -77,6 +70,9 @@ def test_every_collective(strided):
 
         dist.gather(of(rank), gathered := [of(9) for _ in range(3)] if rank == 1 else None, 1)
         assert rank != 1 or same(gathered, everyone) is None
+        if hasattr(dist, "gather_single"):
+            dist.gather_single(of(rank), gathered := of(9, 18) if rank == 1 else None, 1)
+            assert rank != 1 or same(gathered, torch.cat(everyone)) is None
         dist.scatter(tensor := of(9), everyone if rank == 2 else None, 2)
         same(tensor, of(rank))
         dist.all_to_all(parts := [of(9) for _ in range(3)], [of(10 * rank + r) for r in range(3)])
@@ -141,14 +137,14 @@ def test_a_refused_call_leaves_the_group_usable():
         for message, call in {
             "no SUM of torch.int16": lambda: dist.all_reduce(ones.to(torch.int16)),
             "(?i)float": lambda: dist.all_reduce(ones, ReduceOp.BXOR),
-            "must be dense": lambda: dist.all_reduce(ones.to_sparse()),
+            "must be dense": lambda: dist.broadcast(ones.to_sparse(), 0),
+            "can only be summed": lambda: dist.all_reduce(ones.to_sparse(), ReduceOp.MAX),
             "expected 8 elements": lambda: dist.all_gather_into_tensor(torch.ones(7), ones),
             "of torch.float32 on cpu, and got": lambda: dist.all_gather_into_tensor(torch.ones(8), ones.half()),
             "expected 6 elements": lambda: dist.reduce_scatter_tensor(torch.ones(3), ones),
             "3 tensors": lambda: dist.all_gather([ones] * 3, ones),
             "3 rows do not split": lambda: dist.all_to_all_single(torch.ones(3), torch.ones(3)),
-            "the tag is 63": lambda: dist.send(ones, other, tag=63),
-            "must name its source": lambda: dist.recv(ones),
+            "the tag is -1": lambda: dist.send(ones, other, tag=-1),
             "cuda:gloo would not be encrypted": lambda: dist.new_group(backend="cpu:hushring,cuda:gloo"),
         }.items():
             with pytest.raises(hushring.UsageError, match=message):

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import pytest
+
 from harness.nccl_job import RUN, run_commands
 from harness.paths import ON_GPU, ROOT
 
@@ -16,13 +18,18 @@ SETTINGS = {
 }
 
 
-def train(*arguments, launcher=(), **variables):
-    """Returns each rank's counters."""
-    script = [DEPS / "torch-cuda/bin/python", Path(__file__).with_name("cuda_rank.py"), *arguments]
-    command, variables = [*launcher, ON_GPU, "--", *script], SETTINGS | variables
+def run(script, last_words, *arguments, launcher=(), **variables):
+    words = [DEPS / "torch-cuda/bin/python", Path(__file__).with_name(script), *arguments]
+    command, variables = [*launcher, ON_GPU, "--", *words], SETTINGS | variables
     commands = {rank: (command, {"RANK": rank, "NCCL_HOSTID": f"node{rank}"} | variables) for rank in range(2)}
     ranks = run_commands(Path.cwd(), commands, TIME_LIMIT)
-    assert all(rank.status == 0 and "trained" in rank.log for rank in ranks)
+    assert all(rank.status == 0 and last_words in rank.log for rank in ranks)
+    return ranks
+
+
+def train(*arguments, **options):
+    """Returns each rank's counters."""
+    ranks = run("cuda_rank.py", "trained", *arguments, **options)
     through_nccl = "nccl" in arguments[0] or "subgroup" in arguments
     assert all(("Using network hushring" in rank.log) == through_nccl for rank in ranks)
     stats = [rank.stats() for rank in ranks]
@@ -51,6 +58,12 @@ def test_an_unmodified_script_is_masked():
 def test_the_mixed_backend_needs_no_launcher():
     for counters in train("cpu:hushring,cuda:nccl", GLOO_SOCKET_IFNAME="absent"):
         assert counters["sealed_bytes_device"] >= GRADIENT_BYTES and counters["collectives"] > 0
+
+
+@pytest.mark.parametrize(("backend", "launcher"), [("nccl", RUN), ("cpu:hushring,cuda:nccl", ())])
+def test_cuda_tensors_behave_as_under_nccl(backend, launcher):
+    for rank in run("like_nccl_rank.py", "checked", backend, launcher=launcher):
+        assert "Using network hushring" in rank.log and "Using network Socket" not in rank.log
 
 
 def test_an_nccl_group_beside_the_backend_is_sealed():

@@ -59,7 +59,9 @@ def test_the_bindings_follow_the_header():
     numbers = {name: int(number) for name, number in re.findall(r"HUSHRING_(\w+)(?: =)? (\d+)\b", header)}
     for prefix, members in (("", _library.Type), ("", _library.Op), ("MASK_", _library.Masking)):
         assert all(numbers[prefix + member.name] == member for member in members)
-    assert numbers["LANES"] == _library.LANES
+    assert f"HUSHRING_ANY_PEER ({_library.ANY_PEER})" in header
+    fields = re.search(r"struct hushring_config \{(.*?)\}", header, re.DOTALL)[1]
+    assert re.findall(r"(\w+)[,;]", fields) == [name for name, _ in _library.Config._fields_]
     for name, arguments in _library._FUNCTIONS.items():
         assert len(re.search(rf"hushring_{name}\((.*?)\)", header, re.DOTALL)[1].split(",")) == len(arguments)
 

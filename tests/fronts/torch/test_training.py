@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch.distributed import run as torchrun
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.nn.parallel import DistributedDataParallel
 from train import build_model, train
 
 import hushring
@@ -48,6 +49,51 @@ def test_the_example_under_torchrun_has_gloos_losses(capfd, port):
     sealed = [json.loads(Path(f"stats{node}").read_text())["sealed_bytes_host"] for node in range(2)]
     assert sealed[1] >= STEPS * GRADIENT_BYTES
     assert sealed[0] >= sealed[1] + GRADIENT_BYTES  # the initial weights
+
+
+@pytest.mark.parametrize("rendezvous", ["static", "c10d"])
+def test_a_job_survives_torchruns_restarts(rendezvous, capfd, port):
+    def start(_):
+        place = ["--nproc-per-node=2", "--local-addr=127.0.0.1", "--max-restarts=2", "--monitor-interval=0.05"]
+        meeting = [f"--rdzv-backend={rendezvous}", f"--rdzv-endpoint=127.0.0.1:{port}"]
+        script = ["--start-method=fork", "--run-path", str(Path(__file__).with_name("restarted_rank.py"))]
+        os.environ["HUSHRING_ALLREDUCE"] = "hear"
+        torchrun.main([*place, *meeting, *script])
+
+    ranks.fork(start, 1)
+    said = sorted(line for line in capfd.readouterr().out.splitlines() if line.startswith("run "))
+    assert said == [f"run {run} rank {rank} sums 3 3" for run in range(3) for rank in range(2)]
+
+
+def test_a_compiled_model_has_gloos_losses():
+    def doubled_sum(tensor):
+        dist.all_reduce(doubled := 2 * tensor)
+        return doubled
+
+    def body(rank):
+        compiler = os.environ.get("COMPILER", "aot_eager")  # the default compiles C++, which takes a minute
+        model = torch.compile(build_model(CPU), backend=compiler)
+        assert torch.compile(doubled_sum, backend=compiler, fullgraph=True)(torch.ones(2)).tolist() == [4, 4]
+        return train(model, CPU, STEPS)
+
+    (losses, others), _ = ranks.run(body, backend="cpu:hushring,cuda:nccl")
+    assert losses == others == pytest.approx(over_gloo(ddp), rel=1e-3)
+
+
+def test_sparse_gradients_are_gloos():
+    def body(rank):
+        torch.manual_seed(rank)
+        layers = torch.nn.Sequential(torch.nn.EmbeddingBag(1000, 8, sparse=True), torch.nn.Linear(8, 1))
+        model, optimizer = DistributedDataParallel(layers), torch.optim.SGD(layers.parameters(), lr=0.1)
+        for _ in range(5):
+            optimizer.zero_grad()
+            (model(torch.randint(0, 1000, (16 + rank, 3))) - 1).square().mean().backward()
+            assert layers[0].weight.grad.is_sparse
+            optimizer.step()
+        return [parameter.tolist() for parameter in layers.parameters()]
+
+    (weights, others), _ = ranks.run(body)
+    assert weights == others == ranks.run(body, backend="gloo")[0][0]
 
 
 def test_ddp_with_hear_has_gloos_losses():
