@@ -1,7 +1,7 @@
 import itertools
 
 import pytest
-from link import run_on_two_nodes
+from harness.link import run_on_two_nodes
 
 from harness.namespaces import require_namespaces
 

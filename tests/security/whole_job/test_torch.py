@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from link import ADDRESSES
+from harness.link import ADDRESSES
 
 from harness.environment import FULL
 from harness.nccl_job import RUN
