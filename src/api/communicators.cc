@@ -177,6 +177,12 @@ hushring_status hushring_comm_set_algorithm(hushring_comm* comm, const char* alg
   });
 }
 
+hushring_status hushring_comm_set_wait_hook(hushring_comm* comm, void (*hook)(void*), void* context) {
+  return guarded([&] {
+    required(comm, "comm").communicator->whileWaiting(hook ? [=] { hook(context); } : std::function<void()>());
+  });
+}
+
 std::optional<hear::Options> MaskingChoice::options() const {
   using enum hear::Options::Floats;
   const int number = static_cast<int>(scheme);

@@ -125,7 +125,7 @@ bool Communicator::test(const Operation& operation) {
 void Communicator::wait(const Operation& operation) {
   if (test(operation)) return;
   ++waiters_;
-  for (Backoff backoff; !test(operation);) backoff.pause();
+  for (Backoff backoff; !test(operation);) whileWaiting_ ? whileWaiting_() : backoff.pause();
   if (--waiters_ == 0 && busy_ && !polledByCaller_) wakeBackground();
 }
 

@@ -50,6 +50,8 @@ class Communicator {
   void wait(const Operation& operation);
   // Start and wait, without waking the background thread.
   void run(Operation& operation);
+  // A thread in wait calls the hook between its polls. Not to be set while any thread waits.
+  void whileWaiting(std::function<void()> hook) { whileWaiting_ = std::move(hook); }
 
   // Returns once no operation is pending.
   void abort(const Error& cause);
@@ -73,6 +75,7 @@ class Communicator {
   const uint64_t maskedBlockBytes_;
   Dispatcher dispatcher_;
   Planner planner_;
+  std::function<void()> whileWaiting_;
 
   // Held by whichever thread is making progress. start() never waits for it.
   std::mutex driving_;
