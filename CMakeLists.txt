@@ -7,6 +7,7 @@ option(HUSHRING_PRECOMPILE "Precompile the headers of the standard library and G
 option(HUSHRING_IPSEC_MB "Seal on the host with Intel's ipsec-mb where it is installed" ON)
 option(HUSHRING_VERBS "Build the verbs transport where the headers of libibverbs are installed" ON)
 option(HUSHRING_UCX "Build the UCX transport where UCX's headers are installed" ON)
+option(HUSHRING_MPI "Build the profiling library for the MPI that is installed" ON)
 set(HUSHRING_SANITIZE "" CACHE STRING "Sanitizers for host code, as for -fsanitize=")
 
 include(GNUInstallDirs)
@@ -15,7 +16,7 @@ include(cmake/Precompile.cmake)
 include(cmake/Cuda.cmake)
 include(cmake/Dependencies.cmake)
 
-foreach(layer base crypto engine kernels net coll env nccl tune api plugin guard cli)
+foreach(layer base crypto engine kernels net coll env nccl tune api mpi plugin guard cli)
   add_subdirectory(src/${layer})
 endforeach()
 add_subdirectory(perf)

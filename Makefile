@@ -1,5 +1,5 @@
 # Short names for the CMake presets. Each target first installs what is missing.
-.PHONY: build setup configure check test test-escort test-schedules rdma-machine test-rdma test-torch test-large soak sanitize fuzz wheel compat demo bench bench-docs gpu-check gpu-bundle kernel-report lint format clean
+.PHONY: build setup configure check test test-escort test-schedules rdma-machine test-rdma test-torch test-mpi test-large soak sanitize fuzz wheel compat demo bench bench-docs gpu-check gpu-bundle kernel-report lint format clean
 
 build: configure
 	cmake --build --preset default
@@ -37,6 +37,14 @@ test-rdma: build rdma-machine
 
 test-torch: build
 	ctest --preset default -C torch -R '^torch\.'
+
+# Debian's mpirun and mpicc stay Open MPI's when MPICH is installed beside it.
+test-mpi:
+	scripts/setup.sh mpich libmpich-dev hpcc gfortran
+	cmake --preset default --log-level=WARNING
+	cmake --build --preset default --target mpi_programs
+	.deps/venv/bin/pip install --quiet --disable-pip-version-check --upgrade --target build/tests/mpi4py mpi4py==4.1.2
+	ctest --preset default -C mpi -R '^mpi\.' -j1 $(ARGS)
 
 test-large: configure
 	cmake --build --preset default --target api_large_tests

@@ -6,6 +6,10 @@ install(TARGETS hushring_cli hushring_perf RUNTIME DESTINATION hushring/bin ${on
 install(TARGETS hushring_library hushring_plugin hushring_env hushring_guard hushring_guard_core
   LIBRARY DESTINATION hushring/lib NAMELINK_SKIP ${only_in_wheel})
 install(TARGETS hushring_copy_helper RUNTIME DESTINATION hushring/lib ${only_in_wheel})
+if(TARGET hushring_mpi_profiling)
+  add_dependencies(wheel_contents hushring_mpi_profiling)
+  install(TARGETS hushring_mpi_profiling LIBRARY DESTINATION hushring/lib ${only_in_wheel})
+endif()
 
 # The licences of the libraries that scripts/wheel.sh bundles.
 foreach(library libgcrypt20 libgpg-error0 libipsec-mb-dev)

@@ -12,10 +12,10 @@ ORDER = [
     *("kernels/device", "kernels", "kernels/helper", "kernels/escort"),
     *("net/transport", "net/connection", "net/channel", "net"),
     *("coll/schedule", "coll/group", "coll/bootstrap", "coll/aggregator", "coll/plan", "coll/run", "coll"),
-    *("guard", "env", "nccl", "tune"),
+    *("guard", "env", "nccl", "mpi", "tune"),
 ]
 # These come last, and none uses another.
-FRONTS = ["plugin", "api", "guard/preload", "guard/core", "cli"]
+FRONTS = ["plugin", "api", "mpi/profiling", "guard/preload", "guard/core", "cli"]
 
 
 def folder_of(file: Path) -> str | None:
@@ -36,7 +36,7 @@ def faults(sources: Path) -> list[str]:
             found.append(f"src/{file}: its folder has no place in the order")
             continue
         for name in re.findall(r'^\s*#\s*include "(.*)"', path.read_text(), re.MULTILINE):
-            public = name.startswith("hushring/") and user == "api"
+            public = name.startswith("hushring/") and user in ("api", "mpi/profiling")
             if not public and (".." in name or not may_use(user, folder_of(Path(name)))):
                 found.append(f"src/{file}: {user}/ may not include {name}")
     return found

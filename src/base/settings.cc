@@ -153,6 +153,8 @@ const Variable kVariables[] = {
     {"HUSHRING_NO_SEAL", "a comma list of libraries", [](Value, Settings&) { return true; }},
     {"HUSHRING_OPEN_STORES", "a comma list of ADDRESS:PORT",
      [](Value v, Settings&) { return std::ranges::all_of(split(v, ','), parsesAsHostAndPort); }},
+    {"HUSHRING_MPI", "off, on or guard",  // the guard reads this one too
+     [](Value v, Settings&) { return lowercase(v) == "off" || lowercase(v) == "on" || lowercase(v) == "guard"; }},
     {"HUSHRING_ENV_PLUGIN", "a library", [](Value, Settings&) { return true; }},  // read by libnccl-env.so
     {"HUSHRING_STATS_FILE", "a path", [](Value v, Settings& s) { return text(v, s.statsFile); }},
 };

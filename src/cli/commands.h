@@ -14,7 +14,7 @@ int keygen(const std::string& path);
 int pubkey(const std::optional<std::string>& path);
 
 struct JobOptions {
-  bool collNet = false;
+  bool collNet = false, mpi = false;
   std::vector<std::string> seal, noSeal;  // each may be a comma list
 };
 // Returns only if the command could not be started.

@@ -2,6 +2,7 @@
 #include "base/file.h"
 #include "base/log.h"
 #include "cli/commands.h"
+#include "cli/mpi.h"
 #include "cli/named_files.h"
 #include "cli/sealing.h"
 #include "coll/aggregator/protocol.h"
@@ -53,6 +54,7 @@ int env(const JobOptions& options) {
     for (const nccl::Assignment& assignment : nccl::guardAssignments()) print(exportLine(assignment));
     for (const nccl::Assignment& assignment : sealAssignments(options)) print(exportLine(assignment));
     for (const nccl::Assignment& assignment : nccl::ucxAssignments()) print(exportLine(assignment));
+    for (const nccl::Assignment& assignment : mpiAssignments(options)) print(exportLine(assignment));
     checkKeys();
     warnOfNamedFiles();
     for (const nccl::Assignment& assignment : absolutePathAssignments()) print(exportLine(assignment));

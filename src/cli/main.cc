@@ -40,6 +40,9 @@ std::shared_ptr<JobOptions> addJobOptions(CLI::App& command) {
   auto options = std::make_shared<JobOptions>();
   command.add_flag("--collnet", options->collNet, "Let Hushring run the allreduces between nodes where that is faster")
       ->disable_flag_override();
+  command
+      .add_flag("--mpi", options->mpi, "Also seal MPI, by keeping it to TCP and shared memory, and run its allreduces")
+      ->disable_flag_override();
   const auto isLibrary = [](const std::string& value) {
     return split(value, ',').empty() || value.starts_with('-') ? "it needs the name of a library" : "";
   };
@@ -132,7 +135,8 @@ size_t startOfJob(std::span<char*> words) {
     const std::string_view word = words[next];
     if (word == "--seal" || word == "--no-seal") {
       ++next;
-    } else if (word != "--collnet" && !word.starts_with("--seal=") && !word.starts_with("--no-seal=")) {
+    } else if (word != "--collnet" && word != "--mpi" && !word.starts_with("--seal=") &&
+               !word.starts_with("--no-seal=")) {
       break;
     }
   }

@@ -8,6 +8,7 @@
 #include "base/file.h"
 #include "cli/commands.h"
 #include "cli/launchers.h"
+#include "cli/mpi.h"
 #include "cli/named_files.h"
 #include "cli/sealing.h"
 #include "coll/aggregator/protocol.h"
@@ -43,6 +44,7 @@ void handOn(const char* variable, const std::string& path, const JobKey& key) {
 int run(const std::vector<std::string>& command, const JobOptions& options) {
   const Settings& chosen = settings();
   refuseLaunchers(command);
+  refuseStaticMpi(command[0], options);
   assign(nccl::libraryPathAssignment());
   for (const nccl::Assignment& assignment : nccl::guardAssignments()) assign(assignment);
   for (const nccl::Assignment& assignment : sealAssignments(options)) assign(assignment);
@@ -56,6 +58,7 @@ int run(const std::vector<std::string>& command, const JobOptions& options) {
   nccl::warnOfVendorPlugin();
   for (const nccl::Assignment& assignment : nccl::ncclAssignments(options.collNet)) assign(assignment);
   for (const nccl::Assignment& assignment : nccl::ucxAssignments()) assign(assignment);
+  for (const nccl::Assignment& assignment : mpiAssignments(options)) assign(assignment);
   noteExceptions();
 
   std::vector<char*> words(command.size() + 1);

@@ -5,13 +5,13 @@ target_link_libraries(hushring_guard_wire PUBLIC hushring_net)
 add_library(hushring_guard_core MODULE
   core/calls.cc core/connection.cc core/dialer.cc core/listener.cc core/loop.cc core/process.cc core/responder.cc
   core/stand_in.cc)
-target_link_libraries(hushring_guard_core PRIVATE hushring_guard_wire)
+target_link_libraries(hushring_guard_core PRIVATE hushring_guard_wire hushring_mpi)
 set_target_properties(hushring_guard_core PROPERTIES OUTPUT_NAME hushring-guard-core)
 hushring_export_only(hushring_guard_core core/exports.map)
 
 add_library(hushring_guard SHARED
   preload/calls.cc preload/coverage.cc preload/epoll.cc preload/imports.cc preload/libc.cc preload/loading.cc
-  preload/notices.cc)
+  preload/mpi.cc preload/notices.cc)
 add_dependencies(hushring_guard hushring_guard_core)
 set_target_properties(hushring_guard PROPERTIES OUTPUT_NAME hushring-guard CXX_VISIBILITY_PRESET hidden)
 target_link_libraries(hushring_guard PRIVATE hushring_options Threads::Threads ${CMAKE_DL_LIBS})

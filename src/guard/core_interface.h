@@ -36,6 +36,14 @@ struct ListenerRules {
   bool reportsLostOpening = false;
 };
 
+// See mpi/start.h.
+struct MpiCalls {
+  bool (*admit)(const char* library);
+  bool (*confirm)(const char* library);
+  void (*startWorld)(const char* library, const char* beside);
+  bool (*allDelivered)();
+};
+
 struct Core {
   // For any descriptor. They never begin to seal one.
   SocketCalls calls;
@@ -45,6 +53,7 @@ struct Core {
   int (*connectSealed)(int socket, const sockaddr* address, socklen_t size, bool anyAddress);
   // Sends what the process has written so far, and with `closing` ends every connection. Safe in a signal handler.
   void (*drain)(bool closing);
+  MpiCalls mpi;
 };
 
 }  // namespace hushring::guard

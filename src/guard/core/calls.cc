@@ -4,6 +4,7 @@
 
 #include "guard/core/dialer.h"
 #include "guard/core/listener.h"
+#include "mpi/start.h"
 
 namespace hushring::guard {
 namespace {
@@ -247,7 +248,8 @@ void drain(bool closing) { Loop::await(closing ? Request::kCloseAll : Request::k
 constexpr Core kCore = {{acceptAny, bindAny, connectAny, peerName, ownName, getOption, listenAny, setAnyOption},
                         listenSealed,
                         connectSealed,
-                        drain};
+                        drain,
+                        {mpi::admit, mpi::confirm, mpi::startWorld, mpi::allDelivered}};
 
 }  // namespace
 }  // namespace hushring::guard

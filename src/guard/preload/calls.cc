@@ -29,22 +29,6 @@ void noteAuthenticPeer(const sockaddr& address) {
   if (const std::optional<Endpoint> peer = Endpoint::from(&address, sizeof(sockaddr_storage))) noteNode(*peer);
 }
 
-// Takes no lock, as the caller may be a constructor that holds the loader's.
-const Core* loadCore() {
-  if (const Core* const core = loadedCore) return core;
-  void* const library = dlopen(corePath(), RTLD_NOW | RTLD_LOCAL);
-  void* const entry = library ? dlsym(library, "hushring_guard_core") : nullptr;
-  if (!entry) {
-    const char* const cause = dlerror();
-    warnOnce({"the guard refuses to open sockets, as it cannot load its core: ", cause ? cause : corePath()});
-    return nullptr;
-  }
-  const Host host = {HUSHRING_VERSION, libc(), replaceDescriptor, noteAuthenticPeer};
-  const Core* const core = reinterpret_cast<decltype(&hushring_guard_core)>(entry)(&host);
-  if (!core) warnOnce({"the guard refuses to open sockets, as ", corePath(), " is of another release or cannot start"});
-  return loadedCore = core;
-}
-
 int refuse() {
   errno = EACCES;
   return -1;
@@ -117,6 +101,22 @@ void drain(bool closing) {
 
 }  // namespace
 
+// Takes no lock, as the caller may be a constructor that holds the loader's.
+const Core* loadCore() {
+  if (const Core* const core = loadedCore) return core;
+  void* const library = dlopen(corePath(), RTLD_NOW | RTLD_LOCAL);
+  void* const entry = library ? dlsym(library, "hushring_guard_core") : nullptr;
+  if (!entry) {
+    const char* const cause = dlerror();
+    warnOnce({"the guard refuses to open sockets, as it cannot load its core: ", cause ? cause : corePath()});
+    return nullptr;
+  }
+  const Host host = {HUSHRING_VERSION, libc(), replaceDescriptor, noteAuthenticPeer};
+  const Core* const core = reinterpret_cast<decltype(&hushring_guard_core)>(entry)(&host);
+  if (!core) warnOnce({"the guard refuses to open sockets, as ", corePath(), " is of another release or cannot start"});
+  return loadedCore = core;
+}
+
 int listenFor(const void* caller, int socket, int backlog) {
   if (!active() || !isTcp(socket)) return calls().listen(socket, backlog);
   const Library library = Library::at(caller);
@@ -125,7 +125,7 @@ int listenFor(const void* caller, int socket, int backlog) {
   if (!library.covered() || library.listensInClear(own)) return calls().listen(socket, backlog);
   // Of PyTorch's listeners, only the store's is on every address.
   const ListenerRules rules = {.anyAddress = library.family == Family::kTorch && own.wildcard(),
-                               .loopbackInClear = library.family == Family::kZeroMq,
+                               .loopbackInClear = library.loopbackInClear(),
                                .reportsLostOpening = library.family == Family::kNccl};
   const Core* const core = loadCore();
   return core ? core->listenSealed(socket, backlog, rules) : refuse();

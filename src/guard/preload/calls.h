@@ -1,9 +1,12 @@
 // The socket calls whose outcome depends on the object that makes them.
 #pragma once
 
-#include <sys/socket.h>
+#include "guard/core_interface.h"
 
 namespace hushring::guard {
+
+// Null, after a warning, if the core cannot be loaded.
+const Core* loadCore();
 
 // `caller` is an address in that object.
 int listenFor(const void* caller, int socket, int backlog);

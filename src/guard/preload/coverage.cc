@@ -8,6 +8,7 @@
 #include <cstdlib>
 
 #include "guard/preload/libc.h"
+#include "guard/preload/mpi.h"
 #include "guard/preload/seen.h"
 
 namespace hushring::guard {
@@ -52,7 +53,7 @@ bool names(Text stem, Text file) {
 }
 
 bool inList(const char* listVariable, const Library& library) {
-  constexpr Text kFamilyWords[] = {"", "", "nccl", "torch", "zmq"};
+  constexpr Text kFamilyWords[] = {"", "", "nccl", "torch", "zmq", "mpi"};
   return anyEntry(listVariable, [&](Text entry) {
     if (equalInAnyCase(entry, kFamilyWords[static_cast<int>(library.family)])) return true;
     if (library.program && (equalInAnyCase(entry, "program") || fileName(entry) == program_invocation_short_name)) {
@@ -62,6 +63,15 @@ bool inList(const char* listVariable, const Library& library) {
     return names(fileName(entry), name) ||
            (name.starts_with("lib") && names(fileName(entry), {name.data() + 3, name.size() - 3}));
   });
+}
+
+// The objects that open MPI's connections between ranks, apart from MPI's own library. Not those of PMIx and Open MPI's
+// run-time, which talk to the launcher's daemons.
+bool carriesMpi(Text name) {
+  for (const Text stem : {"libmpi", "libmpich", "libopen-pal", "mca_btl_tcp", "libucs", "libuct", "libfabric"}) {
+    if (names(stem, name)) return true;
+  }
+  return name.ends_with("-fi.so");  // a provider of libfabric's
 }
 
 Family familyOf(Text name) {
@@ -129,7 +139,9 @@ Library Library::named(const LoadedObject& object) {
   const bool program = !*object.path;
   const char* const path = program ? reinterpret_cast<const char*>(getauxval(AT_EXECFN)) : object.path;
   const Text name = fileName(path ? path : "");
-  return {name, familyOf(name), program};
+  const Family family = familyOf(name);
+  const bool mpi = family == Family::kOther && mpiWanted() && (carriesMpi(name) || isMpiLibrary(object));
+  return {name, mpi ? Family::kMpi : family, program};
 }
 
 Library Library::at(const void* address) {
@@ -152,19 +164,22 @@ bool Library::listed() const {
 
 bool Library::covered() const {
   if (!active() || !listed() || inList("HUSHRING_NO_SEAL", *this)) return false;
-  return scope() == kEverything || family == Family::kNccl || inList("HUSHRING_SEAL", *this);
+  return scope() == kEverything || family == Family::kNccl || family == Family::kMpi || inList("HUSHRING_SEAL", *this);
 }
 
 bool Library::listensInClear(const Endpoint& own) const {
   if (family == Family::kNccl) return isRasClientPort(own);
-  if (family == Family::kZeroMq) return own.loopback();
+  if (loopbackInClear()) return own.loopback();
   return family == Family::kTorch && anyOpenStore(own.port, [&](const Endpoint& store) {
            return own.wildcard() ? isOfThisMachine(store) : own.ipBytes() == store.ipBytes();
          });
 }
 
 bool Library::connectsInClear(const Endpoint& peer) const {
-  if (family == Family::kZeroMq) return peer.loopback() || peer.wildcard();
+  // MPICH's own library dials its launcher, if it was not given a descriptor.
+  if (family == Family::kMpi && peer.port == Endpoint::portIn(variable("PMI_PORT")) && isOfThisMachine(peer))
+    return true;
+  if (loopbackInClear()) return peer.loopback() || peer.wildcard();
   return family == Family::kTorch &&
          anyOpenStore(peer.port, [&](const Endpoint& store) { return peer.ipBytes() == store.ipBytes(); });
 }

@@ -7,7 +7,7 @@
 
 namespace hushring::guard {
 
-enum class Family { kOther, kHushring, kNccl, kTorch, kZeroMq };
+enum class Family { kOther, kHushring, kNccl, kTorch, kZeroMq, kMpi };
 
 // The program or shared library that makes a call.
 struct Library {
@@ -24,6 +24,7 @@ struct Library {
   bool covered() const;
 
   // The sockets that stay in clear though their library is covered.
+  bool loopbackInClear() const { return family == Family::kZeroMq || family == Family::kMpi; }
   bool listensInClear(const Endpoint& own) const;
   bool connectsInClear(const Endpoint& peer) const;
 };

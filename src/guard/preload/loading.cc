@@ -9,6 +9,7 @@
 #include "guard/preload/calls.h"
 #include "guard/preload/imports.h"
 #include "guard/preload/libc.h"
+#include "guard/preload/mpi.h"
 #include "guard/preload/notices.h"
 
 namespace hushring::guard {
@@ -116,6 +117,7 @@ void onLoad() {
   if (!*ownPath) findCore();
   libc();
   forNewObjects([](const LoadedObject& object) {
+    redirectMpi(object);
     rebind(object);
     if (!equalInAnyCase(variable("HUSHRING_GUARD"), "off")) noteLoaded(Library::named(object));
   });

@@ -1,0 +1,17 @@
+// Under HUSHRING_MPI, steps in at the start of whichever MPI the process loads, and whenever it does.
+#pragma once
+
+#include "base/loaded_object.h"
+
+namespace hushring::guard {
+
+bool mpiWanted();
+
+// Whether this is the object that defines PMPI_Init.
+bool isMpiLibrary(const LoadedObject& object);
+
+// For each new object, under the loader's lock. It leads an MPI library's start through the guard, and its other
+// functions to the profiling library once that is loaded.
+void redirectMpi(const LoadedObject& object);
+
+}  // namespace hushring::guard
