@@ -53,6 +53,14 @@ def test_the_mask_comparison_runs(tmp_path):
     assert all(row["figure"] == row["ours"][0] / row["theirs"][0] > 0 for row in rows)
 
 
+def test_the_mpi_comparison_runs(tmp_path):
+    rows = bench(tmp_path, "mpi", "--rounds=1", "--seconds=0.001")
+    assert len(rows) == 3
+    if reasons := {row["skipped"] for row in rows} - {""}:
+        pytest.skip("; ".join(reasons))
+    assert all(row["figure"] == row["ours"][0] / row["theirs"][0] > 0 for row in rows)
+
+
 def test_the_allreduce_comparisons_run(tmp_path):
     rows = bench(tmp_path, "allreduce", "selection", "--rounds=1", "--seconds=0.001", "--no-curves")
     assert len(rows) == 14
