@@ -56,7 +56,8 @@ if rank == 1:
     check_sum(second, 2)
 both = init_device_mesh("cuda", (1, 2)).get_group(1)
 check_sum(both)
-assert nccl.comm_split_count() == 4
+names = [(group.group_name, group.group_desc) for group in (alone, both)]
+os.write(1, f"observed: {nccl.comm_split_count()} splits, {names}\n".encode())
 
 if backend != "nccl":
     dist.all_reduce(on_cpu := torch.ones(1), group=both)

@@ -1,8 +1,7 @@
 """DDP on CUDA tensors, on two nodes that are both this machine: `make test-torch`."""
 
+import re
 from pathlib import Path
-
-import pytest
 
 from harness.nccl_job import RUN, run_commands
 from harness.paths import ON_GPU, ROOT
@@ -60,10 +59,14 @@ def test_the_mixed_backend_needs_no_launcher():
         assert counters["sealed_bytes_device"] >= GRADIENT_BYTES and counters["collectives"] > 0
 
 
-@pytest.mark.parametrize(("backend", "launcher"), [("nccl", RUN), ("cpu:hushring,cuda:nccl", ())])
-def test_cuda_tensors_behave_as_under_nccl(backend, launcher):
-    for rank in run("like_nccl_rank.py", "checked", backend, launcher=launcher):
-        assert "Using network hushring" in rank.log and "Using network Socket" not in rank.log
+def test_cuda_tensors_behave_as_under_nccl():
+    def observe(backend, launcher=()):
+        Path("store").unlink(missing_ok=True)
+        ranks = run("like_nccl_rank.py", "checked", backend, launcher=launcher)
+        assert all("Using network hushring" in rank.log and "Using network Socket" not in rank.log for rank in ranks)
+        return [re.search(r"observed: [1-9].*", rank.log)[0] for rank in ranks]
+
+    assert observe("cpu:hushring,cuda:nccl") == observe("nccl", RUN)
 
 
 def test_an_nccl_group_beside_the_backend_is_sealed():
