@@ -45,6 +45,12 @@ function(hushring_layer name)
     CXX_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
 endfunction()
 
+# hushring_for_every_record(SOURCES...): code that NCCL's proxy thread runs for each record, where -O2 leaves short
+# loops rolled and small calls in place.
+function(hushring_for_every_record)
+  set_source_files_properties(${ARGN} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
+endfunction()
+
 # hushring_export_only(TARGET MAP): a shared library that exports what the version script names. It is never unloaded,
 # which would unmap the code under its threads; NCCL tries that after its last communicator.
 function(hushring_export_only target map)

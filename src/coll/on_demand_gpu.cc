@@ -3,10 +3,25 @@
 #include <cuda.h>
 #include <dlfcn.h>
 
+#include "base/log.h"
 #include "coll/device_staging.h"
 #include "kernels/escort/gpu_runtime.h"
 
 namespace hushring {
+namespace {
+
+// A connection stripes over all rails, and stages on the GPU only if each of them suits it.
+size_t deviceSlotsFor(const DeviceStagingPlan& plan, const Rails& rails, const std::string& gpuPciPath) {
+  const DeviceStaging place = plan.adjust({.pciPath = gpuPciPath});
+  const auto far = std::ranges::find_if(rails.nics, [&](const Interface& nic) { return !place.suits(nic); });
+  const size_t slots = plan(gpuPciPath);
+  if (slots == 0 || far == rails.nics.end()) return slots;
+  logWarning("staging in host memory, which is slower: the rail on ", far->name,
+             " is far from the GPU. Give this rank only its GPU's NIC with NCCL_IB_HCA, or set HUSHRING_STAGING=gpu");
+  return 0;
+}
+
+}  // namespace
 
 namespace {
 
@@ -52,7 +67,10 @@ struct OnDemandGpu::State {
       : plan(network.transport().planDeviceStaging(network.settings())),
         runtime(device, {.poolBytes = network.settings().poolBytes,
                          .timeout = network.settings().timeout,
-                         .deviceStagingSlots = plan}),
+                         .deviceStagingSlots =
+                             [&](const std::string& path) {
+                               return plan.slots ? deviceSlotsFor(plan, network.rails(0), path) : 0;
+                             }}),
         workspace(runtime.engine().staging(), network.threadPool(), &runtime.engine(), network.exposure(),
                   {[this](size_t slots) { return runtime.engine().extendStaging(slots); }},
                   stagingFor(plan, runtime.gpuDirect())) {

@@ -1,5 +1,6 @@
 hushring_layer(crypto
   aead.cc ctr.cc gcrypt_handles.cc job_key.cc noise.cc primitives.cc record.cc secret.cc traffic_key.cc)
+hushring_for_every_record(record.cc)
 target_include_directories(hushring_crypto SYSTEM PRIVATE ${GCRYPT_INCLUDE_DIR})
 target_link_libraries(hushring_crypto PUBLIC hushring_base PRIVATE ${GCRYPT_LIBRARY})
 if(HUSHRING_IPSEC_MB AND IPSEC_MB_INCLUDE_DIR AND IPSEC_MB_LIBRARY)

@@ -65,11 +65,18 @@ void freeSecret(void* memory, size_t bytes) noexcept {
 
 bool equalInConstantTime(ConstBytes a, ConstBytes b) noexcept {
   if (a.size() != b.size()) return false;
-  unsigned difference = 0;
-  for (size_t i = 0; i < a.size(); ++i) {
-    difference |= a[i] ^ b[i];
-    asm("" : "+r"(difference));  // hidden from the optimiser, which could otherwise stop early
-  }
+  uint64_t difference = 0;
+  size_t i = 0;
+  const auto compareBy = [&](auto unit) {
+    for (auto other = unit; a.size() - i >= sizeof unit; i += sizeof unit) {
+      std::memcpy(&unit, &a[i], sizeof unit);
+      std::memcpy(&other, &b[i], sizeof unit);
+      difference |= unit ^ other;
+      asm("" : "+r"(difference));  // hidden from the optimiser, which could otherwise stop early
+    }
+  };
+  compareBy(uint64_t());
+  compareBy(uint8_t());
   return difference == 0;
 }
 

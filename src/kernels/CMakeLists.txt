@@ -15,3 +15,4 @@ target_include_directories(hushring_copy_helper SYSTEM PRIVATE ${CUDAToolkit_INC
 target_link_libraries(hushring_copy_helper PRIVATE hushring_options Threads::Threads ${CMAKE_DL_LIBS})
 set_target_properties(hushring_copy_helper PROPERTIES
   OUTPUT_NAME hushring-copy-helper RUNTIME_OUTPUT_DIRECTORY ${CMAKE_LIBRARY_OUTPUT_DIRECTORY})
+hushring_for_every_record(device_engine.cc mailbox.cc)

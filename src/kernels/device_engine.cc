@@ -42,15 +42,21 @@ unsigned defaultBlocks(int device) {
   return std::clamp<unsigned>(multiprocessors / 8, 1, kMaxDefaultBlocks);
 }
 
-// Segments `first` to `last` - 1 of the chunk.
-Job jobFor(const Chunk& chunk, uint32_t first, uint32_t last) {
-  Job job{.plain = chunk.plain + first * kSegmentBytes,
-          .message = chunk.message,
-          .bytes = static_cast<uint32_t>((last - 1 - first) * kSegmentBytes + chunk.segmentBytes(last - 1)),
-          .position = (chunk.firstSegment + first) | (chunk.position(last - 1) & kLastSegmentBit),
-          .stagedOnDevice = chunk.stagedOnDevice};
-  std::copy(chunk.stagingSlots.begin() + first, chunk.stagingSlots.begin() + last, job.stagingSlots);
-  return job;
+// Shares a chunk's segments evenly among so many jobs, and fills each in turn.
+auto sharesOf(const Chunk& chunk, uint32_t jobs, Job::Kind kind) {
+  std::array<uint16_t, 2 * kMaxChunkSegments> slots{};  // padded, so that every job can copy a whole list
+  std::memcpy(slots.data(), chunk.stagingSlots.data(), sizeof chunk.stagingSlots);
+  return [&chunk, jobs, kind, slots, segments = chunk.segments(), first = 0U](Job& job, uint32_t index) mutable {
+    const uint32_t end = segments * (index + 1) / jobs;
+    job.plain = chunk.plain + first * kSegmentBytes;
+    job.message = chunk.message;
+    job.bytes = (end == segments ? chunk.bytes : end * kSegmentBytes) - first * kSegmentBytes;
+    job.position = (chunk.firstSegment + first) | (end == segments && chunk.endsMessage ? kLastSegmentBit : 0);
+    job.kind = kind;
+    job.stagedOnDevice = chunk.stagedOnDevice;
+    job.cancelled = 0;
+    std::memcpy(job.stagingSlots, &slots[std::exchange(first, end)], sizeof job.stagingSlots);
+  };
 }
 
 Job jobFor(const Arithmetic& part, const Formula& formula) {
@@ -184,21 +190,30 @@ struct DeviceEngine::State {
     }
   }
 
-  Ticket post(std::span<Job> jobs, std::optional<uint16_t> key = {}, std::optional<uint16_t> hashKey = {}) {
-    const uint16_t ticket = freeTickets.back();
+  Ticket post(std::span<const Job> jobs, std::optional<uint16_t> key = {}, std::optional<uint16_t> hashKey = {}) {
+    return post(jobs.size(), key, hashKey, [&](Job& entry, size_t i) {
+      entry = jobs[i];
+      if (hashKey) entry.pass.hashKey = *hashKey;
+    });
+  }
+
+  // `fill` makes each job in the ring, all but its ticket and key.
+  template <class Fill>
+  Ticket post(size_t jobs, std::optional<uint16_t> key, std::optional<uint16_t> hashKey, Fill&& fill) {
+    const uint16_t ticket = freeTickets.back(), keySlot = key.value_or(0);
+    const bool cached = key && keys.isCached(*key);
     freeTickets.pop_back();
-    for (Job& job : jobs) {
-      job.ticket = ticket;
-      job.key = key.value_or(0);
-      job.keyIsCached = key && keys.isCached(*key);
-      if (hashKey) job.pass.hashKey = *hashKey;
-    }
     for (const std::optional<uint16_t> slot : {key, hashKey}) {
       if (slot) ++keySlotUses[*slot].tickets;
     }
     faults[ticket] = 0;
-    requests[ticket] = {mailbox.posted(), mailbox.posted() + jobs.size(), key, hashKey};
-    mailbox.post(jobs);
+    requests[ticket] = {mailbox.posted(), mailbox.posted() + jobs, key, hashKey};
+    mailbox.post(jobs, [&](Job& entry, size_t i) {
+      fill(entry, i);
+      entry.ticket = ticket;
+      entry.key = keySlot;
+      entry.keyIsCached = cached;
+    });
     posting.notify_one();  // no system call unless a thread sleeps
     return ticket;
   }
@@ -287,18 +302,14 @@ std::optional<Engine::Ticket> DeviceEngine::start(Operation operation, const Key
   s.check(chunk);
   const uint32_t segments = chunk.segments();
   const uint32_t count = std::min(std::clamp(ways, 1U, segments) * kGroupsPerBlock, segments);
-  std::array<Job, kMaxChunkSegments> jobs;
-  for (uint32_t i = 0; i < count; ++i) {
-    jobs[i] = jobFor(chunk, segments * i / count, segments * (i + 1) / count);
-    jobs[i].kind = cipherJob(static_cast<const State::DeviceKey&>(key).key.cipher, operation);
-  }
+  const Job::Kind kind = cipherJob(static_cast<const State::DeviceKey&>(key).key.cipher, operation);
 
   const std::lock_guard lock(s.mutex);
   if (!s.hasRoom(count)) return std::nullopt;
   s.keepSlotsFree();
   const std::optional<uint16_t> slot = s.slotOf(key);
   if (!slot) return std::nullopt;
-  return s.post(std::span(jobs).first(count), slot);
+  return s.post(count, slot, {}, sharesOf(chunk, count, kind));
 }
 
 std::optional<Engine::Ticket> DeviceEngine::compute(const Arithmetic& arithmetic) {
@@ -347,10 +358,7 @@ Engine::Outcome DeviceEngine::poll(Ticket ticket) {
   State& s = *state_;
   s.throwIfFailed();
   const State::Request request = s.requests[ticket];
-  // The last job tends to finish last.
-  for (uint64_t job = request.endJob; job-- > request.firstJob;) {
-    if (!s.mailbox.hasFinished(job)) return Outcome::kPending;
-  }
+  if (!s.mailbox.haveFinished(request.firstJob, request.endJob)) return Outcome::kPending;
   const uint32_t fault = s.faults[ticket];
   const Outcome outcome = fault == 0 ? Outcome::kDone : fault == kRefusedFault ? Outcome::kRefused : Outcome::kForged;
   const std::lock_guard lock(s.mutex);

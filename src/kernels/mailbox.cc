@@ -26,9 +26,14 @@ bool Mailbox::hasRoom(size_t jobs) {
   return fits();
 }
 
-void Mailbox::post(std::span<const Job> jobs) {
-  for (const Job& job : jobs) ring_[cursors_.posted++ & (size_ - 1)] = job;
-  std::atomic_ref(doorbell_[0].posted).store(cursors_.posted, std::memory_order_release);
+// The last job tends to finish last. The members are copied, since each atomic load would have them read again.
+bool Mailbox::haveFinished(uint64_t first, uint64_t end) const {
+  Progress* const words = progress_.get();
+  const size_t mask = size_ - 1;
+  for (uint64_t job = end; job-- > first;) {
+    if (std::atomic_ref(words[job & mask].mark).load() < finishedMark(job)) return false;
+  }
+  return true;
 }
 
 MailboxActivity Mailbox::activity() {

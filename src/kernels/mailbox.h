@@ -10,7 +10,7 @@
 namespace hushring {
 
 // An entry is reused only when its job and every earlier one have finished, whoever has polled for them. Callers
-// serialise all methods except hasStarted and hasFinished.
+// serialise all methods except hasStarted, hasFinished and haveFinished.
 class Mailbox {
  public:
   // Holds at least so many unfinished jobs.
@@ -23,11 +23,22 @@ class Mailbox {
   uint64_t posted() const { return cursors_.posted; }
   // Whether so many jobs may be posted.
   bool hasRoom(size_t jobs);
-  void post(std::span<const Job> jobs);
+  // Calls fill(entry, i) for each i below `jobs`, in order. It must set the whole entry.
+  template <class Fill>
+  void post(size_t jobs, Fill fill) {
+    Job* const ring = ring_.get();
+    const uint64_t first = cursors_.posted, mask = size_ - 1;
+    for (size_t i = 0; i < jobs; ++i) fill(ring[(first + i) & mask], i);
+    std::atomic_ref(doorbell_[0].posted).store(cursors_.posted = first + jobs, std::memory_order_release);
+  }
+  void post(std::span<const Job> jobs) {
+    post(jobs.size(), [&](Job& entry, size_t i) { entry = jobs[i]; });
+  }
   MailboxActivity activity();
 
   bool hasStarted(uint64_t job) const { return progress(job) >= startedMark(job); }
   bool hasFinished(uint64_t job) const { return progress(job) >= finishedMark(job); }
+  bool haveFinished(uint64_t first, uint64_t end) const;
 
   // From now on, a job that has not started never will.
   void cancel(uint64_t job);

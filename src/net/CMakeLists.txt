@@ -30,3 +30,5 @@ else()
   message(NOTICE "Building without UCX, which needs the headers of 1.13 or later")
   target_sources(hushring_net PRIVATE transport/ucx/absent.cc)
 endif()
+hushring_for_every_record(channel/channel.cc channel/receiver.cc channel/staging_pool.cc channel/verbs_link.cc
+  channel/verbs_receiver.cc channel/verbs_sender.cc transport/verbs/verbs_queue_pairs.cc)

@@ -1,9 +1,12 @@
 #include "probes/instruction_counter.h"
 
+#include <link.h>
 #include <ucontext.h>
 
 #include <atomic>
 #include <csignal>
+#include <span>
+#include <vector>
 
 namespace hushring::perf {
 namespace {
@@ -12,8 +15,17 @@ std::atomic<uint64_t> steps;
 std::atomic<greg_t> lastAddress;
 thread_local bool counting = false;
 
+struct Range {
+  uintptr_t begin, bytes;
+  bool holds(uintptr_t address) const { return address - begin < bytes; }
+};
+std::vector<Range> leftOut;
+
 void onStep(int, siginfo_t*, void* context) {
   const greg_t address = static_cast<ucontext_t*>(context)->uc_mcontext.gregs[REG_RIP];
+  for (const Range& range : leftOut) {
+    if (range.holds(address)) return;
+  }
   steps += lastAddress.exchange(address) != address;
 }
 
@@ -39,6 +51,17 @@ uint64_t instructionsIn(const std::function<void()>& body) {
   setStepping(false);
   counting = false;
   return steps;
+}
+
+void leaveOutModuleOf(void* function) {
+  const auto visit = [](dl_phdr_info* module, size_t, void* address) {
+    for (const auto& segment : std::span(module->dlpi_phdr, module->dlpi_phnum)) {
+      const Range range{module->dlpi_addr + segment.p_vaddr, segment.p_memsz};
+      if (segment.p_type == PT_LOAD && range.holds(reinterpret_cast<uintptr_t>(address))) leftOut.push_back(range);
+    }
+    return 0;
+  };
+  dl_iterate_phdr(visit, function);
 }
 
 void leaveOutInstructions(bool leaving) {

@@ -2,6 +2,7 @@
 // softgpu, with the tests' mock of libibverbs, whose file is the argument.
 #include <dlfcn.h>
 
+#include <deque>
 #include <iostream>
 #include <nlohmann/json.hpp>
 #include <thread>
@@ -17,59 +18,67 @@ namespace {
 using namespace std::chrono_literals;
 using Json = nlohmann::ordered_json;
 
-constexpr size_t kBytes = 512 << 10;
-constexpr int kRounds = 3, kMostCalls = 200;
+constexpr size_t kBytes = 512 << 10, kDepth = NetPlugin::kDepth;
 
+// Every call is counted, and none is a mere poll: before each, the GPU finishes all that it has been given.
 class Rig {
  public:
   explicit Rig(testing::MockVerbs& mock) : mock_(mock) {
     const NetPlugin::Listener listener = plugin_.listen();
-    ends_ = plugin_.join(listener.handle, listener, {memory_.get(), 2 * kBytes});
+    ends_ = plugin_.join(listener.handle, listener, {memory_.get(), 2 * kDepth * kBytes});
   }
 
-  // Only calls that move the message on are counted. The receiver makes none between its post and the data's arrival,
-  // unless the sender cannot go on without one, which is then a round trip.
-  Json transfer() {
+  // For each of so many messages that are in flight together. The receiver makes no call between its posts and the
+  // data's arrival, unless the sender cannot go on without one, which is then a round trip.
+  Json transfer(size_t messages) {
     const uint64_t host = mock_.hostBytes, device = mock_.deviceBytes;
-    void *send = nullptr, *receive = nullptr;
-    uint64_t receiving = instructionsIn([&] { receive = plugin_.post(ends_[1], {memory_.get() + kBytes, kBytes}); });
-    uint64_t sending = instructionsIn([&] { send = plugin_.post(ends_[0], {memory_.get(), kBytes}); });
-    unsigned roundTrips = 0;
-    while (!advance(send, sending)) {
-      if (++roundTrips > kMaxRoundTrips) throw Error(Error::kInternal, "the send does not end");
-      plugin_.finished(receive);
+    std::array<uint64_t, 2> instructions{};
+    std::array<std::deque<void*>, 2> requests;
+    for (const End end : {kReceiver, kSender}) {
+      for (size_t i = 0; i < messages; ++i) {
+        void*& request = requests[end].emplace_back();
+        const Bytes buffer(&memory_[(end * kDepth + i) * kBytes], kBytes);
+        instructions[end] += instructionsIn([&] { request = plugin_.post(ends_[end], buffer); });
+        if (!request) throw Error(Error::kInternal, "the plugin takes no further request");
+        if (end == kSender) awaitGpu();
+      }
     }
-    bool done = false;
-    receiving += instructionsIn([&] { done = plugin_.finished(receive); });
-    if (!done && !advance(receive, receiving)) throw Error(Error::kInternal, "the receive does not end");
+    const auto finish = [&](End end, unsigned calls) {
+      while (!requests[end].empty() && calls > 0) {
+        bool done = false;
+        instructions[end] += instructionsIn([&] { done = plugin_.finished(requests[end].front()); });
+        done ? requests[end].pop_front() : (--calls, awaitGpu());
+      }
+      return requests[end].empty();
+    };
+    unsigned roundTrips = 0;
+    for (; !finish(kSender, kMostCalls); finish(kReceiver, 1)) {
+      if (++roundTrips > kMostCalls) throw Error(Error::kInternal, "the sends do not end");
+    }
+    if (!finish(kReceiver, kMostCalls)) throw Error(Error::kInternal, "the receives do not end");
     return {{"payload_bytes", 2 * kBytes},
-            {"host_bytes", mock_.hostBytes - host},
-            {"device_bytes", mock_.deviceBytes - device},
-            {"sender_instructions", sending},
-            {"receiver_instructions", receiving},
+            {"host_bytes", (mock_.hostBytes - host) / messages},
+            {"device_bytes", (mock_.deviceBytes - device) / messages},
+            {"sender_instructions", instructions[kSender] / messages},
+            {"receiver_instructions", instructions[kReceiver] / messages},
             {"round_trips", roundTrips}};
   }
 
  private:
-  static constexpr unsigned kMaxRoundTrips = 3;
+  enum End { kSender, kReceiver };
+  static constexpr unsigned kMostCalls = 8;
 
-  // Tests the request until it is done, or nothing has happened for a long time. The pauses let a worker take each job
-  // before the copy helper would.
-  bool advance(void* request, uint64_t& instructions) {
-    for (int call = 0; call < kMostCalls; ++call) {
-      std::this_thread::sleep_for(100ms);
-      const uint64_t messages = mock_.messages;
-      bool done = false;
-      const uint64_t spent = instructionsIn([&] { done = plugin_.finished(request); });
-      if (done || mock_.messages != messages) instructions += spent;
-      if (done) return true;
+  // The pauses let the sweeper launch its worker, which leaves once it has no job.
+  static void awaitGpu() {
+    for (int look = 0; look < 2; ++look) {
+      std::this_thread::sleep_for(50ms);
+      checkCuda(cudaDeviceSynchronize(), "waiting for the worker");
     }
-    return false;
   }
 
   testing::MockVerbs& mock_;
   NetPlugin plugin_{"lo", true};
-  const DeviceMemory<uint8_t> memory_ = allocateOnDevice<uint8_t>(2 * kBytes);
+  const DeviceMemory<uint8_t> memory_ = allocateOnDevice<uint8_t>(2 * kDepth * kBytes);
   std::array<NetPlugin::Connection, 2> ends_;
 };
 
@@ -80,11 +89,11 @@ Json measure(const std::string& library) {
   if (!loaded) throw Error(Error::kUsage, dlerror());
   auto& mock = *static_cast<testing::MockVerbs*>(dlsym(loaded, "mockVerbs"));
   mock.aroundDataPath = leaveOutInstructions;
+  leaveOutModuleOf(reinterpret_cast<void*>(mock.configure));
+  leaveOutModuleOf(reinterpret_cast<void*>(measure));
   Rig rig(mock);
-  rig.transfer();  // which prepares the keys
-  Json rounds;
-  for (int round = 0; round < kRounds; ++round) rounds.push_back(rig.transfer());
-  return rounds;
+  rig.transfer(1);  // which prepares the keys
+  return {{"alone", rig.transfer(1)}, {"stream", rig.transfer(kDepth)}};
 }
 
 }  // namespace

@@ -209,6 +209,7 @@ bool Channel::runEngine(Piece& piece) {
       if (!ticket) return false;
       piece.ticket = *ticket;
       piece.stage = Piece::Stage::kInEngine;
+      if (piece.region.onDevice) return false;  // a GPU takes microseconds
     }
     const Engine::Outcome outcome = engine.poll(piece.ticket);
     if (outcome == Engine::Outcome::kPending) return false;

@@ -36,7 +36,7 @@ size_t StagingPool::freeReservedSlots() {
 std::optional<StagingPool::StagingSlot> StagingPool::takeShared(size_t count) {
   for (size_t word = 0; word < sharedBitmap_.size(); ++word) {
     uint64_t starts = sharedBitmap_[word];
-    for (size_t length = 1; length < count && starts; ++length) starts &= starts >> 1;
+    for (size_t length = 1; length < count && starts; length *= 2) starts &= starts >> std::min(length, count - length);
     if (!starts) continue;
     const int first = std::countr_zero(starts);
     sharedBitmap_[word] &= ~(((uint64_t{1} << count) - 1) << first);

@@ -1,6 +1,7 @@
 #include "net/channel/verbs_receiver.h"
 
 #include "base/counters.h"
+#include "base/progress.h"
 #include "base/serial.h"
 
 namespace hushring {
@@ -27,10 +28,15 @@ bool VerbsReceiver::advance() {
   link_->poll();
   starved_ = false;
   // Stop after a piece that is opened inline, so that its slots are posted again before the next is worked on.
-  bool moved = false;
-  while (cutNext()) {
-    moved = true;
-    if (pieces_[pieces_.size() - 1].ways == 0) break;
+  const size_t before = pieces_.size();
+  bool stopped = false;
+  while (!stopped && cutNext()) stopped = pieces_[pieces_.size() - 1].ways == 0;
+  const size_t cut = pieces_.size() - before;
+  // Records that arrive together are all load, which only the last one's cut has counted.
+  for (size_t i = before; !stopped && i + 1 < pieces_.size(); ++i) {
+    const Piece& last = pieces_[pieces_.size() - 1];
+    if (pieces_[i].chunk.bytes == last.chunk.bytes && pieces_[i].region.onDevice == last.region.onDevice)
+      pieces_[i].ways = last.ways;
   }
   dropReturnedGrants();
   if (!control_->peerLeft()) {
@@ -43,7 +49,9 @@ bool VerbsReceiver::advance() {
   // What arrived before a failure is delivered first.
   if (pieces_.empty() && nextReceive()) onSocket([&] { link_.requireHope(); });
   watchForLoss(received_, starved_);
-  return retire() || moved;
+  const bool retired = retire();
+  threadProgress += cut + retired;
+  return (retired || stopped) && current();
 }
 
 bool VerbsReceiver::cutNext() {
@@ -85,7 +93,11 @@ Channel::Piece* VerbsReceiver::cutFromBody(const Request& request) {
   dropReturnedGrants();
   const std::optional<size_t> size = link_->peekBody();
   if (!size) {
-    starved_ = !grants_.empty();
+    // The sender needs every buffer that was planned for this message, so the network has emptied one.
+    const bool planned = plannedMessage_ > messageNumber() ||
+                         (plannedMessage_ == messageNumber() && plannedSegment_ >= segmentsIn(request.bytes));
+    if (planned && grants_.empty()) throw VerbsLink::changed();
+    starved_ = !grants_.empty() || pieces_.empty();
     return nullptr;
   }
   requireSerial(messageNumber(), "messages");
@@ -122,13 +134,15 @@ void VerbsReceiver::dropReturnedGrants() {
 }
 
 void VerbsReceiver::noteReceived(size_t bytes) {
-  received_ += bytes;
+  control_->setBytesSent(received_ += bytes);
   count(Counter::kWireBytesReceived, bytes);
 }
 
 void VerbsReceiver::planFrom(uint64_t message) {
   plannedMessage_ = message;
-  plannedSegment_ = message == messageNumber() ? segmentNumber() : 0;
+  plannedSegment_ = 0;
+  if (message != messageNumber()) return;  // a later one has no grant yet
+  plannedSegment_ = segmentNumber();
   for (size_t i = 0; i < grants_.size(); ++i)
     plannedSegment_ += grants_[i].message == message ? grants_[i].slots.count : 0;
 }

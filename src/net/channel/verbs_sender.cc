@@ -1,6 +1,7 @@
 #include "net/channel/verbs_sender.h"
 
 #include "base/counters.h"
+#include "base/progress.h"
 
 namespace hushring {
 
@@ -13,19 +14,22 @@ bool VerbsSender::advance() {
   for (; link_->peekBody(); link_->popBody()) ++bodiesAcknowledged_;
 
   // Start all pieces for other threads at once. Stop after one that is sealed inline, so that it leaves meanwhile.
-  bool moved = false;
-  while (cutNext()) {
-    moved = true;
-    if (pieces_[pieces_.size() - 1].ways == 0) break;
+  bool cut = false, stopped = false;
+  while (!stopped && cutNext()) {
+    cut = true;
+    stopped = pieces_[pieces_.size() - 1].ways == 0;
   }
 
   using enum Piece::Stage;
+  // A receiver that has left acknowledges nothing again, but its last word says how much it got.
+  const auto confirmed = [&] { return control_->peerLeft() && control_->peerBytesSent() == bytesSent_; };
   bool inOrder = true, needsFabric = false;  // the first: every earlier record is wholly with the NIC
   for (size_t i = 0; i < pieces_.size(); ++i) {
     Piece& piece = pieces_[i];
     if (piece.stage == kForEngine || piece.stage == kInEngine) runEngine(piece);
     if (piece.stage == kForSocket && inOrder && transmit(piece)) piece.stage = kInSocket;
-    if (piece.stage == kInSocket && link_->shortsAcknowledged() >= piece.heads && bodiesAcknowledged_ >= piece.bodies) {
+    if (piece.stage == kInSocket &&
+        ((link_->shortsAcknowledged() >= piece.heads && bodiesAcknowledged_ >= piece.bodies) || confirmed())) {
       piece.trace.end();
       piece.stage = kDone;
     }
@@ -35,9 +39,13 @@ bool VerbsSender::advance() {
   // A buffer cannot be taken back, so the receiver gets those that it posted in vain by an empty message.
   while (canUseGrant() && grants_[0].message < messagesSent_) useGrant({});
 
-  if (retire() || moved) return true;
-  if (needsFabric) onSocket([&] { link_.requireHope(); });
-  return false;
+  const bool retired = retire();
+  if (cut || retired) {
+    ++threadProgress;
+  } else if (needsFabric) {
+    onSocket([&] { link_.requireHope(); });
+  }
+  return (retired || stopped) && current();
 }
 
 void VerbsSender::takeCredits() {
@@ -85,6 +93,10 @@ bool VerbsSender::transmit(Piece& piece) {
   if (step_ == Step::kNew) {
     piece.trace.start("send");
     if (masked && segments > 0) std::memcpy(staged(0, segments).data(), chunk.plain, chunk.bytes);
+    // A masked record may have lain across the gaps between these slots.
+    for (unsigned i = 1; !masked && !chunk.stagedOnDevice && i < segments; ++i) {
+      std::memset(workspace_.pool.address(chunk.stagingSlots[i]), 0, kSlotTagOffset);
+    }
     // It counts before it has a credit, so that the receiver notices if that was swallowed.
     const size_t bytes = kHeaderBytes + recordBytes(masked, chunk.bytes);
     control_->setBytesSent(bytesSent_ += bytes);

@@ -139,7 +139,7 @@ void MessageStream::compose(std::span<const iovec> parts) {
   if (bodyBytes_ > 0) {
     body_ = bodyInStaging(parts, inHead);
     if (body_.empty()) cursor.pair(body_ = bodyInSpare(), 0, bodyBytes_, gather);
-    // They hold other connections' headers. On the device they are zeros from the start.
+    // They hold other connections' headers. On the device only what a NIC has brought can be there.
     if (!onDevice(body_.data())) eachGap(body_, [](Bytes gap) { std::ranges::fill(gap, 0); });
   }
   stages_ = {Stage::kWanted, bodyBytes_ > 0 ? Stage::kWanted : Stage::kIdle};

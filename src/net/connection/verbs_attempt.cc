@@ -166,7 +166,7 @@ VerbsAttempt::Outcome VerbsAttempt::giveUp(const Error& cause) {
   queuePairs_.reset();
   if (nic_) {
     const auto lock = endpoint_.reactor.lock();
-    rails_.trials.failures[{control_.peer().host(), *nic_, peerNic_.value_or(0)}] = {Clock::now(), UINT8_MAX};
+    rails_.trials.failures[{control_.peer().host(), *nic_, peerNic_.value_or(0)}] = {Clock::now(), 1};
   }
   if (!nicsToTry().empty()) {
     logInfo("trying the NIC on the rail of ", keys_.peer().name, ", since ", cause.what());

@@ -33,6 +33,7 @@ def test_over_verbs(tmp_path, device, host):
     ranks = run_phases(tmp_path, verbs_pair(tmp_path, device, host), PHASES)
     check_registered(tmp_path)
     assert [rank.stats()["transport"] for rank in ranks] == ["verbs", "verbs"]
+    print([r.stats() for r in ranks])
     assert [rank.stats()["staged_bytes_device"] > 4 * 70_003 for rank in ranks] == [True, False]
 
 

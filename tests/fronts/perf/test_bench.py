@@ -130,6 +130,15 @@ def test_proxy_threads_make_no_cuda_call_during_transfers(tmp_path):
     assert row["ours"] == [0]
 
 
+def test_a_record_over_verbs_keeps_to_its_counts(tmp_path):
+    rows = bench(tmp_path, "verbs")
+    if reason := rows[0]["skipped"]:
+        pytest.skip(reason)
+    host_bytes, *instructions, round_trips = rows
+    assert host_bytes["verdict"] == round_trips["verdict"] == "met"
+    assert all(1000 < row["ours"][0] < 10_000 for row in instructions)  # they vary with the CPU and its libraries
+
+
 def test_a_call_on_a_proxy_thread_would_be_seen():
     def rank(pid, intruder):
         proxies = f"h:{pid}:{pid}1 [0] NCCL INFO [Proxy Service]\nh:{pid}:{pid}2 [0] NCCL INFO [Proxy Progress]\n"

@@ -41,7 +41,7 @@ def test_verbs_moves_only_headers_and_short_messages_through_host_memory(node):
     trial = 2 * 8192
     assert all(each["device_bytes"] > LONG and each["host_bytes"] - trial < 6000 for each in (sending, receiving))
     assert sending["only_carried"] and receiving["only_carried"]
-    assert (sending["flushes"], receiving["flushes"]) == (0, 4)
+    assert sending["flushes"] == 0 and 1 <= receiving["flushes"] <= 4  # bodies that arrive together share one
     assert not any(each.lines("WARN") for each in ends)
 
 

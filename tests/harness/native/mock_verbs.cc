@@ -195,7 +195,7 @@ ibv_wc_status deliver(QueuePair& pair, const ibv_send_wr& request) {
     if (mockVerbs.meddler && bytes > 0) {
       std::vector<uint8_t> message(inbox.messages[place], inbox.messages[place] + bytes);
       mockVerbs.meddler(message);
-      if (message.empty()) return IBV_WC_SUCCESS;
+      if (message.empty() && !word("keeps_empty")) return IBV_WC_SUCCESS;
       bytes = std::min(message.size(), kLargestMessage);
       std::copy_n(message.begin(), bytes, inbox.messages[place]);
     }
@@ -213,7 +213,7 @@ int mockPostSend(ibv_qp* queuePair, ibv_send_wr* request, ibv_send_wr**) {
     require(++pair.sending <= pair.limits.max_send_wr, "a full send queue");
     require(std::cmp_less_equal(request->num_sge, pair.limits.max_send_sge), "too many parts");
     const ibv_wc_status status = deliver(pair, *request);
-    if (pair.stuck && !word("reports_loss")) continue;
+    if (pair.stuck ? !word("reports_loss") : word("no_acks")) continue;
     completions.sent.emplace_back(&pair, ibv_wc{.wr_id = request->wr_id, .status = status, .opcode = IBV_WC_SEND});
   }
   return 0;
@@ -251,13 +251,12 @@ ibv_wc takeArrival(QueuePair& pair, CompletionQueue& completions) {
 
 int mockPollCompletions(ibv_cq* queue, int most, ibv_wc* done) {
   auto& completions = *static_cast<CompletionQueue*>(queue);
-  size_t waiting = completions.sent.size();
-  int count = 0;
+  int waiting = static_cast<int>(completions.sent.size()), count = 0;
   for (QueuePair* pair : completions.members) {
-    waiting += pair->inbox->arrived - pair->taken;
+    waiting += static_cast<int>(pair->inbox->arrived - pair->taken);
     while (count < most && pair->taken < pair->inbox->arrived) done[count++] = takeArrival(*pair, completions);
   }
-  require(std::cmp_less_equal(waiting, queue->cqe), "a full completion queue");
+  require(waiting <= queue->cqe, "a full completion queue");
   const auto sent = std::span(completions.sent).first(std::min<size_t>(most - count, completions.sent.size()));
   for (const auto& [pair, outcome] : sent) {
     --pair->sending;

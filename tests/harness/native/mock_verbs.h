@@ -12,6 +12,8 @@
 //   dead=N          device N loses all that it sends; `dead=9` is every device
 //   rails_only      a device reaches only those of its own number
 //   reports_loss    a lost packet is an error at once, where otherwise nothing ever happens
+//   no_acks         messages arrive, and are never acknowledged
+//   keeps_empty     a message that the meddler has emptied arrives
 //   no_dmabuf, no_peermem  softgpu's device memory cannot be registered in that way
 // What arrives in device memory becomes visible only when the NIC has read from there.
 // MOCK_VERBS_SYSFS is a folder with one for each device, as /sys/class/infiniband has. MOCK_VERBS_STATS gets the counts

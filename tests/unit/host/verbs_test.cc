@@ -224,6 +224,31 @@ TEST_F(Verbs, ACreditThatIsAcknowledgedAndSwallowedIsFound) {
   EXPECT_THAT(outcomeOf(*link->receiver, message), HasSubstr("did not arrive"));
 }
 
+TEST_F(Verbs, ABodyThatIsEmptiedIsNotTakenForAReturnedBuffer) {
+  const auto link = connected(quick);
+  mock.configure("keeps_empty");
+  mock.meddler = [](Buffer& message) { message.resize(message.size() > 70'000 ? 0 : message.size()); };
+  Buffer message(70'000), arrived(message.size());
+  Channel::Request* const receive = link->receiver->post(kHost, arrived.data(), arrived.size(), kTag);
+  EXPECT_EQ(outcomeOf(*link->sender, message), "no error");
+  EXPECT_THAT(errorOf([&] { waitUntil([&] { return link->receiver->test(*receive).has_value(); }); }),
+              HasSubstr("failed authentication"));
+}
+
+TEST_F(Verbs, ASendWhoseAcknowledgementIsLostEndsIfTheReceiverLeftWithIt) {
+  for (const bool received : {true, false}) {
+    mock.configure("");
+    const auto link = connected(quick);
+    mock.configure("no_acks");
+    Buffer message(100);
+    Channel::Request* const send = link->sender->post(kHost, message.data(), message.size(), kTag);
+    if (received) outcomeOf(*link->receiver, message);
+    link->receiver.reset();
+    const std::string outcome = errorOf([&] { waitUntil([&] { return link->sender->test(*send).has_value(); }); });
+    EXPECT_EQ(outcome == "no error", received) << outcome;
+  }
+}
+
 TEST_F(Verbs, LostPacketsFailBothEnds) {
   for (const auto& [fault, words] : {std::pair{"dead=0", "no acknowledgement on the way from mock0:1 to"},
                                      {"dead=0 reports_loss", "retry counter exceeded, so packets are being lost"},

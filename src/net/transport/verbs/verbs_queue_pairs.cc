@@ -35,6 +35,8 @@ struct Rail {
   std::optional<PortAddress> peer;  // once it is connected
   unsigned trials = 0;              // that have yet to be acknowledged
   Registered staging, device;
+  uint64_t flushesSent = 0, flushesDone = 0;
+  Bytes unflushed;  // the last body that has come since the last flush
 };
 
 class VerbsQueuePairs final : public QueuePairs {
@@ -156,6 +158,7 @@ class VerbsQueuePairs final : public QueuePairs {
       const int count = ibv_poll_cq(rail.completions.get(), done.size(), done.data());
       if (count < 0) noteFailure(rail, {.cause = EIO});
       for (int i = 0; i < count; ++i) complete(rail, done[i]);
+      if (!rail.unflushed.empty()) flush(rail);
     }
   }
 
@@ -173,7 +176,8 @@ class VerbsQueuePairs final : public QueuePairs {
 
   uint64_t completions() const override { return completions_; }
   bool awaitsAcknowledgement() const override {
-    return shortsAcknowledged_ < shortsSent_ || (sending_ && bodiesPopped_ < bodiesStarted_) || flushing_ > 0;
+    return shortsAcknowledged_ < shortsSent_ || (sending_ && bodiesPopped_ < bodiesStarted_) ||
+           std::ranges::any_of(rails_, [](const Rail& rail) { return rail.flushesDone < rail.flushesSent; });
   }
 
   bool canSendShort() const override { return shortsSent_ - shortsAcknowledged_ < kShortSends; }
@@ -199,7 +203,7 @@ class VerbsQueuePairs final : public QueuePairs {
     Rail& rail = rails_[std::exchange(nextRail_, nextRail_ + 1 == rails_.size() ? 0 : nextRail_ + 1)];
     const unsigned place = bodiesStarted_++ % kWindow;
     const bool onDevice = liesIn(buffer, rail.device.memory);
-    bodies_[place] = {buffer, onDevice};
+    bodies_[place] = {buffer, &rail, onDevice};
     ibv_sge part = entryFor(buffer, onDevice ? rail.device.key : rail.staging.key);
     if (sending_) return send(rail, rail.bodies.get(), idOf(kBody, place), &part, buffer.empty() ? 0 : 1);
     receive(rail, rail.bodies.get(), idOf(kBody, place), part);
@@ -207,7 +211,8 @@ class VerbsQueuePairs final : public QueuePairs {
 
   std::optional<size_t> peekBody() const override {
     const Body& body = bodies_[bodiesPopped_ % kWindow];
-    return bodiesPopped_ < bodiesStarted_ && body.done ? std::optional(body.buffer.size()) : std::nullopt;
+    return bodiesPopped_ < bodiesStarted_ && body.rail->flushesDone >= body.flushes ? std::optional(body.buffer.size())
+                                                                                    : std::nullopt;
   }
 
   void popBody() noexcept override { ++bodiesPopped_; }
@@ -228,7 +233,9 @@ class VerbsQueuePairs final : public QueuePairs {
  private:
   struct Body {
     Bytes buffer;  // cut to the message's size once that has arrived
-    bool onDevice = false, done = false;
+    const Rail* rail = nullptr;
+    bool onDevice = false;
+    uint64_t flushes = UINT64_MAX;  // it is done once its rail has done so many
   };
   struct Failure {
     ibv_wc_status status = IBV_WC_SUCCESS;
@@ -271,15 +278,16 @@ class VerbsQueuePairs final : public QueuePairs {
   }
 
   // A PCIe read does not overtake earlier writes, so once the NIC has read from the GPU, its writes are there. NCCL
-  // makes it read with an RDMA READ, which needs remote access. Sending a byte to ourselves needs none.
-  void flush(const Rail& rail, unsigned place) noexcept {
-    ibv_sge byte = entryFor(bodies_[place].buffer.last(1), rail.device.key);
+  // makes it read with an RDMA READ, which needs remote access. Sending a byte to ourselves needs none. One
+  // read serves all bodies that came before it.
+  void flush(Rail& rail) noexcept {
+    ibv_sge byte = entryFor(std::exchange(rail.unflushed, {}).last(1), rail.device.key);
     receiveUnread(rail, rail.flushes.get());
-    send(rail, rail.flushes.get(), idOf(kFlushed, place), &byte, 1);
-    ++flushing_;
+    send(rail, rail.flushes.get(), idOf(kFlushed), &byte, 1);
+    ++rail.flushesSent;
   }
 
-  void complete(const Rail& rail, const ibv_wc& done) noexcept {
+  void complete(Rail& rail, const ibv_wc& done) noexcept {
     if (done.status != IBV_WC_SUCCESS) return noteFailure(rail, {done.status});
     ++completions_;
     const unsigned place = done.wr_id >> 8;
@@ -294,13 +302,13 @@ class VerbsQueuePairs final : public QueuePairs {
       case kBody: {
         Body& body = bodies_[place];
         if (!sending_) body.buffer = body.buffer.first(std::min<size_t>(done.byte_len, body.buffer.size()));
-        body.done = !rail.flushes || !body.onDevice || body.buffer.empty();
-        if (!body.done) flush(rail, place);
+        const bool visible = !rail.flushes || !body.onDevice || body.buffer.empty();
+        body.flushes = visible ? 0 : rail.flushesSent + 1;
+        if (!visible) rail.unflushed = body.buffer;
         break;
       }
       case kFlushed:
-        bodies_[place].done = true;
-        --flushing_;
+        ++rail.flushesDone;
         break;
       default:
         break;
@@ -323,7 +331,7 @@ class VerbsQueuePairs final : public QueuePairs {
   std::array<size_t, kShortSends> arrivalSizes_{};
   uint64_t bodiesStarted_ = 0, bodiesPopped_ = 0;
   std::array<Body, kWindow> bodies_;
-  size_t nextRail_ = 0, flushing_ = 0;
+  size_t nextRail_ = 0;
 };
 
 }  // namespace
