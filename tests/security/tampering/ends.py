@@ -86,7 +86,7 @@ class Plugin(Front):
     def ends(self, trial):
         self.begin()
         how, self.closing = trial.manipulation, []
-        pair = how.kind.startswith(("splice two connections", "swap the handles"))
+        pair = how.kind.startswith(("splice two connections", "swap the"))
         numbers, ends = range(1 + (pair and not self.cudart)), {}
         contexts = [self.contexts[number * (how.differing == "communicator")] for number in numbers]
         for number in numbers:
