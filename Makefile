@@ -1,5 +1,5 @@
 # Short names for the CMake presets. Each target first installs what is missing.
-.PHONY: build setup configure check test test-escort test-schedules rdma-machine test-rdma test-torch test-mpi test-large soak sanitize fuzz wheel compat demo bench bench-docs gpu-check gpu-bundle kernel-report lint format clean
+.PHONY: build setup configure check test test-escort test-schedules rdma-machine test-rdma test-torch test-mpi test-large soak sanitize fuzz wheel test-install portability compat demo bench bench-docs gpu-check gpu-bundle kernel-report lint format clean
 
 build: configure
 	cmake --build --preset default
@@ -64,7 +64,13 @@ fuzz:
 	scripts/fuzz.sh $(ARGS)
 
 wheel: setup
-	scripts/wheel.sh
+	scripts/wheel.sh $(ARGS)
+
+test-install: build wheel
+	ctest --preset default -C install -R '^install\.'
+
+portability: setup
+	scripts/portability.sh $(ARGS)
 
 compat: build
 	scripts/compat.sh
@@ -102,4 +108,4 @@ format: setup
 	scripts/lint.sh --format
 
 clean:
-	rm -rf build build-dev build-asan build-tsan build-fuzz build-wheel dist
+	rm -rf build build-dev build-asan build-tsan build-fuzz build-wheel build-portability dist

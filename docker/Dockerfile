@@ -4,7 +4,7 @@ ARG CUDA_IMAGE=nvidia/cuda:13.0.1-base-ubuntu24.04
 
 FROM ${CUDA_IMAGE} AS build
 WORKDIR /src
-COPY scripts/setup.sh scripts/requirements.txt scripts/
+COPY scripts/setup.sh scripts/requirements.txt scripts/toolkit.py scripts/
 RUN scripts/setup.sh
 COPY . .
 RUN cmake --preset default -DHUSHRING_TESTS=OFF \

@@ -11,11 +11,6 @@ if(TARGET hushring_mpi_profiling)
   install(TARGETS hushring_mpi_profiling LIBRARY DESTINATION hushring/lib ${only_in_wheel})
 endif()
 
-# The licences of the libraries that scripts/wheel.sh bundles.
-foreach(library libgcrypt20 libgpg-error0 libipsec-mb-dev)
-  install(FILES /usr/share/doc/${library}/copyright DESTINATION hushring/licenses/${library} OPTIONAL ${only_in_wheel})
-endforeach()
-
 # With PYTHONPATH=build/python the package runs from the build tree.
 set(package ${CMAKE_CURRENT_BINARY_DIR}/hushring)
 file(MAKE_DIRECTORY ${package})

@@ -14,4 +14,6 @@ jobs:
     timeout-minutes: 40
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0 # the tests run the examples of earlier releases
       - run: .ci/run

@@ -5,9 +5,9 @@ add_executable(host_tests
   hear_test.cc job_key_test.cc planning_test.cc reduce_test.cc)
 target_sources(host_tests PRIVATE
   channel_ending_test.cc discovery_test.cc group_test.cc inner_fabric_test.cc rails_test.cc
-  threads_test.cc)
+  stored_test.cc threads_test.cc)
 target_compile_options(host_tests PRIVATE -O0) # a third of the compile time
-target_link_libraries(host_tests PRIVATE host_link hushring_coll OpenSSL::Crypto)
+target_link_libraries(host_tests PRIVATE host_link hushring_coll OpenSSL::Crypto nlohmann_json::nlohmann_json)
 gtest_discover_tests(host_tests TEST_PREFIX host. DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
 target_compile_definitions(host_tests PRIVATE SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 set_source_files_properties(inner_fabric_test.cc PROPERTIES
