@@ -1,6 +1,6 @@
 # From 3.25 on, this line would make the FindCUDAToolkit of CMake 3.25 fail on toolkits without nvToolsExt.
 cmake_minimum_required(VERSION 3.22)
-project(hushring VERSION 0.1.0 DESCRIPTION "Encrypts what GPU jobs send between nodes" LANGUAGES C CXX)
+project(hushring VERSION 0.2.0 DESCRIPTION "Encrypts what GPU jobs send between nodes" LANGUAGES C CXX)
 
 option(HUSHRING_TESTS "Build the tests, the examples and softgpu" OFF)
 option(HUSHRING_PRECOMPILE "Precompile the headers of the standard library and GoogleTest" OFF)

@@ -23,7 +23,7 @@ set_property(SOURCE src/nccl/job_environment.cc TARGET_DIRECTORY hushring_nccl
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/hushring)
 install(EXPORT hushring NAMESPACE hushring:: FILE hushringConfig.cmake DESTINATION ${package_folder})
 write_basic_package_version_file(${PROJECT_BINARY_DIR}/package/hushringConfigVersion.cmake
-  COMPATIBILITY SameMinorVersion)
+  COMPATIBILITY SameMajorVersion)
 install(FILES ${PROJECT_BINARY_DIR}/package/hushringConfigVersion.cmake DESTINATION ${package_folder})
 
 file(RELATIVE_PATH to_prefix ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig ${CMAKE_INSTALL_PREFIX})

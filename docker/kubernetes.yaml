@@ -25,6 +25,11 @@ spec:
     spec:
       subdomain: train
       restartPolicy: Never
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 1000
+        runAsGroup: 1000
+        fsGroup: 1000 # the key stays root's, and this group may read it
       containers:
         - name: train
           image: your-training-image
@@ -39,13 +44,22 @@ spec:
           env:
             - {name: HUSHRING_KEY_FILE, value: /run/hushring/job.key}
             - {name: NCCL_SOCKET_IFNAME, value: eth0}
+            - name: HUSHRING_JOB
+              valueFrom: {fieldRef: {fieldPath: "metadata.labels['batch.kubernetes.io/controller-uid']"}}
+          # Capabilities do not reach a user other than root, so IPC_LOCK would not help. For RDMA, the nodes' container
+          # runtime needs LimitMEMLOCK=infinity.
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
           resources:
-            limits: {nvidia.com/gpu: "8"}
+            limits:
+              nvidia.com/gpu: "8"
+              rdma/rdma_shared_device_a: "1" # as your RDMA device plugin names it; leave it out for TCP
           volumeMounts:
             - {name: key, mountPath: /run/hushring, readOnly: true}
             - {name: shm, mountPath: /dev/shm}
       volumes:
         - name: key
-          secret: {secretName: train-key, defaultMode: 256} # 0400
+          secret: {secretName: train-key, defaultMode: 288} # 0440
         - name: shm
           emptyDir: {medium: Memory}

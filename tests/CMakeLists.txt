@@ -31,6 +31,7 @@ set(unit_folders unit/host unit/schedule unit/escort unit/nccl)
 foreach(folder harness/native ${unit_folders}
     gpu/kernels gpu/escort
     fronts/plugin fronts/nccl fronts/api fronts/networks fronts/cli fronts/perf fronts/torch fronts/mpc fronts/mpi
+    fronts/evidence fronts/install
     security/guard security/tampering security/nonces security/strangers security/fuzz security/whole_job
     failures/peers failures/process failures/soak rdma)
   add_subdirectory(${folder})

@@ -1,6 +1,6 @@
 #include "api/handles.h"
 #include "base/children.h"
-#include "base/counters.h"
+#include "base/stats.h"
 #include "coll/bootstrap/party_file.h"
 
 using namespace hushring;
@@ -135,6 +135,7 @@ hushring_status hushring_comm_create(const hushring_config* config, hushring_com
     created->communicator = runtime.join(translated);
     created->gpu = translated.device ? &runtime.gpu(*translated.device) : nullptr;
     created->algorithm = created->communicator->algorithm();
+    printSummary(false);
     *comm = created.release();
   });
 }

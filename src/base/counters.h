@@ -1,9 +1,7 @@
-// The process's counters and HUSHRING_STATS_FILE. Their names are a stable interface: see docs/reference/settings.md.
+// The process's counters. Their names are a stable interface: see docs/reference/settings.md.
 #pragma once
 
 #include <cstdint>
-#include <string>
-#include <string_view>
 
 namespace hushring {
 
@@ -39,19 +37,14 @@ enum class Counter {
 #undef HUSHRING_ENUMERATOR
 };
 
+inline constexpr const char* kCounterNames[] = {
+#define HUSHRING_NAME(enumerator, name) name,
+    HUSHRING_COUNTERS(HUSHRING_NAME)
+#undef HUSHRING_NAME
+};
+
 void count(Counter counter, uint64_t amount = 1) noexcept;
 uint64_t counted(Counter counter) noexcept;
-
-// Sets a string that is reported with the counters, such as "engine".
-void setStatsLabel(std::string_view name, std::string_view value);
-
-std::string statsJson();
-
-// In a pattern, %h is the host and %p the process.
-std::string statsPath(std::string_view pattern);
-// Sets the file that writeStatsFile() writes, and has it written at exit too.
-void setStatsFile(std::string_view pattern);
-// Logs a warning if the file cannot be written.
-void writeStatsFile() noexcept;
+void resetCounters() noexcept;
 
 }  // namespace hushring

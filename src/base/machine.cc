@@ -45,6 +45,8 @@ std::string hostName() {
   return gethostname(name, sizeof name - 1) == 0 ? name : "unknown";
 }
 
+std::string processName(const std::string& host, pid_t process) { return concat(host.substr(0, 44), " pid ", process); }
+
 std::optional<unsigned> coresOf(std::span<const pid_t> processes) {
   std::array<cpu_set_t, 8> any{}, own{};
   for (const pid_t process : processes) {

@@ -11,6 +11,8 @@
 namespace hushring {
 
 std::string hostName();
+// What peers call a process, as in "node7 pid 42".
+std::string processName(const std::string& host, pid_t process);
 
 struct CoreLimits {
   unsigned online = 1;

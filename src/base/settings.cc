@@ -148,6 +148,11 @@ const Variable kVariables[] = {
      [](Value v, Settings& s) { return keyword(v, s.trustNvlink, {{"off", false}, {"trusted", true}}); }},
     {"HUSHRING_GUARD", "on or off",
      [](Value v, Settings& s) { return keyword(v, s.guard, {{"on", true}, {"off", false}}); }},
+    {"HUSHRING_SUMMARY", "on or off",
+     [](Value v, Settings&) {
+       bool wanted = true;  // the stats read it themselves
+       return keyword(v, wanted, {{"on", true}, {"off", false}});
+     }},
     // The guard reads these three at each call, since it cannot link this parser.
     {"HUSHRING_SEAL", "a comma list of libraries", [](Value, Settings&) { return true; }},
     {"HUSHRING_NO_SEAL", "a comma list of libraries", [](Value, Settings&) { return true; }},

@@ -2,8 +2,8 @@
 
 #include <csignal>
 
-#include "base/counters.h"
 #include "base/log.h"
+#include "base/stats.h"
 #include "cli/commands.h"
 #include "coll/aggregator/server.h"
 #include "coll/bootstrap/rendezvous.h"
@@ -38,7 +38,7 @@ int aggregate(const AggregateOptions& options) {
   if (!settings().keyFile.empty() || settings().keyInEnvironment) {
     logWarning("a job key is set here and is not read. An aggregator needs none, and its machine should have none");
   }
-  setStatsFile(settings().statsFile);
+  startStats(settings());
 
   sigset_t endings;
   sigemptyset(&endings);

@@ -8,8 +8,8 @@
 
 namespace hushring::cli {
 
-// "-" is standard output.
-int keygen(const std::string& path);
+// "-" is standard output. `imported` takes the key from standard input, in place of making one.
+int keygen(const std::string& path, bool imported);
 // Without a path it takes the key of the settings.
 int pubkey(const std::optional<std::string>& path);
 
@@ -28,6 +28,9 @@ struct DoctorOptions {
 };
 // Returns 1 if a job under `run` would fail or send in clear.
 int doctor(const DoctorOptions& options);
+
+// Returns 1 unless every rank has a file among these, and was sealed.
+int reportOn(const std::vector<std::string>& paths, bool json);
 
 struct AggregateOptions {
   std::string listen = "127.0.0.1:29700", memory = "1G";

@@ -20,10 +20,18 @@ void makeOutputPrivate() {
   throw Error(Error::kUsage, "other users can open the file that the key would go to, and its mode cannot be changed");
 }
 
+JobKey importKey() {
+  if (isatty(STDIN_FILENO))
+    throw Error(Error::kUsage, "--stdin needs a pipe or a file, since a terminal would show the key");
+  const std::string source = "standard input";
+  SecretBytes<4096> given;
+  return JobKey::import(ConstBytes(given).first(readAll(Descriptor(dup(STDIN_FILENO)), given, source)), source);
+}
+
 }  // namespace
 
-int keygen(const std::string& path) {
-  const JobKey key = JobKey::generate();
+int keygen(const std::string& path, bool imported) {
+  const JobKey key = imported ? importKey() : JobKey::generate();
   if (path != "-") {
     key.write(path);
     logInfo("wrote ", path, ", key fingerprint ", hex(key.fingerprint()));

@@ -22,9 +22,13 @@ void addKeygen(CLI::App& app, int& status) {
   command->footer("Every rank of a job needs the same key. Use a new one for each job.");
   auto* const file =
       command->add_option("FILE", "Created with mode 0600, never replaced. Default, or -: standard output");
-  command->callback([file, &status] {
+  auto* const imported =
+      command->add_flag("--stdin")
+          ->description("Take the key from standard input, as from a KMS: 32 raw bytes, hex or base64")
+          ->disable_flag_override();
+  command->callback([file, imported, &status] {
     if (*file && file->as<std::string>().empty()) throw CLI::ValidationError("FILE", "the name is empty");
-    status = keygen(*file ? file->as<std::string>() : "-");
+    status = keygen(*file ? file->as<std::string>() : "-", imported->count() > 0);
   });
 }
 
@@ -89,6 +93,17 @@ void addDoctor(CLI::App& app, int& status) {
   auto* const listen = add("--listen", options->listen, "HOST:PORT", "Wait for a peer");
   add("--connect", options->connect, "HOST:PORT", "Join a peer")->excludes(listen);
   command->callback([options, &status] { status = doctor(*options); });
+}
+
+void addReport(CLI::App& app, int& status) {
+  CLI::App* const command = app.add_subcommand("report", "Say from a job's stats files whether it was sealed");
+  command->footer(
+      "Run the job with HUSHRING_STATS_FILE=FOLDER/%h-%p.json, and a folder of its own.\n"
+      "The status is 1 unless every rank has a file, and none left anything in clear.");
+  auto* const json = command->add_flag("--json")->description("Print the report as JSON")->disable_flag_override();
+  auto* const files =
+      command->add_option("FILE", "Stats files, or folders of them")->required()->expected(1, -1)->allow_extra_args();
+  command->callback([files, json, &status] { status = reportOn(files->results(), json->count() > 0); });
 }
 
 void addTune(CLI::App& app, int& status) {
@@ -163,6 +178,7 @@ int dispatch(std::span<char*> words) {
   addRun(app, status, words.subspan(ours));
   addEnv(app, status);
   addDoctor(app, status);
+  addReport(app, status);
   addTune(app, status);
   addAggregate(app, status);
   try {

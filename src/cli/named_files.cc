@@ -4,11 +4,11 @@
 
 #include <filesystem>
 
-#include "base/counters.h"
 #include "base/error.h"
 #include "base/file.h"
 #include "base/log.h"
 #include "base/profile.h"
+#include "base/stats.h"
 
 namespace hushring::cli {
 namespace {

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "base/counters.h"
 #include "base/log.h"
 #include "base/machine.h"
+#include "base/stats.h"
 #include "coll/bootstrap/launcher.h"
 #include "net/transport/tcp/routing.h"
 
@@ -25,6 +25,17 @@ void useInterfaceTowardLauncher(LocalMember& local) {
   if (!addresses.empty()) local.useInterfaceToward(*std::ranges::min_element(addresses, {}, &Address::ipv6));
 }
 
+// Parties have a key and a job each, so what they share is the list of their public keys.
+void describeInStats(const Identity& identity) {
+  static std::atomic<uint64_t> communicators;
+  noteRank(++communicators, identity.rank, identity.ranks);
+  if (identity.parties.empty()) return setStatsLabel("key_fingerprint", hex(identity.key.fingerprint()));
+  Digest digest{};
+  for (const PublicKey& party : identity.parties) digest = sha256({digest, party});
+  setStatsLabel("key_fingerprint", hex(ConstBytes(digest).first(sizeof(Fingerprint))));
+  setStatsLabel("job", "");
+}
+
 }  // namespace
 
 Runtime& Runtime::get() {
@@ -39,7 +50,7 @@ Runtime::Runtime()
     : network_(settings().forApi(), std::nullopt, configuredInterfaces(), CoreLimits::ofThisProcess().usable(),
                Network::Striping::kOn),
       choice_(choiceOfInterface()) {
-  setStatsFile(settings().statsFile);
+  startStats(settings());
   setStatsLabel("engine", "host");
   setStatsLabel("cipher", cipherName(settings().cipher));
   logInfo("transport ", network_.describeTransport());
@@ -114,6 +125,7 @@ std::unique_ptr<Communicator> Runtime::join(const CommunicatorConfig& config) {
     table = rendezvousAtAddress(given ? *given : launcherRendezvous(environmentValue), identity, local);
   }
   local.findAddresses(table);
+  describeInStats(identity);
   Workspace& workspace = device ? device->workspace() : network_.hostWorkspace(local.interface);
   return std::make_unique<Communicator>(std::move(identity), std::move(local), table, workspace, device,
                                         Communicator::Options());

@@ -6,6 +6,7 @@
 #include <sys/stat.h>
 
 #include <algorithm>
+#include <charconv>
 #include <filesystem>
 
 #include "base/error.h"
@@ -153,6 +154,31 @@ JobKey JobKey::parse(ConstBytes text, std::string_view source) {
   return key;
 }
 
+JobKey JobKey::import(ConstBytes given, std::string_view source) {
+  const auto refuse = [&](const auto&... why) { return Error(Error::kUsage, source, ' ', why...); };
+  SecretBytes<kMaxFileBytes / 2> scratch;
+  const std::string_view text = trim(toAscii(given.first(std::min(given.size(), kMaxFileBytes)), scratch));
+  const bool isText = std::ranges::all_of(text, [](char c) { return c >= ' ' && c <= '~'; });
+  JobKey key;
+  // 32 random bytes are all printable once in 10^13 times. Such input is a password, or 16 bytes in hex.
+  if (given.size() == key.secret_.size() && !isText) {
+    std::ranges::copy(given, key.secret_.begin());
+  } else if (text.size() == 2 * key.secret_.size() && isText) {
+    for (size_t i = 0; i < key.secret_.size(); ++i) {
+      const char *const first = &text[2 * i], *const last = first + 2;
+      if (std::from_chars(first, last, key.secret_[i], 16).ptr != last)
+        throw refuse("has 64 characters that are not hex");
+    }
+  } else if (text.size() == kDigits + 1 && isText) {
+    return parse(given, source);
+  } else {
+    throw refuse("has ", isText ? text.size() : given.size(), isText ? " characters of text" : " bytes",
+                 ", and a key is 32 raw bytes, 64 hex digits or 44 characters of base64");
+  }
+  if (equalInConstantTime(key.secret_, Secret())) throw refuse("is all zeros, which is no secret");
+  return key;
+}
+
 JobKey JobKey::read(const std::string& path) {
   const Descriptor file(TEMP_FAILURE_RETRY(open(path.c_str(), O_RDONLY | O_CLOEXEC)));
   struct stat status{};
@@ -165,7 +191,9 @@ JobKey JobKey::read(const std::string& path) {
   const std::string source = "the key file " + path;
   SecretBytes<kMaxFileBytes + 1> text;
   const JobKey key = parse(ConstBytes(text).first(readAll(file, text, source)), source);
-  if (S_ISREG(status.st_mode) && status.st_nlink > 0 && (status.st_mode & (S_IRGRP | S_IROTH))) {
+  // Root hands a key to another user through its group, as Kubernetes does with fsGroup.
+  const mode_t othersRead = status.st_uid == 0 && geteuid() != 0 ? S_IROTH : S_IRGRP | S_IROTH;
+  if (S_ISREG(status.st_mode) && status.st_nlink > 0 && (status.st_mode & othersRead)) {
     logWarning("other users can read ", source, "; run `chmod 600 ", path, '`');
   }
   return key;

@@ -17,6 +17,8 @@ class JobKey {
   static JobKey generate();
   // `source` names where the text came from.
   static JobKey parse(ConstBytes text, std::string_view source);
+  // As a KMS gives it: 32 raw bytes, 64 hex digits, or base64.
+  static JobKey import(ConstBytes given, std::string_view source);
   // Reads once, so a pipe will do. Refuses a file that others may write, and warns if they may read it.
   static JobKey read(const std::string& path);
   // From HUSHRING_KEY_FILE or HUSHRING_KEY; exactly one must be set. A key from a pipe stays in a memory file, where

@@ -3,8 +3,8 @@ hushring_layer(guard_wire core/handshake.cc core/records.cc)
 target_link_libraries(hushring_guard_wire PUBLIC hushring_net)
 
 add_library(hushring_guard_core MODULE
-  core/calls.cc core/connection.cc core/dialer.cc core/listener.cc core/loop.cc core/process.cc core/responder.cc
-  core/stand_in.cc)
+  core/calls.cc core/connection.cc core/dialer.cc core/evidence.cc core/listener.cc core/loop.cc core/process.cc
+  core/responder.cc core/stand_in.cc)
 target_link_libraries(hushring_guard_core PRIVATE hushring_guard_wire hushring_mpi)
 set_target_properties(hushring_guard_core PROPERTIES OUTPUT_NAME hushring-guard-core)
 hushring_export_only(hushring_guard_core core/exports.map)

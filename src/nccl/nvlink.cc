@@ -6,6 +6,7 @@
 #include <array>
 
 #include "base/log.h"
+#include "base/stats.h"
 
 namespace hushring::nccl {
 namespace {
@@ -56,6 +57,7 @@ std::string describeNvlink(const Settings& settings) {
 
 void noteNvlink(const Settings& settings) {
   if (!inNvlinkDomain()) return;
+  if (settings.trustNvlink && environmentValue("NCCL_MNNVL_ENABLE") != "0") noteInClear("NVLink between nodes");
   const bool chosen = !environmentValue("HUSHRING_NVLINK").empty();
   logParts(chosen ? LogLevel::kInfo : LogLevel::kWarning, describeNvlink(settings));
 }

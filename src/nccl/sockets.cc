@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "base/stats.h"
 
 namespace hushring::nccl {
 namespace {
@@ -60,8 +61,9 @@ bool loadsEnvironmentPlugins(const NcclRelease& release) {
 }
 
 void requireGuardedSockets(const Settings& settings, const std::optional<NcclRelease>& release) {
-  const void* const nccl = settings.guard ? callingNccl() : nullptr;
-  if (!nccl || guardCovers(nccl) || leftOutByName()) return;
+  const void* const nccl = callingNccl();
+  if (!nccl || guardCovers(nccl)) return;
+  if (!settings.guard || leftOutByName()) return noteInClear("NCCL's own sockets");
   throw Error(Error::kUsage, "NCCL's own sockets are not guarded: ", whyUnguarded(release),
               ". Start the job with `hushring run --`, or add the line `export LD_PRELOAD=",
               preloadEntry(guardBesideThisLibrary()),

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "base/counters.h"
+#include "base/stats.h"
 #include "net/channel/stream_receiver.h"
 #include "net/channel/stream_sender.h"
 #include "net/channel/verbs_receiver.h"

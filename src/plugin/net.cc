@@ -3,8 +3,8 @@
 #include <climits>
 #include <mutex>
 
-#include "base/counters.h"
 #include "base/log.h"
+#include "base/stats.h"
 #include "plugin/boundary.h"
 #include "plugin/net_context.h"
 #include "plugin/profiler/site.h"
@@ -36,8 +36,13 @@ struct Registration {
 std::atomic<NetContext*> sharedContext;
 std::atomic<int> openConnections;
 
+// Without a launcher, only NCCL's profiler hook tells a rank, which it does before the first connection.
+void summarise(bool evenIfUnplaced) {
+  if (Process::get().release()) printSummary(evenIfUnplaced);
+}
+
 void* handOver(std::unique_ptr<Connection> connection) {
-  if (connection) ++openConnections;
+  if (connection && ++openConnections == 1) summarise(true);
   return connection.release();
 }
 
@@ -89,11 +94,12 @@ Result init(int abi, void** context, uint64_t commId, nccl::Logger logger) {
       *context = new NetContext(process, commId);
       static std::once_flag once;
       if (process.hasDeviceEngine()) std::call_once(once, profiler::takeProfilersPlace);
-      return;
+      return summarise(false);
     }
     static std::mutex mutex;
     const std::lock_guard lock(mutex);
     if (!sharedContext || sharedContext.load()->inherited()) sharedContext = new NetContext(process, 0);
+    summarise(false);
   });
   return Result::kSuccess;
 }

@@ -1,9 +1,9 @@
 #include "plugin/process.h"
 
 #include "base/children.h"
-#include "base/counters.h"
 #include "base/log.h"
 #include "base/machine.h"
+#include "base/stats.h"
 #include "nccl/nvlink.h"
 #include "nccl/quirks.h"
 #include "nccl/sockets.h"
@@ -53,6 +53,7 @@ Process::Process(int abi) : collNet_(nccl::collNetEnabled()) {
     setUp(abi);
   } catch (...) {
     error_ = currentError();
+    setStatsLabel("error", error_->what());
     logWarning(error_->what(), ". Nothing will be sent between nodes");
   }
   if (devices_.empty()) devices_ = devicesFor({{.name = "none"}}, 1);
@@ -63,9 +64,7 @@ void Process::setUp(int abi) {
   release_ = nccl::callingNcclRelease();
   nccl::closeBypasses();
   const Settings& chosen = settings();
-  setStatsFile(chosen.statsFile);
-  setStatsLabel("engine", "none");
-  setStatsLabel("transport", "none");
+  startStats(chosen);
   setStatsLabel("cipher", cipherName(chosen.cipher));
 
   nccl::requireGuardedSockets(chosen, release_);
@@ -112,7 +111,10 @@ Network& Process::network() {
 
 const nccl::Gpu* Process::currentGpu() {
   network();
-  return deviceEngine_ ? nccl::currentGpuOrHost(settings(), stagingPlan_) : nullptr;
+  const nccl::Gpu* const gpu = deviceEngine_ ? nccl::currentGpuOrHost(settings(), stagingPlan_) : nullptr;
+  if (gpu) usesGpu_ = true;
+  setStatsLabel("engine", usesGpu_ ? "device" : "host");
+  return gpu;
 }
 
 Workspace& Process::workspace(const nccl::Gpu* gpu, size_t interface) {

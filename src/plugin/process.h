@@ -43,6 +43,7 @@ class Process {
   std::vector<Device> devices_;
   bool deviceEngine_ = false;
   DeviceStagingPlan stagingPlan_;
+  std::atomic<bool> usesGpu_ = false;  // some GPU has passed the device engine's conditions
   std::mutex mutex_;
   std::map<const nccl::Gpu*, Workspace> workspaces_;
 };

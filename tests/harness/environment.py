@@ -10,7 +10,8 @@ FULL = os.environ.get("FULL") == "1"  # ctest -C full
 
 # Settings of the caller's shell or scheduler, which would change what the product does.
 SETTINGS = ("NCCL_", "HUSHRING_", "GLOO_", "SLURM_", "OMPI_", "PMI_", "MASTER_", "RANK", "LOCAL_", "WORLD_SIZE")
-LOOPBACK = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_CONF_FILE": os.devnull}
+# Many tests compare all that a program prints. Those on real NCCL and of whole jobs keep the summary.
+LOOPBACK = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_CONF_FILE": os.devnull, "HUSHRING_SUMMARY": "off"}
 # Real NCCL would otherwise open InfiniBand devices, and listen on a fixed port.
 REAL_NCCL = {"NCCL_IB_DISABLE": "1", "NCCL_RAS_ENABLE": "0"}
 # Lets a Python child import the harness, and caches its bytecode in the build folder, as pytest.cmake does.

@@ -12,7 +12,11 @@ from harness.processes import Processes, lines_with
 NCCL_ERROR = 3  # nccl_rank's status
 TIME_LIMIT = 270  # seconds, after which a job has hung; below ctest's, so that the logs are shown
 
-BASE = LOOPBACK | REAL_NCCL | {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,NET,ENV,TUNING,REG"}
+BASE = (
+    LOOPBACK
+    | REAL_NCCL
+    | {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,NET,ENV,TUNING,REG", "HUSHRING_SUMMARY": None}
+)
 RUN = (HUSHRING, "run", "--")
 # For a rank that is not started by `hushring run`.
 BY_HAND = {"NCCL_NET_PLUGIN": "hushring", "NCCL_NET": "hushring", "LD_LIBRARY_PATH": str(BUILD / "lib")}

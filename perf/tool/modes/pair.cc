@@ -1,7 +1,7 @@
 #include "tool/modes/pair.h"
 
-#include "base/counters.h"
 #include "base/machine.h"
+#include "base/stats.h"
 #include "coll/device_staging.h"
 
 namespace hushring::perf {
@@ -25,7 +25,7 @@ Pair::Pair(const Options& options, World& world, size_t bufferBytes)
       sent_(bufferBytes, options.onDevice),
       received_(bufferBytes, options.onDevice),
       duplex_(network_, gpu_ ? *gpuWorkspace_ : network_.hostWorkspace(), world.ranks, peer_) {
-  setStatsFile(settings().statsFile);
+  startStats(settings());
   setStatsLabel("engine", gpu_ ? "device" : "host");
 }
 

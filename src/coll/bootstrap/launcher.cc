@@ -34,12 +34,8 @@ uint16_t portForJob(std::string_view job) { return 20'000 + Reader(sha256({asByt
 
 }  // namespace
 
-// Innermost launcher first: torchrun may run under mpirun, and either under Slurm.
 Placement launcherPlacement(const Environment& environment) {
-  for (const auto& [rank, ranks] : {std::pair("RANK", "WORLD_SIZE"),
-                                    {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"},
-                                    {"PMI_RANK", "PMI_SIZE"},
-                                    {"SLURM_PROCID", "SLURM_NTASKS"}}) {
+  for (const auto& [rank, ranks] : kRankVariables) {
     if (environment(rank).empty() || environment(ranks).empty()) continue;
     return {numberIn(environment, rank, INT32_MAX), numberIn(environment, ranks, INT32_MAX)};
   }

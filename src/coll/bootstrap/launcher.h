@@ -3,16 +3,13 @@
 
 #include <functional>
 
+#include "base/placement.h"
 #include "base/text.h"
 
 namespace hushring {
 
 // A variable's trimmed value, or empty.
 using Environment = std::function<std::string_view(const char*)>;
-
-struct Placement {
-  uint32_t rank, ranks;
-};
 
 // Both throw, with advice, if no launcher has said.
 Placement launcherPlacement(const Environment& environment);

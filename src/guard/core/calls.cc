@@ -3,6 +3,7 @@
 #include <netinet/tcp.h>
 
 #include "guard/core/dialer.h"
+#include "guard/core/evidence.h"
 #include "guard/core/listener.h"
 #include "mpi/start.h"
 
@@ -107,7 +108,8 @@ int outcomeOfConnect(int socket, StandIn& standIn, int pending) {
 
 int listenSealed(int socket, int /*backlog*/, ListenerRules rules) {
   return translatingErrors([&] {
-    jobKey();
+    joinStats(jobKey());
+    if (rules.anyAddress) noteStore();
     raiseDescriptorLimit();
     // The program's backlog is for its own pace of accepting, which no longer holds callers up.
     checked(retryingIfInUse([&] { return libc().listen(socket, INT32_MAX); }));
@@ -129,7 +131,7 @@ int listenSealed(int socket, int /*backlog*/, ListenerRules rules) {
 
 int connectSealed(int socket, const sockaddr* address, socklen_t size, bool anyAddress) {
   return translatingErrors([&] {
-    jobKey();
+    joinStats(jobKey());
     raiseDescriptorLimit();
     const int flags = checked(fcntl(socket, F_GETFL));
     checked(fcntl(socket, F_SETFL, flags | O_NONBLOCK));

@@ -4,6 +4,8 @@
 #include <sys/epoll.h>
 #include <sys/ioctl.h>
 
+#include "guard/core/evidence.h"
+
 namespace hushring::guard {
 namespace {
 
@@ -42,6 +44,8 @@ void Buffer::releaseIfEmpty() {
 }
 
 void Connection::start() {
+  const std::string peer = addressOf(ends_.standIn().names.peer).host();
+  traffic_ = &connectedTo(peer, peer, "guard");
   host().noteNode(reinterpret_cast<const sockaddr&>(ends_.standIn().names.peer));
   Loop::get().watch(ends_.tcp(), *this, Side::kTcp);
   Loop::get().watch(ends_.ours(), *this, Side::kStandIn);
@@ -129,6 +133,7 @@ void Connection::sealWritten(size_t bytes) {
     streams_.out.sealPayload({static_cast<uint8_t*>(part.iov_base) - kPayloadOffset, part.iov_len + kPayloadOverhead});
   }
   out_.produce(end);
+  countPayload(traffic_->sentBytes, bytes);
   owed_ -= std::min(owed_, bytes);
 }
 
@@ -184,6 +189,7 @@ void Connection::openRecords() {
       if (kind != RecordKind::kData) peersEnding_ = kind;
       if (payload.empty()) continue;
       opened_[endOpened_++] = {payload.data(), payload.size()};
+      countPayload(traffic_->receivedBytes, payload.size());
       lostOpening_ = nullptr;
     }
   } catch (const Error& error) {

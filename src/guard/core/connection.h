@@ -4,6 +4,7 @@
 #include <sys/uio.h>
 
 #include "base/awake_timer.h"
+#include "base/stats.h"
 #include "guard/core/loop.h"
 #include "guard/core/records.h"
 
@@ -61,6 +62,7 @@ class Connection : public Source {
   Ends ends_;
   Streams streams_;
   std::function<void()> lostOpening_;
+  PeerTraffic* traffic_ = nullptr;  // from the start on
 
   // From the program to the peer.
   Buffer out_;

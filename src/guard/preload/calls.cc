@@ -67,6 +67,7 @@ int connectInClear(const Library& library, const Endpoint& peer, int socket, con
   const bool opened = result == 0 || cause == EINPROGRESS || cause == EINTR;
   if (opened && !peer.loopback() && !peer.wildcard() && ownEndpoint(socket).ipBytes() != peer.ipBytes()) {
     if (library.family == Family::kHushring || library.covered()) {
+      if (library.family == Family::kTorch) noteUncovered("PyTorch's store");
       noteNode(peer);
     } else {
       noteConnectionInClear(library, peer);
@@ -82,6 +83,7 @@ void warnOfForeignListener(const void* caller, int socket) {
   const Library library = Library::at(caller);
   // ZeroMQ's listeners and the open stores are in clear on purpose.
   if (!library.covered() || library.listensInClear(ownEndpoint(socket))) return;
+  noteUncovered(library.name);
   warnOnce({library.name, " accepts connections in clear, on a socket that was already listening when it got it"});
 }
 
@@ -127,6 +129,7 @@ int listenFor(const void* caller, int socket, int backlog) {
   const ListenerRules rules = {.anyAddress = library.family == Family::kTorch && own.wildcard(),
                                .loopbackInClear = library.loopbackInClear(),
                                .reportsLostOpening = library.family == Family::kNccl};
+  noteCovered(library.name);
   const Core* const core = loadCore();
   return core ? core->listenSealed(socket, backlog, rules) : refuse();
 }
@@ -138,6 +141,7 @@ int connectFor(const void* caller, int socket, const sockaddr* address, socklen_
   if (wouldBypassPlugin(library)) return refuse();
   if (!library.covered() || library.connectsInClear(*peer))
     return connectInClear(library, *peer, socket, address, size);
+  noteCovered(library.name);
   const Core* const core = loadCore();
   return core ? core->connectSealed(socket, address, size, library.family == Family::kTorch) : refuse();
 }

@@ -186,6 +186,8 @@ bool Library::connectsInClear(const Endpoint& peer) const {
 
 bool active() { return scope() != kNothing; }
 
+const char* scopeName() { return scope() == kEverything ? "on" : active() ? "nccl" : "off"; }
+
 void widenScope(Scope wanted) {
   for (Scope old = startedScope; old < wanted && !startedScope.compare_exchange_weak(old, wanted);) {
   }

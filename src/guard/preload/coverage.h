@@ -31,6 +31,8 @@ struct Library {
 
 // False under HUSHRING_GUARD=off, and before hushring_guard_start if the guard is not preloaded.
 bool active();
+// For the stats.
+const char* scopeName();
 void widenScope(Scope wanted);
 
 // The trimmed value, or empty.

@@ -4,6 +4,7 @@
 
 #include <cerrno>
 
+#include "base/guard_notes.h"
 #include "base/write_signals.h"
 #include "guard/preload/seen.h"
 
@@ -34,6 +35,34 @@ struct Suspect {
   std::atomic<bool> written;
 };
 
+// Names for the stats, each kept once.
+class Names {
+ public:
+  // True if the name is new.
+  bool add(Text name) {
+    if (!seen_.add(name)) return false;
+    Entry& entry = entries_[count_++];  // there are as many as `seen_` can hold
+    entry.name.add({name.data(), std::min(name.size(), kNameBytes)});
+    entry.written = true;
+    return true;
+  }
+  const char* at(size_t number) const {
+    return number < kMost && entries_[number].written ? entries_[number].name.text().data() : nullptr;
+  }
+
+ private:
+  static constexpr size_t kMost = 256, kNameBytes = 127;
+  struct Entry {
+    Line<kNameBytes + 1> name;  // ends in a zero
+    std::atomic<bool> written;
+  };
+
+  Seen<kMost> seen_;
+  std::array<Entry, kMost> entries_{};
+  std::atomic<size_t> count_;
+};
+
+Names covered, uncovered;
 Seen<256> printed, namedLibraries;
 Seen<1 << 14> nodes;
 Seen<256> suspected;  // an address and a library each
@@ -42,6 +71,7 @@ std::atomic<size_t> suspectCount;
 
 void report(Text library, const Endpoint& peer) {
   if (!namedLibraries.add(library)) return;
+  noteUncovered(library);
   char host[INET6_ADDRSTRLEN] = {};
   inet_ntop(peer.v4() ? AF_INET : AF_INET6, &peer.ip.s6_addr[peer.v4() ? 12 : 0], host, sizeof host);
   warnOnce({library, " has connected to ", host,
@@ -109,8 +139,19 @@ void noteLoaded(const Library& library) {
   const bool nvshmem = library.name.starts_with("nvshmem_bootstrap") || library.name.starts_with("nvshmem_transport") ||
                        (library.name.starts_with("libnvshmem") && !isLoaded("libtorch_nvshmem.so"));
   if (nvshmem || library.name.starts_with("libnixl")) {
+    noteUncovered(nvshmem ? "NVSHMEM" : "NIXL");
     warnOnce({nvshmem ? "NVSHMEM" : "NIXL", " is loaded, and what it sends between nodes is not sealed"});
   }
 }
 
+void noteCovered(Text library) { covered.add(library); }
+
+void noteUncovered(Text what) { uncovered.add(what); }
+
 }  // namespace hushring::guard
+
+extern "C" [[gnu::visibility("default")]] const char* hushring_guard_note(hushring::GuardNote kind, size_t number) {
+  using namespace hushring;
+  if (kind == GuardNote::kScope) return number == 0 ? guard::scopeName() : nullptr;
+  return (kind == GuardNote::kCovered ? guard::covered : guard::uncovered).at(number);
+}

@@ -17,4 +17,8 @@ void noteConnectionInClear(const Library& library, const Endpoint& peer);
 // Names a library that reaches other nodes without sockets.
 void noteLoaded(const Library& library);
 
+// For the stats.
+void noteCovered(std::string_view library);
+void noteUncovered(std::string_view what);
+
 }  // namespace hushring::guard

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/counters.h"
+#include "base/stats.h"
 
 namespace hushring::escort {
 

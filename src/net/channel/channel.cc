@@ -1,5 +1,7 @@
 #include "net/channel/channel.h"
 
+#include <ctime>
+
 #include "base/counters.h"
 #include "base/progress.h"
 #include "base/serial.h"
@@ -18,6 +20,13 @@ StagingPool::Account openAccount(StagingPool& pool, Control& control) {
   }
 }
 
+// It moves in steps of milliseconds, which average out over many sends, and costs one load.
+uint64_t coarseNanoseconds() {
+  timespec now{};
+  clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
+  return now.tv_sec * 1'000'000'000ULL + now.tv_nsec;
+}
+
 }  // namespace
 
 // Halts the channel at the end of a scope, even on an exception. Halting closes an inner plugin's connection, so the
@@ -32,6 +41,7 @@ Channel::Channel(Engine::Operation operation, Session& session, Workspace& works
     : control_(std::move(session.control)),
       workspace_(workspace),
       keys_(session.payloadKeys),
+      peer_(*session.peer),
       operation_(operation),
       overVerbs_(session.sockets.empty()),
       hostChunkSizer_(ChunkSizer::Place::kHost, profile.host, link, workspace.host.width(), overVerbs_),
@@ -82,6 +92,7 @@ Channel::Request* Channel::post(const Region& region, void* data, uint64_t bytes
   if (request->state != Request::kFree) {
     request = nullptr;
   } else if (!halted_ && !control_->failed()) {
+    if (operation_ == Engine::Operation::kSeal && requests_.empty()) sendingSince_ = coarseNanoseconds();
     requests_.push() = {this, &region, static_cast<uint8_t*>(data), bytes, tag, Request::kActive};
   }
   progress();
@@ -237,12 +248,21 @@ bool Channel::retire() {
     const Chunk& chunk = pieces_[0].chunk;
     giveSlots(pieces_[0].stagingSlots(), chunk.stagedOnDevice);
     if (!chunk.endsMessage) continue;
+    countMessage(requests_[0].bytes);
     requests_[0].state = Request::kDone;
     requests_.pop();
     --cut_;
-    count(operation_ == Engine::Operation::kSeal ? Counter::kMessagesSent : Counter::kMessagesReceived);
   }
   return pieces_.size() < before;
+}
+
+void Channel::countMessage(uint64_t bytes) {
+  const bool sent = operation_ == Engine::Operation::kSeal;
+  count(sent ? Counter::kMessagesSent : Counter::kMessagesReceived);
+  (sent ? peer_.sentBytes : peer_.receivedBytes).fetch_add(bytes, std::memory_order_relaxed);
+  if (!sent) return;
+  const uint64_t now = coarseNanoseconds(), since = std::exchange(sendingSince_, now);
+  if (now != since) peer_.sendingNanoseconds.fetch_add(now - since, std::memory_order_relaxed);
 }
 
 void Channel::halt() noexcept {

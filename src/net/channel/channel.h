@@ -170,12 +170,15 @@ class Channel {
   virtual bool reachesDevice() const;
 
   void progress();
+  void countMessage(uint64_t bytes);
   // Stops all work and gives back what it held.
   void halt() noexcept;
   void requireUsable() const;
   void requireRunning();
   Engine& engineOf(const Piece& piece) { return piece.region.onDevice ? *workspace_.device : workspace_.host; }
 
+  PeerTraffic& peer_;
+  uint64_t sendingSince_ = 0;  // in nanoseconds, while a send is pending
   const Engine::Operation operation_;
   const bool overVerbs_;  // which needs full records, and slots even for masked ones
   const ForkMark mark_;

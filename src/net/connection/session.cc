@@ -111,6 +111,8 @@ Session SessionKeys::establish(std::unique_ptr<Socket> control, std::vector<Data
   const bool initiator = role_ == Role::kInitiator;
   std::string description =
       concat("connection ", initiator ? "to " : "from ", peer_.name, " (", control->peer().host(), ')');
+  const auto transport = !sockets.empty() ? kTcp : static_cast<Transports>(own_.transports & peer_.transports);
+  PeerTraffic& traffic = connectedTo(peer_.name, control->peer().host(), transportName(transport));
   Control::DataSockets data;
   for (DataSocket& each : sockets) {
     const auto socket = std::dynamic_pointer_cast<Socket>(each.stream);
@@ -127,7 +129,7 @@ Session SessionKeys::establish(std::unique_ptr<Socket> control, std::vector<Data
   made->waitForFrozenPeer(endpoint_.underNccl);
   count(Counter::kConnections);
   return {Control::start(std::move(made), endpoint_.owner), std::move(sockets),
-          KeyRatchet(keys_.fromInitiator, "hushring payload", settings.cipher), settings.rekeyBytes};
+          KeyRatchet(keys_.fromInitiator, "hushring payload", settings.cipher), settings.rekeyBytes, &traffic};
 }
 
 Session SessionKeys::establish(std::unique_ptr<Socket> control,

@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "base/stats.h"
 #include "net/connection/control.h"
 #include "net/connection/rails.h"
 #include "net/connection/wire.h"
@@ -39,6 +40,7 @@ struct Session {
   std::vector<DataSocket> sockets;
   KeyRatchet payloadKeys;
   uint64_t rekeyBytes;
+  PeerTraffic* peer;
   std::unique_ptr<VerbsSocket> verbs;
 };
 

@@ -126,7 +126,7 @@ Hello Hello::ofThisProcess(const Settings& settings, unsigned sockets) {
   return {.cipher = settings.cipher,
           .sockets = static_cast<uint8_t>(sockets),
           .timeout = settings.timeout,
-          .name = concat(hostName().substr(0, 44), " pid ", getpid()),
+          .name = processName(hostName(), getpid()),
           .job = settings.job};
 }
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <climits>
 
-#include "base/counters.h"
 #include "base/log.h"
+#include "base/stats.h"
 #include "nccl/broken_handle.h"
 #include "nccl/quirks.h"
 #include "nccl/variables.h"

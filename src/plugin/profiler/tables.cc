@@ -8,6 +8,7 @@
 #include <mutex>
 
 #include "base/log.h"
+#include "base/stats.h"
 #include "nccl/escorted_gpu.h"
 #include "nccl/node_engine.h"
 #include "nccl/variables.h"
@@ -138,6 +139,8 @@ Result init(void** context, uint64_t commId, int* mask, const char* name, int no
             nccl::Logger logger) noexcept {
   *context = nullptr;
   try {
+    noteRank(commId, rank, ranks);
+    printSummary(false);
     const SiteProfiler* const other = site = SiteProfiler::get(kVersion);
     thisProcess = getpid();
     const bool escorted = nccl::anyGpuEscorted();

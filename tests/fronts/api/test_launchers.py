@@ -78,6 +78,9 @@ def test_the_library_exports_the_headers_functions_and_no_more():
     header = (ROOT / "include/hushring/hushring.h").read_text()
     declared = set(re.findall(r"^\w.* (hushring_\w+)\(", header, re.MULTILINE))
     symbols = subprocess.check_output(["nm", "-DP", "--defined-only", LIBRARY], text=True)
-    assert set(re.findall(r"^\w[\w.]*", symbols, re.MULTILINE)) == declared | {"HUSHRING_0.1", "hushring_private_stats"}
+    assert set(re.findall(r"^\w[\w.]*", symbols, re.MULTILINE)) == declared | {
+        "HUSHRING_0.1",
+        "hushring_private_stats2",
+    }
     dynamic = subprocess.check_output(["readelf", "-d", LIBRARY], text=True)
     assert not re.search(r"NEEDED.*\[lib(cu|nv|nccl)", dynamic)

@@ -73,6 +73,43 @@ def test_keygen_does_not_print_the_key_when_a_script_passes_an_empty_name(hushri
     assert (result.returncode, result.stdout) == (2, "")
 
 
+RAW = base64.b64decode(GOOD)
+IMPORTED = {
+    "raw": (RAW, RAW),
+    "raw, with what looks like spaces and a byte order mark": (ODD := b"\xff\xfe" + RAW[2:30] + b" \n", ODD),
+    "hex": (RAW.hex().encode(), RAW),
+    "capitals and CRLF": (RAW.hex().upper().encode() + b"\r\n", RAW),
+    "hex in UTF-16": (f"{RAW.hex()}\r\n".encode("utf-16"), RAW),
+    "base64": (GOOD + b"\n", RAW),
+}
+
+
+@pytest.mark.parametrize(("given", "secret"), IMPORTED.values(), ids=IMPORTED)
+def test_keygen_takes_a_key_from_standard_input(hushring, given, secret):
+    with write_key(given).open() as file:
+        assert hushring("keygen", "--stdin", "new.key", stdin=file, umask=0).returncode == 0
+    assert Path("new.key").read_bytes() == base64.b64encode(secret) + b"\n"
+    assert Path("new.key").stat().st_mode & 0o777 == 0o600
+
+
+NO_KEYS = {
+    "nothing, as when the KMS failed": (b"", "has 0 characters"),
+    "16 bytes in hex": (RAW[:16].hex().encode(), "has 32 characters of text"),
+    "a password of 31 letters": (b"correct horse battery staple!!!\n", "has 31 characters of text"),
+    "raw bytes and a line end": (RAW + b"\n", "has 33 bytes"),
+    "not hex": (RAW.hex()[:-1].encode() + b"g", "not hex"),
+    "zeros": (b"0" * 64, "all zeros"),
+    "a page of text": (b"x" * 10_000, "characters of text"),
+}
+
+
+@pytest.mark.parametrize(("given", "cause"), NO_KEYS.values(), ids=NO_KEYS)
+def test_keygen_refuses_other_input(hushring, given, cause):
+    with write_key(given).open() as file:
+        assert_refused(hushring("keygen", "--stdin", "new.key", stdin=file), cause)
+    assert not Path("new.key").exists()
+
+
 UNUSUAL = {
     "no line end": GOOD,
     "CRLF": GOOD + b"\r\n",

@@ -21,7 +21,7 @@ def test_only_nccls_tables_are_exported():
     tables = {"Net": abi.TABLE_BYTES, "CollNet": abi.COLLNET_TABLE_BYTES, "Tuner": abi.TUNER_TABLE_BYTES}
     expected = {f"nccl{kind}Plugin_v{version}": size for kind in tables for version, size in tables[kind].items()}
     sizes = {name: int(size, 16) for name, _, _, size in symbols}
-    assert sizes.pop("hushring_private_stats")  # through which it shares a stats file with libhushring
+    assert sizes.pop("hushring_private_stats2")  # through which it shares a stats file with libhushring
     assert sizes == expected | {"ncclProfiler_v5": 48, "ncclProfiler_v6": 48}
 
 

@@ -6,13 +6,14 @@ import pytest
 from harness.link import ADDRESSES
 
 from harness.environment import FULL
+from harness.evidence import report, summaries
 from harness.nccl_job import RUN
 from harness.paths import BUILD, ROOT
 
 HERE = Path(__file__).parent
 TORCHRUN = [ROOT / ".deps/torch/bin/python", "-m", "torch.distributed.run", "--nnodes=2"]
 STORE_PORT = 29500
-VARIABLES = {"PYTHONPATH": BUILD / "python", "OMP_NUM_THREADS": 1}
+VARIABLES = {"PYTHONPATH": BUILD / "python", "OMP_NUM_THREADS": 1, "HUSHRING_STATS_FILE": "%p.json"}
 
 MARKERS = {kind: f"{kind} marker".encode() for kind in ("tensor", "object", "point-to-point", "store", "checkpoint")}
 MARKERS |= {"call": b"rpc marker", "reply": b"RPC MARKER", "rendezvous": b"rendezvous-marker"}
@@ -39,6 +40,10 @@ def test_a_job_shows_its_markers_without_hushring(job):
 def test_a_job_shows_nothing_under_the_command(job):
     outcome = elastic(job, *RUN)
     assert not outcome.shows(MARKERS) and not outcome.open_ports()
+    assert all("engine guard, transport tcp, guard on" in line for line in summaries(outcome.logs[0]))
+    assert summaries(outcome.logs[0]) and not summaries(outcome.logs[1])
+    found = report(job.folder)
+    assert (found["ranks_found"], found["in_clear"]) == (2, []) and found["groups"][0]["other_processes"] >= 2
 
 
 @pytest.mark.parametrize("way", ["enable", "backend"] if FULL else ["backend"])
@@ -51,5 +56,6 @@ def test_under_a_plain_torchrun_only_the_agents_store_stays_open(job, way):
     assert outcome.statuses == [0, 0] and outcome.open_ports() == {STORE_PORT}
     assert outcome.shows({kind: f"{kind} marker".encode() for kind in ("gloo", "child", "open")}) == {"open"}
     for log in outcome.logs:
-        (warning,) = (line for line in log.splitlines() if line.startswith("hushring: "))
+        (warning,) = (line for line in log.splitlines() if line.startswith("hushring: warning"))
         assert f"the store at node0:{STORE_PORT} is held by torchrun's agent" in warning
+    assert [entry["what"] for entry in report(job.folder)["in_clear"]] == ["PyTorch's store"]
