@@ -23,13 +23,14 @@ build_and_test() {
 with_conda() {
   local conda=$deps/portability/$1 for_nvcc
   conda_environment "$conda" "${@:4}" sysroot_linux-64=2.28 libgcrypt-devel libgpg-error cli11 nlohmann_json gtest gmock \
-    openssl zstd lz4-c mpfr || return
+    openssl zstd lz4-c mpfr rdma-core || return
   borrow_from_system "$deps/borrowed"
   # nvcc refuses compilers that are newer than itself.
   for_nvcc=$deps/portability/gcc11/bin/x86_64-conda-linux-gnu-g++
   [[ -x $for_nvcc ]] || for_nvcc=$(command -v g++)
   CC=$conda/bin/$2 CXX=$conda/bin/$3 CUDAHOSTCXX=$for_nvcc LDFLAGS="-L$conda/lib -Wl,-rpath,$conda/lib" \
-    build_and_test "$1" wheel_contents -DCMAKE_PREFIX_PATH="$conda;$deps/borrowed" -DCMAKE_IGNORE_PREFIX_PATH="/usr;/"
+    build_and_test "$1" wheel_contents -DCMAKE_PREFIX_PATH="$conda;$deps/borrowed" -DCMAKE_IGNORE_PREFIX_PATH="/usr;/" \
+    -DCUDAToolkit_rt_LIBRARY=rt -DCMAKE_DISABLE_FIND_PACKAGE_MPI=ON
 }
 
 gcc11() { with_conda gcc11 x86_64-conda-linux-gnu-{gcc,g++} gxx_linux-64=11; }

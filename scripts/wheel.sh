@@ -29,7 +29,7 @@ for major in "$@"; do
   work=$PWD/build-wheel/cu$major
   rm -rf "$work/plain" "$work/repaired"
   CUDACXX=$CUDACXX pip wheel --no-build-isolation --config-settings build-dir="$work" --wheel-dir "$work/plain" \
-    --config-settings cmake.define.CMAKE_IGNORE_PREFIX_PATH="/usr;/" .
+    --config-settings cmake.define.CMAKE_IGNORE_PREFIX_PATH="/usr;/" --config-settings cmake.define.HUSHRING_MPI=OFF .
   LD_LIBRARY_PATH=$conda/lib auditwheel repair --plat "manylinux_2_28_$machine" --only-plat \
     --wheel-dir "$work/repaired" "$work"/plain/*.whl
   python -B scripts/wheel_sbom.py "$work"/repaired/*.whl "$conda" "$CUDACXX" dist
