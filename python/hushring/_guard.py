@@ -33,11 +33,17 @@ def start(folder: str) -> None:
     global _started
     if is_running():
         return
+    missed = set()
     for host, port, why in _unguarded_stores():
         _leave_open(host, port, why)
+        missed.add(b"PyTorch's store")
     if _has_gloo_group():
         _warn("the Gloo groups that exist already stay in clear")
-    _load(folder).hushring_guard_start(EVERYTHING)
+        missed.add(b"Gloo's earlier groups")
+    guard = _load(folder)
+    guard.hushring_guard_start(EVERYTHING)
+    for what in missed:
+        guard.hushring_guard_came_too_late(what)
     _started = True
 
 

@@ -136,6 +136,7 @@ hushring_status hushring_comm_create(const hushring_config* config, hushring_com
     created->gpu = translated.device ? &runtime.gpu(*translated.device) : nullptr;
     created->algorithm = created->communicator->algorithm();
     printSummary(false);
+    refreshStatsFile();
     *comm = created.release();
   });
 }

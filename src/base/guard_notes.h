@@ -6,7 +6,7 @@
 namespace hushring {
 
 enum class GuardNote : int {
-  kScope,      // one note: "on", "nccl" or "off"
+  kScope,      // one note: "on", "nccl" or "absent"
   kCovered,    // the libraries whose sockets it has sealed
   kUncovered,  // what it has seen reach another node in clear
 };

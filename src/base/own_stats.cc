@@ -51,7 +51,7 @@ void setStatsLabel(std::string_view name, std::string_view value) {
   facts().labels[std::string(name)] = printable(value);
 }
 
-void noteRank(uint64_t communicator, uint32_t rank, uint32_t ranks) {
+bool noteRank(uint64_t communicator, uint32_t rank, uint32_t ranks) {
   Facts& known = facts();
   const std::lock_guard lock(known.mutex);
   if (ranks > known.ranks) {
@@ -59,7 +59,9 @@ void noteRank(uint64_t communicator, uint32_t rank, uint32_t ranks) {
     known.ranks = ranks;
     known.ownRanks.clear();
   }
-  if (ranks == known.ranks && communicator == known.communicator) known.ownRanks.insert(rank);
+  if (ranks != known.ranks || communicator != known.communicator) return false;
+  known.ownRanks.insert(rank);
+  return true;
 }
 
 void noteInClear(std::string_view what) {

@@ -22,7 +22,7 @@ inline constexpr std::array<RankVariables, 4> kRankVariables = {{{"RANK", "WORLD
 
 // Whether this process is torchrun's agent or its like. That is no rank, though an outer launcher's variables say so.
 bool startsRanks();
-// Nothing for such an agent, or if the variables make no sense.
+// Nothing for such an agent, for a rank's child, or if the variables make no sense.
 std::optional<Placement> ownPlacement();
 
 }  // namespace hushring

@@ -24,10 +24,9 @@
 #include "base/thread.h"
 #include "base/write_signals.h"
 
-// The plugin, libhushring and the guard's core each hold a copy of this file, and a process has one stats file. The
-// loader makes one object of an exported inline variable, even among libraries that are loaded privately. They may be
-// of different releases, so a new layout needs a new name.
-struct [[gnu::visibility("default")]] HushringStats {
+// The plugin, libhushring and the guard's core each hold a copy of this file, and a process has one stats file. They
+// may be of different releases, so a new layout needs a new name. It begins as zeros.
+struct HushringStats {
   using Sink = void (*)(void* text, const char* json);
   struct Source {
     void (*print)(Sink sink, void* text);
@@ -35,16 +34,28 @@ struct [[gnu::visibility("default")]] HushringStats {
   };
   enum Summary { kNone, kOfGuard, kOfEngine };
 
-  std::mutex mutex;  // no holder waits for the loader's lock, since a constructor may open a guarded socket
-  const Source* sources = nullptr;
-  pid_t process = 0;  // the one that has called startStats; a forked child must not write its parent's file
-  int64_t started = 0;
-  bool exited = false;
-  Summary printed = kNone;
+  // No holder of either waits for the loader's lock, since a constructor may open a guarded socket.
+  std::mutex writing;  // taken first, and held for as long as a file system takes
+  std::mutex mutex;    // over the rest
+  const Source* sources;
+  pid_t process;  // the one that has called startStats; a forked child must not write its parent's file
+  int64_t started;
+  bool exited;
+  Summary printed;
 };
-extern "C" {
-[[gnu::visibility("default")]] inline constinit HushringStats hushring_private_stats2;
-}
+static_assert(sizeof(HushringStats) <= 256);
+
+// The loader makes one object of a unique symbol, even among libraries that are loaded privately. Clang has no other
+// way to define one.
+asm(R"(
+  .pushsection .bss
+  .type hushring_private_stats2, %gnu_unique_object
+  .size hushring_private_stats2, 256
+  .balign 64
+hushring_private_stats2:
+  .zero 256
+  .popsection)");
+extern "C" [[gnu::visibility("default")]] HushringStats hushring_private_stats2;
 
 namespace hushring {
 namespace {
@@ -56,12 +67,14 @@ constexpr auto kPeriod = std::chrono::seconds(10);
 
 HushringStats& shared = hushring_private_stats2;
 
-// Under the shared mutex. The environment is read once, since the program's threads may change it later.
+// The pointer is under the shared mutex. The environment is read once, since the program's threads may change it later.
 struct Started {
+  pid_t process;
   std::string pattern, job;
   std::optional<Placement> placement;
   bool guarded, startsRanks, wantsSummary;
-  std::string lastWarning;
+  // These two are under the lock for writing.
+  size_t lastWarning = 0;  // its hash
   Json lastWritten;
 };
 Started* started;
@@ -130,41 +143,42 @@ Json collect(GuardNotes guard) {
   return total;
 }
 
-enum class Write { kAlways, kIfChanged };
-
-void write(Write when) noexcept {
-  if (shared.process != getpid()) return;
-  const GuardNotes guard = findGuard();
-  const std::lock_guard lock(shared.mutex);
-  if (!started || started->pattern.empty()) return;
-  try {
-    Json stats = collect(guard);
-    if (when == Write::kIfChanged && (shared.exited || stats == started->lastWritten)) return;
-    // torchrun's agent outlives the ranks, and must not replace the file of one.
-    if (started->startsRanks && started->pattern.find("%p") == std::string::npos) return;
-    const Json unstamped = stats;
-    stats["time"] = std::time(nullptr);
-    const std::string path = statsPath(started->pattern);
-    replaceFile(path, path.ends_with(".prom") ? prometheusText(stats) : stats.dump(2) + '\n');
-    started->lastWritten = unstamped;
-  } catch (const std::exception& error) {
-    if (started->lastWarning == error.what()) return;
-    logWarning("HUSHRING_STATS_FILE: ", error.what());
-    try {
-      started->lastWarning = error.what();
-    } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): then it is said again
-    }
-  }
-}
-
 // A pipe or a terminal would get every version, one after another.
 bool takesRewrites(const std::string& path) {
   std::error_code ignored;
   return !path.starts_with("/dev/std") && !path.starts_with("/dev/fd/") && !std::filesystem::is_other(path, ignored);
 }
 
+enum class Write { kAlways, kIfChanged };
+
+void write(Write when) noexcept {
+  if (shared.process != getpid()) return;
+  const GuardNotes guard = findGuard();
+  const std::lock_guard writing(shared.writing);
+  std::unique_lock lock(shared.mutex);
+  if (!started || started->pattern.empty()) return;
+  Started& own = *started;
+  // torchrun's agent outlives the ranks, and must not replace the file of one.
+  if (own.startsRanks && own.pattern.find("%p") == std::string::npos) return;
+  try {
+    Json stats = collect(guard);
+    lock.unlock();
+    const std::string path = statsPath(own.pattern);
+    if (when == Write::kIfChanged && (stats["exited"] == true || stats == own.lastWritten || !takesRewrites(path)))
+      return;
+    const Json unstamped = stats;
+    stats["time"] = std::time(nullptr);
+    replaceFile(path, path.ends_with(".prom") ? prometheusText(stats) : stats.dump(2) + '\n');
+    own.lastWritten = unstamped;
+  } catch (const std::exception& error) {
+    if (const size_t hash = std::hash<std::string_view>()(error.what()); std::exchange(own.lastWarning, hash) != hash) {
+      logWarning("HUSHRING_STATS_FILE: ", error.what());
+    }
+  }
+}
+
 [[noreturn]] void keepFileCurrent() {
-  for (;; std::this_thread::sleep_for(kPeriod)) write(Write::kIfChanged);
+  for (;; std::this_thread::sleep_for(kPeriod)) refreshStatsFile();
 }
 
 void atExit() {
@@ -177,8 +191,12 @@ void atExit() {
 }
 
 void joinProcessStats() {
-  // The parent's writer may hold the mutex for as long as a file system takes, so a fork does not wait for it.
-  if (pthread_atfork(nullptr, nullptr, [] { new (&shared.mutex) std::mutex; }) != 0) throw std::bad_alloc();
+  // A fork does not wait for a file system, so the child gets new locks.
+  const auto unlockInChild = [] {
+    new (&shared.writing) std::mutex;
+    new (&shared.mutex) std::mutex;
+  };
+  if (pthread_atfork(nullptr, nullptr, unlockInChild) != 0) throw std::bad_alloc();
   static const HushringStats::Source source{
       [](HushringStats::Sink sink, void* text) { sink(text, ownStats().dump().c_str()); }, shared.sources};
   shared.sources = &source;
@@ -190,17 +208,16 @@ void joinProcessStats() {
 void startStats(const Settings& settings) {
   // A forked child leaks its parent's, which a writer may have been changing.
   auto fresh =
-      std::make_unique<Started>(Started{settings.statsFile, settings.job, ownPlacement(), settings.guard, startsRanks(),
-                                        lowercase(environmentValue("HUSHRING_SUMMARY")) != "off"});
+      std::make_unique<Started>(Started{getpid(), settings.statsFile, settings.job, ownPlacement(), settings.guard,
+                                        startsRanks(), lowercase(environmentValue("HUSHRING_SUMMARY")) != "off"});
   const std::lock_guard lock(shared.mutex);
+  if (started && started->process == getpid()) return;
   if (!started) joinProcessStats();
   started = fresh.release();
   if (shared.process == getpid()) return;
   shared.process = getpid();
   shared.started = std::time(nullptr);
-  if (!started->pattern.empty() && takesRewrites(statsPath(started->pattern))) {
-    startThread("hushring-stats", keepFileCurrent).detach();
-  }
+  if (!started->pattern.empty()) startThread("hushring-stats", keepFileCurrent).detach();
 }
 
 void printSummary(bool evenIfUnplaced) noexcept {
@@ -226,6 +243,8 @@ void printSummary(bool evenIfUnplaced) noexcept {
 }
 
 void writeStatsFile() noexcept { write(Write::kAlways); }
+
+void refreshStatsFile() noexcept { write(Write::kIfChanged); }
 
 std::string statsPath(std::string_view pattern) {
   std::string path;

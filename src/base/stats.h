@@ -18,7 +18,8 @@ void startStats(const Settings& settings);
 // Sets a string that is reported with the counters, such as "engine".
 void setStatsLabel(std::string_view name, std::string_view value);
 // The first of the largest communicators gives the process its rank, unless a launcher has placed it among as many.
-void noteRank(uint64_t communicator, uint32_t rank, uint32_t ranks);
+// Returns whether this is that communicator.
+bool noteRank(uint64_t communicator, uint32_t rank, uint32_t ranks);
 // Names a way to other nodes that is not sealed.
 void noteInClear(std::string_view what);
 
@@ -36,6 +37,8 @@ void printSummary(bool evenIfUnplaced) noexcept;
 
 // Logs a warning if the file cannot be written.
 void writeStatsFile() noexcept;
+// The same if anything has changed, unless the file is a pipe. For what must not be lost to a kill.
+void refreshStatsFile() noexcept;
 // In a pattern, %h is the host and %p the process.
 std::string statsPath(std::string_view pattern);
 

@@ -28,7 +28,7 @@ void useInterfaceTowardLauncher(LocalMember& local) {
 // Parties have a key and a job each, so what they share is the list of their public keys.
 void describeInStats(const Identity& identity) {
   static std::atomic<uint64_t> communicators;
-  noteRank(++communicators, identity.rank, identity.ranks);
+  if (!noteRank(++communicators, identity.rank, identity.ranks)) return;
   if (identity.parties.empty()) return setStatsLabel("key_fingerprint", hex(identity.key.fingerprint()));
   Digest digest{};
   for (const PublicKey& party : identity.parties) digest = sha256({digest, party});

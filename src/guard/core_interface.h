@@ -53,6 +53,8 @@ struct Core {
   int (*connectSealed)(int socket, const sockaddr* address, socklen_t size, bool anyAddress);
   // Sends what the process has written so far, and with `closing` ends every connection. Safe in a signal handler.
   void (*drain)(bool closing);
+  // Brings HUSHRING_STATS_FILE up to date.
+  void (*recordStats)();
   MpiCalls mpi;
 };
 

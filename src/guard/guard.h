@@ -18,6 +18,9 @@ void hushring_guard_start(int scope);
 // 1 if the guard seals the TCP sockets of the object that holds this address, else 0.
 int hushring_guard_covers(const void* address);
 
+// Names, for the stats, something that was open before the guard started.
+void hushring_guard_came_too_late(const char* what);
+
 // Says that NCCL takes its variables from libnccl-env.so. Until then the guard refuses NCCL's sockets while the
 // environment names another network.
 void hushring_guard_variables_answered();

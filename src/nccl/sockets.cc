@@ -7,6 +7,7 @@
 #include <tuple>
 
 #include "base/error.h"
+#include "base/loaded_object.h"
 #include "base/log.h"
 #include "base/stats.h"
 
@@ -61,6 +62,12 @@ bool loadsEnvironmentPlugins(const NcclRelease& release) {
 }
 
 void requireGuardedSockets(const Settings& settings, const std::optional<NcclRelease>& release) {
+  const auto isTorch = [](const LoadedObject& object) {
+    return std::string_view(object.path).ends_with("/libtorch_cpu.so");
+  };
+  if (const std::optional<LoadedObject> torch = findLoadedObject(isTorch); torch && !guardCovers(torch->start())) {
+    noteInClear("PyTorch's store");
+  }
   const void* const nccl = callingNccl();
   if (!nccl || guardCovers(nccl)) return;
   if (!settings.guard || leftOutByName()) return noteInClear("NCCL's own sockets");

@@ -57,6 +57,7 @@ Process::Process(int abi) : collNet_(nccl::collNetEnabled()) {
     logWarning(error_->what(), ". Nothing will be sent between nodes");
   }
   if (devices_.empty()) devices_ = devicesFor({{.name = "none"}}, 1);
+  refreshStatsFile();
 }
 
 void Process::setUp(int abi) {

@@ -121,15 +121,18 @@ void tally(const Job& job, Findings& findings) {
     if (process.guard == "off") findings.inClear["whatever the guard covers, as it was off"].add(process);
     if (!process.error.empty())
       findings.problems.push_back({"failed", process.file, "set-up failed: " + process.error});
+    if (process.error.empty() && process.engine == "none" && process.ranks > 0) {
+      findings.problems.push_back({"failed", process.file, "it was last written before its rank began to seal"});
+    }
     if (!process.exited) cutShort.add(process);
-    if (process.guard == "absent") unwatched.add(process);
+    if (process.guard == "absent" || process.guard == "nccl") unwatched.add(process);
     if (process.authFailures > 0) attacked.add(process);
   }
   const auto note = [&](const Findings::Who& who, const char* text) {
     if (!who.ranks.empty() || who.others > 0) findings.notes.push_back(concat(who.text(), ": ", text));
   };
   note(cutShort, "killed or still running, so up to ten seconds may be missing");
-  note(unwatched, "no guard was loaded, so nothing is known of other libraries' sockets");
+  note(unwatched, "not started by `hushring run`, so other libraries' sockets may have gone unseen");
   note(attacked, "refused bytes that failed authentication");
 }
 

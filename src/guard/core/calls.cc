@@ -251,6 +251,7 @@ constexpr Core kCore = {{acceptAny, bindAny, connectAny, peerName, ownName, getO
                         listenSealed,
                         connectSealed,
                         drain,
+                        recordStats,
                         {mpi::admit, mpi::confirm, mpi::startWorld, mpi::allDelivered}};
 
 }  // namespace

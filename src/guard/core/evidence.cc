@@ -4,6 +4,7 @@
 
 #include <cstdlib>
 
+#include "base/log.h"
 #include "base/stats.h"
 #include "base/text.h"
 #include "base/thread.h"
@@ -21,14 +22,31 @@ uint64_t payloadBytes;
 
 void summarise() { printSummary(holdsStore); }
 
+// Evidence is no reason to fail a socket.
+template <class Step>
+void orWarn(Step step) noexcept {
+  try {
+    step();
+  } catch (const std::exception& error) {
+    logWarning("the guard cannot report on this process: ", error.what());
+  }
+}
+
 }  // namespace
 
-void joinStats(const JobKey& key) {
+void joinStats(const JobKey& key) noexcept {
   const pid_t before = joined.exchange(getpid());
   if (before == getpid()) return;
-  setStatsLabel("key_fingerprint", hex(key.fingerprint()));
-  startStats(settings());
-  if (before == 0) std::atexit(summarise);
+  orWarn([&] {
+    setStatsLabel("key_fingerprint", hex(key.fingerprint()));
+    startStats(settings());
+    if (before == 0) std::atexit(summarise);
+  });
+}
+
+void recordStats() noexcept {
+  if (joined != getpid()) orWarn([] { startStats(settings()); });
+  refreshStatsFile();
 }
 
 void noteStore() { holdsStore = true; }
@@ -38,7 +56,7 @@ void countPayload(std::atomic<uint64_t>& ofPeer, size_t bytes) {
   if (payloadBytes >= kBytesBeforeSummary) return;
   payloadBytes += bytes;
   // Printing waits for the loader's lock, whose holder may be waiting for this thread.
-  if (payloadBytes >= kBytesBeforeSummary) startThread("hushring-stats", summarise).detach();
+  if (payloadBytes >= kBytesBeforeSummary) orWarn([] { startThread("hushring-stats", summarise).detach(); });
 }
 
 }  // namespace hushring::guard

@@ -8,7 +8,9 @@
 namespace hushring::guard {
 
 // For each covered call. Only the first in a process does anything.
-void joinStats(const JobKey& key);
+void joinStats(const JobKey& key) noexcept;
+// For a process that may have opened no covered socket, and have no key.
+void recordStats() noexcept;
 // Where no launcher has placed the ranks, the one that holds PyTorch's store counts as the first.
 void noteStore();
 // For the guard's thread.

@@ -9,6 +9,7 @@
 #include <cstdio>
 #include <cstdlib>
 
+#include "base/guard_notes.h"
 #include "guard/preload/epoll.h"
 #include "guard/preload/libc.h"
 #include "guard/preload/loading.h"
@@ -62,6 +63,14 @@ bool wouldBypassPlugin(const Library& library) {
   return true;
 }
 
+// A process that opens no covered socket has no stats file yet, and one that has may be killed before the next write.
+void recordUncovered() {
+  static std::atomic<size_t> recorded;
+  if (!hushring_guard_note(GuardNote::kUncovered, recorded) || variable("HUSHRING_STATS_FILE").empty()) return;
+  for (size_t number = recorded; hushring_guard_note(GuardNote::kUncovered, number);) recorded = ++number;
+  if (const Core* const core = loadCore()) core->recordStats();
+}
+
 int connectInClear(const Library& library, const Endpoint& peer, int socket, const sockaddr* address, socklen_t size) {
   const int result = libc().connect(socket, address, size), cause = errno;
   const bool opened = result == 0 || cause == EINPROGRESS || cause == EINTR;
@@ -72,6 +81,7 @@ int connectInClear(const Library& library, const Endpoint& peer, int socket, con
     } else {
       noteConnectionInClear(library, peer);
     }
+    recordUncovered();
   }
   errno = cause;
   return result;
@@ -156,6 +166,11 @@ extern "C" {
 void hushring_guard_start(int scope) { widenScope(static_cast<Scope>(std::clamp<int>(scope, kNothing, kEverything))); }
 
 int hushring_guard_covers(const void* address) { return callsReachGuard(address) && Library::at(address).covered(); }
+
+void hushring_guard_came_too_late(const char* what) {
+  noteUncovered(what);
+  recordUncovered();
+}
 
 void hushring_guard_variables_answered() { variablesAnswered = true; }
 

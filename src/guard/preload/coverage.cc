@@ -186,7 +186,9 @@ bool Library::connectsInClear(const Endpoint& peer) const {
 
 bool active() { return scope() != kNothing; }
 
-const char* scopeName() { return scope() == kEverything ? "on" : active() ? "nccl" : "off"; }
+const char* scopeName() {
+  return preloaded() || startedScope == kEverything ? "on" : startedScope == kNcclOnly ? "nccl" : "absent";
+}
 
 void widenScope(Scope wanted) {
   for (Scope old = startedScope; old < wanted && !startedScope.compare_exchange_weak(old, wanted);) {

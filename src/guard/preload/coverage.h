@@ -31,7 +31,7 @@ struct Library {
 
 // False under HUSHRING_GUARD=off, and before hushring_guard_start if the guard is not preloaded.
 bool active();
-// For the stats.
+// For the stats, whose thread must not read the environment. They know of HUSHRING_GUARD=off themselves.
 const char* scopeName();
 void widenScope(Scope wanted);
 

@@ -83,6 +83,7 @@ void rebind(const LoadedObject& object) {
   const bool reached = preloaded() && !library.listed() && !(started && wrapsFirst());
   if (reached || object.contains(&loadsSeen) || rebindImports(object, wrapperOf)) return;
   rebindingFailed = true;
+  noteUncovered(library.name);
   warnOnce({"the guard cannot change the imports of ", library.name, ", whose sockets may stay in clear"});
 }
 

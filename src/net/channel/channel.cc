@@ -5,6 +5,7 @@
 #include "base/counters.h"
 #include "base/progress.h"
 #include "base/serial.h"
+#include "base/stats.h"
 
 namespace hushring {
 namespace {

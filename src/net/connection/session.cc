@@ -2,6 +2,7 @@
 
 #include "base/counters.h"
 #include "base/log.h"
+#include "base/stats.h"
 #include "net/connection/message_stream.h"
 
 namespace hushring {

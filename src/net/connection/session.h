@@ -3,12 +3,13 @@
 
 #include <vector>
 
-#include "base/stats.h"
 #include "net/connection/control.h"
 #include "net/connection/rails.h"
 #include "net/connection/wire.h"
 
 namespace hushring {
+
+struct PeerTraffic;
 
 // What all of a process's connections share.
 struct Endpoint {

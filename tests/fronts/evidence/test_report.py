@@ -128,6 +128,11 @@ def test_a_rank_that_failed_to_start_is_named(job, write):
     assert report(*job)["problems"] == [{"kind": "failed", "file": str(job[1]), "detail": "set-up failed: no key"}]
 
 
+def test_a_rank_that_was_killed_as_it_started_proves_nothing(job, write):
+    write(1, stats(1, 4, engine="none", exited=False))
+    assert [problem["file"] for problem in report(*job)["problems"]] == [str(job[1])]
+
+
 def test_a_slow_peer_is_named_and_is_no_failure(job, write):
     for rank in (1, 3):
         slowed = stats(rank, 4)

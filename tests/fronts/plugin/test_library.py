@@ -21,7 +21,8 @@ def test_only_nccls_tables_are_exported():
     tables = {"Net": abi.TABLE_BYTES, "CollNet": abi.COLLNET_TABLE_BYTES, "Tuner": abi.TUNER_TABLE_BYTES}
     expected = {f"nccl{kind}Plugin_v{version}": size for kind in tables for version, size in tables[kind].items()}
     sizes = {name: int(size, 16) for name, _, _, size in symbols}
-    assert sizes.pop("hushring_private_stats2")  # through which it shares a stats file with libhushring
+    # The libraries share a stats file through this, which only a unique symbol allows.
+    assert sizes.pop("hushring_private_stats2") and ["hushring_private_stats2", "u"] in [each[:2] for each in symbols]
     assert sizes == expected | {"ncclProfiler_v5": 48, "ncclProfiler_v6": 48}
 
 

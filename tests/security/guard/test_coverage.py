@@ -11,7 +11,20 @@ from pathlib import Path
 
 import pytest
 
-from harness.guard import EVERYTHING, GUARD, NCCL_ONLY, Library, failing, guarded, is_sealed, load_guard, port_of, run
+from harness.evidence import report, summaries
+from harness.guard import (
+    EVERYTHING,
+    GUARD,
+    NCCL_ONLY,
+    Library,
+    command_for,
+    failing,
+    guarded,
+    is_sealed,
+    load_guard,
+    port_of,
+    run,
+)
 from harness.processes import free_port
 
 NCCL, TORCH, ZMQ = "libnccl.so.2", "libtorch_cpu.so", "libzmq-a430b4ce.so.5.2.5"
@@ -169,6 +182,32 @@ def test_a_library_that_reaches_another_node_in_clear_is_named_once():
         ("libafter?.so", "198.51.100.2"),
         ("libmaster.so", "198.51.100.4"),
     ]
+
+
+def reach_master_and_vanish():
+    talk(Library("libside.so", jumps=False), "198.51.100.4")
+    os._exit(0)
+
+
+@needs_own_network
+def test_a_process_with_only_a_connection_in_clear_leaves_a_stats_file(tmp_path):
+    add_addresses()
+    run(reach_master_and_vanish, MASTER_ADDR="198.51.100.4", HUSHRING_STATS_FILE=tmp_path / "%p.json")
+    assert [entry["what"] for entry in report(tmp_path)["in_clear"]] == ["libside.so"]
+
+
+def be_a_rank(with_child):
+    talk(Library(TORCH))
+    if with_child:
+        subprocess.run(command_for(be_a_rank, False), check=True)
+
+
+def test_a_ranks_child_is_no_rank_and_prints_no_summary(tmp_path):
+    variables = {"RANK": 0, "WORLD_SIZE": 1, "HUSHRING_STATS_FILE": tmp_path / "%p.json", "HUSHRING_SUMMARY": None}
+    output = run(be_a_rank, True, **variables)
+    [group] = report(tmp_path)["groups"]
+    assert (group["engine"], group["ranks"], group["other_processes"]) == ("guard", [0], 1)
+    assert len(summaries(output)) == 1
 
 
 def load(*names):

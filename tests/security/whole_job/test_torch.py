@@ -58,4 +58,5 @@ def test_under_a_plain_torchrun_only_the_agents_store_stays_open(job, way):
     for log in outcome.logs:
         (warning,) = (line for line in log.splitlines() if line.startswith("hushring: warning"))
         assert f"the store at node0:{STORE_PORT} is held by torchrun's agent" in warning
-    assert [entry["what"] for entry in report(job.folder)["in_clear"]] == ["PyTorch's store"]
+    in_clear = {entry["what"]: entry["ranks"] for entry in report(job.folder)["in_clear"]}
+    assert in_clear["PyTorch's store"] == [0, 1]
