@@ -22,7 +22,7 @@ function(add_guest_test name seconds)
     ENVIRONMENT "${PYTHON_TEST_VARIABLES};TEST_RDMA_SECONDS=${seconds}")
 endfunction()
 
-set(pytest ${Python3_EXECUTABLE} -m pytest -q -rs -p no:cacheprovider)
+set(pytest ${Python3_EXECUTABLE} -m pytest -v -rs -p no:cacheprovider)
 add_guest_test(short 240 ${CMAKE_CURRENT_SOURCE_DIR}/short.sh)
 add_guest_test(softroce 3600 ${pytest} ${CMAKE_CURRENT_SOURCE_DIR}/test_softroce.py CONFIGURATIONS rdma)
 add_guest_test(conformance 3600 ${pytest} ${PROJECT_SOURCE_DIR}/tests/fronts/plugin/test_conformance.py -k verbs

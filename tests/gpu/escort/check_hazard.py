@@ -47,7 +47,8 @@ def check_workers(outcome, scenario, mode):
     print(f"the helper moved {helped} bytes, of {moved} that were sealed or opened")
     working = [rank for rank in outcome.ranks if rank["sealed_bytes_device"] + rank["opened_bytes_device"] > 0]
     assert all((rank["escort_launches"] > 0) == (mode != "no_hook") for rank in working)
-    assert (outcome.total("staged_bytes_device") > 0) == (mode == "gpu_staging")
+    has_long_messages = scenario != "one_queue_large_group"  # those of up to 4 KiB are never staged on the GPU
+    assert (outcome.total("staged_bytes_device") > 0) == (mode == "gpu_staging" and has_long_messages)
     if mode in ("no_worker", "gpu_staging"):
         assert helped >= moved
     elif mode == "default" and scenario.endswith("undisturbed"):

@@ -143,11 +143,15 @@ void Worker::close(Peer& peer) noexcept {
 }
 
 ucp_mem_h Worker::map(Bytes memory) {
+  // UCP_MEM_MAP_LOCK of 1.18, which older headers lack. Without it, first transfers on Grace would fault on each page.
+  constexpr unsigned kLock = 1U << 4, kFirstMinorWithLock = 18;
   // With the type given, UCX does not ask CUDA about the address.
   const ucp_mem_map_params_t parameters{.field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH |
+                                                      UCP_MEM_MAP_PARAM_FIELD_FLAGS |
                                                       UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE,
                                         .address = memory.data(),
                                         .length = memory.size(),
+                                        .flags = ucx.minor >= kFirstMinorWithLock ? kLock : 0,
                                         .memory_type = UCS_MEMORY_TYPE_HOST};
   ucp_mem_h registration = nullptr;
   ucx.check(ucx.ucp_mem_map(context_.get(), &parameters, &registration),
