@@ -83,6 +83,7 @@ def create_nccl(request: Mapping[str, Any], fresh_name: str) -> dist.ProcessGrou
 
     Its keys lie under the fresh name, so that it cannot meet those of a run before a restart.
     """
+    request["pg"].shutdown()  # PyTorch drops this one, which holds an NCCL of its own if `cuda` was named first
     create = c10d._new_process_group_helper
     arguments = {name: request[name] for name in inspect.signature(create).parameters}
     arguments |= {"backend": "nccl", "store": dist.PrefixStore(fresh_name, request["store"]), "pg_tag": None}
