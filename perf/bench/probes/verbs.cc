@@ -101,7 +101,7 @@ Json measure(const std::string& library) {
 
 int main(int argc, char** argv) try {
   if (argc != 2) throw std::invalid_argument("name the mock of libibverbs");
-  std::cout << hushring::perf::measure(argv[1]) << std::endl;
+  std::cout << hushring::perf::measure(argv[1]) << '\n';
   std::exit(0);
 } catch (const std::exception& error) {
   std::cerr << "verbs: " << error.what() << '\n';

@@ -68,7 +68,7 @@ def test_it_can_be_off(node):
 
 @pytest.mark.parametrize("transport", ["verbs", "plugin"])
 def test_only_ciphertext_leaves_the_gpu_and_a_flipped_bit_is_caught(node, transport, tmp_path):
-    wire, message = tmp_path / "wire", b"attack at dawn! " * 4000
+    wire, message = tmp_path / "wire", b"attack at dawn! " * 2000  # one segment, so one record
     sender, receiver = node(transport, tapped=True, WIRETAP_FILE=wire, WIRETAP_FLIP=20_000), node(transport)
     sending, receiving = connect(sender, receiver)
     target, receive = receiver.post_zeros(receiving, False, len(message))
@@ -78,6 +78,6 @@ def test_only_ciphertext_leaves_the_gpu_and_a_flipped_bit_is_caught(node, transp
         sender.send_until_failure(sending)
     with receiver.fails(REMOTE_ERROR, "failed authentication"):
         failed.result()
-    assert receiver.read(target)[:32768] == b"\xa5" * 32768
+    assert receiver.read(target)[: len(message)] == b"\xa5" * len(message)
     assert wire.stat().st_size > len(message) and message[:8] not in wire.read_bytes()
     assert sender.stats()["staged_bytes_device"] == len(message)
