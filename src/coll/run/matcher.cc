@@ -154,11 +154,14 @@ bool Matcher::readMessage(Inbound& inbound, Queue& ended) {
   if (inbound.receive) {
     noteArrival(*inbound.receive, next.source, next.bytes);
     ended.push(*std::exchange(inbound.receive, nullptr));
-  } else if ((inbound.receive = match(next))) {  // it was started while the message was being copied aside
-    deliveries_.push_back({inbound.receive, std::move(next)});
-    inbound.receive = nullptr;
   } else {
-    held_.push_back(std::move(next));
+    inbound.receive = match(next);  // one may have been started while the message was being copied aside
+    if (inbound.receive) {
+      deliveries_.push_back({inbound.receive, std::move(next)});
+      inbound.receive = nullptr;
+    } else {
+      held_.push_back(std::move(next));
+    }
   }
   inbound.next.reset();
   return true;

@@ -1,6 +1,7 @@
 // The rendezvous, host ids, keys and parties.
 #include <cstdio>
 #include <cstring>
+#include <fstream>
 
 #include "fronts/api/cases.h"
 #include "fronts/api/job.h"
@@ -210,6 +211,30 @@ TEST(PartyKeys, AreCheckedBeforeTheRendezvous) {
     EXPECT_FAILURE(parties.join(self, {0, 2}), HUSHRING_ERROR_USAGE, "public key of rank 1", "hushring pubkey");
     self.config.key_file = parties.files[1].c_str();
     EXPECT_FAILURE(parties.join(self, {0, 1}), HUSHRING_ERROR_USAGE, "not the one listed for rank 0");
+  });
+}
+
+TEST(PartyKeys, OfSomePartiesAreCheckedAgainstTheFile) {
+  Job job("a");
+  const Parties parties(job);
+  const std::string file = job.folder() / "parties.json";
+  const auto entry = [&](int party) { return R"({"public_key": ")" + parties.texts[party].substr(0, 51) + "\"}"; };
+  std::ofstream(file) << R"({"version": 1, "address": "127.0.0.1:1", "parties": [)" << entry(0) << ',' << entry(1)
+                      << "]}";
+  job.inThreads([&](Applicant& self) {
+    const auto join = [&](std::vector<int> numbers) {
+      self.config.parties = numbers.data();
+      self.config.size = static_cast<int>(numbers.size());
+      return Comm(self.config);
+    };
+    self.config.key_file = parties.files[1].c_str();
+    EXPECT_FAILURE(join({1}), HUSHRING_ERROR_USAGE, "needs a party file");
+    self.config.party_file = file.c_str();
+    EXPECT_FAILURE(join({1, 2}), HUSHRING_ERROR_USAGE, "has no party 2");
+    EXPECT_FAILURE(join({-1}), HUSHRING_ERROR_USAGE, "has no party -1");
+    EXPECT_FAILURE(join({1, 1}), HUSHRING_ERROR_USAGE, "same public key");
+    EXPECT_FAILURE(join({0}), HUSHRING_ERROR_USAGE, "not the one listed");
+    EXPECT_EQ(join({1}).size(), 1);
   });
 }
 

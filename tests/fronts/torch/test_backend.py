@@ -89,7 +89,10 @@ def test_every_collective(strided):
         assert objects == [{"rank": r} for r in range(3)]
         same(functional.all_reduce(of(rank), "sum", dist.group.WORLD).wait(), total)
         same(functional.all_gather_tensor(of(rank).contiguous(), 0, dist.group.WORLD).wait(), torch.cat(everyone))
-        same(functional.reduce_scatter_tensor(of(rank).contiguous(), "sum", 0, dist.group.WORLD).wait(), total.chunk(3)[rank])
+        same(
+            functional.reduce_scatter_tensor(of(rank).contiguous(), "sum", 0, dist.group.WORLD).wait(),
+            total.chunk(3)[rank],
+        )
 
         pair = dist.new_group([0, 2])
         if rank != 1:
