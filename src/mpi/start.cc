@@ -7,6 +7,7 @@
 #include <filesystem>
 
 #include "base/error.h"
+#include "base/loaded_object.h"
 #include "base/log.h"
 #include "base/settings.h"
 #include "mpi/variables.h"
@@ -131,6 +132,9 @@ bool confirm(const char* library) noexcept {
     const Library mpi(library);
     if (mpi.family() != Family::kOpenMpi) return;
     requireSealedSelection([&](const char* framework) { return mpi.parameterOfOpenMpi(framework); });
+    std::vector<std::filesystem::path> files;
+    findLoadedObject([&](const LoadedObject& object) { return files.emplace_back(object.path), false; });
+    for (const std::filesystem::path& file : files) requireKnownComponent(file.filename().string());
   });
   if (sealed) return true;
   const auto abortJob = reinterpret_cast<int (*)(void*, int)>(dlsym(RTLD_DEFAULT, "PMPI_Abort"));

@@ -149,6 +149,20 @@ std::vector<Variable> confiningVariables(Family family) {
   return plan.variables;
 }
 
+void requireKnownComponent(std::string_view file) {
+  constexpr std::pair<Text, Text> kKnown[] = {
+      {"coll", "accelerator acoll adapt basic cuda ftagree han inter libnbc monitoring self sm sync tuned xhc"},
+      {"osc", "monitoring pt2pt rdma sm"}};
+  for (const auto& [framework, known] : kKnown) {
+    const std::string prefix = concat("mca_", framework, '_');
+    const Text name = file.starts_with(prefix) ? file.substr(prefix.size(), file.find('.') - prefix.size()) : "";
+    if (name.empty() || has(split(known, ' '), name)) continue;
+    throw Error(Error::kUsage, "Open MPI has loaded ", printable(file),
+                ", which may send in clear on a network of its own. ", "Leave it out with OMPI_MCA_", framework, "=^",
+                printable(name));
+  }
+}
+
 void requireSealedSelection(const std::function<std::optional<std::string>(const char* framework)>& valueOf) {
   for (const Choice& choice : {kPml, kBtl, kOsc, kColl}) {
     const char* const framework = choice.variable + Text("OMPI_MCA_").size();

@@ -22,4 +22,7 @@ std::vector<Variable> confiningVariables(Family family);
 // Throws unless Open MPI's selection of components, which `valueOf` gives for each framework, admits only sealed ones.
 void requireSealedSelection(const std::function<std::optional<std::string>(const char* framework)>& valueOf);
 
+// Throws if a loaded file is a component of Open MPI's that may have a network of its own, and that we do not know.
+void requireKnownComponent(std::string_view file);
+
 }  // namespace hushring::mpi

@@ -25,7 +25,9 @@ void Dialer::start() {
 void Dialer::onEvents(Side side, uint32_t events) {
   if (step_ == Step::kFailed) return;
   if (side == Side::kStandIn) {
-    if (!(events & EPOLLHUP) || holdsWrittenBytes()) return;
+    // A listener that has answered may have queued the connection, and must then see a close and not a cut.
+    const bool answered = step_ == Step::kShakingHands && handshake_ && handshake_->keyed();
+    if (!(events & EPOLLHUP) || holdsWrittenBytes() || answered) return;
     giveUp(ECONNABORTED);
     ends_.close();
     return Loop::get().finish(*this);

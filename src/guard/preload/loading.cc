@@ -127,6 +127,7 @@ void onLoad() {
 
 [[gnu::constructor]] void onStart() {
   onLoad();
+  warnIfMpiMayGoUnseen();
   started = true;
 }
 
@@ -141,6 +142,8 @@ bool callsReachGuard(const void* address) {
 const char* corePath() { return *ownPath ? ownPath : "libhushring-guard-core.so"; }
 
 }  // namespace hushring::guard
+
+extern "C" [[gnu::visibility("default")]] void hushring_guard_loaded() { hushring::guard::onLoad(); }
 
 // The start-up code of every object calls this hook of gprof's if anyone defines it: after relocation, before the
 // constructors, and under the loader's lock. Wrapping dlopen instead would change which paths it searches.

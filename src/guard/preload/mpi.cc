@@ -25,7 +25,12 @@ template <size_t kWhich>
 int start(Word a, Word b, Word c, Word d) {
   const std::optional<LoadedObject> library = mpiLibrary();
   const Core* const core = loadCore();
-  if (!library || !core || !core->mpi.admit(library->path)) return kRefused;
+  if (!library || !core) return kRefused;
+  if (!Library::named(*library).covered()) {
+    warnOnce({"MPI is stopped, as it would send in clear: HUSHRING_GUARD is off, or HUSHRING_NO_SEAL names it"});
+    return kRefused;
+  }
+  if (!core->mpi.admit(library->path)) return kRefused;
   if (const int status = reinterpret_cast<Start>(starts[kWhich].load())(a, b, c, d)) return status;
   if (!core->mpi.confirm(library->path)) return kRefused;
   if (kStarts[kWhich] != "PMPI_Session_init") core->mpi.startWorld(library->path, corePath());
@@ -82,11 +87,22 @@ void redirectToProfiling(const LoadedObject& profiling, std::string_view name, v
 }  // namespace
 
 bool mpiWanted() {
+  static std::atomic<bool> wanted;
   const std::string_view value = variable("HUSHRING_MPI");
-  return !value.empty() && !equalInAnyCase(value, "off");
+  if (!value.empty() && !equalInAnyCase(value, "off")) wanted = true;
+  return wanted;
 }
 
 bool isMpiLibrary(const LoadedObject& object) { return starts[0] && object.contains(starts[0]); }
+
+void warnIfMpiMayGoUnseen() {
+  if (!mpiWanted() || !active() || starts[0]) return;
+  const auto hook = findLoadedObject([](const LoadedObject& each) { return definitionIn(each, "__gmon_start__"); });
+  if (!hook || hook->contains(&starts)) return;
+  warnOnce({Library::named(*hook).name,
+            " hides from the guard what is loaded later, as a build for gprof does. An MPI ",
+            "that is loaded so is not checked, and sends in clear unless it is one that Hushring can seal"});
+}
 
 void redirectMpi(const LoadedObject& object) {
   if (!mpiWanted() || !active()) return;

@@ -5,6 +5,7 @@
 
 namespace hushring::guard {
 
+// It stays true if the program clears its environment.
 bool mpiWanted();
 
 // Whether this is the object that defines PMPI_Init.
@@ -13,5 +14,7 @@ bool isMpiLibrary(const LoadedObject& object);
 // For each new object, under the loader's lock. It leads an MPI library's start through the guard, and its other
 // functions to the profiling library once that is loaded.
 void redirectMpi(const LoadedObject& object);
+// Once the objects that the process starts with have been through that.
+void warnIfMpiMayGoUnseen();
 
 }  // namespace hushring::guard

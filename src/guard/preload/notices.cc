@@ -74,9 +74,10 @@ void report(Text library, const Endpoint& peer) {
   noteUncovered(library);
   char host[INET6_ADDRSTRLEN] = {};
   inet_ntop(peer.v4() ? AF_INET : AF_INET6, &peer.ip.s6_addr[peer.v4() ? 12 : 0], host, sizeof host);
+  const bool mpi = library.starts_with("libmpi") || library.starts_with("libopen-pal") || library == "mca_btl_tcp.so";
   warnOnce({library, " has connected to ", host,
-            ", another node of this job, and that connection is not sealed; `hushring run --seal ", library,
-            "` on every node covers it"});
+            ", another node of this job, and that connection is not sealed; `hushring run ", mpi ? "--mpi" : "--seal ",
+            mpi ? "" : library, "` on every node covers it"});
 }
 
 // What Hushring sends through UCX or a vendor's plugin is sealed already.

@@ -1,4 +1,5 @@
 // MPI's reductions, the calls that make communicators, and the library's start and end.
+#include "guard/guard.h"
 #include "mpi/profiling/errors.h"
 #include "mpi/profiling/requests.h"
 
@@ -38,30 +39,31 @@ std::optional<Call> describe(const Arguments& given, Form form) {
 // `theirs` hands the call to MPI.
 template <class Theirs>
 int reduce(const Arguments& given, Form form, MPI_Request* request, Theirs theirs) {
-  return guarded(given.comm, [&] {
+  std::shared_ptr<Team> team;
+  const int code = guarded(given.comm, [&] {
     const bool blocks = form == Form::kAllreduce || form == Form::kReduceScatter;
     const std::optional<Call> call = describe(given, form);
-    std::shared_ptr<Communicator> communicator = call && (blocks || request) ? Communicator::of(given.comm) : nullptr;
-    if (!call || !communicator) return theirs();
+    const auto communicator = call && (blocks || request) ? Communicator::of(given.comm) : nullptr;
+    if (!call || !communicator) return;
     const int device = std::max(call->inputDevice, call->outputDevice);
-    std::shared_ptr<Team> team = blocks                      ? communicator->forBlocking(device)
-                                 : form == Form::kPersistent ? communicator->forPersistent(device)
-                                                             : communicator->forNonBlocking(device);
-    if (!team) return theirs();
-    if (blocks) {
-      Reduction(std::move(team), *call).run();
-    } else {
-      *request = Request::create(std::move(communicator), std::move(team), *call, form == Form::kPersistent);
-    }
-    return MPI_SUCCESS;
+    team = blocks                      ? communicator->forBlocking(device)
+           : form == Form::kPersistent ? communicator->forPersistent(device)
+                                       : communicator->forNonBlocking(device);
+    if (!team) return;
+    team->orAbort([&] {
+      if (blocks) return Reduction(team, *call).run();
+      *request = Request::create(communicator, team, *call, form == Form::kPersistent);
+    });
   });
+  return team || code != MPI_SUCCESS ? code : theirs();
 }
+
+[[gnu::constructor]] void onLoad() { hushring_guard_loaded(); }
 
 int prepared(int code, const MPI_Comm* made) {
   if (code != MPI_SUCCESS) return code;
   return guarded(*made, [&] {
     if (const std::shared_ptr<Communicator> communicator = Communicator::of(*made)) communicator->prepare();
-    return MPI_SUCCESS;
   });
 }
 
@@ -71,9 +73,7 @@ int prepared(int code, const MPI_Comm* made) {
 using namespace hushring::mpi;
 
 // The guard calls this at the end of MPI_Init, when the error handler is still the one that ends the job.
-extern "C" void hushring_mpi_start() {
-  guarded(MPI_COMM_WORLD, [] { return startCommunicators(), MPI_SUCCESS; });
-}
+extern "C" void hushring_mpi_start() { guarded(MPI_COMM_WORLD, startCommunicators); }
 
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name): each MPI has its own names
 int MPI_Finalize() {
@@ -115,6 +115,10 @@ HUSHRING_BLOCKING(MPI_Reduce_scatter_block_c, MPI_Count, Form::kReduceScatter)
 HUSHRING_NON_BLOCKING(MPI_Iallreduce_c, MPI_Count)
 HUSHRING_PERSISTENT(MPI_Allreduce_init_c, MPI_Count)
 #endif
+
+int MPI_Comm_free(MPI_Comm* comm) { return Communicator::free(comm, PMPI_Comm_free); }
+
+int MPI_Comm_disconnect(MPI_Comm* comm) { return Communicator::free(comm, PMPI_Comm_disconnect); }
 
 int MPI_Comm_dup(MPI_Comm comm, MPI_Comm* made) { return prepared(PMPI_Comm_dup(comm, made), made); }
 

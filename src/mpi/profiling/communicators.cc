@@ -50,6 +50,27 @@ void whileWaiting(void*) {
   std::this_thread::yield();
 }
 
+// The communicators that this thread is freeing. A callback may free another.
+class Freeing {
+ public:
+  explicit Freeing(MPI_Comm comm) : comm_(comm), outer_(std::exchange(innermost, this)) {}
+  Freeing(const Freeing&) = delete;
+  Freeing& operator=(const Freeing&) = delete;
+  ~Freeing() { innermost = outer_; }
+
+  static bool includes(MPI_Comm comm) {
+    const Freeing* each = innermost;
+    while (each && each->comm_ != comm) each = each->outer_;
+    return each;
+  }
+
+ private:
+  static inline thread_local const Freeing* innermost = nullptr;
+
+  MPI_Comm comm_;
+  const Freeing* const outer_;
+};
+
 int forget(MPI_Comm comm, int, void*, void*) {
   std::unique_lock lock(state().mutex);
   const auto entry = state().known.extract(comm);
@@ -96,7 +117,7 @@ Team::~Team() { --state().teams; }
 
 std::shared_ptr<Communicator> Communicator::of(MPI_Comm comm) {
   State& shared = state();
-  if (comm == MPI_COMM_NULL || !shared.running) return nullptr;
+  if (comm == MPI_COMM_NULL || !shared.running || Freeing::includes(comm)) return nullptr;
   {
     const std::lock_guard lock(shared.mutex);
     if (const auto entry = shared.known.find(comm); entry != shared.known.end()) return entry->second;
@@ -108,6 +129,11 @@ std::shared_ptr<Communicator> Communicator::of(MPI_Comm comm) {
   checkMpi(PMPI_Comm_set_attr(comm, shared.keyval, nullptr));
   const std::lock_guard lock(shared.mutex);
   return shared.known[comm] = made;
+}
+
+int Communicator::free(MPI_Comm* comm, int (*theirs)(MPI_Comm*)) {
+  const Freeing freeing(comm ? *comm : MPI_COMM_NULL);
+  return theirs(comm);
 }
 
 void Communicator::prepare() {

@@ -16,6 +16,17 @@ struct Team {
   Team& operator=(const Team&) = delete;
   ~Team();
 
+  // Where this rank fails to begin a reduction, the others would wait for ever, or pair theirs with its next one.
+  template <class Body>
+  void orAbort(Body body) const {
+    try {
+      body();
+    } catch (...) {
+      hushring_comm_abort(handle.get());
+      throw;
+    }
+  }
+
   const Handle handle;
   const int device, rank, size;
 };
@@ -25,6 +36,10 @@ class Communicator {
  public:
   // Null for an inter-communicator, and for one with processes of another MPI_COMM_WORLD, which may lack this library.
   static std::shared_ptr<Communicator> of(MPI_Comm comm);
+
+  // Calls MPI's function to free the communicator. Reductions in its attributes' callbacks go to MPI, as whatever was
+  // kept for it then would outlive it, under a handle that MPI uses again.
+  static int free(MPI_Comm* comm, int (*theirs)(MPI_Comm*));
 
   Communicator(MPI_Comm comm, int size) : comm_(comm), size_(size) {}
 

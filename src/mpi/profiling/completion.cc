@@ -37,13 +37,16 @@ class Batch {
   // Each takes MPI's own form of the call, which with `waits` blocks.
   template <class Theirs>
   int all(int* flag, MPI_Status* statuses, Theirs theirs) {
-    if (!std::ranges::all_of(ours_, [&](const Entry& entry) { return entry.request->ended(mode_ == Mode::kWait); })) {
-      advanceMpi();
-      *flag = 0;
-      return MPI_SUCCESS;
+    if (mode_ != Mode::kWait && !std::ranges::all_of(ours_, [](Entry& entry) { return entry.request->ended(false); })) {
+      // MPICH advances some requests, such as MPI-IO's, only in a call that is given them. Beside one of our handles,
+      // which stay pending, it completes none.
+      handles_[ours_[0].index] = ours_[0].handle;
+      return theirs(false);
     }
+    // MPI's come first, since ours need no call to progress.
     int result = theirs(mode_ == Mode::kWait);
     if (!*flag || (result != MPI_SUCCESS && result != MPI_ERR_IN_STATUS)) return result;
+    for (Entry& entry : ours_) entry.request->ended(true);
     for (Entry& entry : ours_) record(complete(entry), entry.index, handles_.size(), statuses, result);
     return result;
   }
@@ -121,28 +124,44 @@ int completeOne(Request& request, MPI_Request& handle, Mode mode, int* flag, MPI
   return mode == Mode::kPeek ? MPI_SUCCESS : request.complete(handle);
 }
 
+template <class Body>
+int withBatch(int count, MPI_Request* handles, Mode mode, Body body) {
+  std::unique_ptr<Batch> batch;
+  const int code = guarded(MPI_COMM_WORLD, [&] { batch = std::make_unique<Batch>(std::span(handles, count), mode); });
+  return batch ? body(*batch) : code;
+}
+
 int completeAll(int count, MPI_Request* handles, Mode mode, int* flag, MPI_Status* statuses) {
-  return guarded(MPI_COMM_WORLD, [&] {
-    return Batch({handles, handles + count}, mode).all(flag, statuses, [&](bool waits) {
+  return withBatch(count, handles, mode, [&](Batch& batch) {
+    return batch.all(flag, statuses, [&](bool waits) {
       return waits ? PMPI_Waitall(count, handles, statuses) : PMPI_Testall(count, handles, flag, statuses);
     });
   });
 }
 
 int completeAny(int count, MPI_Request* handles, Mode mode, int* index, int* flag, MPI_Status* status) {
-  return guarded(MPI_COMM_WORLD, [&] {
-    return Batch({handles, handles + count}, mode).any(index, flag, status, [&](bool waits) {
+  return withBatch(count, handles, mode, [&](Batch& batch) {
+    return batch.any(index, flag, status, [&](bool waits) {
       return waits ? PMPI_Waitany(count, handles, index, status) : PMPI_Testany(count, handles, index, flag, status);
     });
   });
 }
 
 int completeSome(int count, MPI_Request* handles, Mode mode, int* ended, int* indices, MPI_Status* statuses) {
-  return guarded(MPI_COMM_WORLD, [&] {
-    return Batch({handles, handles + count}, mode).some(ended, indices, statuses, [&](bool waits) {
+  return withBatch(count, handles, mode, [&](Batch& batch) {
+    return batch.some(ended, indices, statuses, [&](bool waits) {
       return (waits ? PMPI_Waitsome : PMPI_Testsome)(count, handles, ended, indices, statuses);
     });
   });
+}
+
+// For the calls whose array is constant.
+template <class Body>
+int withCopy(int count, const MPI_Request* handles, Body body) {
+  std::vector<MPI_Request> copy;
+  const int code = guarded(MPI_COMM_WORLD, [&] { copy.assign(handles, handles + count); });
+  if (code != MPI_SUCCESS) return code;
+  return withBatch(count, copy.data(), Mode::kPeek, [&](Batch& batch) { return body(batch, copy.data()); });
 }
 
 Request* oursAt(const MPI_Request* handle) { return handle ? Request::find(*handle) : nullptr; }
@@ -202,35 +221,27 @@ int MPI_Testsome(int count, MPI_Request handles[], int* ended, int indices[], MP
 }
 
 #if MPI_VERSION * 10 + MPI_SUBVERSION >= 41
-// The program's array is constant in these three, so the batch takes a copy.
 int MPI_Request_get_status_all(int count, const MPI_Request handles[], int* flag, MPI_Status* statuses) {
   if (!anyIsOurs(count, handles)) return PMPI_Request_get_status_all(count, handles, flag, statuses);
-  return guarded(MPI_COMM_WORLD, [&] {
-    std::vector copy(handles, handles + count);
-    return Batch(copy, Mode::kPeek).all(flag, statuses, [&](bool) {
-      return PMPI_Request_get_status_all(count, copy.data(), flag, statuses);
-    });
+  return withCopy(count, handles, [&](Batch& batch, MPI_Request* copy) {
+    return batch.all(flag, statuses, [&](bool) { return PMPI_Request_get_status_all(count, copy, flag, statuses); });
   });
 }
 
 int MPI_Request_get_status_any(int count, const MPI_Request handles[], int* index, int* flag, MPI_Status* status) {
   if (!anyIsOurs(count, handles)) return PMPI_Request_get_status_any(count, handles, index, flag, status);
-  return guarded(MPI_COMM_WORLD, [&] {
-    std::vector copy(handles, handles + count);
-    return Batch(copy, Mode::kPeek).any(index, flag, status, [&](bool) {
-      return PMPI_Request_get_status_any(count, copy.data(), index, flag, status);
-    });
+  return withCopy(count, handles, [&](Batch& batch, MPI_Request* copy) {
+    return batch.any(index, flag, status,
+                     [&](bool) { return PMPI_Request_get_status_any(count, copy, index, flag, status); });
   });
 }
 
 int MPI_Request_get_status_some(int count, const MPI_Request handles[], int* ended, int indices[],
                                 MPI_Status* statuses) {
   if (!anyIsOurs(count, handles)) return PMPI_Request_get_status_some(count, handles, ended, indices, statuses);
-  return guarded(MPI_COMM_WORLD, [&] {
-    std::vector copy(handles, handles + count);
-    return Batch(copy, Mode::kPeek).some(ended, indices, statuses, [&](bool) {
-      return PMPI_Request_get_status_some(count, copy.data(), ended, indices, statuses);
-    });
+  return withCopy(count, handles, [&](Batch& batch, MPI_Request* copy) {
+    return batch.some(ended, indices, statuses,
+                      [&](bool) { return PMPI_Request_get_status_some(count, copy, ended, indices, statuses); });
   });
 }
 #endif

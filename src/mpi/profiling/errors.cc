@@ -43,7 +43,7 @@ void checkMpi(int code) {
   if (code != MPI_SUCCESS) throw FailureOfMpi(code);
 }
 
-int report(MPI_Comm comm, const std::exception_ptr& failure) noexcept {
+int report(MPI_Comm comm, const std::exception_ptr& failure) {
   int code = MPI_ERR_OTHER;
   try {
     try {

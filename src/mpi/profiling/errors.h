@@ -15,16 +15,17 @@ void check(hushring_status status);
 void checkMpi(int code);
 
 // Logs the failure, and returns a new code that has its message. It calls the handler, which by
-// default ends the job.
-int report(MPI_Comm comm, const std::exception_ptr& failure) noexcept;
+// default ends the job. A C++ program's handler may throw, so nothing between it and the program catches.
+int report(MPI_Comm comm, const std::exception_ptr& failure);
 
 template <class Body>
-int guarded(MPI_Comm comm, Body body) noexcept {
+int guarded(MPI_Comm comm, Body body) {
   try {
-    return body();
+    body();
   } catch (...) {
     return report(comm, std::current_exception());
   }
+  return MPI_SUCCESS;
 }
 
 }  // namespace hushring::mpi

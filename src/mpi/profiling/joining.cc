@@ -91,7 +91,6 @@ class Joining {
     self.changed_.notify_all();
     self.changed_.wait_for(lock, std::chrono::milliseconds(milliseconds),
                            [&] { return self.abandoned_ || self.entries_.contains(key); });
-    self.awaited_.reset();
     const auto entry = self.entries_.find(key);
     if (entry == self.entries_.end()) return self.abandoned_ ? -1 : 1;
     return entry->second.copy(static_cast<char*>(value), bytes) == bytes ? 0 : -1;
@@ -149,7 +148,7 @@ class Joining {
   std::condition_variable changed_;
   std::map<std::string, std::string> entries_;
   std::string outgoing_, cause_;
-  std::optional<std::string> awaited_;
+  std::optional<std::string> awaited_;  // the key of the last `get`
   State state_ = kRunning;
   bool abandoned_ = false;
   Handle handle_{nullptr, hushring_comm_destroy};

@@ -11,7 +11,7 @@ bool Reduction::direct() const {
          (call_.inputDevice == kHost || call_.inputDevice == team_->device);
 }
 
-void Reduction::prepare() try {
+void Reduction::prepare() {
   const Arithmetic& arithmetic = call_.arithmetic;
   const size_t inputCount = call_.count * (call_.scatters ? team_->size : 1);
   const size_t convertedBytes = arithmetic.numbers * arithmetic.numberBytes;
@@ -31,9 +31,6 @@ void Reduction::prepare() try {
   }
   // In place, the C API leaves a rank's block where it was, and MPI at the front.
   if (call_.scatters && input_ == output_) output_ += team_->rank * call_.count * convertedBytes;
-} catch (...) {
-  hushring_comm_abort(team_->handle.get());  // the other ranks would wait for ever
-  throw;
 }
 
 void Reduction::conclude() {

@@ -23,6 +23,8 @@ class Reduction {
   Reduction(const Reduction&) = delete;
   Reduction& operator=(const Reduction&) = delete;
 
+  const Team& team() const { return *team_; }
+
   void run();
 
   // For an allreduce. After `start`, call `advance` until it returns true or throws.

@@ -25,18 +25,22 @@ std::atomic<size_t> existing;
 
 MPI_Request Request::create(std::shared_ptr<Communicator> communicator, std::shared_ptr<Team> team, const Call& call,
                             bool persistent) {
+  MPI_Request handle = pendingRequest();
   auto made = std::make_unique<Request>(std::move(communicator), std::move(team), call, persistent);
   Request& request = *made;
-  MPI_Request handle = pendingRequest();
   {
     const std::lock_guard lock(table().mutex);
     table().requests[handle] = std::move(made);
     ++existing;
   }
-  if (const int code = persistent ? MPI_SUCCESS : request.start(); code != MPI_SUCCESS) {
+  if (persistent) return handle;
+  try {
+    request.reduction_.start();
+  } catch (...) {
     request.free(handle);
-    checkMpi(code);
+    throw;
   }
+  request.state_ = State::kRunning;
   return handle;
 }
 
@@ -60,16 +64,15 @@ bool Request::ended(bool waits) noexcept {
   return true;
 }
 
-int Request::start() noexcept {
+int Request::start() {
   if (active()) return misuse();
   return guarded(communicator_->handle(), [&] {
-    reduction_.start();
+    reduction_.team().orAbort([&] { reduction_.start(); });
     state_ = State::kRunning;
-    return MPI_SUCCESS;
   });
 }
 
-int Request::complete(MPI_Request& handle) noexcept {
+int Request::complete(MPI_Request& handle) {
   const std::exception_ptr failure = std::exchange(failure_, nullptr);
   MPI_Comm comm = communicator_->handle();
   state_ = State::kInactive;
@@ -77,7 +80,7 @@ int Request::complete(MPI_Request& handle) noexcept {
   return failure ? report(comm, failure) : freed;
 }
 
-int Request::free(MPI_Request& handle) noexcept {
+int Request::free(MPI_Request& handle) {
   if (active()) return misuse();  // the standard forbids it for a collective
   std::unique_lock lock(table().mutex);
   const auto entry = table().requests.extract(handle);  // before MPI can give the handle to another thread

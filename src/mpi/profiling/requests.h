@@ -1,5 +1,5 @@
 // Our requests. The program holds a generalized request for each, which only lends its handle: it never completes while
-// the program has it, and MPI's completion calls never see it.
+// the program has it, and MPI's completion calls are not left to wait for it.
 #pragma once
 
 #include <exception>
@@ -25,10 +25,10 @@ class Request {
   bool ended(bool waits) noexcept;
 
   // These return MPI's error codes, after calling the handler.
-  int start() noexcept;
+  int start();
   // For one that has ended: makes it inactive, or frees it and clears the handle.
-  int complete(MPI_Request& handle) noexcept;
-  int free(MPI_Request& handle) noexcept;
+  int complete(MPI_Request& handle);
+  int free(MPI_Request& handle);
 
  private:
   enum class State { kInactive, kRunning, kEnded };

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <cstdlib>
 #include <map>
 #include <string>
 #include <thread>
@@ -140,6 +141,27 @@ void quit() {
   MPI_Barrier(MPI_COMM_WORLD);
 }
 
+// The copy of the program's attribute is older than any of Hushring's, and MPI gives the next communicator its handle.
+void reduceInFree() {
+  const auto callback = [](MPI_Comm comm, int, void*, void*) {
+    Sum sum(8);
+    REQUIRE(sum.run(comm) == MPI_SUCCESS && sum.right());
+    return MPI_SUCCESS;
+  };
+  int keyval = 0, total = 0;
+  MPI_Comm parent = MPI_COMM_NULL, child = MPI_COMM_NULL;
+  MPI_Comm_create_keyval(MPI_COMM_DUP_FN, callback, &keyval, nullptr);
+  MPI_Comm_dup(MPI_COMM_WORLD, &parent);
+  MPI_Comm_set_attr(parent, keyval, nullptr);
+  MPI_Comm_dup(parent, &child);
+  MPI_Comm_free(&child);
+  MPI_Comm_split(MPI_COMM_WORLD, rank % 2, 0, &child);
+  MPI_Allreduce(&rank, &total, 1, MPI_INT, MPI_SUM, child);
+  REQUIRE(total == (rank % 2 ? 4 : 2));
+  ++taken;
+  for (MPI_Comm* comm : {&child, &parent}) MPI_Comm_free(comm);
+}
+
 // As PETSc and HDF5 do.
 void reduceInFinalize() {
   const auto callback = [](MPI_Comm, int, void*, void*) {
@@ -169,8 +191,12 @@ int main(int argc, char** argv) {
                                                        {"many", manyCommunicators},
                                                        {"late", lateSender},
                                                        {"quit", quit},
+                                                       {"scrub", [] {}},
+                                                       {"files", besideFiles},
+                                                       {"free", reduceInFree},
                                                        {"finalize", reduceInFinalize}};
   const std::vector<std::string> chosen(argv + 1, argv + argc);
+  if (std::ranges::count(chosen, "scrub")) unsetenv("HUSHRING_MPI");
   int provided = 0, size = 0;
   const int status = std::ranges::count(chosen, "threads")
                          ? MPI_Init_thread(&argc, &argv, MPI_THREAD_MULTIPLE, &provided)

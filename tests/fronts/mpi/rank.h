@@ -40,5 +40,6 @@ void onGpu();
 void completions();
 void persistentRequests();
 void progress();
+void besideFiles();
 void threads();
 void failures();

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <array>
 #include <functional>
+#include <stdexcept>
 #include <string>
 #include <thread>
 
@@ -106,7 +107,8 @@ void pendingIsNotComplete() {
 }
 
 int handled = 0;
-void countError(MPI_Comm*, int*, ...) { ++handled; }  // NOLINT(cert-dcl50-cpp): MPI's signature
+void countError(MPI_Comm*, int*, ...) { ++handled; }                      // NOLINT(cert-dcl50-cpp): MPI's signature
+void throwError(MPI_Comm*, int*, ...) { throw std::range_error("MPI"); }  // NOLINT(cert-dcl50-cpp): likewise
 
 }  // namespace
 
@@ -183,6 +185,23 @@ void progress() {
   taken += 3;
 }
 
+// The other ranks need rank 0's part of the write before they start their sums.
+void besideFiles() {
+  MPI_File file = MPI_FILE_NULL;
+  MPI_File_open(MPI_COMM_WORLD, "written", MPI_MODE_CREATE | MPI_MODE_WRONLY, MPI_INFO_NULL, &file);
+  for (const bool waits : {true, false}) {
+    Sum sum(3);
+    MPI_Request requests[2];
+    MPI_File_iwrite_at_all(file, rank, sum.input.data(), sum.count(), MPI_INT, requests);
+    if (rank > 0) MPI_Wait(requests, MPI_STATUS_IGNORE);
+    requests[1] = sum.start();
+    for (int flag = waits; !flag;) MPI_Testall(2, requests, &flag, MPI_STATUSES_IGNORE);
+    MPI_Waitall(2, requests, MPI_STATUSES_IGNORE);
+    REQUIRE(sum.right());
+  }
+  MPI_File_close(&file);
+}
+
 void threads() {
   const auto work = [](MPI_Comm parent, int salt) {
     MPI_Comm comm = MPI_COMM_NULL;
@@ -230,5 +249,18 @@ void failures() {
   MPI_Error_string(statuses[1].MPI_ERROR, text.data(), &length);
   REQUIRE(text.find("hushring: ") != text.npos && text.find("allreduce") != text.npos);
   REQUIRE(fine.run(comm) == statuses[1].MPI_ERROR && handled == 2);
+  MPI_Comm_free(&comm);
+
+  // Only rank 3's buffers overlap, and the handler throws.
+  MPI_Comm_dup(MPI_COMM_WORLD, &comm);
+  MPI_Comm_create_errhandler(throwError, &handler);
+  MPI_Comm_set_errhandler(comm, handler);
+  MPI_Errhandler_free(&handler);
+  try {
+    MPI_Allreduce(fine.input.data(), rank == 3 ? &fine.input[1] : fine.output.data(), 9, MPI_INT, MPI_SUM, comm);
+  } catch (const std::range_error&) {
+    ++handled;
+  }
+  REQUIRE(handled == 3);
   MPI_Comm_free(&comm);
 }

@@ -108,12 +108,14 @@ def test_env_prints_the_same():
     assert {"export HUSHRING_MPI='on'", "export OMPI_MCA_pml='ob1'"} <= set(lines)
 
 
-def start_other_mpi(run, description):
+def start_other_mpi(run, description, before=""):
     """Finds MPI_Init by dlsym, as Julia does, after undoing what the command has set."""
     program = f"""import ctypes, os
 os.environ["UCX_TLS"] = "rc"
 del os.environ["FI_PROVIDER"]
-print("status", ctypes.CDLL("{TEST_LIB}/libother_mpi.so").MPI_Init(None, None))"""
+mpi = ctypes.CDLL("{TEST_LIB}/libother_mpi.so")
+{before}
+print("status", mpi.MPI_Init(None, None))"""
     return run(sys.executable, "-Sc", program, DESCRIPTION=description)
 
 
@@ -138,3 +140,9 @@ def test_a_program_cannot_undo_the_variables_and_gets_no_library_of_another_rele
     assert f"started with UCX_TLS={UCX} FI_PROVIDER=tcp" in result.stdout and "status 0" in result.stdout
     assert "overriding UCX_TLS=rc" in result.stderr
     assert "libhushring-mpich-3.9.so was not built" in result.stderr
+
+
+@pytest.mark.parametrize("variable", ['["HUSHRING_GUARD"] = "off"', '["HUSHRING_NO_SEAL"] = "mpi"'])
+def test_mpi_does_not_start_once_the_program_has_uncovered_it(run, variable):
+    result = start_other_mpi(run, "MPICH Version:\t3.9.1\nMPICH Device:\tch4:ofi\n", "os.environ" + variable)
+    assert result.stdout == "status 16\n" and "MPI is stopped, as it would send in clear" in result.stderr

@@ -49,9 +49,9 @@ def test_fortran_reaches_the_executor(job, tmp_path, binding, request_type):
     require_taken(job(*SEALED, tmp_path / "sums"))
 
 
-@pytest.mark.parametrize(("engine", "on_device"), [("auto", 2), ("host", 0)])
+@pytest.mark.parametrize(("engine", "on_device"), [("auto", 3), ("host", 0)])
 def test_buffers_may_be_on_a_gpu_on_some_ranks(job, engine, on_device):
-    outcome = job(ON_GPU, "--", *SEALED, RANK, "gpu", "threads", HUSHRING_ENGINE=engine, HUSHRING_ALGO="rd")
+    outcome = job(*SEALED, ON_GPU, "--", RANK, "gpu", "threads", HUSHRING_ENGINE=engine, HUSHRING_ALGO="rd")
     require_taken(outcome)
     assert sum(each["sealed_bytes_device"] > 0 for each in outcome.counters) == on_device
 
@@ -61,6 +61,10 @@ def test_the_settings_choose_the_method(job, setting):
     outcome = job("env", setting, *SEALED, RANK, "types")
     require_taken(outcome)
     assert any(each["masked_bytes"] for each in outcome.counters) == ("hear" in setting)
+
+
+def test_mpis_file_requests_progress_beside_ours(job):
+    require_done(job(*SEALED, RANK, "files"))  # ROMIO has reductions of its own
 
 
 def test_past_the_limit_on_communicators_mpi_reduces(job):
@@ -78,12 +82,20 @@ def test_without_the_profiling_library_mpi_is_still_sealed(job, tmp_path):
     assert outcome.shows({"any": b"MARKER-"}) == set()
 
 
+@pytest.mark.skipif(MPI != "openmpi", reason="only Open MPI has components")
+def test_an_unknown_collective_component_stops_the_job(job, tmp_path):
+    component = tmp_path / "mca_coll_offload.so"
+    subprocess.run(["cc", "-shared", "-xc", "/dev/null", "-o", component], check=True)
+    outcome = job("env", f"LD_PRELOAD={component}", *SEALED, RANK, "markers")
+    assert outcome.statuses[0] and "Leave it out with OMPI_MCA_coll=^offload" in outcome.log
+
+
 def differing_on_rank_3(setting):
     return ["sh", "-c", f'[ {OWN_RANK} != 3 ] || export {setting}; exec "$@"', "sh"]
 
 
 def test_where_ranks_cannot_join_mpi_reduces(job):
-    outcome = job(*differing_on_rank_3("HUSHRING_ALGO=ring"), *SEALED, RANK, "markers", "communicators")
+    outcome = job(*differing_on_rank_3("HUSHRING_ALGO=ring"), *SEALED, RANK, "markers", "persistent")
     require_done(outcome)
     assert outcome.log.count("a communicator could not be made for its reductions") == 1
     assert "HUSHRING_ALGO" in outcome.log

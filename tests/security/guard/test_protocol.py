@@ -2,6 +2,10 @@
 
 import errno
 import random
+import signal
+import socket
+import struct
+import time
 
 import pytest
 
@@ -177,6 +181,31 @@ def test_a_record_that_breaks_the_rules_resets_the_connection(start_echo, kind, 
     caller.write(caller.bare(kind, size=size))
     assert echo.line() == f"accepted, then errno {errno.ECONNRESET}"
     wait_for(lambda: cause in echo.log() if cause else not echo.log())
+
+
+def close_while_connecting(port):
+    connection = socket.socket()
+    connection.setblocking(False)
+    address = struct.pack("=H", socket.AF_INET) + struct.pack(">H4s8x", int(port), socket.inet_aton("127.0.0.1"))
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+    with failing(errno.EINPROGRESS):
+        Library("libnccl.so.2").call("connect", connection.fileno(), address, len(address))
+    signal.sigwait([signal.SIGUSR1])
+    connection.close()
+    time.sleep(0.2)  # for the guard's thread to see that first
+    print("closed", flush=True)
+    signal.pause()
+
+
+def test_a_caller_that_closes_once_it_may_be_queued_closes_authentically(start_guarded):
+    """Open MPI does so when two ranks dial each other at once."""
+    caller = start_guarded(close_while_connecting, port_of(listening := server()))
+    listener = Listener(KEY, listening).answer()
+    assert listener.read_header().kind == JOIN
+    caller.send_signal(signal.SIGUSR1)
+    assert caller.line() == "closed"
+    listener.write(CONTINUE + listener.bare(JOIN))
+    assert listener.receive() == (b"", CLOSE)
 
 
 def accept_twice(library):
