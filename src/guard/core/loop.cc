@@ -1,5 +1,6 @@
 #include "guard/core/loop.h"
 
+#include <sched.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <sys/syscall.h>
@@ -21,6 +22,21 @@ std::atomic<Loop*> instance;  // never destroyed
 // Not through libc's name, which the guard wraps.
 int control(int epoll, int operation, int descriptor, epoll_event event) {
   return static_cast<int>(syscall(SYS_epoll_ctl, epoll, operation, descriptor, &event));
+}
+
+// From Linux 6.12 a thread with a short slice runs as soon as it wakes, at no greater share of the CPU. NCCL spins on its
+// sockets, so where ranks share cores each message would else wait for the end of a spinning thread's slice.
+void askForShortSlices() {
+  struct {  // sched_attr, which glibc lacks before 2.41
+    uint32_t size, policy;
+    uint64_t flags;
+    int32_t nice;
+    uint32_t priority;
+    uint64_t runtime, deadline, period;
+  } attributes{};
+  if (syscall(SYS_sched_getattr, 0, &attributes, sizeof attributes, 0) != 0 || attributes.policy != SCHED_OTHER) return;
+  attributes.runtime = 100'000;  // nanoseconds, the least
+  syscall(SYS_sched_setattr, 0, &attributes, 0);
 }
 
 }  // namespace
@@ -57,6 +73,7 @@ Loop::Loop()
 }
 
 void Loop::run() {
+  askForShortSlices();
   {
     const auto started = lockStandIns();
   }  // by then get() gives this loop
