@@ -5,6 +5,7 @@
 namespace hushring::mpi {
 
 bool Reduction::direct() const {
+  if (scattersInPlace() && call_.inputDevice != kHost) return false;
   const uintptr_t addresses = reinterpret_cast<uintptr_t>(call_.input) | reinterpret_cast<uintptr_t>(call_.output);
   return call_.arithmetic.conversion == Arithmetic::Conversion::kNone &&
          addresses % call_.arithmetic.numberBytes == 0 && call_.inputDevice == call_.outputDevice &&
@@ -24,12 +25,15 @@ void Reduction::prepare() {
   if (!direct()) {
     input_ = output_ = allocated(elements_, arithmetic.elementBytes);
     copyBytes(output_, call_.input, inputCount * arithmetic.elementBytes);
+  } else if (scattersInPlace()) {
+    elements_ = std::make_unique_for_overwrite<uint8_t[]>(call_.count * arithmetic.elementBytes);
+    output_ = elements_.get();
   }
   if (arithmetic.conversion != Arithmetic::Conversion::kNone) {
     input_ = output_ = allocated(numbers_, convertedBytes);
     arithmetic.toNumbers(elements_.get(), output_, inputCount);
   }
-  // In place, the C API leaves a rank's block where it was, and MPI at the front.
+  // In place, the C API leaves a rank's block where it was.
   if (call_.scatters && input_ == output_) output_ += team_->rank * call_.count * convertedBytes;
 }
 

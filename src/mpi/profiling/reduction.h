@@ -32,6 +32,8 @@ class Reduction {
   bool advance(bool waits);
 
  private:
+  // Programs count on the rest of that buffer staying as it was, so the executor may not work in it.
+  bool scattersInPlace() const { return call_.scatters && call_.input == call_.output; }
   bool direct() const;
   void prepare();
   void conclude();

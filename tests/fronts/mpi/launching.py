@@ -17,7 +17,9 @@ SEALED = [HUSHRING, "run", "--mpi", "--"]
 REMOTE_SHELL = """#!/bin/sh
 while [ "${1#-}" != "$1" ]; do shift; done
 shift
-echo "$*" > commands
+mkfifo ended
+echo "exec 3> ended; $*" > commands
+exec cat ended
 """
 # A node has its own name and boot id, or MPI and UCX would share memory between the two.
 BOOT = """

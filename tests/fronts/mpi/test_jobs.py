@@ -29,7 +29,7 @@ def test_every_kind_of_call_is_sealed_whatever_network_was_chosen(job):
 
 def test_reductions_run_on_the_executor_by_mpis_rules(job):
     scenarios = ["markers", "types", "others", "completions", "persistent", "progress", "communicators", "failures"]
-    outcome = job(*SEALED, RANK, *scenarios, "scrub", "free", "finalize")
+    outcome = job(*SEALED, RANK, *scenarios, "scrub", "free", "finalize", NCCL_SOCKET_IFNAME=None)
     require_taken(outcome)
     assert outcome.shows(MARKERS) == set()
     assert len(outcome.open_ports()) == 1

@@ -32,10 +32,13 @@ def test_hpcc_verifies(job, tmp_path):
     assert len(outcome.open_ports()) == 1
 
 
-def test_mpi4py_works(job):
+def test_mpi4py_works(job, tmp_path):
     markers = {"pickle": b"MARKER-pickle", "buffer": b"MARKER-buffer"}
     library = {"openmpi": "libmpi.so.40", "mpich": "libmpich.so.12"}[MPI]
-    variables = {"PYTHONPATH": BUILD / "tests/mpi4py", "MPI4PY_LIBMPI": library}
+    variables = {"PYTHONPATH": BUILD / "tests/mpi4py", "MPI4PY_LIBMPI": library, "LD_LIBRARY_PATH": tmp_path}
+    # The wheel asks for MPICH by its usual name, which Debian has changed.
+    found = subprocess.check_output(["cc", "-print-file-name=libmpich.so.12"], text=True)
+    (tmp_path / "libmpi.so.12").symlink_to(found.strip())
     assert job(sys.executable, HERE / "mpi4py_rank.py", "quit", **variables).shows(markers) == set(markers)
     outcome = job(*SEALED, sys.executable, HERE / "mpi4py_rank.py", **variables)
     require_taken(outcome)
@@ -65,6 +68,20 @@ def test_the_settings_choose_the_method(job, setting):
 
 def test_mpis_file_requests_progress_beside_ours(job):
     require_done(job(*SEALED, RANK, "files"))  # ROMIO has reductions of its own
+
+
+def test_another_profiling_tool_stays_in_front(job, tmp_path):
+    source = """#include <mpi.h>
+#include <stdio.h>
+int MPI_Allreduce(const void* input, void* output, int count, MPI_Datatype type, MPI_Op op, MPI_Comm comm) {
+  puts("the tool has seen it");
+  return PMPI_Allreduce(input, output, count, type, op, comm);
+}"""
+    tool = tmp_path / "libtool.so"
+    subprocess.run([f"mpicc.{MPI}", "-shared", "-fPIC", "-o", tool, "-xc", "-"], input=source, text=True, check=True)
+    outcome = job("env", f"LD_PRELOAD={tool}", *SEALED, RANK, "markers")
+    require_taken(outcome)
+    assert outcome.log.count("the tool has seen it") == 4
 
 
 def test_past_the_limit_on_communicators_mpi_reduces(job):

@@ -72,7 +72,8 @@ void reduceWith(MPI_Datatype type, const std::vector<MPI_Op>& ops) {
         REQUIRE(found == expected[i + (scatters ? rank * count : 0)]);
       }
       REQUIRE(input == own);
-      REQUIRE(!scatters || inPlace || output[count * sizeof(T)] == 'x');
+      for (size_t i = count * sizeof(T); scatters && i < own.size(); ++i)
+        REQUIRE(output[i] == (inPlace ? own[i] : 'x'));
       ++taken;
     }
   }
@@ -191,8 +192,13 @@ void onGpu() {
     REQUIRE(sum.right());
     ++taken;
   }
+  std::vector<int> all = {1, 2, 3, 4}, own = {0};
+  MPI_Reduce_scatter_block(Placed(all, rank == 1).data(), Placed(own, rank == 1).data(), 1, MPI_INT, MPI_SUM,
+                           MPI_COMM_WORLD);
+  REQUIRE(own[0] == 4 * (rank + 1));
+  ++taken;
   std::vector<int> blocks = {1, 2, 3, 4, 5, 6, 7, 8};
   MPI_Reduce_scatter_block(MPI_IN_PLACE, Placed(blocks, rank == 1).data(), 2, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
-  REQUIRE(blocks[0] == 8 * rank + 4 && blocks[1] == 8 * rank + 8);
+  REQUIRE(blocks[0] == 8 * rank + 4 && blocks[1] == 8 * rank + 8 && blocks[7] == 8);
   ++taken;
 }
