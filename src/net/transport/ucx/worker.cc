@@ -22,7 +22,14 @@ void followNccl(const Library& ucx, ucp_config_t* config) {
   for (const auto& [ncclName, name] : kSettings) {
     const long long value = ncclNumber(ncclName).value_or(-1);
     if (value < 0 || std::getenv(concat("UCX_IB_", name).c_str())) continue;
-    ucx.check(ucx.ucp_config_modify(config, name, concat(value).c_str()), concat("take ", ncclName, '=', value));
+    const auto set = [&, from = ncclName](const std::string& key) {
+      ucx.check(ucx.ucp_config_modify(config, key.c_str(), concat(value).c_str()), concat("take ", from, '=', value));
+    };
+    // UCX 1.13 knows a device's settings without their prefix, and an interface's only with it. A later release gets
+    // both names, and warns of the one that it does not know.
+    const bool ofDevice = std::string_view(name) == "GID_INDEX";
+    if (ofDevice) set(name);
+    if (!ofDevice || ucx.minor > Library::kOldestMinor) set(concat("IB_", name));
   }
 }
 
