@@ -125,9 +125,9 @@ int hushring_comm_node_of(const hushring_comm* comm, int rank);
 /* For the allreduces that are called or initialised from now on: a value of HUSHRING_ALGO, the same on every rank. */
 hushring_status hushring_comm_set_algorithm(hushring_comm* comm, const char* algorithm);
 
-/* A thread that blocks on this communicator calls the hook between its polls, to keep another library's traffic moving.
- * The hook must not block, nor use this communicator. NULL removes it. No other call on the communicator may be under
- * way. */
+/* A thread that blocks on this communicator calls the hook between its polls, in place of yielding or sleeping, to keep
+ * another library's traffic moving. The hook must return soon, and not use this communicator. NULL removes it. No other
+ * call on the communicator may be under way. */
 hushring_status hushring_comm_set_wait_hook(hushring_comm* comm, void (*hook)(void* context), void* context);
 
 /* How HUSHRING_ALLREDUCE=hear masks an allreduce of floats. docs/guide/hear.md says what each scheme hides. */

@@ -4,7 +4,7 @@ target_link_libraries(hushring_mpi PUBLIC hushring_base)
 
 # hushring_mpi_library(TARGET FOLDER...): the profiling library for the MPI whose mpi.h is in one of the folders. Its
 # name has that MPI's family and release, and the guard loads it into no other. It takes MPI's symbols from the process,
-# so it never brings in a second MPI. No target is made for an MPI that the guard would refuse.
+# so it never brings in a second MPI. No target is made for an MPI that the guard would refuse, or that has one.
 function(hushring_mpi_library target)
   find_file(header mpi.h PATHS ${ARGN} NO_DEFAULT_PATH NO_CACHE)
   if(header)
@@ -17,6 +17,11 @@ function(hushring_mpi_library target)
   else()
     return()
   endif()
+  get_property(made GLOBAL PROPERTY mpi_libraries)
+  if(name IN_LIST made)
+    return()
+  endif()
+  set_property(GLOBAL APPEND PROPERTY mpi_libraries ${name})
   set(sources arithmetic.cc calls.cc communicators.cc completion.cc errors.cc joining.cc memory.cc reduction.cc
     requests.cc)
   list(TRANSFORM sources PREPEND ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/profiling/)
@@ -27,7 +32,7 @@ function(hushring_mpi_library target)
   target_link_libraries(${target} PRIVATE hushring_base hushring_library)
   # The guard redirects MPI's functions once this is loaded, so its imports must be bound by then.
   target_link_options(${target} PRIVATE LINKER:--version-script=${map},-Bsymbolic,-z,nodelete,-z,relro,-z,now)
-  set_target_properties(${target} PROPERTIES OUTPUT_NAME hushring-${name} LINK_DEPENDS ${map}
+  set_target_properties(${target} PROPERTIES OUTPUT_NAME hushring-${name} LINK_DEPENDS ${map} INSTALL_RPATH $ORIGIN
     LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 endfunction()
 

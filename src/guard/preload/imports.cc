@@ -45,8 +45,9 @@ class DynamicSection {
     if (value(DT_HASH)) return {first, table<uint32_t>(DT_HASH)[1]};
     if (!value(DT_GNU_HASH)) return {};
     const auto* const header = table<uint32_t>(DT_GNU_HASH);
-    const uint32_t firstHashed = header[1], filterWords = header[2];
-    const std::span buckets(header + 4 + filterWords * sizeof(ElfW(Addr)) / sizeof(uint32_t), header[0]);
+    const uint32_t firstHashed = header[1];
+    const auto* const pastFilter = reinterpret_cast<const ElfW(Addr)*>(header + 4) + header[2];
+    const std::span buckets(reinterpret_cast<const uint32_t*>(pastFilter), header[0]);
     uint32_t last = buckets.empty() ? 0 : std::ranges::max(buckets);
     if (last < firstHashed) return {};
     while (!(buckets.data()[buckets.size() + last - firstHashed] & 1)) ++last;

@@ -158,7 +158,8 @@ void Communicator::review() {
 std::shared_ptr<Team> Communicator::forBlocking(int device) {
   if (size_ == 1) return forNonBlocking(device);
   noteUse(device);
-  if (std::has_single_bit(++blockingCalls_) || blockingCalls_ % kMostCallsBetweenReviews == 0) review();
+  ++blockingCalls_;
+  if (std::has_single_bit(blockingCalls_) || blockingCalls_ % kMostCallsBetweenReviews == 0) review();
   waitingSince = std::chrono::steady_clock::now();
   return team_;
 }

@@ -14,6 +14,7 @@ namespace {
 template <class T>
 T combine(MPI_Op op, T a, T b) {
   if constexpr (std::is_integral_v<T>) {
+    // NOLINTNEXTLINE(bugprone-signed-char-misuse): MPI_SIGNED_CHAR is a number
     const auto x = static_cast<uint64_t>(a), y = static_cast<uint64_t>(b);
     if (op == MPI_SUM || op == MPI_PROD) return static_cast<T>(op == MPI_SUM ? x + y : x * y);
     if (op == MPI_BAND || op == MPI_BOR) return static_cast<T>(op == MPI_BAND ? x & y : x | y);
