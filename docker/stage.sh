@@ -12,7 +12,7 @@ mkdir -p "$carried"
 mapfile -t ours < <(find "$prefix/bin" "$lib" -maxdepth 1 -type f ! -name libnccl-env.so ! -name libhushring-guard.so)
 ldd "${ours[@]}" | awk '$1 ~ /^lib(gcrypt|gpg-error|IPSec_MB)\.so/ { print $3 }' | sort -u | xargs cp -L -t "$carried"
 for file in "${ours[@]}" "$carried"/*; do
-  patchelf --set-rpath "\$ORIGIN/$(realpath --relative-to "$(dirname "$file")" "$carried")" "$file"
+  patchelf --add-rpath "\$ORIGIN/$(realpath --relative-to "$(dirname "$file")" "$carried")" "$file"
 done
 # NCCL finds the plugin through its link in hushring-nccl/, and the loader takes $ORIGIN from that path.
 patchelf --add-rpath "\$ORIGIN/../${carried##*/}" "$lib/libnccl-net-hushring.so"

@@ -4,6 +4,7 @@
 #   debian13            that system's own compiler and libraries, in a chroot
 #   aarch64             a cross build of everything, with the host tests under qemu-user
 # The last two need Debian and root. The toolchains go into .deps/, and the builds into build-portability/.
+# shellcheck disable=SC2317 # the functions are called by the targets' names
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source scripts/dependencies.sh

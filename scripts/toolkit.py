@@ -47,8 +47,8 @@ def fetch_cuda_12(folder: Path) -> Path:
         return nvcc
     if not shutil.which("micromamba"):
         sys.exit(
-            "Hushring needs CUDA 12's nvcc here, since CUDA 13's code needs driver 580. Put one on the path, or install "
-            "micromamba, which then fetches one. CUDA_MAJOR=13 builds for other machines."
+            "Hushring needs CUDA 12's nvcc here, since CUDA 13's code needs driver 580. Put one on the path, or "
+            "install micromamba, which then fetches one. CUDA_MAJOR=13 builds for other machines."
         )
     create = ["micromamba", "create", "--quiet", "--yes", "-c", "conda-forge", "--prefix", str(nvcc.parents[1])]
     subprocess.run([*create, *CUDA_12_PACKAGES], check=True, stdout=sys.stderr)

@@ -1,5 +1,5 @@
-"""wheel_sbom.py WHEEL CONDA NVCC FOLDER: writes the wheel into the folder, with its CUDA release in its version, an SBOM
-of what it bundles or links statically, and their licences."""
+"""wheel_sbom.py WHEEL CONDA NVCC FOLDER: writes the wheel into the folder, with its CUDA release in its version, an
+SBOM of what it bundles or links statically, and their licences."""
 
 import hashlib
 import json

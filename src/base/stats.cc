@@ -244,6 +244,14 @@ void printSummary(bool evenIfUnplaced) noexcept {
 
 void writeStatsFile() noexcept { write(Write::kAlways); }
 
+void endStats() noexcept {
+  if (shared.process != getpid()) return;
+  std::unique_lock lock(shared.mutex);
+  if (shared.exited) return;
+  lock.unlock();
+  atExit();
+}
+
 void refreshStatsFile() noexcept { write(Write::kIfChanged); }
 
 std::string statsPath(std::string_view pattern) {

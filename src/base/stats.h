@@ -39,6 +39,8 @@ void printSummary(bool evenIfUnplaced) noexcept;
 void writeStatsFile() noexcept;
 // The same if anything has changed, unless the file is a pipe. For what must not be lost to a kill.
 void refreshStatsFile() noexcept;
+// Writes it as at exit, for a process that leaves without running its exit handlers.
+void endStats() noexcept;
 // In a pattern, %h is the host and %p the process.
 std::string statsPath(std::string_view pattern);
 

@@ -2,8 +2,6 @@
 
 #include <unistd.h>
 
-#include <cstdlib>
-
 #include "base/log.h"
 #include "base/stats.h"
 #include "base/text.h"
@@ -35,18 +33,21 @@ void orWarn(Step step) noexcept {
 }  // namespace
 
 void joinStats(const JobKey& key) noexcept {
-  const pid_t before = joined.exchange(getpid());
-  if (before == getpid()) return;
+  if (joined.exchange(getpid()) == getpid()) return;
   orWarn([&] {
     setStatsLabel("key_fingerprint", hex(key.fingerprint()));
     startStats(settings());
-    if (before == 0) std::atexit(summarise);
   });
 }
 
 void recordStats() noexcept {
   if (joined != getpid()) orWarn([] { startStats(settings()); });
   refreshStatsFile();
+}
+
+void reportAtExit() noexcept {
+  summarise();
+  endStats();
 }
 
 void noteStore() { holdsStore = true; }

@@ -11,6 +11,8 @@ namespace hushring::guard {
 void joinStats(const JobKey& key) noexcept;
 // For a process that may have opened no covered socket, and have no key.
 void recordStats() noexcept;
+// For `_exit` too, by which the workers of Python's multiprocessing leave.
+void reportAtExit() noexcept;
 // Where no launcher has placed the ranks, the one that holds PyTorch's store counts as the first.
 void noteStore();
 // For the guard's thread.

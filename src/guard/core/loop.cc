@@ -7,6 +7,8 @@
 
 #include <algorithm>
 
+#include "guard/core/evidence.h"
+
 namespace hushring::guard {
 namespace {
 
@@ -24,8 +26,8 @@ int control(int epoll, int operation, int descriptor, epoll_event event) {
   return static_cast<int>(syscall(SYS_epoll_ctl, epoll, operation, descriptor, &event));
 }
 
-// From Linux 6.12 a thread with a short slice runs as soon as it wakes, at no greater share of the CPU. NCCL spins on its
-// sockets, so where ranks share cores each message would else wait for the end of a spinning thread's slice.
+// From Linux 6.12 a thread with a short slice runs as soon as it wakes, at no greater share of the CPU. NCCL spins on
+// its sockets, so where ranks share cores each message would else wait for the end of a spinning thread's slice.
 void askForShortSlices() {
   struct {  // sched_attr, which glibc lacks before 2.41
     uint32_t size, policy;
@@ -184,7 +186,10 @@ void Loop::serveRequests() {
            [&] { served = each->first->serve(static_cast<Request>(kind), std::exchange(each->second, false)); });
       each = served ? requests.remaining.erase(each) : std::next(each);
     }
-    if (requests.remaining.empty()) requests.served = requests.serving;
+    if (!requests.remaining.empty()) continue;
+    // On this thread, since the one that leaves may be in a signal handler.
+    if (static_cast<Request>(kind) == Request::kCloseAll) reportAtExit();
+    requests.served = requests.serving;
   }
 }
 

@@ -1,7 +1,6 @@
 #include "guard/preload/coverage.h"
 
 #include <execinfo.h>
-#include <strings.h>
 #include <sys/auxv.h>
 
 #include <cerrno>
@@ -29,7 +28,7 @@ Scope scope() {
 Text trimmed(Text text) {
   constexpr Text kSpace = " \t\r\n";
   text.remove_prefix(std::min(text.find_first_not_of(kSpace), text.size()));
-  return {text.data(), text.find_last_not_of(kSpace) + 1};
+  return firstOf(text, text.find_last_not_of(kSpace) + 1);
 }
 
 Text fileName(Text path) {
@@ -41,7 +40,7 @@ template <class Predicate>
 bool anyEntry(const char* listVariable, Predicate matches) {
   for (Text rest = variable(listVariable); !rest.empty();) {
     const size_t length = std::min(rest.find(','), rest.size());
-    if (const Text entry = trimmed({rest.data(), length}); !entry.empty() && matches(entry)) return true;
+    if (const Text entry = trimmed(firstOf(rest, length)); !entry.empty() && matches(entry)) return true;
     rest.remove_prefix(std::min(length + 1, rest.size()));
   }
   return false;
@@ -200,6 +199,9 @@ Text variable(const char* name) {
   return trimmed(value ? value : "");
 }
 
-bool equalInAnyCase(Text a, Text b) { return a.size() == b.size() && strncasecmp(a.data(), b.data(), a.size()) == 0; }
+bool equalInAnyCase(Text a, Text b) {
+  const auto lower = [](char c) { return c >= 'A' && c <= 'Z' ? c - 'A' + 'a' : c; };
+  return std::ranges::equal(a, b, {}, lower, lower);
+}
 
 }  // namespace hushring::guard

@@ -37,6 +37,10 @@ void widenScope(Scope wanted);
 
 // The trimmed value, or empty.
 std::string_view variable(const char* name);
+// Not substr, which needs libstdc++ to throw.
+inline std::string_view firstOf(std::string_view text, size_t most) {
+  return {text.begin(), text.begin() + std::min(text.size(), most)};
+}
 bool equalInAnyCase(std::string_view a, std::string_view b);
 
 }  // namespace hushring::guard

@@ -42,7 +42,7 @@ class Names {
   bool add(Text name) {
     if (!seen_.add(name)) return false;
     Entry& entry = entries_[count_++];  // there are as many as `seen_` can hold
-    entry.name.add({name.data(), std::min(name.size(), kNameBytes)});
+    entry.name.add(firstOf(name, kNameBytes));
     entry.written = true;
     return true;
   }
@@ -83,9 +83,7 @@ void report(Text library, const Endpoint& peer) {
 // What Hushring sends through UCX or a vendor's plugin is sealed already.
 bool carriesOurRecords(Text library) {
   const Text transport = variable("HUSHRING_TRANSPORT");
-  const auto chosen = [&](Text word) {
-    return equalInAnyCase({transport.data(), std::min(transport.size(), word.size())}, word);
-  };
+  const auto chosen = [&](Text word) { return equalInAnyCase(firstOf(transport, word.size()), word); };
   const bool ucx = library.starts_with("libucs.") || library.starts_with("libuct.");
   if (chosen("plugin")) return ucx || library.starts_with("libfabric.") || library.starts_with("libnccl-net");
   return ucx && chosen("ucx");

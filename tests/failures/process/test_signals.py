@@ -1,5 +1,6 @@
 """Signals that interrupt system calls, and those that a write to the stats file could bring on."""
 
+import json
 import os
 import signal
 import time
@@ -75,4 +76,5 @@ def test_an_unwritable_stats_file_is_only_a_warning(new_job, tmp_path, setup):
             assert wait_for(lambda: job.nodes[0].lines("HUSHRING_STATS_FILE", cause))
 
     side_by_side(check, cases)
-    assert not list(tmp_path.glob("stats.json*"))
+    # A write that fails leaves the earlier file whole, and no draft.
+    assert [json.loads(path.read_text())["exited"] for path in tmp_path.glob("stats.json*")] == [False]

@@ -1,4 +1,4 @@
-"""What users of 0.1.0 stored, and its examples. stored/ has files as its commands wrote them, and as its manual had them.
+"""What users of 0.1.0 stored, and its examples. stored/ has files as its commands and its manual made them.
 
 ProfileOfARelease in unit/host has the profile's entries.
 """

@@ -43,8 +43,8 @@ def test_two_variables_and_a_key_are_enough(tmp_path, keyed):
         assert len(rank.lines("Using network hushring")) == 2 and not rank.lines("NCCL WARN")
         assert secret[:12] not in rank.log
         # The plugin picks the device engine by itself, and says so in one line.
-        (summary,) = rank.lines(fingerprint(keyed["HUSHRING_KEY_FILE"]))
-        assert all(word in summary for word in ("NCCL INFO", "cipher aes128-gcm", "engine device", "transport tcp"))
+        (summary,) = rank.lines("NCCL INFO", fingerprint(keyed["HUSHRING_KEY_FILE"]))
+        assert all(word in summary for word in ("cipher aes128-gcm", "engine device", "transport tcp"))
         assert rank.stats()["opened_bytes_device"] >= 2 * 40_000
         # It closes the bypasses in time: NCCL itself reports the values.
         assert all(rank.lines(f"{name} set by environment to {value}") for name, value in CLOSED.items())

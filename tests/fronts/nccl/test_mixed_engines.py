@@ -54,6 +54,6 @@ def test_within_a_process(tmp_path, keyed):
     """The first node's second GPU is too small for the device engine, which its first GPU has already got."""
     node = keyed | NEAR_NIC | {"ON_GPU": "softgpu"}
     steps = ["alone", "create", f"medley:{SIZE}", f"alltoallv:{SIZE}", "destroy"]
-    mixed, uniform = run(tmp_path, [node | {"SOFTGPU_SMS": "16,8"}, node], steps, gpus=2, threads=True)
+    mixed, uniform = run(tmp_path, [node | {"SOFTGPU_SHARED_KIB": "99,98"}, node], steps, gpus=2, threads=True)
     assert mixed.stats()["engine"] == "device" and opened_by(mixed) == {"host"} and opened_by(uniform) == {"device"}
-    assert len(mixed.lines("NCCL WARN", FALLS_BACK, "GPU 1 has 8 multiprocessors")) == 1
+    assert len(mixed.lines("NCCL WARN", FALLS_BACK, "GPU 1 gives a block 98 KiB")) == 1

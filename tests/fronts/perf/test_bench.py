@@ -126,8 +126,8 @@ def test_messages_allocate_nothing_and_connections_share_memory_and_threads(tmp_
 
 
 def test_proxy_threads_make_no_cuda_call_during_transfers(tmp_path):
-    [row] = bench(tmp_path, "proxy_calls", "--check")
-    assert row["ours"] == [0]
+    in_transfers, for_a_collective = bench(tmp_path, "proxy_calls", "--check")
+    assert in_transfers["ours"] == [0] and 0 < for_a_collective["ours"][0] <= 4
 
 
 def test_a_record_over_verbs_keeps_to_its_counts(tmp_path):

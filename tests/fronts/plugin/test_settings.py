@@ -28,10 +28,10 @@ def test_one_info_line(start):
     assert node.lines() == node.lines("NCCL ") and not node.lines("NCCL WARN")
 
 
-def test_auto_outside_a_known_nccl_is_the_host_engine(start):
+def test_auto_without_a_gpu_is_the_host_engine(start):
     node = start(HUSHRING_ENGINE=None, CUDA_VISIBLE_DEVICES="")
     exchange(node)
-    assert node.lines("NCCL INFO", "engine host", "release is unknown") and node.properties()["ptrSupport"] == HOST
+    assert node.lines("NCCL INFO", "engine host", "no usable GPU") and node.properties()["ptrSupport"] == HOST
 
 
 def test_an_unknown_variable_is_a_warning(start):

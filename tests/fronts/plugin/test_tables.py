@@ -1,6 +1,7 @@
 """Every version of the net table keeps NCCL's contract."""
 
 import ctypes
+import json
 from contextlib import suppress
 
 import pytest
@@ -210,7 +211,7 @@ def test_a_forked_child_is_refused_and_the_parent_carries_on(start, version):
     closes = [("call", "closeSend", sending), ("call", "closeRecv", receiving), ("call", "closeListen", listener)]
     outcomes = node.in_forked_child(refused + closes + [("call", "finalize", node.context)] * (version >= 11))
     assert [(outcome, value[1]) for outcome, value in outcomes[: len(refused)]] == [("failed", INVALID_USAGE)] * 6
-    assert node.lines("NCCL WARN", "fork") and not node.stats_file.exists()
+    assert node.lines("NCCL WARN", "fork") and json.loads(node.stats_file.read_text())["pid"] == node.process.pid
 
     assert node.wait(node.isend(sending, *source), receive) == [4, 4] and node.read(target) == b"once"
     assert all(node.connect_to_self())

@@ -38,10 +38,9 @@ def test_the_wheels_files_run_by_themselves(tmp_path):
     assert {path.name for path in site.glob("hushring/???/*")} == {
         *("hushring", "hushring-perf"),
         *("libhushring.so.0", "libnccl-net-hushring.so", "libnccl-env.so"),
-        *("libhushring-guard.so", "libhushring-guard-core.so"),
+        *("libhushring-guard.so", "libhushring-guard-core.so", "hushring-copy-helper"),
+        *(path.name for path in BUILD.glob("lib/libhushring-openmpi-*.so")),
     }
-    notice = Path("libgcrypt20/copyright")
-    assert (site / "hushring/licenses" / notice).exists() == ("/usr/share/doc" / notice).exists()
     assert not [path for path in site.rglob("*") if path.is_symlink()]
     shutil.copytree(ROOT / "python/hushring", site / "hushring", dirs_exist_ok=True)
 

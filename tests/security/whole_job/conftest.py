@@ -1,8 +1,8 @@
 import itertools
 
 import pytest
-from harness.link import run_on_two_nodes
 
+from harness.link import run_on_two_nodes
 from harness.namespaces import require_namespaces
 
 

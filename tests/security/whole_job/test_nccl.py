@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from harness.environment import FULL
+from harness.evidence import summaries
 from harness.nccl_job import BY_HAND, NCCL_ERROR, RUN
 from harness.paths import BUILD, ON_GPU, TEST_BIN, TEST_LIB
 
@@ -67,7 +68,7 @@ def test_nccl_shows_nothing_by_any_way_in(nccl, markers, way, root):
     outcome = nccl(program, variables | ROOTS[root])
     assert outcome.statuses == [0, 0] and outcome.bytes() > 2 * SIZE
     assert not outcome.shows(markers()) and not outcome.open_ports()
-    assert not any("hushring:" in log for log in outcome.logs)
+    assert [log.count("hushring:") for log in outcome.logs] == [len(summaries(outcome.logs[0])), 0] == [1, 0]
 
 
 def test_ranks_that_came_in_by_different_ways_work_together(job):

@@ -3,10 +3,10 @@
 from pathlib import Path
 
 import pytest
-from harness.link import ADDRESSES
 
 from harness.environment import FULL
 from harness.evidence import report, summaries
+from harness.link import ADDRESSES
 from harness.nccl_job import RUN
 from harness.paths import BUILD, ROOT
 
