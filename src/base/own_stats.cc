@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 
+#include <cmath>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -89,13 +90,14 @@ nlohmann::ordered_json ownStats() {
                                  {"peers", nlohmann::ordered_json::array()}};
   for (size_t i = 0; i < std::size(kCounterNames); ++i) json["counters"][kCounterNames[i]] = counted(Counter(i));
   for (const auto& [key, peer] : known.peers) {
-    json["peers"].push_back({{"name", key[0]},
-                             {"address", key[1]},
-                             {"transport", key[2]},
-                             {"connections", peer.connections.load()},
-                             {"sent_bytes", peer.sentBytes.load()},
-                             {"received_bytes", peer.receivedBytes.load()},
-                             {"sending_seconds", static_cast<double>(peer.sendingNanoseconds / 1'000'000) / 1e3}});
+    json["peers"].push_back(
+        {{"name", key[0]},
+         {"address", key[1]},
+         {"transport", key[2]},
+         {"connections", peer.connections.load()},
+         {"sent_bytes", peer.sentBytes.load()},
+         {"received_bytes", peer.receivedBytes.load()},
+         {"sending_seconds", std::round(static_cast<double>(peer.sendingNanoseconds) / 1e6) / 1e3}});
   }
   return json;
 }
