@@ -19,6 +19,8 @@
 namespace hushring::helper {
 namespace {
 
+// The same on every architecture. RHEL 8's headers lack them.
+constexpr long kPidfdSendSignal = 424, kPidfdOpen = 434;
 // A context can take many seconds while all of a node's ranks are making theirs.
 constexpr std::chrono::milliseconds kLeastTimeToStart = std::chrono::minutes(1);
 constexpr int kMillisecondsToDie = 5000;
@@ -67,7 +69,7 @@ void HelperProcess::awaitStart() {
     throw Error(error.kind(), "at its start, ", error.what());
   }
   // The helper is not our child, so its id is free for another process as soon as it ends.
-  pidfd_ = Descriptor(static_cast<int>(syscall(SYS_pidfd_open, id_, 0)));
+  pidfd_ = Descriptor(static_cast<int>(syscall(kPidfdOpen, id_, 0)));
   if (hasEnded(0)) lose("has ended");
 }
 
@@ -79,7 +81,7 @@ bool HelperProcess::hasEnded(int milliseconds) const {
 
 // Before Linux 5.3 there is no pidfd, and the open socket vouches for the id.
 void HelperProcess::terminate() const {
-  const bool signalled = pidfd_ ? syscall(SYS_pidfd_send_signal, pidfd_.get(), SIGKILL, nullptr, 0) == 0
+  const bool signalled = pidfd_ ? syscall(kPidfdSendSignal, pidfd_.get(), SIGKILL, nullptr, 0) == 0
                                 : id_ > 0 && !hasEnded(0) && kill(id_, SIGKILL) == 0;
   if (signalled) hasEnded(kMillisecondsToDie);
 }

@@ -1,12 +1,12 @@
 #include "kernels/helper/spawn.h"
 
+#include <dirent.h>
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <link.h>
 #include <sched.h>
 #include <spawn.h>
 #include <sys/prctl.h>
-#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
@@ -23,6 +23,24 @@ namespace hushring::helper {
 namespace {
 
 namespace fs = std::filesystem;
+
+// By bare system calls, as for Intermediate::body. Linux has close_range from 5.9.
+void closeAllBut(int kept) noexcept {
+  if ((kept == 0 || syscall(SYS_close_range, 0, kept - 1, 0) == 0) && syscall(SYS_close_range, kept + 1, ~0U, 0) == 0)
+    return;
+  const long folder = syscall(SYS_openat, AT_FDCWD, "/proc/self/fd", O_RDONLY | O_DIRECTORY);
+  alignas(dirent64) std::array<char, 4096> entries;
+  for (long bytes = 0; (bytes = syscall(SYS_getdents64, folder, entries.data(), entries.size())) > 0;) {
+    for (long at = 0; at < bytes;) {
+      const auto& entry = reinterpret_cast<const dirent64&>(entries[at]);
+      const std::optional<uint64_t> number = parseCount(entry.d_name);
+      if (number && std::cmp_not_equal(*number, kept) && std::cmp_not_equal(*number, folder))
+        syscall(SYS_close, *number);
+      at += entry.d_reclen;
+    }
+  }
+  syscall(SYS_close, folder);
+}
 
 // A process that has run exec is always seen by its parent's wait(). So the helper's parent is an intermediate process,
 // which shares our memory, never runs exec and has no exit signal. It exits at once, unless the orphan would come back
@@ -47,7 +65,6 @@ class Intermediate {
                           (posix_spawn_file_actions_adddup2(&actions_, socket_.get(), STDIN_FILENO) |
                            posix_spawn_file_actions_addopen(&actions_, STDOUT_FILENO, "/dev/null", O_WRONLY, 0) |
                            posix_spawn_file_actions_adddup2(&actions_, STDOUT_FILENO, STDERR_FILENO) |
-                           posix_spawn_file_actions_addclosefrom_np(&actions_, STDERR_FILENO + 1) |
                            posix_spawnattr_setsigmask(&attributes_, &all) |
                            posix_spawnattr_setflags(&attributes_, POSIX_SPAWN_SETSID | POSIX_SPAWN_SETSIGMASK)) == 0;
     if (!prepared) throw std::bad_alloc();
@@ -79,13 +96,12 @@ class Intermediate {
 
   // Bare system calls, since a preloaded library would take these descriptors for the host program's.
   int body() noexcept {
+    closeAllBut(socketNumber_);
     pid_t helper = 0;
     const int error = posix_spawn(&helper, argv_[0], &actions_, &attributes_, argv_.data(), envp_.data());
     if (error != 0) report(error);
     if (error != 0 || !stays_) return 0;
-    if (rlimit most{}; syscall(SYS_close_range, 0, ~0U, 0) != 0 && getrlimit(RLIMIT_NOFILE, &most) == 0) {
-      for (rlim_t descriptor = 0; descriptor < most.rlim_cur; ++descriptor) syscall(SYS_close, descriptor);
-    }
+    syscall(SYS_close, socketNumber_);
     prctl(PR_SET_NAME, "hushring parent");
     syscall(SYS_wait4, helper, nullptr, 0, nullptr);
     return 0;
@@ -93,8 +109,9 @@ class Intermediate {
 
   void report(int error) const noexcept {
     Reply reply;
-    const char* const text = strerrordesc_np(error);
-    std::string_view(text ? text : "it cannot be run").copy(reply.error.data(), reply.error.size() - 1);
+    std::array<char, 64> unknown{};
+    std::string_view(strerror_r(error, unknown.data(), unknown.size()))
+        .copy(reply.error.data(), reply.error.size() - 1);
     syscall(SYS_sendto, socketNumber_, &reply, sizeof reply, MSG_NOSIGNAL, nullptr, 0);
   }
 

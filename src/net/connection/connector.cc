@@ -310,10 +310,11 @@ void Connector::openFabricSockets(const SessionKeys& keys, const Routes& routes)
 
 std::optional<Session> Connector::tryVerbs(const SessionKeys& keys) {
   using enum VerbsAttempt::Outcome;
-  if (!verbs_) verbs_.emplace(endpoint_, keys, *control().socket, std::exchange(routes_, {}), triedNics_);
-  const VerbsAttempt::Outcome outcome = verbs_->poll();
+  VerbsAttempt& attempt =
+      verbs_ ? *verbs_ : verbs_.emplace(endpoint_, keys, *control().socket, std::exchange(routes_, {}), triedNics_);
+  const VerbsAttempt::Outcome outcome = attempt.poll();
   if (outcome == kPending) return std::nullopt;
-  if (outcome == kConnected) return keys.establish(std::move(control().socket), verbs_->take());
+  if (outcome == kConnected) return keys.establish(std::move(control().socket), attempt.take());
   if (outcome == kUseTcp) hello_.transports = kTcp;
   verbs_.reset();
   joining_ = false;

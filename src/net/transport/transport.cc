@@ -75,8 +75,10 @@ Transport overUcx(const Settings& settings, std::vector<Interface> interfaces, T
   std::vector<Interface> nics = chosenRdmaPorts(machine);
   // Recipes for clouds set these two to keep MPI off the fabric, and do not mean NCCL's traffic.
   const Transport::Machine unrestricted{machine.root, machine.hcaList};
-  if (nics.empty() && !staysOnLoopback(interfaces) && !(machine.ucxDevices + machine.ucxTransports).empty() &&
-      !(nics = chosenRdmaPorts(unrestricted)).empty()) {
+  const bool excluded =
+      nics.empty() && !staysOnLoopback(interfaces) && !(machine.ucxDevices + machine.ucxTransports).empty();
+  if (excluded) nics = chosenRdmaPorts(unrestricted);
+  if (excluded && !nics.empty()) {
     logWarning("ignoring UCX_TLS=\"", printable(machine.ucxTransports), "\" and UCX_NET_DEVICES=\"",
                printable(machine.ucxDevices), "\", which would leave HUSHRING_TRANSPORT=ucx no RDMA port");
     if (!permitsRdma(machine.ucxTransports)) machine.ucxTransports.clear();

@@ -136,7 +136,7 @@ TEST(Masks, BatchesGiveThePlainResultsOnEveryAlgorithm) {
       std::vector<float> input(11 * kBlock), sums(input.size());
       for (size_t i = 0; i < input.size(); ++i) {
         input[i] = static_cast<float>(i % 65521 * (comm.rank() + 1));
-        sums[i] = static_cast<float>(i % 65521 * (comm.size() * (comm.size() + 1) / 2));
+        sums[i] = static_cast<float>(i % 65521 * comm.size() * (comm.size() + 1)) / 2;
       }
       std::mt19937 random(comm.size());
       for (const char* algorithm : kAlgorithms) {

@@ -117,6 +117,7 @@ TEST_F(HeldPool, ReceivesThatAreOnlyPostedTakeNoThreadsFromOneThatHasArrived) {
     blocker.awaitEntries(kHelpers);
     std::vector<Buffer> buffers(posted, Buffer(message.size()));
     std::vector<Channel::Request*> receives;
+    receives.reserve(buffers.size());
     for (Buffer& each : buffers) receives.push_back(link->receiver->post(kHost, each.data(), each.size(), kTag));
     EXPECT_EQ(outcomeOf(*link->sender, message), "no error");
     const Growth read(Counter::kWireBytesReceived);

@@ -136,6 +136,7 @@ TEST_F(Verbs, APostedReceiveIsFilledWithNoCallOfItsOwnAndSeveralRecordsGoAtOnce)
   const auto link = connected({.sending = {.poolBytes = 128 << 20}});
   std::vector<Buffer> arrived(4, Buffer(2 * kRecord));
   std::vector<Channel::Request*> receives;
+  receives.reserve(arrived.size());
   for (Buffer& each : arrived) receives.push_back(link->receiver->post(kHost, each.data(), each.size(), kTag));
   Buffer message = randomBytes(2 * kRecord, 1);
   for (size_t i = 0; i < arrived.size(); ++i) ASSERT_EQ(outcomeOf(*link->sender, message), "no error");
@@ -265,7 +266,8 @@ TEST_F(Verbs, LostPacketsFailBothEnds) {
 TEST_F(Verbs, AutoTakesThemOnlyIfBothEndsHaveThem) {
   EXPECT_TRUE(carriesOverVerbs(*connected({}, TransportChoice::kAuto)));
   for (const bool atSender : {false, true}) {
-    Transport one = choose(TransportChoice::kAuto), other{.nics = {one.nics[0]}};
+    Transport one = choose(TransportChoice::kAuto);
+    Transport other{.nics = {one.nics[0]}};
     if (!atSender) std::swap(one, other);
     Link link({}, std::move(one), std::move(other));
     link.connect();
@@ -321,6 +323,7 @@ TEST_F(Verbs, WhereRailsAreNotConnectedASendLeavesOnTheReceiversRail) {
       const auto connector = network.connect(0, listener->handle(), {});
       std::optional<Session> session;
       waitUntil([&] { return (session = connector->poll()).has_value(); });
+      if (!session) FAIL() << "there is no connection";
       const uint64_t before = mock.sentFrom[device];
       Buffer message(100);
       EXPECT_EQ(outcomeOf(*network.sender(0, std::move(session).value(), network.hostWorkspace()), message),

@@ -30,7 +30,7 @@ std::string networkTransports(std::string_view wanted, bool rdma) {
 // UCX starts a thread of its own. Like ours it must take none of the process's signals, and stay near the NIC. It may
 // also never return, so `make` must own all that it uses.
 template <class Make>
-auto onOurThread(const NumaNode& node, std::chrono::milliseconds timeout, Make make) {
+auto onOurThread(const NumaNode& node, std::chrono::milliseconds timeout, const Make& make) {
   constexpr std::chrono::milliseconds kShortestWait(30'000);  // a start takes seconds on a busy node
   using Task = std::packaged_task<decltype(make())()>;
   auto task = std::make_unique<Task>([node, make] {
