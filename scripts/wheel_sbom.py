@@ -48,6 +48,7 @@ def components(conda: Path, toolkit: Path, libraries: list[Path]) -> list[Compon
     [cxx] = (path.name.rsplit("-", 2)[0] for path in conda.glob("conda-meta/libstdcxx-devel*.json"))
     found = [from_conda(conda, "libgcrypt-lib", "libgcrypt-"), from_conda(conda, "libgpg-error", "libgpg-error-")]
     found += [from_conda(conda, name) for name in (cxx, "cli11", "nlohmann_json")]
+    next(each for each in found if each.name == cxx).licence_files = list(conda.glob("share/licenses/libstdc++/*"))
     if (toolkit / "conda-meta").exists():
         found += [from_conda(toolkit, name) for name in ("cuda-cudart-static", "cuda-nvtx-dev")]
     else:

@@ -15,6 +15,7 @@ def runs_nccl(tmp_path, key, monkeypatch):
 
     def call(command, prefix):
         monkeypatch.chdir(tmp_path)
+        monkeypatch.delenv("PYTHONPATH", raising=False)  # which leads to the checkout's package
         [folder] = {path.parent for path in prefix.rglob("libnccl-env.so") if not path.is_symlink()}
         by_hand = {"NCCL_NET_PLUGIN": "hushring", "LD_LIBRARY_PATH": folder}
         for way, launcher, variables in ("on", (command, "run", "--"), {}), ("nccl", (), by_hand):
