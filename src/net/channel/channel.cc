@@ -261,7 +261,9 @@ void Channel::countMessage(uint64_t bytes) {
   const bool sent = operation_ == Engine::Operation::kSeal;
   count(sent ? Counter::kMessagesSent : Counter::kMessagesReceived);
   (sent ? peer_.sentBytes : peer_.receivedBytes).fetch_add(bytes, std::memory_order_relaxed);
-  if (!sent) return;
+  // The clock is read when the queue runs empty, and now and then if it never does.
+  constexpr uint64_t kMessagesPerReading = 64;
+  if (!sent || (requests_.size() > 1 && (message_ - cut_) % kMessagesPerReading != 0)) return;
   const uint64_t now = coarseNanoseconds(), since = std::exchange(sendingSince_, now);
   if (now != since) peer_.sendingNanoseconds.fetch_add(now - since, std::memory_order_relaxed);
 }

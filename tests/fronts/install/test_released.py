@@ -86,11 +86,11 @@ def start_parties(processes, folder, command):
 
 
 JOIN = """
-import sys
+import os, sys
 from harness.c_api import Library
 api = Library()
 comm = api.create(int(sys.argv[2]), -1, party_file=sys.argv[1], key_file=sys.argv[3])
-print("one of", api.functions.hushring_comm_size(comm))
+os.write(1, b"one of %d\\n" % api.functions.hushring_comm_size(comm))  # in one piece, as the parties share a pipe
 api.call("comm_destroy", comm)
 """
 
