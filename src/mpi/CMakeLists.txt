@@ -6,9 +6,9 @@ target_link_libraries(hushring_mpi PUBLIC hushring_base)
 # name has that MPI's family and release, and the guard loads it into no other. It takes MPI's symbols from the process,
 # so it never brings in a second MPI. No target is made for an MPI that the guard would refuse, or that has one.
 function(hushring_mpi_library target)
-  find_file(header mpi.h PATHS ${ARGN} NO_DEFAULT_PATH NO_CACHE)
-  if(header)
-    file(STRINGS ${header} lines REGEX "^#define +(OMPI_M[AJIN]+OR_VERSION|MPICH_VERSION|I_MPI_VERSION|MVAPICH2?_VERSION) ")
+  find_file(mpi_header mpi.h PATHS ${ARGN} NO_DEFAULT_PATH NO_CACHE)
+  if(mpi_header)
+    file(STRINGS ${mpi_header} lines REGEX "^#define +(OMPI_M[AJIN]+OR_VERSION|MPICH_VERSION|I_MPI_VERSION|MVAPICH2?_VERSION) ")
   endif()
   if(lines MATCHES "OMPI_MAJOR_VERSION +([45]);#define +OMPI_MINOR_VERSION +([0-9]+)")
     set(name openmpi-${CMAKE_MATCH_1}.${CMAKE_MATCH_2})

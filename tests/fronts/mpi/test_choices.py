@@ -1,13 +1,14 @@
 """What `--mpi` makes of a user's settings, and of each kind of MPI."""
 
 import random
+import shutil
 import subprocess
 import sys
 
 import pytest
 
 from harness.environment import environment
-from harness.paths import HUSHRING, TEST_LIB
+from harness.paths import BUILD, HUSHRING, TEST_LIB
 
 UCX = "tcp,self,posix,sysv,cma,cuda_copy,rocm_copy"
 BTL = "self,vader,tcp"
@@ -146,3 +147,9 @@ def test_a_program_cannot_undo_the_variables_and_gets_no_library_of_another_rele
 def test_mpi_does_not_start_once_the_program_has_uncovered_it(run, variable):
     result = start_other_mpi(run, "MPICH Version:\t3.9.1\nMPICH Device:\tch4:ofi\n", "os.environ" + variable)
     assert result.stdout == "status 16\n" and "MPI is stopped, as it would send in clear" in result.stderr
+
+
+@pytest.mark.skipif(not shutil.which("mpicc"), reason="this machine has no MPI to build for")
+def test_the_build_has_a_profiling_library():
+    """Without one, the tests of jobs would be left out."""
+    assert any(BUILD.glob("lib/libhushring-openmpi-*.so")) or any(BUILD.glob("lib/libhushring-mpich-*.so"))
