@@ -29,7 +29,8 @@ with_conda() {
   # nvcc refuses compilers that are newer than itself.
   for_nvcc=$deps/portability/gcc11/bin/x86_64-conda-linux-gnu-g++
   [[ -x $for_nvcc ]] || for_nvcc=$(command -v g++)
-  CC=$conda/bin/$2 CXX=$conda/bin/$3 CUDAHOSTCXX=$for_nvcc LDFLAGS="-L$conda/lib -Wl,-rpath,$conda/lib" \
+  CC=$conda/bin/$2 CXX=$conda/bin/$3 CUDAHOSTCXX=$for_nvcc \
+    LDFLAGS="--sysroot=$conda/x86_64-conda-linux-gnu/sysroot -L$conda/lib -Wl,-rpath,$conda/lib" \
     build_and_test "$1" wheel_contents -DCMAKE_PREFIX_PATH="$conda;$deps/borrowed" -DCMAKE_IGNORE_PREFIX_PATH="/usr;/" \
     -DCUDAToolkit_rt_LIBRARY=rt -DCMAKE_DISABLE_FIND_PACKAGE_MPI=ON
 }
