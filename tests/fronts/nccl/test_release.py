@@ -97,8 +97,9 @@ def test_mixed_engines_between_nodes_with_the_plugin_alone(tmp_path, keyed):
 
 @pytest.mark.skipif(LOADS_ENV_PLUGIN, reason="this release starts the guard by itself")
 def test_the_plugin_alone_stops_an_unguarded_release(tmp_path, host):
-    # Releases that connect in ncclCommInitRank leave their proxy thread on freed memory when that call fails.
-    statuses = [NCCL_ERROR, -signal.SIGSEGV] if MINOR < 22 else [NCCL_ERROR]
+    # Releases that connect in ncclCommInitRank leave their proxy thread on freed memory when that call fails. 2.22
+    # connects at the first collective, and crashes in its own asyncJobLaunch (group.cc:360) when that fails.
+    statuses = [NCCL_ERROR, -signal.SIGSEGV] if MINOR < 23 else [NCCL_ERROR]
     for rank in launch(tmp_path, [by_hand(host)] * 2, ["create", f"marked:{SIZE}"], launcher=(), switches=GPU):
         assert rank.status in statuses and not rank.lines("passed marked")
         assert rank.lines("hushring: error", f"export LD_PRELOAD={GUARD}")
