@@ -22,15 +22,14 @@ build_and_test() {
 
 # with_conda NAME C-COMPILER C++-COMPILER PACKAGE...
 with_conda() {
-  local conda=$deps/portability/$1 for_nvcc
-  conda_environment "$conda" "${@:4}" sysroot_linux-64=2.28 libgcrypt-devel libgpg-error cli11 nlohmann_json gtest gmock \
-    openssl zstd lz4-c mpfr rdma-core || return
+  local conda=$deps/portability/$1 oldest=$deps/portability/gcc11
+  local shared=(sysroot_linux-64=2.28 libgcrypt-devel libgpg-error cli11 nlohmann_json gtest gmock openssl zstd lz4-c mpfr
+    rdma-core)
+  conda_environment "$oldest" gxx_linux-64=11 "${shared[@]}" && conda_environment "$conda" "${@:4}" "${shared[@]}" || return
   borrow_from_system "$deps/borrowed"
-  # nvcc refuses compilers that are newer than itself.
-  for_nvcc=$deps/portability/gcc11/bin/x86_64-conda-linux-gnu-g++
-  [[ -x $for_nvcc ]] || for_nvcc=$(command -v g++)
-  CC=$conda/bin/$2 CXX=$conda/bin/$3 CUDAHOSTCXX=$for_nvcc \
-    LDFLAGS="--sysroot=$conda/x86_64-conda-linux-gnu/sysroot -L$conda/lib -Wl,-rpath,$conda/lib" \
+  # nvcc refuses compilers that are newer than itself, so it gets GCC 11, whose system libraries CMake then links.
+  CC=$conda/bin/$2 CXX=$conda/bin/$3 CUDAHOSTCXX=$oldest/bin/x86_64-conda-linux-gnu-g++ \
+    LDFLAGS="--sysroot=$oldest/x86_64-conda-linux-gnu/sysroot -L$conda/lib -Wl,-rpath,$conda/lib" \
     build_and_test "$1" wheel_contents -DCMAKE_PREFIX_PATH="$conda;$deps/borrowed" -DCMAKE_IGNORE_PREFIX_PATH="/usr;/" \
     -DCUDAToolkit_rt_LIBRARY=rt -DCMAKE_DISABLE_FIND_PACKAGE_MPI=ON
 }

@@ -67,7 +67,10 @@ void sweep() {
   std::error_code error;
   std::set<ino_t> open;
   for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd", error)) {
-    open.insert(inodeOf(static_cast<int>(parseCount(entry.path().filename().native()).value_or(0))));
+    // By its path, since another thread may be opening or closing the descriptor.
+    if (struct stat status{}; stat(entry.path().c_str(), &status) == 0 && S_ISSOCK(status.st_mode)) {
+      open.insert(status.st_ino);
+    }
   }
   if (!error)
     std::erase_if(table().standIns, [&](const auto& each) { return !each.second->tcp && !open.contains(each.first); });

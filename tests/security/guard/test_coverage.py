@@ -196,15 +196,15 @@ def test_a_process_with_only_a_connection_in_clear_leaves_a_stats_file(tmp_path)
     assert [entry["what"] for entry in report(tmp_path)["in_clear"]] == ["libside.so"]
 
 
-def be_a_rank(with_child):
+def be_a_rank(child):
     talk(Library(TORCH))
-    if with_child:
-        subprocess.run(command_for(be_a_rank, False), check=True)
+    if child:
+        subprocess.run(child, check=True)
 
 
 def test_a_ranks_child_is_no_rank_and_prints_no_summary(tmp_path):
     variables = {"RANK": 0, "WORLD_SIZE": 1, "HUSHRING_STATS_FILE": tmp_path / "%p.json", "HUSHRING_SUMMARY": None}
-    output = run(be_a_rank, True, **variables)
+    output = run(be_a_rank, command_for(be_a_rank, None), **variables)
     [group] = report(tmp_path)["groups"]
     assert (group["engine"], group["ranks"], group["other_processes"]) == ("guard", [0], 1)
     assert len(summaries(output)) == 1
