@@ -28,7 +28,9 @@ with_conda() {
   conda_environment "$oldest" gxx_linux-64=11 "${shared[@]}" && conda_environment "$conda" "${@:4}" "${shared[@]}" || return
   borrow_from_system "$deps/borrowed"
   # nvcc refuses compilers that are newer than itself, so it gets GCC 11, whose system libraries CMake then links.
-  CC=$conda/bin/$2 CXX=$conda/bin/$3 CUDAHOSTCXX=$oldest/bin/x86_64-conda-linux-gnu-g++ \
+  # The precompiled headers look for GoogleTest among the system's.
+  CPLUS_INCLUDE_PATH=$conda/include CC=$conda/bin/$2 CXX=$conda/bin/$3 \
+    CUDAHOSTCXX=$oldest/bin/x86_64-conda-linux-gnu-g++ \
     LDFLAGS="--sysroot=$oldest/x86_64-conda-linux-gnu/sysroot -L$conda/lib -Wl,-rpath,$conda/lib" \
     build_and_test "$1" wheel_contents -DCMAKE_PREFIX_PATH="$conda;$deps/borrowed" -DCMAKE_IGNORE_PREFIX_PATH="/usr;/" \
     -DCUDAToolkit_rt_LIBRARY=rt -DCMAKE_DISABLE_FIND_PACKAGE_MPI=ON
