@@ -49,7 +49,7 @@ debian_system() {
 debian13() {
   local root=$deps/portability/debian13
   debian_system "$root" --variant=apt trixie \
-    --include="g++ cmake ninja-build python3 python3-cryptography-vectors libipsec-mb-dev ${libraries[*]}" || return
+    --include="g++ cmake ninja-build pkg-config python3 python3-cryptography-vectors libipsec-mb-dev ${libraries[*]}" || return
   # shellcheck disable=SC2016 # for the inner shell
   unshare --mount bash -c 'mkdir -p "$0$PWD" && for folder in "$PWD" /proc /sys /dev; do mount --rbind "$folder" "$0$folder"; done &&
     exec chroot "$0" env -i PATH=/usr/bin "$PWD/scripts/portability.sh" inside-debian13' "$root"
@@ -72,7 +72,9 @@ aarch64() {
       --platform manylinux2014_aarch64 --target "$toolkit/arm" || return
     ln -s arm/nvidia/cu13/lib "$toolkit/lib" && ln -s libcudart.so.13 "$toolkit/lib/libcudart.so" || return
   fi
-  CC=aarch64-linux-gnu-gcc CXX=aarch64-linux-gnu-g++ CUDAHOSTCXX=aarch64-linux-gnu-g++ QEMU_LD_PREFIX=$root \
+  # CMake gives nvcc no sysroot, and would put that system's math.h before libstdc++'s, on which CUDA's headers rely.
+  CC=aarch64-linux-gnu-gcc CXX=aarch64-linux-gnu-g++ CUDAHOSTCXX=aarch64-linux-gnu-g++ \
+    CUDAFLAGS=-Xcompiler=--sysroot=$root QEMU_LD_PREFIX=$root \
     build_and_test aarch64 all -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_SYSROOT="$root" \
     -DCMAKE_FIND_ROOT_PATH="$toolkit" -DCMAKE_FIND_ROOT_PATH_MODE_{PACKAGE,INCLUDE,LIBRARY}=ONLY \
     -DCMAKE_FIND_ROOT_PATH_MODE_PROGRAM=NEVER -DCMAKE_CROSSCOMPILING_EMULATOR=qemu-aarch64 \
