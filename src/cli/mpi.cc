@@ -7,6 +7,7 @@
 #include "base/log.h"
 #include "base/settings.h"
 #include "cli/launchers.h"
+#include "mpi/interlock.h"
 #include "mpi/variables.h"
 
 namespace hushring::cli {
@@ -38,6 +39,7 @@ std::vector<nccl::Assignment> mpiAssignments(const JobOptions& options) {
   if (!options.mpi && !wantedByVariable()) return assignments;
   if (!settings().guard) throw Error(Error::kUsage, "--mpi needs the guard, and HUSHRING_GUARD is off");
   if (!wantedByVariable()) assignments.push_back({"HUSHRING_MPI", "on"});
+  for (const char* const name : mpi::kInterlockVariables) assignments.push_back({name, mpi::kInterlockValue});
   for (const mpi::Family family : {mpi::Family::kOpenMpi, mpi::Family::kMpich}) {
     // MPICH's variables would hold a vendor's NCCL plugin to TCP too. Should the program use MPICH after all, the guard
     // sets them.

@@ -41,6 +41,7 @@ struct MpiCalls {
   bool (*admit)(const char* library);
   bool (*confirm)(const char* library);
   void (*startWorld)(const char* library, const char* beside);
+  void (*endLastSession)(const char* library, const void* session);
   bool (*allDelivered)();
 };
 

@@ -86,7 +86,7 @@ class Library {
   uint64_t major_ = 0, minor_ = 0;
 };
 
-std::atomic<bool> delivered;
+std::atomic<bool> delivered, worldWillMeet;
 
 // The attribute that was set first is deleted last, after callbacks of the program's that may still communicate.
 void meetInFinalize(const Library& mpich) {
@@ -95,11 +95,26 @@ void meetInFinalize(const Library& mpich) {
   static auto* const barrier = mpich.function<int(int)>("PMPI_Barrier");
   Callback* const meet = [](int, int, void*, void*) {
     delivered = barrier(kWorld) == 0;
+    worldWillMeet = false;
     return 0;
   };
   int keyval = 0;
   mpich.function<int(void*, Callback*, int*, void*)>("PMPI_Comm_create_keyval")(nullptr, meet, &keyval, nullptr);
   mpich.function<int(int, int, void*)>("PMPI_Comm_set_attr")(kWorld, keyval, nullptr);
+  worldWillMeet = true;
+}
+
+void meetInSession(const Library& mpich, int session) {
+  constexpr int kNoInfo = 0x1c000000, kErrorsReturn = 0x54000001;  // in MPICH's ABI
+  const auto groupOf = mpich.function<int(int, const char*, int*)>("PMPI_Group_from_session_pset");
+  const auto create = mpich.function<int(int, const char*, int, int, int*)>("PMPI_Comm_create_from_group");
+  int group = 0, comm = 0;
+  if (groupOf(session, "mpi://WORLD", &group) != 0) return;
+  if (create(group, "hushring", kNoInfo, kErrorsReturn, &comm) == 0) {
+    delivered = mpich.function<int(int)>("PMPI_Barrier")(comm) == 0;
+    mpich.function<int(int*)>("PMPI_Comm_free")(&comm);
+  }
+  mpich.function<int(int*)>("PMPI_Group_free")(&group);
 }
 
 template <class Body>
@@ -118,6 +133,7 @@ bool succeeds(Body body) noexcept {
 bool admit(const char* library) noexcept {
   return succeeds([&] {
     settings();
+    delivered = false;  // a session may start after the last one has ended
     for (const Variable& variable : confiningVariables(Library(library).family())) {
       if (!variable.note.empty()) logWarning(variable.note);
       if (setenv(variable.name.c_str(), variable.value.c_str(), 1) != 0) {
@@ -143,6 +159,13 @@ bool confirm(const char* library) noexcept {
 }
 
 bool allDelivered() noexcept { return delivered; }
+
+void endLastSession(const char* library, const void* session) noexcept {
+  succeeds([&] {
+    const Library mpi(library);
+    if (mpi.isMpichOnUcx() && !worldWillMeet && session) meetInSession(mpi, *static_cast<const int*>(session));
+  });
+}
 
 void startWorld(const char* library, const char* beside) noexcept {
   succeeds([&] {

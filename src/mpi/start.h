@@ -19,5 +19,7 @@ void startWorld(const char* library, const char* beside) noexcept;
 // answer, so a rank hangs if its peer is in that barrier already. The ranks therefore meet first, which shows that
 // every message has arrived. From then on this is true, and the guard leaves the flushes out.
 bool allDelivered() noexcept;
+// That meeting for a program with no MPI_COMM_WORLD. `session` points to the handle of its last session.
+void endLastSession(const char* library, const void* session) noexcept;
 
 }  // namespace hushring::mpi

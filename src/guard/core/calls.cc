@@ -252,7 +252,7 @@ constexpr Core kCore = {{acceptAny, bindAny, connectAny, peerName, ownName, getO
                         connectSealed,
                         drain,
                         recordStats,
-                        {mpi::admit, mpi::confirm, mpi::startWorld, mpi::allDelivered}};
+                        {mpi::admit, mpi::confirm, mpi::startWorld, mpi::endLastSession, mpi::allDelivered}};
 
 }  // namespace
 }  // namespace hushring::guard

@@ -11,6 +11,7 @@
 #include "guard/preload/libc.h"
 #include "guard/preload/mpi.h"
 #include "guard/preload/notices.h"
+#include "guard/preload/seen.h"
 
 namespace hushring::guard {
 namespace {
@@ -75,13 +76,18 @@ void* wrapperOf(const LoadedObject& object, std::string_view name) {
 
 std::atomic<unsigned long long> loadsSeen;
 std::atomic<bool> started, rebindingFailed;
+Seen<4096> rebound;  // the objects' paths
 char ownPath[PATH_MAX + 32];
 
 void rebind(const LoadedObject& object) {
   const Library library = Library::named(object);
   // Preloading reaches the objects that a process starts with. A later one may be loaded with RTLD_DEEPBIND.
   const bool reached = preloaded() && !library.listed() && !(started && wrapsFirst());
-  if (reached || object.contains(&loadsSeen) || rebindImports(object, wrapperOf)) return;
+  if (reached || object.contains(&loadsSeen)) return;
+  if (rebindImports(object, wrapperOf)) {
+    rebound.add(object.path);
+    return;
+  }
   rebindingFailed = true;
   noteUncovered(library.name);
   warnOnce({"the guard cannot change the imports of ", library.name, ", whose sockets may stay in clear"});
@@ -120,7 +126,7 @@ void onLoad() {
   forNewObjects([](const LoadedObject& object) {
     redirectMpi(object);
     rebind(object);
-    if (!equalInAnyCase(variable("HUSHRING_GUARD"), "off")) noteLoaded(Library::named(object));
+    if (!equalInAnyCase(variable("HUSHRING_GUARD"), "off")) noteLoaded(object);
   });
   errno = cause;
 }
@@ -135,8 +141,12 @@ void onLoad() {
 
 bool callsReachGuard(const void* address) {
   const std::optional<LoadedObject> object = objectAt(address);
-  if (!object) return false;
-  return !rebindingFailed && (wrapsFirst() || !preloaded() || Library::named(*object).listed());
+  return object && !rebindingFailed && (wrapsFirst() || rebound.has(object->path));
+}
+
+std::optional<LoadedObject> takerOfHook() {
+  const auto first = findLoadedObject([](const LoadedObject& each) { return definitionIn(each, "__gmon_start__"); });
+  return first && !first->contains(&loadsSeen) ? first : std::nullopt;
 }
 
 const char* corePath() { return *ownPath ? ownPath : "libhushring-guard-core.so"; }

@@ -6,6 +6,7 @@
 
 #include "base/guard_notes.h"
 #include "base/write_signals.h"
+#include "guard/preload/imports.h"
 #include "guard/preload/seen.h"
 
 namespace hushring::guard {
@@ -80,17 +81,34 @@ void report(Text library, const Endpoint& peer) {
             mpi ? "" : library, "` on every node covers it"});
 }
 
-// What Hushring sends through UCX or a vendor's plugin is sealed already.
+// What Hushring sends through UCX or a vendor's plugin is sealed already. An MPI may use the same libraries.
 bool carriesOurRecords(Text library) {
-  const Text transport = variable("HUSHRING_TRANSPORT");
-  const auto chosen = [&](Text word) { return equalInAnyCase(firstOf(transport, word.size()), word); };
+  const auto chosen = [](Text word) {
+    return equalInAnyCase(firstOf(variable("HUSHRING_TRANSPORT"), word.size()), word) ||
+           equalInAnyCase(firstOf(variable("HUSHRING_API_TRANSPORT"), word.size()), word);
+  };
+  if (library.starts_with("libnccl-net")) return chosen("plugin");
   const bool ucx = library.starts_with("libucs.") || library.starts_with("libuct.");
-  if (chosen("plugin")) return ucx || library.starts_with("libfabric.") || library.starts_with("libnccl-net");
-  return ucx && chosen("ucx");
+  const bool ours = (ucx && chosen("ucx")) || ((ucx || library.starts_with("libfabric.")) && chosen("plugin"));
+  return ours && !findLoadedObject([](const LoadedObject& each) { return definitionIn(each, "PMPI_Init"); });
 }
 
 bool isLoaded(Text name) {
   return findLoadedObject([&](const LoadedObject& each) { return Library::named(each).name == name; }).has_value();
+}
+
+// The name of the object's project if that reaches other nodes by RDMA, or nothing.
+Text ownNetworkOf(const LoadedObject& object) {
+  const Text name = Library::named(object).name, path = object.path;
+  // PyTorch's CUDA wheels always load NVSHMEM. There it counts once it starts, which loads its own modules.
+  if (name.starts_with("nvshmem_bootstrap") || name.starts_with("nvshmem_transport") ||
+      (name.starts_with("libnvshmem") && !isLoaded("libtorch_nvshmem.so"))) {
+    return "NVSHMEM";
+  }
+  if (name.starts_with("libnixl")) return "NIXL";
+  const bool mooncake = name.starts_with("libmooncake") || name.starts_with("libtransfer_engine.") ||
+                        path.find("/mooncake/engine.") != path.npos || path.find("/mooncake/store.") != path.npos;
+  return mooncake ? "Mooncake" : "";
 }
 
 }  // namespace
@@ -133,14 +151,11 @@ void noteConnectionInClear(const Library& library, const Endpoint& peer) {
   if (nodes.has(peer.ipBytes())) report(library.name, peer);
 }
 
-void noteLoaded(const Library& library) {
-  // PyTorch's CUDA wheels always load NVSHMEM. There it counts once it starts, which loads its own modules.
-  const bool nvshmem = library.name.starts_with("nvshmem_bootstrap") || library.name.starts_with("nvshmem_transport") ||
-                       (library.name.starts_with("libnvshmem") && !isLoaded("libtorch_nvshmem.so"));
-  if (nvshmem || library.name.starts_with("libnixl")) {
-    noteUncovered(nvshmem ? "NVSHMEM" : "NIXL");
-    warnOnce({nvshmem ? "NVSHMEM" : "NIXL", " is loaded, and what it sends between nodes is not sealed"});
-  }
+void noteLoaded(const LoadedObject& object) {
+  const Text network = ownNetworkOf(object);
+  if (network.empty()) return;
+  noteUncovered(network);
+  warnOnce({network, " is loaded, and what it sends between nodes is not sealed"});
 }
 
 void noteCovered(Text library) { covered.add(library); }

@@ -15,7 +15,7 @@ void noteNode(const Endpoint& node);
 void noteConnectionInClear(const Library& library, const Endpoint& peer);
 
 // Names a library that reaches other nodes without sockets.
-void noteLoaded(const Library& library);
+void noteLoaded(const LoadedObject& object);
 
 // For the stats.
 void noteCovered(std::string_view library);

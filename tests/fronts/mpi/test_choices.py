@@ -1,6 +1,7 @@
 """What `--mpi` makes of a user's settings, and of each kind of MPI."""
 
 import random
+import re
 import shutil
 import subprocess
 import sys
@@ -141,6 +142,13 @@ def test_a_program_cannot_undo_the_variables_and_gets_no_library_of_another_rele
     assert f"started with UCX_TLS={UCX} FI_PROVIDER=tcp" in result.stdout and "status 0" in result.stdout
     assert "overriding UCX_TLS=rc" in result.stderr
     assert "libhushring-mpich-3.9.so was not built" in result.stderr
+
+
+def test_a_program_that_restores_its_environment_after_loading_mpi_can_start_it(run):
+    look = "print('interlock', ctypes.c_bool(ctypes.CDLL(None).getenv(b'OMPI_MCA_bml')).value)"
+    before = f"{look}; os.environ.update(dict(os.environ)); {look}; mpi.MPI_Init(None, None); {look}"
+    result = start_other_mpi(run, "MPICH Version:\t3.9.1\nMPICH Device:\tch4:ofi\n", before)
+    assert re.findall(r"interlock (\w+)", result.stdout) == ["False", "True", "False"]
 
 
 @pytest.mark.parametrize("variable", ['["HUSHRING_GUARD"] = "off"', '["HUSHRING_NO_SEAL"] = "mpi"'])

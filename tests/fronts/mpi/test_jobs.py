@@ -42,3 +42,9 @@ def test_a_setting_that_outranks_ours_stops_the_job(job, tmp_path):
     assert outcome.statuses[0] and "is done" not in outcome.log
     assert 'Open MPI has btl = "^openib", which could send in clear' in outcome.log
     assert outcome.shows(MARKERS) == set()
+
+
+def test_an_mpi_that_the_guard_cannot_see_does_not_start(job):
+    outcome = job(*SEALED, "env", "-u", "LD_PRELOAD", RANK, "markers", "quit")
+    assert outcome.statuses[0] and "hushring-cannot-seal-an-MPI-that-is-static-or-has-no-guard" in outcome.log
+    assert outcome.shows(MARKERS) == set()

@@ -144,3 +144,13 @@ def test_a_static_mpi_is_refused(job, tmp_path):
     subprocess.run(["cc", "-xc", "-", "-o", tmp_path / "static", *libraries], input=source, text=True, check=True)
     outcome = job(*SEALED, tmp_path / "static")
     assert outcome.statuses[0] and "has MPI linked in statically" in outcome.log
+    outcome = job(*SEALED, "sh", "-c", tmp_path / "static")
+    assert outcome.statuses[0] and "hushring-cannot-seal-an-MPI-that-is-static" in outcome.log
+
+
+@pytest.mark.skipif(MPI != "mpich", reason="Debian's Open MPI has no sessions")
+def test_a_program_with_only_sessions_is_sealed_and_ends(job, tmp_path):
+    subprocess.run([f"mpicc.{MPI}", HERE / "sessions.c", "-o", tmp_path / "sessions"], check=True)
+    outcome = job(*SEALED, tmp_path / "sessions")
+    require_taken(outcome)
+    assert outcome.shows({"any": b"MARKER-"}) == set()
