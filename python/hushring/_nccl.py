@@ -29,8 +29,8 @@ def enable(
 
     The key is `key_file`, else HUSHRING_KEY_FILE or HUSHRING_KEY. The others are the options of `hushring run`.
     A store that exists already, or that an unguarded torchrun holds, stays in clear and is named on standard error. A
-    second call, or one under `hushring run`, changes nothing. Raises UsageError for a bad key or setting, or if NCCL
-    has started.
+    second call, or one under `hushring run`, changes nothing unless its arguments differ. Raises UsageError for a bad
+    key or setting, or if NCCL has started with other settings.
     """
     options = ["--collnet"] if collnet else []
     for option, libraries in (("--seal", seal), ("--no-seal", no_seal)):
@@ -43,6 +43,36 @@ def enable_for_nccl() -> None:
     _enable(None, [], only_nccl=True)
 
 
+def enable_beside_nccl() -> None:
+    """For a process whose NCCL runs sealed already, and must keep its settings."""
+    wanted, _ = _wanted_variables([], dict(os.environ))
+    _start_guard(wanted, only_nccl=False)
+
+
+def _wanted_variables(options: list[str], environment: dict[str, str]) -> tuple[dict[str, str], str]:
+    """What `hushring env` would set, and its notes."""
+    command = [str(BIN / "hushring"), "env", *options]
+    done = subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True)
+    notes = os.fsdecode(done.stderr)
+    if done.returncode:
+        raise UsageError(notes.strip() or f"hushring: `hushring env` ended with status {done.returncode}")
+    return dict(word.split("=", 1) for word in shlex.split(os.fsdecode(done.stdout)) if "=" in word), notes
+
+
+def _library_folder(wanted: dict[str, str]) -> str:
+    return wanted["LD_LIBRARY_PATH"].split(":")[0]
+
+
+def _start_guard(wanted: dict[str, str], only_nccl: bool) -> None:
+    if "LD_PRELOAD" not in wanted:  # the guard is off
+        return
+    if only_nccl:
+        _guard.start_for_nccl(_library_folder(wanted))
+    else:
+        _guard.start(_library_folder(wanted))
+        os.environ["LD_PRELOAD"] = wanted["LD_PRELOAD"]
+
+
 def _enable(key_file: str | os.PathLike[str] | None, options: list[str], only_nccl: bool) -> None:
     before, environment = dict(os.environ), dict(os.environ)
     # Whatever fails below, a program that carries on must not fall back to plaintext.
@@ -50,18 +80,12 @@ def _enable(key_file: str | os.PathLike[str] | None, options: list[str], only_nc
     if key_file is not None:
         environment.pop("HUSHRING_KEY", None)
         environment["HUSHRING_KEY_FILE"] = os.fspath(key_file)
-    command = [str(BIN / "hushring"), "env", *options]
-    done = subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True)
-    notes = os.fsdecode(done.stderr)
-    wanted = dict(word.split("=", 1) for word in shlex.split(os.fsdecode(done.stdout)) if "=" in word)
+    wanted, notes = _wanted_variables(options, environment)
     changes = [name for name, value in wanted.items() if before.get(name) != value and name not in PATHS]
-    started = has_started()
 
-    if done.returncode:
-        raise UsageError(notes.strip() or f"hushring: `hushring env` ended with status {done.returncode}")
     if not environment.get("HUSHRING_KEY_FILE") and not environment.get("HUSHRING_KEY"):
         raise UsageError("hushring: no key: pass key_file, or set HUSHRING_KEY_FILE. `hushring keygen FILE` makes one")
-    if started and (changes or not _guard.is_loaded(PLUGIN)):
+    if has_started() and (changes or not _guard.is_loaded(PLUGIN)):
         raise UsageError(
             "hushring: NCCL has already started in this process, and would go on as it is. Call hushring.enable() "
             "before init_process_group, or start the job with `hushring run`"
@@ -71,17 +95,11 @@ def _enable(key_file: str | os.PathLike[str] | None, options: list[str], only_nc
         sys.stderr.write(notes)
     if key_file is not None:
         os.environ.pop("HUSHRING_KEY", None)
-    preload = wanted.pop("LD_PRELOAD", None)  # absent if the guard is off
-    os.environ.update(wanted)
-    folder = wanted["LD_LIBRARY_PATH"].split(":")[0]
-    if preload and only_nccl:
-        _guard.start_for_nccl(folder)
-    elif preload:
-        _guard.start(folder)
-        os.environ["LD_PRELOAD"] = preload
+    os.environ.update({name: value for name, value in wanted.items() if name != "LD_PRELOAD"})
+    _start_guard(wanted, only_nccl)
     # The loader read LD_LIBRARY_PATH when the process began, but NCCL's dlopen also finds a loaded library by its name.
     if not _guard.is_loaded(PLUGIN):
-        ctypes.CDLL(os.path.join(folder, PLUGIN))
+        ctypes.CDLL(os.path.join(_library_folder(wanted), PLUGIN))
 
 
 def is_enabled() -> bool:

@@ -94,6 +94,13 @@ static void* openGuard(void) {
   return dlopen(path, RTLD_NOW | RTLD_GLOBAL);
 }
 
+// A guard that was loaded before NCCL may have missed it. See hushring_guard_loaded in guard/guard.h.
+__attribute__((constructor)) static void showNcclToGuard(void) {
+  void* const guard = dlopen(kGuardFile, RTLD_LAZY | RTLD_NOLOAD);
+  void* const loaded = guard ? dlsym(guard, "hushring_guard_loaded") : NULL;
+  if (loaded) ((void (*)(void))loaded)();
+}
+
 static int startGuard(void) {
   void* const guard = openGuard();
   void* const start = guard ? dlsym(guard, "hushring_guard_start") : NULL;

@@ -21,8 +21,8 @@ int hushring_guard_covers(const void* address);
 // Names, for the stats, something that was open before the guard started.
 void hushring_guard_came_too_late(const char* what);
 
-// For the constructor of MPI's profiling library. The guard misses a loading where something else, such as a program
-// that is built for gprof, has taken its hook.
+// For the constructors of libnccl-env.so and MPI's profiling library. The guard misses a loading where something else,
+// such as a program that is built for gprof, has taken its hook.
 void hushring_guard_loaded();
 
 // Says that NCCL takes its variables from libnccl-env.so. Until then the guard refuses NCCL's sockets while the

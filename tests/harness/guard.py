@@ -104,7 +104,8 @@ class Library:
 
     def __init__(self, name, with_nccl=False, jumps=True, mode=os.RTLD_LOCAL):
         with tempfile.TemporaryDirectory() as folder:
-            shutil.copy(TEST_LIB / f"libguard_caller{'_with_nccl' * with_nccl}.so", path := f"{folder}/{name}")
+            os.makedirs(os.path.dirname(path := f"{folder}/{name}"), exist_ok=True)
+            shutil.copy(TEST_LIB / f"libguard_caller{'_with_nccl' * with_nccl}.so", path)
             self.handle = ctypes.CDLL(path, mode, use_errno=True)
         self.prefix = "call" if jumps else "check"
 

@@ -21,7 +21,7 @@ set(CTEST_CUSTOM_POST_TEST "\"${CMAKE_CURRENT_SOURCE_DIR}/reports.sh\" check \"$
 
 add_custom_target(sanitized_programs)
 add_dependencies(sanitized_programs
-  sanitized_python c_api_example demo_tap escort_test hushring_cli hushring_plugin network_fixtures)
+  sanitized_python c_api_example demo_tap escort_test hushring_cli hushring_plugin network_fixtures other_mpi)
 foreach(folder unit/host unit/schedule unit/nccl fronts/plugin fronts/api fronts/cli security/guard)
   get_directory_property(targets DIRECTORY ${PROJECT_BINARY_DIR}/tests/${folder} BUILDSYSTEM_TARGETS)
   foreach(target IN LISTS targets)

@@ -13,7 +13,7 @@ import torch.distributed.distributed_c10d as c10d
 
 from hushring import _guard
 from hushring._library import UsageError
-from hushring._nccl import enable, enable_for_nccl, has_started, is_enabled
+from hushring._nccl import enable, enable_beside_nccl, enable_for_nccl, has_started, is_enabled
 from hushring.torch._group import Group
 from hushring.torch._parties import party_file_of
 from hushring.torch._rendezvous import Meeting
@@ -55,15 +55,19 @@ def cover_other_traffic(whole_job: bool, needs_nccl: bool) -> None:
 
     The guard must start on every rank or on none, and ranks outside a group do not come here.
     """
+    if is_enabled() and _guard.is_running():
+        return
     if not needs_nccl and has_started():
-        if not is_enabled():
+        # A guard that started only now would seal NCCL's new connections to listeners that are in clear.
+        if not is_enabled() or not _guard.is_loaded(_guard.GUARD):
             warnings.warn(
-                "hushring: NCCL has already started in this process, and its groups send in clear. Call "
+                "hushring: NCCL has already started in this process without the guard, so Gloo's groups send in clear, "
+                "and so do NCCL's unless it has the plugin. Call "
                 "hushring.enable() before init_process_group, or start the job with `hushring run`",
                 stacklevel=1,
             )
-    elif is_enabled() and _guard.is_running():
-        return
+        elif whole_job:
+            enable_beside_nccl()
     elif whole_job:
         enable()
     elif torch.cuda.is_available():

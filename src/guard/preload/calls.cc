@@ -92,9 +92,11 @@ void warnOfForeignListener(const void* caller, int socket) {
   if (!active() || !isTcp(socket)) return;
   const Library library = Library::at(caller);
   // ZeroMQ's listeners and the open stores are in clear on purpose.
-  if (!library.covered() || library.listensInClear(ownEndpoint(socket))) return;
-  noteUncovered(library.name);
-  warnOnce({library.name, " accepts connections in clear, on a socket that was already listening when it got it"});
+  if (library.covered() && !library.listensInClear(ownEndpoint(socket))) {
+    noteUncovered(library.name);
+    warnOnce({library.name, " accepts connections in clear, on a socket that was already listening when it got it"});
+  }
+  recordUncovered();  // also for a process that only serves, as one with NIXL may
 }
 
 void drain(bool closing) {
@@ -163,7 +165,15 @@ using namespace hushring::guard;
 #pragma GCC visibility push(default)
 extern "C" {
 
-void hushring_guard_start(int scope) { widenScope(static_cast<Scope>(std::clamp<int>(scope, kNothing, kEverything))); }
+void hushring_guard_start(int scope) {
+  widenScope(static_cast<Scope>(std::clamp<int>(scope, kNothing, kEverything)));
+  if (scope < kEverything || preloaded()) return;
+  if (const std::optional<hushring::LoadedObject> hook = takerOfHook()) {
+    warnOnce({Library::named(*hook).name,
+              " hides from the guard what is loaded later, as a build for gprof does. Import ",
+              "PyTorch and ZeroMQ before hushring.enable(), or use `hushring run`; otherwise they send in clear"});
+  }
+}
 
 int hushring_guard_covers(const void* address) { return callsReachGuard(address) && Library::at(address).covered(); }
 

@@ -1,6 +1,7 @@
 """The backend's calls, beside Gloo's and against results that each rank can work out alone."""
 
 import gc
+import json
 import os
 import random
 import time
@@ -14,6 +15,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from ranks import THREE, same, values
+from test_package import with_nccl
 from torch.distributed import ReduceOp
 
 import hushring
@@ -220,6 +222,20 @@ def test_a_store_that_was_made_before_enable_stays_usable_and_is_named(capfd, po
     warnings = capfd.readouterr().err
     assert warnings.count(f"the store at localhost:{port} was made before") == 2
     assert warnings.count("Gloo groups that exist already stay in clear") == 2
+
+
+def test_later_gloo_groups_are_sealed_though_nccl_started_first(tmp_path):
+    script = """
+import hushring.torch, torch.distributed as dist
+hushring._nccl.enable_for_nccl()
+assert not start_nccl()
+dist.init_process_group("cpu:hushring", store=dist.HashStore(), rank=0, world_size=1)
+dist.barrier(dist.new_group(backend="gloo"))
+"""
+    done = with_nccl(script, HUSHRING_STATS_FILE=str(tmp_path / "stats.json"), GLOO_SOCKET_IFNAME="lo")
+    assert done.returncode == 0, done.stdout + done.stderr
+    stats = json.loads((tmp_path / "stats.json").read_text())
+    assert stats["guard"] == "on" and "libtorch_cpu.so" in stats["covered"]
 
 
 def test_a_group_of_some_ranks_leaves_them_able_to_meet_the_others():

@@ -16,8 +16,9 @@ from hushring import _library
 # One communicator of real NCCL, as any framework would make it.
 NCCL = f"""
 import ctypes, os, hushring
+NCCL_FILE = {str(ROOT / ".deps/nccl/lib/libnccl.so.2")!r}
 def start_nccl():
-    nccl, comm = ctypes.CDLL({str(ROOT / ".deps/nccl/lib/libnccl.so.2")!r}), ctypes.c_void_p()
+    nccl, comm = ctypes.CDLL(NCCL_FILE), ctypes.c_void_p()
     return nccl.ncclCommInitAll(ctypes.byref(comm), 1, None)
 """
 QUIET_NCCL = {"NCCL_DEBUG": "INFO", "HUSHRING_ENGINE": "host"} | REAL_NCCL
@@ -71,6 +72,22 @@ def test_enable_makes_nccl_use_the_plugin(job_key):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     assert "Using network hushring" in done.stdout
+
+
+def test_an_nccl_that_is_loaded_after_enable_is_guarded_or_refused(tmp_path):
+    """softgpu takes the hook by which the guard learns of new libraries, as a build for gprof does."""
+    script = """
+hushring.enable()
+ctypes.CDLL(NCCL_FILE, os.RTLD_GLOBAL)
+own = ctypes.CDLL(None)
+print("covered at first", own.hushring_guard_covers(own.ncclGetVersion))
+assert not start_nccl()
+"""
+    done = with_nccl(script, HUSHRING_STATS_FILE=str(tmp_path / "stats.json"))
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert json.loads((tmp_path / "stats.json").read_text())["covered"] == ["libnccl.so.2"]
+    hidden = "hides from the guard what is loaded later" in done.stderr
+    assert hidden == ("softgpu" in done.stderr) and f"covered at first {int(not hidden)}" in done.stdout
 
 
 def test_enable_refuses_once_nccl_has_started():

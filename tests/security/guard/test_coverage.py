@@ -25,6 +25,7 @@ from harness.guard import (
     port_of,
     run,
 )
+from harness.paths import TEST_LIB
 from harness.processes import free_port
 
 NCCL, TORCH, ZMQ = "libnccl.so.2", "libtorch_cpu.so", "libzmq-a430b4ce.so.5.2.5"
@@ -184,6 +185,25 @@ def test_a_library_that_reaches_another_node_in_clear_is_named_once():
     ]
 
 
+def reach_master_by_ucx(beside_mpi):
+    if beside_mpi:
+        ctypes.CDLL(TEST_LIB / "libother_mpi.so")
+    talk(Library("libucs.so.0", jumps=False), "198.51.100.4")
+
+
+@needs_own_network
+def test_ucx_is_named_unless_only_hushring_can_be_using_it():
+    add_addresses()
+    for setting, beside_mpi, named in [
+        ({}, False, True),
+        ({"HUSHRING_TRANSPORT": "ucx"}, False, False),
+        ({"HUSHRING_API_TRANSPORT": "ucx"}, False, False),
+        ({"HUSHRING_TRANSPORT": "ucx"}, True, True),
+    ]:
+        output = run(reach_master_by_ucx, beside_mpi, MASTER_ADDR="198.51.100.4", **setting)
+        assert ("libucs.so.0 has connected" in output) == named, (setting, beside_mpi)
+
+
 def reach_master_and_vanish():
     talk(Library("libside.so", jumps=False), "198.51.100.4")
     os._exit(0)
@@ -210,9 +230,10 @@ def test_a_ranks_child_is_no_rank_and_prints_no_summary(tmp_path):
     assert len(summaries(output)) == 1
 
 
-def load(*names):
+def load_and_serve(*names):
     for name in names:
-        Library(name)
+        library = Library(name, jumps=False)
+    talk(library)
 
 
 @pytest.mark.parametrize(
@@ -224,10 +245,16 @@ def load(*names):
         ),
         (("libtorch_nvshmem.so", "libnvshmem_host.so.3"), []),
         (("libtorch_nvshmem.so", "libnvshmem_host.so.3", "nvshmem_bootstrap_uid.so.3"), ["NVSHMEM"]),
+        (("engine.so", "other/store.so"), []),
+        (("mooncake/engine.so", "libtransfer_engine.so"), ["Mooncake"]),
     ],
 )
-def test_nvshmem_and_nixl_are_named_once(names, said):
-    assert re.findall(r"warning: (\w+) is loaded", run(load, *names)) == said
+def test_libraries_with_their_own_networks_are_named_once_and_fail_the_report(tmp_path, names, said):
+    output = run(load_and_serve, *names, HUSHRING_STATS_FILE=tmp_path / "%p.json")
+    assert re.findall(r"warning: (\w+) is loaded", output) == said
+    assert bool(said) == any(tmp_path.glob("*.json"))
+    if said:
+        assert sorted(entry["what"] for entry in report(tmp_path)["in_clear"]) == sorted(said)
 
 
 def change_network():
