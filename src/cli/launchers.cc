@@ -95,9 +95,16 @@ void examineScript(const fs::path& file, const std::string& outer) {
 
 void examineShell(Words arguments, const std::string& script) {
   bool inlineText = false;
-  for (const std::string& word : arguments) {
-    if (!word.starts_with('-')) return inlineText ? examineText(word, script) : examineScript(word, script);
-    inlineText |= !word.starts_with("--") && word.find('c') != std::string::npos;
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    const std::string& word = arguments[i];
+    if (word.starts_with("--")) {
+      i += word == "--rcfile" || word == "--init-file";
+    } else if (word.starts_with('-') || word.starts_with('+')) {
+      inlineText |= word.find('c') != std::string::npos;
+      i += std::ranges::count(word, 'o') + std::ranges::count(word, 'O');  // each has a value, as in -euo pipefail
+    } else {
+      return inlineText ? examineText(word, script) : examineScript(word, script);
+    }
   }
 }
 

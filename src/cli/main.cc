@@ -54,7 +54,7 @@ std::shared_ptr<JobOptions> addJobOptions(CLI::App& command) {
     command.add_option(name, libraries, description)->type_name("LIBRARY")->allow_extra_args(false)->check(isLibrary);
   };
   add("--seal", options->seal, "Also seal the TCP sockets of this library, or of `program`, the program itself");
-  add("--no-seal", options->noSeal, "Leave those of this library in clear: a file's name, `torch` or `zmq`");
+  add("--no-seal", options->noSeal, "Leave those of this library in clear: a file's name, nccl, torch, zmq or mpi");
   return options;
 }
 

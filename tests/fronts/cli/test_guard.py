@@ -97,6 +97,8 @@ def test_an_option_that_would_seal_nothing_is_refused(hushring, launchers, optio
         (["ssh", "localhost", "./train"], "ssh"),
         (["env", "-u", "NAME", "A=1", "timeout", "10", "srun", "./train"], "srun"),
         (["bash", "-lc", "cd /tmp && A=1 mpirun ./train"], "mpirun"),
+        (["bash", "-euo", "pipefail", "-c", "srun ./train"], "srun"),
+        (["bash", "--rcfile", "rc", "+O", "extglob", "-oc", "errexit", "srun ./train"], "srun"),
     ],
 )
 def test_a_launcher_is_refused_with_the_right_form(hushring, launchers, command, name):
@@ -120,7 +122,7 @@ def test_other_commands_are_not(hushring, launchers, command):
     assert (result.returncode, result.stdout, result.stderr) == (0, "started\n", "")
 
 
-@pytest.mark.parametrize("command", [["./job.sh"], ["bash", "-e", "job.sh"]])
+@pytest.mark.parametrize("command", [["./job.sh"], ["bash", "-e", "job.sh"], ["bash", "-o", "pipefail", "job.sh"]])
 def test_a_launcher_in_a_script_gets_a_warning(hushring, launchers, command):
     Path("job.sh").write_text("#!/usr/bin/env bash\nssh localhost\nsrun \\\n  hushring run -- x\nmpirun ./train\n")
     Path("job.sh").chmod(0o755)
