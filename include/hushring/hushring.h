@@ -105,8 +105,8 @@ typedef struct hushring_config {
 #define HUSHRING_CONFIG_INIT \
   {sizeof(hushring_config), -1, -1, -1, NULL, -1, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0}
 
-/* Returns once every rank has joined, or fails after one to two times HUSHRING_TIMEOUT. NULL is the default
- * configuration. */
+/* Returns once every rank has joined, or fails after a few times HUSHRING_TIMEOUT, or store_timeout_ms. NULL is the
+ * default configuration. */
 hushring_status hushring_comm_create(const hushring_config* config, hushring_comm** comm);
 /* Waits until the other ranks' machines have what this rank has sent, but for no call of theirs. Operations that are
  * still pending fail, here and there. No other call on the communicator or its requests may be under way. The requests
@@ -135,7 +135,7 @@ typedef enum hushring_masking {
   HUSHRING_MASK_SHARED_EXPONENTS = 0, /* fewer bytes, but a value is lost beside a far larger one among 32 */
   HUSHRING_MASK_OWN_EXPONENTS = 1,    /* the default: no element affects another */
   HUSHRING_MASK_FIXED_POINT = 2,      /* every |x| is below 2^parameter; one that is not fails the communicator */
-  HUSHRING_MASK_HFP = 3,    /* HFP's product and sum v1, with gamma as the parameter. Weaker, and never verified */
+  HUSHRING_MASK_HFP = 3,    /* HFP's product and sum v1; the parameter is gamma. Weaker; needs HUSHRING_VERIFY=off */
   HUSHRING_MASK_HFP_V2 = 4, /* the same with sum v2 */
   HUSHRING_MASK_NOTHING = 5 /* seal with AES-GCM instead, integers too */
 } hushring_masking;
@@ -145,7 +145,7 @@ typedef enum hushring_masking {
 hushring_status hushring_comm_set_masking(hushring_comm* comm, hushring_masking masking, int parameter);
 
 /* ---- Requests ----
- * A function whose name has an i returns a request at once, and the operation goes on in the background. Its buffers
+ * A function named hushring_i... returns a request at once, and the operation goes on in the background. Its buffers
  * belong to the library until test or wait has seen it end. That frees the request and sets it to NULL, even after a
  * failure, unless it is persistent. A null request counts as done. `bytes` may be NULL, and gets a message's size. */
 

@@ -189,7 +189,13 @@ std::optional<hear::Options> MaskingChoice::options() const {
   using enum hear::Options::Floats;
   const int number = static_cast<int>(scheme);
   if (number < 0 || number > HUSHRING_MASK_NOTHING) throw Error(Error::kUsage, "there is no masking ", number);
-  if (scheme == HUSHRING_MASK_FIXED_POINT) return hear::Options{.floats = kFixedPoint, .exponent = parameter};
+  if (scheme == HUSHRING_MASK_FIXED_POINT) {
+    if (parameter < hear::kLeastExponent || parameter > hear::kGreatestExponent) {
+      throw Error(Error::kUsage, "the exponent is ", parameter, ", but must be from ", hear::kLeastExponent, " to ",
+                  hear::kGreatestExponent);
+    }
+    return hear::Options{.floats = kFixedPoint, .exponent = parameter};
+  }
   if (scheme == HUSHRING_MASK_HFP || scheme == HUSHRING_MASK_HFP_V2) {
     if (parameter < 0 || parameter > static_cast<int>(hear::kMaxGamma)) {
       throw Error(Error::kUsage, "gamma is ", parameter, ", but must be from 0 to ", hear::kMaxGamma);

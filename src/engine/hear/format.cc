@@ -11,9 +11,6 @@ namespace {
 
 using Floats = Options::Floats;
 
-// float64's range.
-constexpr int kLeastExponent = -1074, kGreatestExponent = 1024;
-
 constexpr const char* kNeedsMoreThanAnAdder = "the reducer only adds integers";
 
 Choice refuse(const char* why) { return {.refusal = why}; }

@@ -9,6 +9,7 @@ namespace hushring::hear {
 
 inline constexpr unsigned kMaxContributors = 4096;
 inline constexpr unsigned kMaxGamma = 2;
+inline constexpr int kLeastExponent = -1074, kGreatestExponent = 1024;  // of a fixed point: float64's range
 // Codewords per tag. A vector may be split at any multiple of this many elements.
 inline constexpr unsigned kBlockCodewords = 1024;
 inline constexpr unsigned kBlockTagBytes = 16;

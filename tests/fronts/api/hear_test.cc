@@ -370,10 +370,9 @@ TEST(Masks, BadChoicesAreRefusedAndChangeNothing) {
     EXPECT_FAILURE(comm.setMasking(static_cast<hushring_masking>(6)), HUSHRING_ERROR_USAGE, "no masking 6");
     EXPECT_FAILURE(comm.setMasking(HUSHRING_MASK_HFP, 3), HUSHRING_ERROR_USAGE, "gamma");
     EXPECT_FAILURE(comm.setMasking(HUSHRING_MASK_OWN_EXPONENTS, 1), HUSHRING_ERROR_USAGE, "no parameter");
+    EXPECT_FAILURE(comm.setMasking(HUSHRING_MASK_FIXED_POINT, 1025), HUSHRING_ERROR_USAGE, "exponent");
+    EXPECT_FAILURE(comm.setMasking(HUSHRING_MASK_FIXED_POINT, -1075), HUSHRING_ERROR_USAGE, "exponent");
     EXPECT_EQ(reduced(comm, {1}), std::vector{2.0F});
-    comm.setMasking(HUSHRING_MASK_FIXED_POINT, 100'000);
-    EXPECT_FAILURE(reduced(comm, {1}), HUSHRING_ERROR_USAGE, "exponent");
-    comm.barrier();
   });
   Job("a").inThreads([](Comm& comm) {
     EXPECT_FAILURE(comm.setMasking(HUSHRING_MASK_HFP), HUSHRING_ERROR_USAGE, "HUSHRING_ALLREDUCE=hear");
