@@ -5,7 +5,8 @@ ARG CUDA_IMAGE=nvidia/cuda:13.0.1-base-ubuntu24.04
 FROM ${CUDA_IMAGE} AS build
 WORKDIR /src
 COPY scripts/setup.sh scripts/requirements.txt scripts/toolkit.py scripts/
-RUN scripts/setup.sh
+# NVIDIA's images name their CUDA. For 12, take a -devel one, which has the compiler.
+RUN CUDA_MAJOR=${CUDA_VERSION%%.*} scripts/setup.sh
 COPY . .
 RUN cmake --preset default -DHUSHRING_TESTS=OFF \
     && cmake --build --preset default \

@@ -12,7 +12,6 @@ from harness.paths import GUARD, HUSHRING, TEST_LIB
 RELEASE = os.environ.get("EXPECTED_NCCL") or pytest.skip("`make compat` names the release", allow_module_level=True)
 MINOR = int(RELEASE.split(".")[1])
 ABI = 5 + sum(first <= MINOR for first in (0, 19, 20, 24, 26, 28, 30))
-# This holds for a release that `auto` does not know yet too, so such a release fails here until it is added.
 BEST_ENGINE = "device" if MINOR >= 28 else "host"
 LOADS_ENV_PLUGIN = tuple(map(int, RELEASE.split(".")[1:])) >= (28, 7)
 HAS_TUNER = MINOR >= 22
