@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # on-gpu [SOFTGPU SWITCHES] -- PROGRAM...: runs a CUDA program on the real GPUs if there are as many as --gpus asks for,
-# else on softgpu --strict, and says which. ON_GPU=softgpu chooses the latter; ON_GPU=real refuses it, with status 77.
+# else on softgpu --strict, and says which. ON_GPU=softgpu chooses the latter; ON_GPU=real refuses it, with status 77,
+# as does a machine that is not x86-64.
 set -euo pipefail
 
 switches=() wanted=1
@@ -19,7 +20,7 @@ if ((${#gpus[@]} >= wanted)); then
   echo "running on a real GPU: ${gpus[0]}" >&2
   exec "$@"
 fi
-if [[ ${ON_GPU-} == real ]]; then
+if [[ ${ON_GPU-} == real || $(uname -m) != x86_64 ]]; then
   echo "skipped: needs $wanted real GPUs, and there are ${#gpus[@]}" >&2
   exit 77
 fi
