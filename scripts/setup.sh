@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # setup.sh [PACKAGE...]: installs what the build, the tests and the linters need and this machine lacks: Debian packages,
 # with any that are named, and pinned wheels into .deps/. Does nothing when all is there. .deps/cuda is the toolkit that
-# toolkit.py chooses.
+# toolkit.py chooses, and .deps/cuda13 the one that softgpu needs.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -41,7 +41,7 @@ install_wheels() {
   # A virtual environment holds its own path, so one that was moved is made again.
   local wanted
   wanted=$(requirements && realpath -m .deps)
-  [[ $(cat .deps/installed 2>/dev/null) != "$wanted" ]] || return 0
+  [[ $(cat .deps/installed 2>/dev/null) != "$wanted" || ! -e .deps/cuda13 ]] || return 0
   python3 -m venv --clear .deps/venv
   .deps/venv/bin/pip install --quiet --disable-pip-version-check -r <(requirements)
 
@@ -49,8 +49,9 @@ install_wheels() {
   local nvidia
   nvidia=$(cd .deps && echo venv/lib/python3*/site-packages/nvidia)
   ln -sfn "$nvidia/nccl" .deps/nccl
-  ln -sfn lib ".deps/$nvidia/cu13/lib64"
-  ln -sf libcudart.so.13 ".deps/$nvidia/cu13/lib/libcudart.so"
+  ln -sfn "$nvidia/cu13" .deps/cuda13
+  ln -sfn lib .deps/cuda13/lib64
+  ln -sf libcudart.so.13 .deps/cuda13/lib/libcudart.so
 
   local toolkit=$nvidia/cu13
   if ((cuda_major == 12)); then

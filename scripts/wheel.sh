@@ -23,7 +23,7 @@ export LDFLAGS="-static-libstdc++ -Wl,--as-needed,-rpath-link,$conda/lib"
 for major in "$@"; do
   case $major in
     12) CUDACXX=$(PYTHONPATH=scripts python -Bc 'from toolkit import *; print(fetch_cuda_12(Path(".deps/cuda12")))') ;;
-    13) CUDACXX=$(echo "$deps"/venv/lib/python3*/site-packages/nvidia/cu13/bin/nvcc) ;;
+    13) CUDACXX=$(realpath "$deps/cuda13")/bin/nvcc ;;
     *) echo "wheel.sh: $major is neither 12 nor 13" >&2 && exit 2 ;;
   esac
   work=$PWD/build-wheel/cu$major
