@@ -283,7 +283,7 @@ void costs(mpc::Party& party) {
   marked("large link", [&] { throughLinks(from, into, count--); });
 }
 
-#ifdef THRUST_VERSION
+#if __cplusplus >= 201703L
 struct Twice {
   __host__ __device__ uint64_t operator()(uint64_t value) const { return 2 * value; }
 };
@@ -315,7 +315,7 @@ void transfers(mpc::Party& party) {
   allAtOnce(party);
   strided(party);
   filledLate(party);
-#ifdef THRUST_VERSION
+#if __cplusplus >= 201703L
   thrustRanges(party);
 #endif
 }

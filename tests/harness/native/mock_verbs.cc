@@ -43,11 +43,15 @@ struct Region : ibv_mr {
 // takes it on to the posted buffer.
 struct Inbox {
   enum State { kNew, kReady, kGone };
+  static constexpr size_t kLargestPage = 65536;
   std::atomic<State> state;
+  uint32_t depth;
   std::atomic<uint64_t> posted, arrived;
-  uint32_t depth, sizes[kDeepestQueue];
-  alignas(65536) uint8_t messages[kDeepestQueue][kLargestMessage];
+  uint32_t sizes[kDeepestQueue];
+  uint8_t padding[kLargestPage - 24 - sizeof sizes];  // not alignas, as mmap aligns only to this machine's page
+  uint8_t messages[kDeepestQueue][kLargestMessage];
 };
+static_assert(offsetof(Inbox, messages) == Inbox::kLargestPage && sizeof(Inbox) % Inbox::kLargestPage == 0);
 
 struct Receive {
   uint64_t id;
