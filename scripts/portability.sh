@@ -72,11 +72,12 @@ aarch64() {
       --platform manylinux2014_aarch64 --target "$toolkit/arm" || return
     ln -s arm/nvidia/cu13/lib "$toolkit/lib" && ln -s libcudart.so.13 "$toolkit/lib/libcudart.so" || return
   fi
-  # CMake gives nvcc no sysroot, and would put that system's math.h before libstdc++'s, on which CUDA's headers rely.
+  # CMake gives CUDA's compiling and linking no sysroot. That system's math.h would then come before libstdc++'s.
   CC=aarch64-linux-gnu-gcc CXX=aarch64-linux-gnu-g++ CUDAHOSTCXX=aarch64-linux-gnu-g++ \
     CUDAFLAGS=-Xcompiler=--sysroot=$root QEMU_LD_PREFIX=$root \
     build_and_test aarch64 all -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_SYSROOT="$root" \
-    -DCMAKE_FIND_ROOT_PATH="$toolkit" -DCMAKE_FIND_ROOT_PATH_MODE_{PACKAGE,INCLUDE,LIBRARY}=ONLY \
+    -DCMAKE_EXE_LINKER_FLAGS="--sysroot=$root" -DCMAKE_FIND_ROOT_PATH="$toolkit" \
+    -DCMAKE_FIND_ROOT_PATH_MODE_{PACKAGE,INCLUDE,LIBRARY}=ONLY \
     -DCMAKE_FIND_ROOT_PATH_MODE_PROGRAM=NEVER -DCMAKE_CROSSCOMPILING_EMULATOR=qemu-aarch64 \
     -DCMAKE_CUDA_COMPILER="$toolkit/bin/nvcc" -DNCCL_ROOT="$toolkit/arm/nvidia/nccl"
 }

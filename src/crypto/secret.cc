@@ -12,6 +12,10 @@
 #include "base/error.h"
 #include "base/pages.h"
 
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/lsan_interface.h>
+#endif
+
 namespace hushring {
 namespace {
 
@@ -46,6 +50,9 @@ void* allocateSecret(size_t bytes) {
     void* const slab = mmap(nullptr, kSlabBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (slab == MAP_FAILED) throw std::bad_alloc();
     leaveOutOfCoreDumps(slab, kSlabBytes);
+#ifdef __SANITIZE_ADDRESS__
+    __lsan_register_root_region(slab, kSlabBytes);  // keys in it own objects on the heap
+#endif
     for (size_t end = kSlabBytes; end > 0;) {
       end -= blockBytesFor(bytes);
       list = new (static_cast<uint8_t*>(slab) + end) FreeBlock{list};

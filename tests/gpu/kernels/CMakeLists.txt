@@ -61,14 +61,16 @@ add_seeded_soak(api 3 api_device_tests ${shipped_form} *)
 add_test(NAME kernels.bench COMMAND ${ON_GPU} --fatal-stall -- $<TARGET_FILE:kernel-bench> --quick)
 set_tests_properties(kernels.bench PROPERTIES PASS_REGULAR_EXPRESSION "\"staging\": \"pageable\"")
 
+cmake_path(GET CMAKE_CUDA_COMPILER PARENT_PATH cuda_tools) # CUDAToolkit_BIN_DIR is elsewhere in conda's layout
+
 # One architecture of `make kernel-report`. Its counts are exact, so they can be a test.
 if(shipped_form STREQUAL clmad)
   add_dependencies(kernel_tests workload_clmad_90)
   add_test(NAME kernels.budgets COMMAND ${Python3_EXECUTABLE} ${PROJECT_SOURCE_DIR}/perf/kernels/kernel_report.py
-    --build ${PROJECT_BINARY_DIR} --tools ${CUDAToolkit_BIN_DIR} --ghash clmad --arch 90)
+    --build ${PROJECT_BINARY_DIR} --tools ${cuda_tools} --ghash clmad --arch 90)
 endif()
 
-set(check_order ${Python3_EXECUTABLE} ${CMAKE_CURRENT_SOURCE_DIR}/check_order.py ${CUDAToolkit_BIN_DIR}/cuobjdump)
+set(check_order ${Python3_EXECUTABLE} ${CMAKE_CURRENT_SOURCE_DIR}/check_order.py ${cuda_tools}/cuobjdump)
 add_test(NAME kernels.order COMMAND ${check_order} $<TARGET_FILE:hushring_kernels>)
 add_test(NAME kernels.order_table.soak CONFIGURATIONS soak COMMAND ${check_order} $<TARGET_FILE:kernel_tests_table>)
 set_tests_properties(kernels.order_table.soak PROPERTIES LABELS soak TIMEOUT 600)
