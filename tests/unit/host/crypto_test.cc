@@ -280,7 +280,10 @@ TEST(NoiseHandshake, RefusesAChangedMessageThatHasNoPayload) {
   EXPECT_THROW(NoiseHandshake::nnPsk0(Secret(), {}).read(message, {}), Error);
 }
 
+constexpr char kNoNewProcess[] = "under qemu-user, a test cannot start its own program anew";
+
 TEST(Libgcrypt, DoesNotEndAProcessThatIsOutOfMemory) {
+  if (std::getenv("QEMU_LD_PREFIX")) GTEST_SKIP() << kNoNewProcess;
 #if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
   GTEST_SKIP() << "a sanitizer's allocator ends the process itself";
 #endif
@@ -303,6 +306,7 @@ TEST(Libgcrypt, DoesNotEndAProcessThatIsOutOfMemory) {
 
 // Two at once would both cache the curve's prime, and leak one copy. The first is held in its first allocation.
 TEST(Libgcrypt, RunsItsFirstMultiplicationAlone) {
+  if (std::getenv("QEMU_LD_PREFIX")) GTEST_SKIP() << kNoNewProcess;
   const auto race = [] {
     static std::atomic<int> allocations = 0;
     const auto allocate = [](size_t bytes) {
@@ -320,6 +324,7 @@ TEST(Libgcrypt, RunsItsFirstMultiplicationAlone) {
 }
 
 TEST(Libgcrypt, InFipsModeFailsTheHandshakeByName) {
+  if (std::getenv("QEMU_LD_PREFIX")) GTEST_SKIP() << kNoNewProcess;
   const auto greet = [] {
     setenv("LIBGCRYPT_FORCE_FIPS_MODE", "1", 1);
     std::array<uint8_t, kNoiseOverhead> message{};
