@@ -19,13 +19,15 @@
 #include <string>
 #include <utility>
 
-#include "base/ring.h"
+#include "harness/native/mock_verbs_objects.h"
 
 #undef ibv_query_port
 
 namespace {
 
-constexpr size_t kDeepestQueue = 32, kLargestMessage = 516 << 10, kTrialBytes = 8192;
+using namespace mock_verbs;
+
+constexpr size_t kTrialBytes = 8192;
 constexpr int kEveryDevice = 9;
 
 void require(bool kept, const char* rule) {
@@ -33,52 +35,6 @@ void require(bool kept, const char* rule) {
   std::fprintf(stderr, "mock verbs: the caller broke a rule: %s\n", rule);
   std::abort();
 }
-
-struct Region : ibv_mr {
-  uint8_t* view;  // where the CPU reaches it
-  bool onDevice() const { return view != addr; }
-};
-
-// A queue pair's receiving side, in its process's shared file. The peer puts a message here, and the owner's next poll
-// takes it on to the posted buffer.
-struct Inbox {
-  enum State { kNew, kReady, kGone };
-  static constexpr size_t kLargestPage = 65536;
-  std::atomic<State> state;
-  uint32_t depth;
-  std::atomic<uint64_t> posted, arrived;
-  uint32_t sizes[kDeepestQueue];
-  uint8_t padding[kLargestPage - 24 - sizeof sizes];  // not alignas, as mmap aligns only to this machine's page
-  uint8_t messages[kDeepestQueue][kLargestMessage];
-};
-static_assert(offsetof(Inbox, messages) == Inbox::kLargestPage && sizeof(Inbox) % Inbox::kLargestPage == 0);
-
-struct Receive {
-  uint64_t id;
-  ibv_sge buffer;
-};
-
-struct QueuePair : ibv_qp {
-  ibv_qp_cap limits;
-  Inbox *inbox, *peer = nullptr;
-  int peerDevice = 0;
-  bool toItself = false, stuck = false;
-  unsigned sending = 0;
-  uint64_t taken = 0;
-  hushring::Ring<Receive, kDeepestQueue> receives;
-};
-
-// A write to the GPU that has been reported, and that the GPU cannot see yet.
-struct PostedWrite {
-  uint8_t* to;
-  std::vector<uint8_t> bytes;
-};
-
-struct CompletionQueue : ibv_cq {
-  std::vector<QueuePair*> members;
-  std::vector<std::pair<QueuePair*, ibv_wc>> sent;
-  std::vector<PostedWrite> invisible;
-};
 
 struct Library {
   std::mutex mutex;
@@ -165,6 +121,10 @@ void tamper(std::span<uint8_t> message) {
   require(library.tap < 0 || write(library.tap, message.data(), message.size()) >= 0, "the tap cannot be written");
 }
 
+bool isTrial(std::span<const uint8_t> message) {
+  return message.size() == kTrialBytes && std::ranges::count(message, 0) == kTrialBytes;
+}
+
 // Returns the status, or nothing ever if the pair is stuck.
 ibv_wc_status deliver(QueuePair& pair, const ibv_send_wr& request) {
   const int device = numberOf(pair.context);
@@ -190,9 +150,7 @@ ibv_wc_status deliver(QueuePair& pair, const ibv_send_wr& request) {
     bytes += part.length;
     (onDevice ? mockVerbs.deviceBytes : mockVerbs.hostBytes) += part.length;
   }
-  const bool isTrial =
-      bytes == kTrialBytes && std::count(inbox.messages[place], inbox.messages[place] + bytes, 0) == kTrialBytes;
-  if (!isTrial && !pair.toItself) {
+  if (!isTrial({inbox.messages[place], bytes}) && !pair.toItself) {
     ++mockVerbs.messages;
     mockVerbs.sentFrom[device] += bytes;
     tamper({inbox.messages[place], bytes});
@@ -247,6 +205,9 @@ ibv_wc takeArrival(QueuePair& pair, CompletionQueue& completions) {
   if (onDevice) {
     completions.invisible.push_back({to, {message.begin(), message.end()}});
   } else {
+    // A port's trials all land in one buffer, which nobody reads. A NIC's writes to it are no data race.
+    std::unique_lock lock(library.mutex, std::defer_lock);
+    if (isTrial(message)) lock.lock();
     std::ranges::copy(message, to);
   }
   (onDevice ? mockVerbs.deviceBytes : mockVerbs.hostBytes) += message.size();
