@@ -161,6 +161,7 @@ Plan planNccl(const Options& options, World& world) {
   for (const bool encrypted : {false, true}) {
     if (options.network == (encrypted ? "socket" : "hushring")) continue;
     plan.contenders.push_back({encrypted ? "hushring" : "Socket (in clear)", [&options, &world, encrypted] {
+                                 const Nccl loaded(options.ncclLibrary);  // before the guard, which might miss it later
                                  chooseNetwork(encrypted);
                                  world.selectGpu();
                                  return std::make_unique<Collective>(options, world);
