@@ -113,19 +113,19 @@ class SoakDriver(TransportDriver):
 
     # The C API
 
-    open_comms = []  # noqa: RUF012 (it outlives the driver, so that what a test leaves open is no leak)
+    open_comms = {}  # noqa: RUF012 (it outlives the driver, so that what a test leaves open is no leak)
 
     def join(self, address, rank, hosts, creation=0, name=b"soak"):
         """`hosts` has a letter for each rank, which names its node."""
         device = 0 if self.memory.kind == abi.CUDA else -1
         texts = {"name": name, "address": address, "host_id": hosts[rank]}
         self.comm = self.api.create(rank, len(hosts), device=device, creation=creation, **texts)
-        self.open_comms.append(self.comm)
+        self.open_comms[self.comm.value] = self.comm
         return self.api.functions.hushring_comm_nodes(self.comm)
 
     def leave(self):
         self.api.call("comm_destroy", self.comm)
-        self.open_comms.remove(self.comm)
+        self.open_comms.pop(self.comm.value, None)
 
     def allreduce(self, numbers, algorithm="auto"):
         """Gives the sum of every rank's 32-bit numbers."""
