@@ -75,12 +75,12 @@ int refuseSecond() {
   return kRefused;
 }
 
-constexpr std::string_view kConnect = "ucp_ep_create", kDisconnect = "ucp_disconnect_nb";
+constexpr char kConnect[] = "ucp_ep_create", kDisconnect[] = "ucp_disconnect_nb";
 
 // From MPI's own dependencies, since a wheel may have loaded another copy of UCX.
-void* ofUcx(std::string_view name) {
+void* ofUcx(const char* name) {
   const std::optional<LoadedObject> library = mpiLibrary();
-  return dlsym(library ? dlopen(library->path, RTLD_LAZY | RTLD_NOLOAD) : RTLD_DEFAULT, name.data());
+  return dlsym(library ? dlopen(library->path, RTLD_LAZY | RTLD_NOLOAD) : RTLD_DEFAULT, name);
 }
 
 int8_t createEndpoint(void* worker, const void* parameters, void* endpoint) {

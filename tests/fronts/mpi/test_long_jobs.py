@@ -148,9 +148,43 @@ def test_a_static_mpi_is_refused(job, tmp_path):
     assert outcome.statuses[0] and "hushring-cannot-seal-an-MPI-that-is-static" in outcome.log
 
 
+# Its last sender lingers, so that its peer ends first. Only MPICH can compile it, and CI has none.
+SESSIONS = r"""#include <mpi.h>
+#include <stdio.h>
+#include <unistd.h>
+
+int main(void) {
+  MPI_Session outer = MPI_SESSION_NULL, inner = MPI_SESSION_NULL;
+  MPI_Group group = MPI_GROUP_NULL;
+  MPI_Comm comm = MPI_COMM_NULL;
+  int rank = 0, total = 0;
+  char marker[] = "MARKER-session";
+  MPI_Session_init(MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, &outer);
+  MPI_Group_from_session_pset(outer, "mpi://WORLD", &group);
+  MPI_Comm_create_from_group(group, "test", MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, &comm);
+  MPI_Comm_rank(comm, &rank);
+  if (rank == 1) {  // ending a session that is not the last waits for nobody
+    MPI_Session_init(MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, &inner);
+    MPI_Session_finalize(&inner);
+  }
+  MPI_Allreduce(&rank, &total, 1, MPI_INT, MPI_SUM, comm);
+  if (rank == 0) MPI_Recv(marker, sizeof marker, MPI_CHAR, 3, 0, comm, MPI_STATUS_IGNORE);
+  if (rank == 3) {
+    MPI_Send(marker, sizeof marker, MPI_CHAR, 0, 0, comm);
+    usleep(300000);
+  }
+  MPI_Comm_free(&comm);
+  MPI_Group_free(&group);
+  MPI_Session_finalize(&outer);
+  printf("rank %d is done, with 0 to take\n", rank);
+  return total != 6;
+}
+"""
+
+
 @pytest.mark.skipif(MPI != "mpich", reason="Debian's Open MPI has no sessions")
 def test_a_program_with_only_sessions_is_sealed_and_ends(job, tmp_path):
-    subprocess.run([f"mpicc.{MPI}", HERE / "sessions.c", "-o", tmp_path / "sessions"], check=True)
+    subprocess.run([f"mpicc.{MPI}", "-o", tmp_path / "sessions", "-xc", "-"], input=SESSIONS, text=True, check=True)
     outcome = job(*SEALED, tmp_path / "sessions")
     require_taken(outcome)
     assert outcome.shows({"any": b"MARKER-"}) == set()

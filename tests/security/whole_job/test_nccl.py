@@ -68,7 +68,10 @@ def test_nccl_shows_nothing_by_any_way_in(nccl, markers, way, root):
     outcome = nccl(program, variables | ROOTS[root])
     assert outcome.statuses == [0, 0] and outcome.bytes() > 2 * SIZE
     assert not outcome.shows(markers()) and not outcome.open_ports()
-    assert [log.count("hushring:") for log in outcome.logs] == [len(summaries(outcome.logs[0])), 0] == [1, 0]
+    # softgpu has the loader's hook, of which enable() warns.
+    warnings = int(way == "enable" and "running on softgpu" in outcome.logs[0])
+    assert [log.count("libsoftgpu.so hides from the guard") for log in outcome.logs] == [warnings] * 2
+    assert [log.count("hushring:") - warnings for log in outcome.logs] == [len(summaries(outcome.logs[0])), 0] == [1, 0]
 
 
 def test_ranks_that_came_in_by_different_ways_work_together(job):
